@@ -1,0 +1,1 @@
+"""RPC for PyTorch on gRPC and protobuf, with stream-safe CUDA futures."""
