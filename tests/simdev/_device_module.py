@@ -1,0 +1,69 @@
+"""`torch.sim`: what torch expects of a device's module, after the pattern of `torch.cuda`."""
+
+import sys
+
+import torch
+
+from . import _library
+
+_initialized = True  # torch.utils.checkpoint saves generator state only where this is set
+default_generators: list[torch.Generator] = []
+
+
+def register() -> None:
+    """Make the simulated device this process's accelerator. There is no way back."""
+    _library.register()
+    torch.utils.rename_privateuse1_backend("sim")
+    torch._register_device_module("sim", sys.modules[__name__])
+    for index in range(device_count()):
+        generator = torch.Generator(f"sim:{index}")
+        _library.adopt_default_generator(generator._cdata)
+        default_generators.append(generator)
+
+
+def index_of(device) -> int:
+    if isinstance(device, int):
+        return device
+    index = torch.device(device).index
+    return current_device() if index is None else index
+
+
+def is_available() -> bool:
+    return True
+
+
+def is_initialized() -> bool:
+    return True
+
+
+def _is_in_bad_fork() -> bool:
+    return False
+
+
+def device_count() -> int:
+    return _library.device_count()
+
+
+def current_device() -> int:
+    return _library.current_device()
+
+
+def device(device):
+    return torch.accelerator.device_index(index_of(device))
+
+
+def get_amp_supported_dtype() -> list[torch.dtype]:
+    return [torch.float16, torch.bfloat16]
+
+
+def manual_seed_all(seed: int) -> None:
+    for generator in default_generators:
+        generator.manual_seed(seed)
+
+
+def get_rng_state(device="sim") -> torch.Tensor:
+    return default_generators[index_of(device)].get_state()
+
+
+def set_rng_state(state: torch.Tensor, device="sim") -> None:
+    default_generators[index_of(device)].set_state(state)
