@@ -1,0 +1,50 @@
+"""The errors that cudarpc raises. Each message names the worker concerned."""
+
+import pickle
+
+
+class RpcError(RuntimeError):
+    """The base of every error that comes from cudarpc and not from a user's function."""
+
+
+class RpcTimeoutError(RpcError, TimeoutError):
+    """A call, a wait or joining the group took too long. The worker may well be alive."""
+
+
+class WorkerLostError(RpcError):
+    """A worker died, went silent or left. A call that was under way may or may not have run."""
+
+
+class UnknownWorkerError(RpcError):
+    """No worker of that name or rank has joined the group."""
+
+
+class ReferenceLostError(RpcError):
+    """The value behind an RRef is gone, or will never be made."""
+
+
+class AuthError(RpcError):
+    """A peer has another token, or a certificate that is not trusted."""
+
+
+class MessageTooLargeError(RpcError):
+    """A message is larger than the sender's or the receiver's `max_message_bytes`."""
+
+
+class SerializationError(RpcError, pickle.PicklingError, TypeError):
+    """A function, argument or result could not be pickled or unpickled.
+
+    The other two bases are what torch RPC raises in this case.
+    """
+
+
+class RemoteError(RpcError):
+    """Stands in for a remote exception that cannot be rebuilt here, and carries its text."""
+
+
+class CallCancelledError(RpcError):
+    """The future was cancelled."""
+
+
+class OwnerLostError(ReferenceLostError, WorkerLostError):
+    """A reference was lost together with its owner, so either `except` clause catches it."""

@@ -1,0 +1,51 @@
+"""How a thread waits. Every wait in cudarpc goes through here, so a handler can give its slot back."""
+
+import math
+import numbers
+import threading
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+# A signal that the kernel hands to another thread does not end the main thread's wait.
+_SIGNAL_CHECK_INTERVAL = 0.2
+
+
+class Slot(Protocol):
+    def give_back(self) -> None: ...
+
+    def take_again(self) -> None: ...
+
+
+class _ThreadState(threading.local):
+    slot: Slot | None = None
+
+
+this_thread = _ThreadState()
+
+
+def block(acquire: Callable[[bool, float], bool], timeout: float | None) -> bool:
+    """Call a lock's `acquire` until it succeeds (True) or `timeout` seconds have passed (False)."""
+    slot = this_thread.slot
+    if slot is not None:
+        slot.give_back()
+    try:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        step = _SIGNAL_CHECK_INTERVAL if timeout is None else min(timeout, _SIGNAL_CHECK_INTERVAL)
+        while not acquire(True, step):
+            step = min(deadline - time.monotonic(), _SIGNAL_CHECK_INTERVAL)
+            if step <= 0:
+                return False
+        return True
+    finally:
+        if slot is not None:
+            slot.take_again()
+
+
+def check_timeout(timeout: float | None) -> None:
+    if timeout is None:
+        return
+    if not isinstance(timeout, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
+    if not float(timeout) >= 0:
+        raise ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout!r}")

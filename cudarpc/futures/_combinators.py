@@ -1,0 +1,124 @@
+"""Waiting for several futures, which may be ours, torch's or `concurrent.futures`'."""
+
+import concurrent.futures
+import itertools
+import queue
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from cudarpc._devices.bounds import bounding_set
+from cudarpc._errors import RpcTimeoutError
+from cudarpc.futures._blocking import block, check_timeout
+from cudarpc.futures._future import CUDAFuture, bounded_future
+
+AnyFuture = torch._C.Future | concurrent.futures.Future
+F = TypeVar("F", bound="torch._C.Future[Any] | concurrent.futures.Future[Any]")
+
+
+def result_of(future: Any) -> Any:
+    """The result of any kind of future, made safe on the current streams."""
+    return future.result() if isinstance(future, concurrent.futures.Future) else future.wait()
+
+
+def _checked(futures: Iterable[F]) -> list[F]:
+    if isinstance(futures, AnyFuture):
+        raise TypeError("Expected a list of futures, not one future")
+    listed = list(futures)
+    for future in listed:
+        if not isinstance(future, AnyFuture):
+            raise TypeError(f"Expected futures, but the list has a {type(future).__name__}")
+    return listed
+
+
+def collect_all(futures: Iterable[F]) -> CUDAFuture[list[F]]:
+    """A future for the list of `futures`, complete when all are. It fails if any of them failed.
+
+    It is bounded by all of their devices. Call `wait()` on each future in the list to use its result.
+    """
+    listed = _checked(futures)
+    devices = {device for future in listed if isinstance(future, CUDAFuture) for device in future.devices}
+    collected: CUDAFuture[list[F]] = bounded_future(bounding_set(devices))
+    arrivals = itertools.count(1)
+
+    def arrive(_future: object) -> None:
+        if next(arrivals) < len(listed):
+            return
+        errors = [error for error in map(_error_of, listed) if error is not None]
+        if errors:
+            collected._try_set_exception(errors[0])
+        else:
+            collected._try_set_result(listed)
+
+    for future in listed:
+        future.add_done_callback(arrive)
+    if not listed:
+        collected.set_result([])
+    return collected
+
+
+def _error_of(future: Any) -> Exception | None:
+    try:
+        future.result() if isinstance(future, concurrent.futures.Future) else future.value()
+    except Exception as error:
+        return error
+    return None
+
+
+def wait_all(futures: Iterable[F], timeout: float | None = None) -> list[Any]:
+    """Wait for all of `futures` and return their results in order, safe on the current streams.
+
+    If any failed, the first such future's error is raised once all are complete.
+    """
+    listed = _checked(futures)
+    check_timeout(timeout)
+    if timeout is None and all(isinstance(future, CUDAFuture) for future in listed):
+        # The last is usually the last to complete, so this sleeps once and not once for each.
+        for future in reversed(listed):
+            if not future.done():
+                future._await_completion(None)  # type: ignore[attr-defined]
+    else:
+        for _ in as_completed(listed, timeout):
+            pass
+    try:
+        return [result_of(future) for future in listed]
+    except Exception:
+        for future in listed:
+            _error_of(future)  # one error speaks for all, so the others are not logged
+        raise
+
+
+def as_completed(futures: Iterable[F], timeout: float | None = None) -> Iterator[F]:
+    """Yield each of `futures` as it completes. `timeout` covers them all, and counts from this call."""
+    listed = _checked(futures)
+    check_timeout(timeout)
+    deadline = None if timeout is None else time.monotonic() + timeout
+    completed: queue.SimpleQueue[int] = queue.SimpleQueue()
+    available = threading.Semaphore(0)
+
+    def watch(index: int, future: F) -> None:
+        def arrive(_future: object = None) -> None:
+            completed.put(index)
+            available.release()
+
+        if isinstance(future, CUDAFuture):
+            future._watch(arrive)
+        else:
+            future.add_done_callback(arrive)
+
+    def drain() -> Iterator[F]:
+        while waiting:
+            left = None if deadline is None else max(0.0, deadline - time.monotonic())
+            if not (available.acquire(False) or block(available.acquire, left)):
+                raise RpcTimeoutError(
+                    f"{len(waiting)} of {total} futures were not complete after {timeout:g} s"
+                )
+            yield waiting.pop(completed.get())
+
+    waiting, total = dict(enumerate(listed)), len(listed)
+    for index, future in enumerate(listed):
+        watch(index, future)
+    return drain()

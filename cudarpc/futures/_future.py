@@ -1,0 +1,283 @@
+"""CUDAFuture. docs/futures.md states its rules."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+from cudarpc._devices.bounds import DeviceLike, Devices, bounding_set, require_present
+from cudarpc._devices.streams import Fence, StreamGuard, pool_streams
+from cudarpc._errors import CallCancelledError, RpcTimeoutError
+from cudarpc.futures._blocking import block, check_timeout
+from cudarpc.futures._torch_base import Failure, complete_base
+
+T = TypeVar("T")
+S = TypeVar("S")
+
+_log = logging.getLogger("cudarpc")
+_init_base = torch._C.Future.__init__
+
+_Callback = tuple[Callable[[Any], Any], "CUDAFuture[Any] | None"]
+"""A user's function, and the child that takes its result."""
+
+
+class CUDAFuture(torch.futures.Future[T]):
+    """A value that will be ready later, together with the device work that produces it.
+
+    `devices` is the bounding set: the devices that the value and the callbacks may use. Children made
+    by `then` inherit it. With no devices, the value is not inspected and no stream is touched.
+    """
+
+    _devices: Devices = ()
+    _done = False
+    _cancelled = False
+    _value: Any = None
+    _failure: Failure | None = None
+    _fence: Fence | None = None
+    _subject = "The future"
+    _on_cancel: Callable[[], None] | None = None
+
+    def __init__(self, *, devices: Iterable[DeviceLike] | None = None) -> None:
+        _init_base(self, [])
+        self._lock = threading.Lock()
+        self._watchers: list[Callable[[], object]] = []
+        self._callbacks: list[_Callback] = []
+        if devices is not None:
+            self._devices = bounding_set(devices)
+            if self._devices:
+                require_present(self._devices)
+
+    @property
+    def devices(self) -> tuple[torch.device, ...]:
+        """The bounding set, sorted."""
+        return self._devices
+
+    def done(self) -> bool:
+        """Whether there is a result or an error. The device work behind a result may still be running."""
+        return self._done
+
+    def cancelled(self) -> bool:
+        """Whether `cancel` ended this future."""
+        return self._cancelled
+
+    def value(self) -> T:
+        """The result of a complete future, with no synchronising. Use it in callbacks; elsewhere, `wait`."""
+        if not self._done:
+            raise RuntimeError(f"{self._subject} is not complete yet; call wait() or use then()")
+        if self._failure is not None:
+            raise self._failure.observe()
+        return self._value  # type: ignore[no-any-return]
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Block until complete, make the result safe on the current streams, and return it.
+
+        It never waits for a device. After `timeout` seconds it raises `RpcTimeoutError` and leaves
+        the future as it was.
+        """
+        if timeout is not None:
+            check_timeout(timeout)
+        if not self._done and not self._await_completion(timeout):
+            raise RpcTimeoutError(f"{self._subject} was not complete after {timeout:g} s")
+        if self._fence is not None:
+            self._fence.order_current_streams()
+        return self.value()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """As `wait`. Cancelling the awaiting task also cancels a call that this future stands for."""
+        if not self._done:
+            loop = asyncio.get_running_loop()
+            woken = asyncio.Event()
+
+            def wake() -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(woken.set)
+
+            self._watch(wake)
+            try:
+                yield from woken.wait().__await__()
+            except asyncio.CancelledError:
+                self._unwatch(wake)
+                if self._on_cancel is not None:
+                    self.cancel()
+                raise
+        return self.wait()
+
+    def then(self, callback: Callable[["CUDAFuture[T]"], S]) -> "CUDAFuture[S]":  # type: ignore[override]
+        """A future for `callback(self)`, which runs as for `add_done_callback`. It is not flattened."""
+        child: CUDAFuture[S] = bounded_future(self._devices)
+        self._add_callback(callback, child)
+        return child
+
+    def add_done_callback(self, callback: Callable[["CUDAFuture[T]"], object]) -> None:  # type: ignore[override]
+        """Run `callback(self)` on the thread that completes this future, or now if it is complete.
+
+        A pool stream is current on every bounding device, and has waited for the value.
+        """
+        self._add_callback(callback, None)
+
+    def set_result(self, result: T) -> None:
+        """Complete with `result`, whose tensors are ready in the order of the current streams."""
+        if not self._try_set_result(result):
+            self._refuse_second_completion()
+
+    def set_exception(self, result: BaseException) -> None:  # type: ignore[override]
+        """Complete with an exception, which `wait` and `value` then raise."""
+        if not isinstance(result, BaseException):
+            raise TypeError(f"set_exception takes an exception object, not {result!r}")
+        if not self._try_set_exception(result):
+            self._refuse_second_completion()
+
+    def cancel(self) -> bool:
+        """Fail with `CallCancelledError`, and ask a remote call to stop. False if it is too late.
+
+        A result that arrives afterwards is dropped.
+        """
+        on_cancel = self._on_cancel
+        failure = Failure(CallCancelledError(f"{self._subject} was cancelled"), seen=True)
+        if not self._settle(None, failure, None, cancelled=True):
+            return self._cancelled
+        if on_cancel is not None:
+            on_cancel()
+        self._run_callbacks()
+        return True
+
+    def __repr__(self) -> str:
+        state = "pending" if not self._done else "done" if self._failure is None else "failed"
+        devices = "".join(f" {device}" for device in self._devices)
+        return f"<CUDAFuture {'cancelled' if self._cancelled else state}{devices}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A future cannot be sent. To reply with its result, use @async_execution")
+
+    def _refuse_second_completion(self) -> None:
+        if not self._cancelled:
+            raise RuntimeError(f"{self._subject} is already complete, and can be completed only once")
+
+    def _try_set_result(self, result: T) -> bool:
+        if not self._settle_with(result):
+            return False
+        self._run_callbacks()
+        return True
+
+    def _try_set_exception(self, error: BaseException, *, seen: bool = False) -> bool:
+        if not self._settle(None, Failure(error, seen=seen), None):
+            return False
+        self._run_callbacks()
+        return True
+
+    def _settle_with(self, result: T) -> bool:
+        if not self._devices or self._done:
+            return self._settle(result, None, None)
+        try:
+            fence = Fence.after(result, self._devices)
+        except Exception as error:
+            return self._settle(None, Failure(error.with_traceback(None)), None)
+        return self._settle(result, None, fence)
+
+    def _settle(
+        self, value: Any, failure: Failure | None, fence: Fence | None, cancelled: bool = False
+    ) -> bool:
+        """Store the outcome and wake the waiters, unless there is one already."""
+        with self._lock:
+            if self._done:
+                if failure is not None:
+                    failure.observe()
+                return False
+            self._value, self._failure, self._fence, self._cancelled = value, failure, fence, cancelled
+            self._on_cancel = None
+            self._done = True
+        for watcher in self._watchers:
+            watcher()
+        self._watchers.clear()
+        return True
+
+    def _run_callbacks(self) -> None:
+        """Run this future's callbacks and its descendants', depth first and without recursion."""
+        complete_base(self, self._value, self._failure, self._fence)
+        if not self._callbacks:
+            return
+        stack = self._take_callbacks()
+        interrupt: BaseException | None = None
+        while stack:
+            parent, (callback, child) = stack.pop()
+            try:
+                settled = parent._invoke(callback, child)
+            except BaseException as error:  # Ctrl-C must not strand the rest of the tree
+                interrupt = error
+                settled = child is not None and child._settle(None, Failure(error, seen=True), None)
+            if settled and child is not None:
+                complete_base(child, child._value, child._failure, child._fence)
+                stack += child._take_callbacks()
+        if interrupt is not None:
+            raise interrupt
+
+    def _take_callbacks(self) -> list[tuple["CUDAFuture[Any]", _Callback]]:
+        callbacks, self._callbacks = self._callbacks, []
+        return [(self, callback) for callback in reversed(callbacks)]
+
+    def _add_callback(self, callback: Callable[[Any], Any], child: "CUDAFuture[Any] | None") -> None:
+        if not callable(callback):
+            raise TypeError(f"A callback must be callable, not {callback!r}")
+        with self._lock:
+            if not self._done:
+                self._callbacks.append((callback, child))
+                return
+        if self._invoke(callback, child) and child is not None:
+            child._run_callbacks()
+
+    def _invoke(self, callback: Callable[[Any], Any], child: "CUDAFuture[Any] | None") -> bool:
+        """Run one callback on pool streams, and say whether that settled `child`."""
+        if child is not None and child._done:
+            return False
+        try:
+            with self._callback_streams():
+                if self._fence is not None:
+                    self._fence.order_current_streams()
+                result = callback(self)
+                return child is not None and child._settle_with(result)
+        except Exception as error:
+            if child is not None:
+                return child._settle(None, Failure(error), None)
+            _log.exception("A callback given to add_done_callback raised")
+            return False
+
+    def _callback_streams(self) -> contextlib.AbstractContextManager[None]:
+        if not self._devices:
+            return contextlib.nullcontext()
+        return StreamGuard(pool_streams(self._devices), self._fence.device_index if self._fence else None)
+
+    def _watch(self, watcher: Callable[[], object]) -> None:
+        """Call `watcher()` on completion, before any callback. It must neither block nor raise."""
+        with self._lock:
+            if not self._done:
+                self._watchers.append(watcher)
+                return
+        watcher()
+
+    def _unwatch(self, watcher: Callable[[], object]) -> None:
+        with self._lock:
+            if not self._done:
+                self._watchers.remove(watcher)
+
+    def _await_completion(self, timeout: float | None) -> bool:
+        gate = threading.Lock()
+        gate.acquire()
+        release = gate.release
+        self._watch(release)
+        try:
+            block(gate.acquire, timeout)
+        finally:
+            if not self._done:
+                self._unwatch(release)
+        return self._done
+
+
+def bounded_future(devices: Devices) -> CUDAFuture[Any]:
+    """A future for a bounding set that has been checked already."""
+    future: CUDAFuture[Any] = CUDAFuture()
+    future._devices = devices
+    return future

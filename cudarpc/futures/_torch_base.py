@@ -1,0 +1,91 @@
+"""What `torch.futures.wait_all` and `collect_all` see of a CUDAFuture.
+
+They work on the C++ base class and never call an overridden method. They do call the base's "unwrap"
+function on the waiting thread, so that is where errors are raised and streams are ordered. Giving the
+base our devices would also order them, but it would pickle every value to find its tensors.
+
+The garbage collector cannot see what C++ holds. Nothing here may lead back to the future, or the
+cycle would never be freed.
+"""
+
+import contextlib
+import copy
+import logging
+import sys
+import traceback
+import weakref
+from typing import NoReturn
+
+import torch
+
+from cudarpc._devices.streams import Fence
+
+_log = logging.getLogger("cudarpc")
+_Base = torch._C.Future
+
+
+class Failure:
+    """A future's exception. It is logged if it is freed before anybody has looked at it."""
+
+    def __init__(self, error: BaseException, *, seen: bool = False) -> None:
+        self.error = error
+        self._traceback = error.__traceback__
+        self.witness = _Witness(self, seen)
+
+    def observe(self) -> BaseException:
+        """The exception, without the frames that earlier waiters added to it."""
+        self.witness.seen = True
+        return self.error.with_traceback(self._traceback)
+
+
+class _Witness:
+    """The part of a failure that C++ holds. It has no traceback, whose frames would hold the future."""
+
+    seen = True
+
+    def __init__(self, failure: Failure, seen: bool) -> None:
+        error = failure.error
+        self._failure = weakref.ref(failure)
+        self._report = traceback.TracebackException.from_exception(error, lookup_lines=False)
+        self._stand_in = _without_traceback(error)
+        self.seen = seen
+
+    def __call__(self, _value: object) -> NoReturn:
+        self.seen = True
+        failure = self._failure()
+        raise failure.observe() if failure else _without_traceback(self._stand_in)
+
+    def __del__(self) -> None:
+        if not self.seen and not sys.is_finalizing():
+            _log.error(
+                "A future failed and nobody looked at it:\n%s", "".join(self._report.format()).rstrip()
+            )
+
+
+def _without_traceback(error: BaseException) -> BaseException:
+    with contextlib.suppress(Exception):
+        twin = copy.copy(error)
+        twin.args = error.args
+        return twin
+    with contextlib.suppress(Exception):  # its constructor takes something other than its args
+        twin = type(error).__new__(type(error))
+        twin.args = error.args
+        vars(twin).update(vars(error))
+        return twin
+    return RuntimeError("".join(traceback.format_exception_only(error)))
+
+
+def complete_base(future: object, value: object, failure: Failure | None, fence: Fence | None) -> None:
+    if failure is not None:
+        _Base._set_unwrap_func(future, failure.witness)  # type: ignore[arg-type]
+    elif fence is not None:
+        _Base._set_unwrap_func(future, lambda _value: _order_for_torch(fence))  # type: ignore[arg-type]
+    _Base.set_result(future, value)  # type: ignore[arg-type]
+
+
+def _order_for_torch(fence: Fence) -> None:
+    fence.order_current_streams()
+    # `collect_all` hands out plain copies of its futures, which may be waited for on any stream
+    # without our hearing of it. Only finished work is safe on all of them.
+    if sys._getframe(1).f_back.f_code is not torch.futures.wait_all.__code__:  # type: ignore[union-attr]
+        fence.block_host()
