@@ -4,6 +4,7 @@ The search follows the garbage collector's view of each object. Unlike a search 
 user code, copies nothing, and works on values that cannot be pickled.
 """
 
+import concurrent.futures
 import gc
 import logging
 import threading
@@ -34,6 +35,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BOUNDARIES = (
     Opaque,
     torch._C.Future,
+    concurrent.futures.Future,
     type,
     types.ModuleType,
     types.FrameType,

@@ -5,7 +5,7 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +15,7 @@ from cudarpc._errors import RpcTimeoutError
 from cudarpc.futures._blocking import block, check_timeout
 from cudarpc.futures._future import CUDAFuture, bounded_future
 
-AnyFuture = torch._C.Future | concurrent.futures.Future
+_FUTURE_TYPES = (torch._C.Future, concurrent.futures.Future)
 F = TypeVar("F", bound="torch._C.Future[Any] | concurrent.futures.Future[Any]")
 
 
@@ -25,11 +25,11 @@ def result_of(future: Any) -> Any:
 
 
 def _checked(futures: Iterable[F]) -> list[F]:
-    if isinstance(futures, AnyFuture):
+    if isinstance(futures, _FUTURE_TYPES):
         raise TypeError("Expected a list of futures, not one future")
     listed = list(futures)
     for future in listed:
-        if not isinstance(future, AnyFuture):
+        if not isinstance(future, _FUTURE_TYPES):
             raise TypeError(f"Expected futures, but the list has a {type(future).__name__}")
     return listed
 
@@ -60,9 +60,14 @@ def collect_all(futures: Iterable[F]) -> CUDAFuture[list[F]]:
     return collected
 
 
-def _error_of(future: Any) -> Exception | None:
+def _error_of(future: Any) -> BaseException | None:
+    """The error of a complete future, which then counts as seen. It may be a `SystemExit` or the like."""
+    if isinstance(future, CUDAFuture):
+        return None if future._failure is None else future._failure.observe()
     try:
-        future.result() if isinstance(future, concurrent.futures.Future) else future.value()
+        if isinstance(future, concurrent.futures.Future):
+            return future.exception()
+        future.value()
     except Exception as error:
         return error
     return None
@@ -79,13 +84,13 @@ def wait_all(futures: Iterable[F], timeout: float | None = None) -> list[Any]:
         # The last is usually the last to complete, so this sleeps once and not once for each.
         for future in reversed(listed):
             if not future.done():
-                future._await_completion(None)  # type: ignore[attr-defined]
+                future._await_completion(None)
     else:
         for _ in as_completed(listed, timeout):
             pass
     try:
         return [result_of(future) for future in listed]
-    except Exception:
+    except BaseException:
         for future in listed:
             _error_of(future)  # one error speaks for all, so the others are not logged
         raise
@@ -98,6 +103,7 @@ def as_completed(futures: Iterable[F], timeout: float | None = None) -> Iterator
     deadline = None if timeout is None else time.monotonic() + timeout
     completed: queue.SimpleQueue[int] = queue.SimpleQueue()
     available = threading.Semaphore(0)
+    watchers: dict[int, tuple[CUDAFuture[Any], Callable[[], None]]] = {}
 
     def watch(index: int, future: F) -> None:
         def arrive(_future: object = None) -> None:
@@ -106,17 +112,24 @@ def as_completed(futures: Iterable[F], timeout: float | None = None) -> Iterator
 
         if isinstance(future, CUDAFuture):
             future._watch(arrive)
+            watchers[index] = future, arrive
         else:
             future.add_done_callback(arrive)
 
     def drain() -> Iterator[F]:
-        while waiting:
-            left = None if deadline is None else max(0.0, deadline - time.monotonic())
-            if not (available.acquire(False) or block(available.acquire, left)):
-                raise RpcTimeoutError(
-                    f"{len(waiting)} of {total} futures were not complete after {timeout:g} s"
-                )
-            yield waiting.pop(completed.get())
+        try:
+            while waiting:
+                left = None if deadline is None else max(0.0, deadline - time.monotonic())
+                if not (available.acquire(False) or block(available.acquire, left)):
+                    raise RpcTimeoutError(
+                        f"{len(waiting)} of {total} futures were not complete after {timeout:g} s"
+                    )
+                index = completed.get()
+                watchers.pop(index, None)
+                yield waiting.pop(index)
+        finally:  # or polling a slow future would pile watchers on it
+            for watched, watcher in watchers.values():
+                watched._unwatch(watcher)
 
     waiting, total = dict(enumerate(listed)), len(listed)
     for index, future in enumerate(listed):

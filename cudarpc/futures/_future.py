@@ -106,13 +106,13 @@ class CUDAFuture(torch.futures.Future[T]):
                 raise
         return self.wait()
 
-    def then(self, callback: Callable[["CUDAFuture[T]"], S]) -> "CUDAFuture[S]":  # type: ignore[override]
+    def then(self, callback: Callable[["CUDAFuture[T]"], S]) -> "CUDAFuture[S]":
         """A future for `callback(self)`, which runs as for `add_done_callback`. It is not flattened."""
         child: CUDAFuture[S] = bounded_future(self._devices)
         self._add_callback(callback, child)
         return child
 
-    def add_done_callback(self, callback: Callable[["CUDAFuture[T]"], object]) -> None:  # type: ignore[override]
+    def add_done_callback(self, callback: Callable[["CUDAFuture[T]"], object]) -> None:
         """Run `callback(self)` on the thread that completes this future, or now if it is complete.
 
         A pool stream is current on every bounding device, and has waited for the value.
@@ -239,7 +239,12 @@ class CUDAFuture(torch.futures.Future[T]):
                     self._fence.order_current_streams()
                 result = callback(self)
                 return child is not None and child._settle_with(result)
-        except Exception as error:
+        except BaseException as error:
+            if self._failure is not None and error is self._failure.error:
+                # Only passed on. A traceback that grew at each link would make a chain quadratic.
+                self._failure.observe()
+            elif not isinstance(error, Exception):
+                raise
             if child is not None:
                 return child._settle(None, Failure(error), None)
             _log.exception("A callback given to add_done_callback raised")

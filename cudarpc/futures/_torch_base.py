@@ -14,7 +14,7 @@ import logging
 import sys
 import traceback
 import weakref
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
@@ -22,6 +22,7 @@ from cudarpc._devices.streams import Fence
 
 _log = logging.getLogger("cudarpc")
 _Base = torch._C.Future
+_NESTING_LIMIT = 8  # an exception's attributes may lead back to it
 
 
 class Failure:
@@ -62,17 +63,37 @@ class _Witness:
             )
 
 
-def _without_traceback(error: BaseException) -> BaseException:
+def _without_traceback(error: BaseException, depth: int = _NESTING_LIMIT) -> BaseException:
+    """A twin of `error` with no traceback, neither its own nor that of an exception which it wraps."""
     with contextlib.suppress(Exception):
-        twin = copy.copy(error)
-        twin.args = error.args
-        return twin
-    with contextlib.suppress(Exception):  # its constructor takes something other than its args
-        twin = type(error).__new__(type(error))
-        twin.args = error.args
-        vars(twin).update(vars(error))
+        if isinstance(error, BaseExceptionGroup):
+            members = _detach(error.exceptions, depth)
+            twin: BaseException = BaseExceptionGroup.__new__(type(error), error.message, members)
+        else:
+            twin = _copy_of(error)
+        twin.args = _detach(error.args, depth)
+        vars(twin).update(_detach(vars(error), depth))
         return twin
     return RuntimeError("".join(traceback.format_exception_only(error)))
+
+
+def _copy_of(error: BaseException) -> BaseException:
+    try:
+        return copy.copy(error)
+    except Exception:  # its constructor takes something other than its args
+        return type(error).__new__(type(error))
+
+
+def _detach(value: Any, depth: int) -> Any:
+    if depth == 0:
+        return None
+    if isinstance(value, BaseException):
+        return _without_traceback(value, depth - 1)
+    if type(value) in (list, tuple):
+        return type(value)(_detach(item, depth - 1) for item in value)
+    if type(value) is dict:
+        return {key: _detach(item, depth - 1) for key, item in value.items()}
+    return value
 
 
 def complete_base(future: object, value: object, failure: Failure | None, fence: Fence | None) -> None:
