@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+pytest.register_assert_rewrite("tests.sim.future_scenarios", "tests.sim.future_values")
+
 HERE = Path(__file__).parent
 
 

@@ -1,5 +1,6 @@
 """The simulator's streams, gates, counters and generators."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -120,6 +121,7 @@ def test_a_gate_that_nobody_opens_is_an_error(sim, device):
 
 
 def test_device_bytes_are_counted_for_each_device(sim, device):
+    gc.collect()  # so that no earlier test's memory goes meanwhile
     before = sim.device_bytes("sim:1"), sim.device_bytes()
     tensors = [torch.empty(10, device="sim:1"), torch.empty(5, device="sim:2")]
     assert (sim.device_bytes("sim:1"), sim.device_bytes()) == (before[0] + 40, before[1] + 60)
@@ -128,6 +130,8 @@ def test_device_bytes_are_counted_for_each_device(sim, device):
 
 
 def test_pinned_bytes_count_until_their_copy_ends(sim, device):
+    gc.collect()
+    sim.reset()
     before = sim.pinned_bytes()
     slot = torch.zeros(100, dtype=torch.uint8, pin_memory=True)
     assert slot[50:].is_pinned()
