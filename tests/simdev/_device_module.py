@@ -36,6 +36,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without this, torch 2.11 takes the device for unused, and skips `accelerator.synchronize`."""
+
+
 def _is_in_bad_fork() -> bool:
     return False
 
