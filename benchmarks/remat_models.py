@@ -1,0 +1,61 @@
+"""The two training workloads of the remat benchmark, with random weights and data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+
+@dataclass
+class Workload:
+    model: torch.nn.Module
+    batch: dict[str, torch.Tensor]
+    blocks: list[torch.nn.Module]
+
+    def step(self) -> torch.Tensor:
+        """Forward and backward. Gradients stay allocated, so all that comes and goes is activations."""
+        self.model.zero_grad(set_to_none=False)
+        loss = self.model(**self.batch).loss
+        loss.backward()
+        return loss.detach()
+
+    def static_bytes(self) -> int:
+        """Parameters, their gradients, buffers and the batch."""
+        parameters = list(self.model.parameters())
+        tensors = [*parameters, *parameters, *self.model.buffers(), *self.batch.values()]
+        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+    def checkpoint_blocks(self) -> None:
+        for block in self.blocks:
+            block.forward = _checkpointed(block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def resnet50() -> Workload:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
+    batch = {"pixel_values": torch.randn(8, 3, 128, 128), "labels": torch.randint(1000, (8,))}
+    blocks = [block for stage in model.resnet.encoder.stages for block in stage.layers]
+    return Workload(model.train(), batch, blocks)
+
+
+def gpt2() -> Workload:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        n_layer=8, n_embd=192, n_head=6, n_positions=256, vocab_size=1024, bos_token_id=0, eos_token_id=0
+    )
+    config.use_cache = False
+    model = GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"
+    tokens = torch.randint(1024, (4, 256))
+    return Workload(model.train(), {"input_ids": tokens, "labels": tokens.clone()}, list(model.transformer.h))
+
+
+WORKLOADS = {"resnet50": resnet50, "gpt2": gpt2}

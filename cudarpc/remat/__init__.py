@@ -1,0 +1,38 @@
+"""Rematerialization: tensors that are evicted when a memory budget is full, and recomputed on demand.
+
+    remat.set_budget("2GiB", device="cuda")
+    model = remat.to(model, "cuda+remat")
+    model(remat.to(batch, "cuda+remat")).sum().backward()
+
+docs/remat.md is the manual, and has a map of this package.
+"""
+
+from cudarpc.remat._api import (
+    device_of,
+    evict,
+    get_budget,
+    is_remat,
+    is_resident,
+    pin,
+    reset_stats,
+    set_budget,
+    stats,
+    to,
+    unpin,
+)
+from cudarpc.remat._errors import BudgetError
+
+__all__ = [
+    "BudgetError",
+    "device_of",
+    "evict",
+    "get_budget",
+    "is_remat",
+    "is_resident",
+    "pin",
+    "reset_stats",
+    "set_budget",
+    "stats",
+    "to",
+    "unpin",
+]

@@ -1,0 +1,238 @@
+"""Runs an operator that computes: makes room, runs the kernel on real tensors, and records the recipe."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cudarpc.remat._engine import Engine
+from cudarpc.remat._estimates import Estimate, cost_of
+from cudarpc.remat._graph import Call, Value
+from cudarpc.remat._handle import Handle
+from cudarpc.remat._kernel import Kernel
+from cudarpc.remat._layout import Layout, copy_storage, is_dense, layout_of
+from cudarpc.remat._operators import Operator
+from cudarpc.remat._randomness import Draw, default_generator
+from cudarpc.remat._template import Scratch, Template, bind, invoke, map_tensors, split, tensors_in
+
+_backward_pass = torch._C._current_graph_task_id
+
+
+class Invocation:
+    """One call from the dispatcher. `arguments` ends with those that have `names`."""
+
+    __slots__ = (
+        "arguments", "backward", "engine", "handles", "names", "operator", "plain", "random", "replayable",
+        "targets", "template", "written",
+    )  # fmt: skip
+
+    def __init__(self, arguments: Sequence[Any], names: tuple[str, ...]) -> None:
+        self.names = names
+        self.set_arguments(arguments)
+
+    def set_arguments(self, arguments: Sequence[Any]) -> None:
+        self.arguments = arguments
+        self.handles: list[Handle] = []
+        self.plain: list[torch.Tensor] = []
+        self.template = split(arguments, self.handles, self.plain)
+
+    def index_of(self, name: str) -> int | None:
+        """Where the argument called `name` is, if it was given."""
+        first = len(self.arguments) - len(self.names)
+        if name in self.names:
+            return first + self.names.index(name)
+        position = self.operator.positions.get(name, first)
+        return position if position < first else None
+
+    def get(self, name: str, default: Any) -> Any:
+        index = self.index_of(name)
+        return default if index is None else self.arguments[index]
+
+    def assess(self, operator: Operator, engine: Engine) -> None:
+        """Work out what the call writes, and whether it can leave a recipe."""
+        self.operator, self.engine = operator, engine
+        # Evicting a gradient would mean replaying the backward pass so far. A second derivative runs
+        # with grad mode on, and its intermediates are activations like any other.
+        self.backward = _backward_pass() != -1 and not torch.is_grad_enabled()
+        replayable = operator.repeatable and not self.backward
+
+        self.written: Sequence[int] = ()
+        self.targets: Sequence[torch.Tensor] = ()
+        writes = operator.writes
+        if operator.batch_norm and not operator.may_resize:
+            writes = ("running_mean", "running_var") if self.get("training", True) else ()
+        elif operator.batch_norm and self.get("training", True):
+            writes = ("running_mean", "running_var", *writes)
+        if writes:
+            self.written = [index for name in writes if (index := self.index_of(name)) is not None]
+            self.targets = tensors_in([self.arguments[index] for index in self.written])
+            if replayable and not operator.batch_norm:
+                # What is written over a constant is a constant: parameters, buffers, optimizer state.
+                target = self.arguments[self.written[0]] if operator.in_place else None
+                replayable = isinstance(target, Handle) and target._cell.value.recipe is not None
+
+        self.random = False
+        if replayable:
+            for handle in self.handles:
+                if handle._cell.value.gradient:  # a recipe would keep it past the end of the step
+                    replayable = False
+            if operator.random:
+                self.random = "dropout_p" not in operator.positions or bool(self.get("dropout_p", 0.0))
+                replayable &= not self.random or default_generator(engine.device) is not None
+        self.replayable = replayable
+
+
+def compute(cls: type[Handle], invocation: Invocation) -> Any:
+    operator, engine, handles = invocation.operator, invocation.engine, invocation.handles
+    pool, memory = engine.pool, engine.memory
+    values = [handle._cell.value for handle in handles]
+    layouts = [handle._layout for handle in handles]
+    engine.acquire()
+    try:
+        estimate = engine.estimates.lookup(operator, invocation.template, invocation.names)
+        call = _plan(invocation, values, layouts, estimate)
+        outputs = pool.begin(call)
+        try:
+            if operator.may_resize:
+                for value in call.writes:
+                    memory.make_resizable(value)
+            operands = list(map(memory.view, values, layouts))
+            arguments = bind(invocation.template, iter(operands))
+            kernel: Kernel | None = call.kernel
+            if kernel is None or kernel.draw is None:
+                result = invoke(operator.overload, arguments, invocation.names)
+            else:
+                result = kernel.draw.first(arguments, invocation.names)
+
+            tensors = [result] if type(result) is torch.Tensor else tensors_in(result)
+            written = _written_operands(invocation, arguments) if invocation.targets else {}
+            made = _take_outputs(invocation, call, outputs, values, tensors, written)
+            if written and _follow_resizes(invocation, call, written):
+                pool.forgo_recipe(call)
+            if not operator.data_dependent:
+                estimate.sizes = list(call.sizes)  # meta kernels know nothing of a library's workspace
+            if kernel is not None:
+                if estimate.cost is None:
+                    results = list(made.values()) or layouts[:1]
+                    estimate.cost = cost_of(operator, invocation.template, layouts, results)
+                call.cost, kernel.results = estimate.cost, made
+        except BaseException:
+            pool.abort(call, outputs)
+            raise
+        pool.commit(call, outputs)
+        cells = [engine.cell(value) for value in outputs]
+    finally:
+        engine.release()
+
+    for cell, (position, layout) in zip(cells, made.items(), strict=True):
+        tensors[position] = cls._on(cell, layout)
+    if type(result) is torch.Tensor:
+        return tensors[0]
+    replacements = iter(tensors)
+    return map_tensors(lambda _: next(replacements), result)
+
+
+def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], estimate: Estimate) -> Call:
+    operator, engine, template = invocation.operator, invocation.engine, invocation.template
+    if estimate.sizes is None and engine.pool.residence.budget is not None:
+        engine.estimates.predict(estimate, operator, template, invocation.names, invocation.written)
+    sizes = estimate.sizes or []
+
+    writes: Sequence[Value] = ()
+    if invocation.targets:
+        writes = list({t._cell.value: None for t in invocation.targets if isinstance(t, Handle)})
+        for target, span in zip(invocation.targets, estimate.written_spans, strict=False):
+            if isinstance(target, Handle) and span > target._cell.value.nbytes:
+                sizes = [*sizes, span]
+        if operator.batch_norm and invocation.replayable:
+            template, values, layouts = _without_statistics(invocation)
+
+    call = Call(
+        operator.name,
+        values,
+        sizes,
+        writes,
+        replayable=invocation.replayable,
+        expensive=estimate.expensive,
+        backward=invocation.backward,
+    )
+    if invocation.replayable:
+        draw = Draw(operator, engine.device) if invocation.random else None
+        call.kernel = Kernel(operator, template, invocation.names, layouts, draw)
+    return call
+
+
+def _without_statistics(invocation: Invocation) -> tuple[Template, list[Value], list[Layout]]:
+    """A batch norm as its replay sees it: that must not update the running statistics a second time."""
+    arguments = list(invocation.arguments)
+    for index in invocation.written:
+        if arguments[index] is not None:
+            arguments[index] = Scratch(layout_of(arguments[index]))
+    handles: list[Handle] = []
+    template = split(arguments, handles, [])
+    return template, [handle._cell.value for handle in handles], [handle._layout for handle in handles]
+
+
+_Written = dict[int, tuple[torch.Tensor, torch.Tensor]]
+"""By the id of each real tensor that was written: that tensor, and the argument that it stood for."""
+
+
+def _written_operands(invocation: Invocation, arguments: list[Any]) -> _Written:
+    operands = tensors_in([arguments[index] for index in invocation.written])
+    return {id(real): (real, target) for real, target in zip(operands, invocation.targets, strict=True)}
+
+
+def _take_outputs(
+    invocation: Invocation,
+    call: Call,
+    outputs: list[Value],
+    inputs: list[Value],
+    tensors: list[torch.Tensor],
+    written: _Written,
+) -> dict[int, Layout]:
+    """Store those of the returned `tensors` that become remat tensors, and give their layouts by position.
+
+    The others are replaced in `tensors` by what the caller gets.
+    """
+    operator, engine = invocation.operator, invocation.engine
+    made, sizes = {}, []
+    taken = [value.data.storage for value in inputs]
+    for tensor in invocation.plain:
+        if is_dense(tensor):
+            taken.append(tensor.untyped_storage())
+    for position, tensor in enumerate(tensors):
+        if id(tensor) in written:
+            tensors[position] = written[id(tensor)][1]
+        elif not is_dense(tensor):
+            if invocation.handles and operator.base_name.startswith(("_sparse_coo", "_sparse_c", "sparse_c")):
+                tensors[position] = tensor.clone()  # constructors adopt the memory of their inputs
+        elif tensor.device == engine.device and position != operator.plain_result:
+            layout, storage = layout_of(tensor), tensor.untyped_storage()
+            if storage in taken or not operator.built_in:  # an alias that the schema does not admit to
+                storage = copy_storage(storage)
+                tensors[position] = layout.on(storage)
+                engine.pool.forgo_recipe(call)
+            taken.append(storage)
+            made[position] = layout
+            sizes.append(storage.nbytes())
+    if sizes != call.sizes:
+        engine.pool.correct(call, outputs, sizes)
+    for value, (position, layout) in zip(outputs, made.items(), strict=True):
+        engine.memory.store(value, tensors[position], layout)
+    return made
+
+
+def _follow_resizes(invocation: Invocation, call: Call, written: _Written) -> bool:
+    """Bring the handles up to date with what the kernel did to the shapes of its targets, if anything."""
+    engine, changed = invocation.engine, False
+    for real, target in written.values():
+        if not isinstance(target, Handle):
+            continue
+        value, layout = target._cell.value, layout_of(real)
+        if layout != target._layout or invocation.operator.may_resize:
+            changed = True
+            target._repoint(target._cell, layout)
+            if (nbytes := real.untyped_storage().nbytes()) != value.nbytes:
+                engine.pool.grow(value, nbytes)
+            engine.memory.restore(value, real, layout)
+    return changed

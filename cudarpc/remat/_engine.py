@@ -1,0 +1,154 @@
+"""One engine for each device: its pool and memory, behind one lock."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from cudarpc.remat._estimates import Estimates
+from cudarpc.remat._graph import Call, Value
+from cudarpc.remat._guards import bare_kernels, no_torch_function
+from cudarpc.remat._handle import Cell, Handle
+from cudarpc.remat._heap import HeapTrimmer
+from cudarpc.remat._layout import Layout, copy_storage, layout_of
+from cudarpc.remat._memory import Memory
+from cudarpc.remat._policy import Policy
+from cudarpc.remat._pool import Pool
+
+T = TypeVar("T")
+
+
+class Engine:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.device_type = device.type
+        self.name = f"{device}+remat"
+        self.memory = Memory(device)
+        self.pool = Pool(self.memory, self.name)
+        self.estimates = Estimates(device)
+        self._lock = threading.Lock()
+        self._owner: int | None = None
+        self._dropped: deque[Value] = deque()
+
+    def acquire(self) -> None:
+        """Take the pool, for work on the current stream."""
+        thread = threading.get_ident()
+        if self._owner == thread:
+            raise RuntimeError(
+                f"A {self.name} tensor was used from inside an operator that is running on {self.name}. "
+                "Pass it to the operator as an argument."
+            )
+        self._lock.acquire()
+        self._owner = thread
+        if self.device_type != "cpu":
+            try:
+                self.memory.follow_current_stream()
+            except BaseException:
+                self.release()
+                raise
+
+    def release(self) -> None:
+        self._owner = None
+        self._lock.release()
+        if self._dropped:
+            self._collect()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[Pool]:
+        with no_torch_function(), bare_kernels():
+            self.acquire()
+            try:
+                yield self.pool
+            finally:
+                self.release()
+
+    def cell(self, value: Value) -> Cell:
+        return Cell(value, self.device, self._drop)
+
+    def set_budget(self, budget: int | None, policy: Policy | None) -> None:
+        with self.exclusive() as pool:
+            pool.set_budget(budget, policy)
+            if self.device_type == "cpu":
+                trim = budget is not None
+                self.memory.trimmer = (
+                    HeapTrimmer(budget or 0, lambda: pool.residence.nbytes) if trim else None
+                )
+
+    def take_in(self, tensor: torch.Tensor) -> tuple[Cell, Layout]:
+        """A compact copy of a plain tensor, as a constant. The original may be written by anyone."""
+        nbytes = tensor.numel() * tensor.element_size()
+        return self._make_constant(nbytes, [], lambda: tensor.to(self.device, copy=True))
+
+    def take_in_storage(self, storage: torch.UntypedStorage) -> Cell:
+        return self._make_constant(storage.nbytes(), [], lambda: self._copied(storage))[0]
+
+    def duplicate(self, cell: Cell) -> Cell:
+        value = cell.value
+        return self._make_constant(value.nbytes, [value], lambda: self._copied(value.data.storage))[0]
+
+    def read(self, handle: Handle, reader: Callable[[torch.Tensor], T]) -> T:
+        """Call `reader` on the real tensor behind `handle`. It must neither keep nor write it."""
+        value = handle._cell.value
+        with self._running(Call("a copy out", [value])):
+            return reader(self.memory.view(value, handle._layout))
+
+    def expose(self, handle: Handle) -> torch.Tensor:
+        """The real tensor behind `handle`, which the caller may write now. It stays where it is for good."""
+        value = handle._cell.value
+        with self._running(Call("access to raw memory", [value], writes=[value])):
+            in_arena, value.exposed = value.address is not None, True
+            self.pool.residence.update(value)
+            if in_arena:
+                self.memory.relocate(value)
+            return handle._layout.on(value.data.storage)
+
+    def _copied(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        return torch.empty(0, dtype=torch.uint8, device=self.device).set_(copy_storage(storage, self.device))
+
+    def _make_constant(
+        self, nbytes: int, inputs: list[Value], make: Callable[[], torch.Tensor]
+    ) -> tuple[Cell, Layout]:
+        with self._running(Call("a copy in", inputs, [nbytes])) as (value,):
+            tensor = make()
+            layout = layout_of(tensor)
+            self.memory.store(value, tensor, layout)
+        return self.cell(value), layout
+
+    @contextmanager
+    def _running(self, call: Call) -> Iterator[Sequence[Value]]:
+        with self.exclusive() as pool:
+            outputs = pool.begin(call)
+            try:
+                yield outputs
+            except BaseException:
+                pool.abort(call, outputs)
+                raise
+            pool.commit(call, outputs)
+
+    def _drop(self, value: Value) -> None:
+        # A finalizer can run anywhere, even inside the pool, so it never waits for the lock.
+        self._dropped.append(value)
+        self._collect()
+
+    def _collect(self) -> None:
+        # Whoever holds the lock looks at the queue after releasing it, so nothing is left behind.
+        while self._dropped and self._lock.acquire(blocking=False):
+            self._owner = threading.get_ident()
+            try:
+                with no_torch_function():
+                    while self._dropped:
+                        self.pool.drop(self._dropped.popleft())
+            finally:
+                self._owner = None
+                self._lock.release()
+
+
+_engines: dict[torch.device, Engine] = {}
+
+
+def engine_for(device: torch.device) -> Engine:
+    """`device` has an index unless it is the CPU."""
+    return _engines.get(device) or _engines.setdefault(device, Engine(device))

@@ -1,0 +1,145 @@
+"""What a call will allocate and what it costs, known before it runs and cached by signature.
+
+Costs are analytic, in units of one byte of memory traffic. Measured ones would make runs differ.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from cudarpc.remat._layout import Layout, is_dense, layout_of
+from cudarpc.remat._operators import Operator
+from cudarpc.remat._template import Template, TensorList, invoke, tensors_in
+
+_CACHE_ENTRIES = 8192
+
+_LAUNCH_COST = 100_000.0
+_COST_PER_MULTIPLY_ADD = 0.25
+_COST_PER_RANDOM_NUMBER = 50.0
+
+_MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
+"""The position of the left factor."""
+
+
+class Estimate:
+    __slots__ = ("cost", "expensive", "sizes", "written_spans")
+
+    def __init__(self, operator: Operator) -> None:
+        self.sizes: list[int] | None = None  # of the outputs
+        self.written_spans: list[int] = []  # the storage that each resizable argument will need
+        self.cost: float | None = None
+        name = operator.base_name
+        self.expensive = name in _MATRIX_PRODUCTS or any(
+            part in name for part in ("convolution", "attention", "rnn")
+        )
+
+
+class Estimates:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cache: dict[Hashable, Estimate] = {}
+
+    def lookup(self, operator: Operator, template: Template, names: tuple[str, ...]) -> Estimate:
+        # A learning rate changes at every step, and must not make every step a new signature.
+        blind = operator.ignores_numbers
+        parts = [item if type(item) is Layout else _signature(item, blind) for item in template]
+        key = (operator, names, torch.get_default_dtype(), torch.is_grad_enabled(), *parts)
+        try:
+            estimate = self._cache.get(key)
+        except TypeError:  # a custom operator can take anything
+            return Estimate(operator)
+        if estimate is None:
+            if len(self._cache) >= _CACHE_ENTRIES:
+                del self._cache[next(iter(self._cache))]
+            estimate = self._cache[key] = Estimate(operator)
+        return estimate
+
+    def predict(
+        self,
+        estimate: Estimate,
+        operator: Operator,
+        template: Template,
+        names: tuple[str, ...],
+        written: Sequence[int],
+    ) -> None:
+        """Fill in the sizes by running the call on meta tensors. `written` are indices into `template`."""
+        estimate.sizes = []
+        if not (operator.makes_tensors or operator.may_resize):
+            return
+        if any(type(item) is torch.device and item != self._device for item in template):
+            return  # the result goes to another device
+        try:
+            arguments = [_on_meta(item) for item in template]
+            targets = tensors_in([arguments[index] for index in written])
+            results = tensors_in(invoke(operator.overload, arguments, names))
+        except Exception:  # the size depends on the data, or the real kernel is about to explain the error
+            return
+        if operator.may_resize:
+            estimate.written_spans = [layout_of(target).span_bytes for target in targets]
+        estimate.sizes = [
+            result.untyped_storage().nbytes()
+            for position, result in enumerate(results)
+            if is_dense(result)
+            and position != operator.plain_result
+            and not any(result is target for target in targets)
+        ]
+
+
+def _signature(item: Any, blind: bool) -> Hashable:
+    kind: type = type(item)
+    if kind in (int, float, bool, complex):
+        return kind if blind else (kind, item)  # 1, 1.0 and True are equal, but give other dtypes
+    if kind is list and not blind:
+        return tuple(item)
+    if kind is list or kind is TensorList:
+        return tuple([each if type(each) is Layout else _signature(each, blind) for each in item])
+    if kind is torch.Generator:
+        return kind
+    if isinstance(item, torch.Tensor):
+        return (layout_of(item), item.device) if is_dense(item) else (item.layout, item.dtype, item.numel())
+    return item  # type: ignore[no-any-return]
+
+
+def _on_meta(item: Any) -> Any:
+    if type(item) is Layout:
+        return item.on_meta()
+    if type(item) is TensorList:
+        return [_on_meta(each) for each in item]
+    if isinstance(item, torch.Tensor):
+        return layout_of(item).on_meta()
+    if isinstance(item, torch.Generator):
+        return None
+    return torch.device("meta") if isinstance(item, torch.device) else item
+
+
+def cost_of(
+    operator: Operator, template: Template, inputs: Sequence[Layout], made: Sequence[Layout]
+) -> float:
+    """The cost of a call that has run. `made` are its outputs, or what it wrote in place."""
+    name = operator.base_name
+    if "empty" in name or not made:
+        return _LAUNCH_COST
+    elements = math.prod(made[0].shape)
+    if name in ("embedding", "index_select", "gather", "index"):
+        inputs = made  # they read no more than they write
+    traffic = sum(layout.element_bytes for layout in (*inputs, *made))
+    cost = _LAUNCH_COST + traffic + _COST_PER_MULTIPLY_ADD * elements * _terms_per_output(name, template)
+    if operator.random and "attention" not in name:
+        cost += _COST_PER_RANDOM_NUMBER * elements
+    return cost
+
+
+def _terms_per_output(name: str, template: Template) -> int:
+    """The multiply-adds behind each element of the first output."""
+    shapes: list[Sequence[int]] = [getattr(item, "shape", ()) for item in template]
+    if name in _MATRIX_PRODUCTS:
+        return shapes[_MATRIX_PRODUCTS[name]][-1]
+    if name in ("convolution", "_convolution"):
+        return math.prod(shapes[1][1:])
+    if "attention" in name and len(shapes) > 1 and len(shapes[1]) > 1:
+        return 2 * shapes[1][-2]  # each key is scored, and each value weighed
+    if name == "mkldnn_rnn_layer":
+        return 4 * (shapes[1][-1] + shapes[2][-1])  # four gates, on the input and on the state
+    return 0

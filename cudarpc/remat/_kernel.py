@@ -1,0 +1,64 @@
+"""All that it takes to run a call again and get the same bits."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from cudarpc.remat._layout import Layout
+from cudarpc.remat._operators import Operator
+from cudarpc.remat._randomness import Draw
+from cudarpc.remat._template import Scratch, Template, bind, invoke, tensors_in
+
+
+class Kernel:
+    __slots__ = (
+        "default_dtype",
+        "draw",
+        "grad_enabled",
+        "layouts",
+        "names",
+        "operator",
+        "results",
+        "template",
+    )
+
+    def __init__(
+        self,
+        operator: Operator,
+        template: Template,
+        names: tuple[str, ...],
+        layouts: list[Layout],
+        draw: Draw | None,
+    ) -> None:
+        self.operator = operator
+        self.template = template
+        self.names = names
+        self.layouts = layouts  # of the inputs
+        self.draw = draw
+        self.results: dict[int, Layout] = {}  # the outputs, by position among the tensors returned
+        # Kernels look at both: an LSTM leaves out its workspace without grad mode.
+        self.grad_enabled = torch.is_grad_enabled()
+        self.default_dtype = torch.get_default_dtype()
+
+    def run(self, operands: Iterator[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        arguments = bind(self.template, operands)
+        if self.operator.batch_norm:
+            arguments = [_materialize(item, device) for item in arguments]
+        default_dtype = torch.get_default_dtype()
+        if default_dtype is not self.default_dtype:
+            torch.set_default_dtype(self.default_dtype)
+        try:
+            with torch.set_grad_enabled(self.grad_enabled):
+                if self.draw is None:
+                    return tensors_in(invoke(self.operator.overload, arguments, self.names))
+                return tensors_in(self.draw.again(arguments, self.names))
+        finally:
+            if default_dtype is not self.default_dtype:
+                torch.set_default_dtype(default_dtype)
+
+
+def _materialize(item: Any, device: torch.device) -> Any:
+    if isinstance(item, Scratch):
+        return torch.zeros(item.layout.shape, dtype=item.layout.dtype, device=device)
+    return item

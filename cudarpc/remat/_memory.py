@@ -1,0 +1,132 @@
+"""The real bytes behind the values of one device: the pool's backend.
+
+Streams: the user orders the work that they asked for, but not a replay that the engine slips in, nor
+the reuse of evicted memory. So all work on one device forms a single chain: when the current stream is
+not the one that was used last, it first waits for that one. The host never waits.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from cudarpc.remat._graph import Call, Value
+from cudarpc.remat._heap import HeapTrimmer
+from cudarpc.remat._kernel import Kernel
+from cudarpc.remat._layout import Layout, copy_storage, layout_of, raw_bytes
+
+
+class Buffer:
+    """A storage, as the tensor that was first laid on it."""
+
+    __slots__ = ("home", "layout", "storage", "tensor")
+
+    def __init__(self, tensor: torch.Tensor, layout: Layout, home: torch.Stream | None) -> None:
+        self.tensor = tensor
+        self.layout = layout
+        self.storage = tensor.untyped_storage()
+        self.home = home  # the stream that allocated it; None on the CPU and inside the arena
+
+
+class Memory:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.trimmer: HeapTrimmer | None = None
+        self._stream: torch.Stream | None = None
+        self._arena: Buffer | None = None
+
+    def follow_current_stream(self) -> None:
+        stream = torch.accelerator.current_stream(self.device)
+        if self._stream is not None and stream != self._stream:
+            stream.wait_stream(self._stream)
+        self._stream = stream
+
+    def view(self, value: Value, layout: Layout) -> torch.Tensor:
+        buffer: Buffer = value.data
+        first = buffer.layout
+        if layout == first:
+            return buffer.tensor
+        if layout.dtype is first.dtype and layout[4:] == first[4:]:
+            return buffer.tensor.as_strided(layout.shape, layout.strides, layout.offset)
+        return layout.on(buffer.storage)
+
+    def store(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
+        """Make the storage of `tensor`, which nothing else uses, the contents of `value`."""
+        if value.address is None:
+            value.data = Buffer(tensor, layout, self._stream)
+        else:
+            self._copy_in(value, tensor.untyped_storage(), layout)
+        if self.trimmer is not None:
+            self.trimmer.note_allocation(value.nbytes)
+
+    def restore(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
+        """Like `store`, for a `tensor` on the storage of `value`, after a kernel has reshaped it."""
+        buffer: Buffer | None = value.data
+        if buffer is None or value.address is not None:
+            self.store(value, tensor, layout)
+        else:
+            buffer.tensor, buffer.layout = tensor, layout
+
+    def make_resizable(self, value: Value) -> None:
+        """Give `value` a storage of its own until it is stored again: a block of the arena cannot grow."""
+        if value.address is not None:
+            value.data = self._own_copy(value.data)
+
+    def replay(self, call: Call, outputs: Sequence[Value | None]) -> None:
+        kernel: Kernel = call.kernel
+        tensors = kernel.run(map(self.view, call.inputs, kernel.layouts), self.device)
+        for output, (position, layout) in zip(outputs, kernel.results.items(), strict=True):
+            if output is None:
+                continue
+            tensor = tensors[position]
+            if layout_of(tensor) != layout or tensor.untyped_storage().nbytes() != output.nbytes:
+                raise RuntimeError(
+                    f"Recomputing {call.name} gave another memory layout than its first run. "
+                    "Restore the torch.backends settings under which it first ran."
+                )
+            self.store(output, tensor, layout)
+
+    def overwrite(self, call: Call, output: Value) -> None:
+        kernel: Kernel = call.kernel
+        inputs = [output if value is call.overwrites else value for value in call.inputs]
+        kernel.run(map(self.view, inputs, kernel.layouts), self.device)
+
+    def copy(self, source: Value, target: Value) -> None:
+        if target.address is None:
+            target.data = self._own_copy(source.data)
+        else:
+            self._copy_in(target, source.data.storage, source.data.layout)
+
+    def relocate(self, value: Value) -> None:
+        moved = self._own_copy(value.data)  # the old and the new block may overlap
+        self.release(value)
+        self.store(value, moved.tensor, moved.layout)
+
+    def release(self, value: Value) -> None:
+        if self._stream is not None and value.data is not None:
+            self._delay_reuse(value.data)
+        value.data = None
+
+    def use_arena(self, nbytes: int) -> None:
+        arena = None
+        if nbytes:
+            arena = Buffer(
+                torch.empty(nbytes, dtype=torch.uint8, device=self.device), raw_bytes(nbytes), self._stream
+            )
+        if self._arena is not None:
+            self._delay_reuse(self._arena)
+        self._arena = arena
+
+    def _delay_reuse(self, buffer: Buffer) -> None:
+        """Every use of `buffer` is ordered before the end of the chain, so that stream stands for all."""
+        if buffer.home is not None and self._stream is not None and buffer.home != self._stream:
+            buffer.tensor.record_stream(self._stream)
+
+    def _own_copy(self, buffer: Buffer) -> Buffer:
+        return Buffer(buffer.layout.on(copy_storage(buffer.storage)), buffer.layout, self._stream)
+
+    def _copy_in(self, value: Value, source: torch.UntypedStorage, layout: Layout) -> None:
+        assert self._arena is not None and value.address is not None
+        # A storage of its own, because some operators address a storage from its start.
+        block = self._arena.storage[value.address : value.address + value.nbytes]
+        block.copy_(source, True)
+        value.data = Buffer(layout.on(block), layout, None)

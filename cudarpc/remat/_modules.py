@@ -1,0 +1,102 @@
+"""Moves a module in place. Parameters keep their identity, so tied weights and optimizers hold."""
+
+from collections import Counter
+
+import torch
+
+from cudarpc.remat._engine import engine_for
+from cudarpc.remat._handle import Cell, Handle
+from cudarpc.remat._layout import is_dense, layout_of
+from cudarpc.remat._scope import ScopedCall
+from cudarpc.remat._tensor import RematTensor, as_plain_leaf, require_ordinary, transfer
+
+
+def move_module(module: torch.nn.Module, device: torch.device, *, remat: bool) -> None:
+    mover = _Mover(module, device, remat)
+    with torch.no_grad():
+        module._apply(mover.move)  # modules override this to refresh their own references
+    for each in module.modules():
+        for name, parameter in each._parameters.items():
+            if id(parameter) in mover.replaced:
+                setattr(each, name, mover.replaced[id(parameter)])
+        if remat:
+            ScopedCall(each, engine_for(device).device)
+        else:
+            ScopedCall.remove(each)
+
+
+class _Mover:
+    def __init__(self, module: torch.nn.Module, device: torch.device, remat: bool) -> None:
+        self._device = device
+        self._remat = remat
+        self._buffers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the original keeps its id taken
+        self._cells: dict[int, Cell] = {}
+        self.replaced: dict[int, torch.Tensor] = {}
+
+        tensors = [*module.parameters(), *module.buffers()]
+        tensors += [p.grad for p in module.parameters() if p.grad is not None]
+        tensors = [tensor for tensor in tensors if self._must_move(tensor)]
+        # Refuse now rather than leave the module half moved.
+        for tensor in tensors if remat else ():
+            require_ordinary(tensor)
+        storages = Counter(_storage_id(tensor) for tensor in tensors if not isinstance(tensor, Handle))
+        self._shared = {storage for storage, users in storages.items() if users > 1}
+        if remat:
+            self._require_room(tensors)
+
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._must_move(tensor) or id(tensor) in self.replaced:
+            return tensor
+        if isinstance(tensor, torch.nn.Parameter):
+            self._move_parameter(tensor)
+            return tensor
+        if id(tensor) not in self._buffers:
+            self._buffers[id(tensor)] = tensor, self._copy(tensor)
+        return self._buffers[id(tensor)][1]
+
+    def _move_parameter(self, parameter: torch.Tensor) -> None:
+        moved = as_plain_leaf(parameter, torch.empty(0, dtype=parameter.dtype))
+        if self._remat:
+            attributes, moved = vars(moved), self._copy(parameter)
+            vars(moved).update(attributes, _is_param=True)
+            moved.requires_grad_(parameter.requires_grad)
+        else:
+            moved.data = self._copy(parameter)
+        grad, parameter.grad = parameter.grad, None
+        hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+        try:
+            torch.utils.swap_tensors(parameter, moved)
+        except RuntimeError:  # a live graph or a view refers to it
+            parameter = self.replaced.setdefault(id(parameter), moved)
+        if hooks[0]:
+            parameter._backward_hooks = hooks[0]
+        if hooks[1]:
+            parameter._post_accumulate_grad_hooks = hooks[1]
+        if grad is not None:
+            parameter.grad = self._copy(grad) if is_dense(grad) else grad.to(self._device)
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._remat and not isinstance(tensor, Handle) and (key := _storage_id(tensor)) in self._shared:
+            if key not in self._cells:
+                self._cells[key] = engine_for(self._device).take_in_storage(tensor.untyped_storage())
+            return RematTensor._on(self._cells[key], layout_of(tensor))
+        return transfer(tensor, self._device, remat=self._remat)
+
+    def _must_move(self, tensor: torch.Tensor) -> bool:
+        remat = self._remat and is_dense(tensor)
+        return isinstance(tensor, Handle) != remat or tensor.device != self._device
+
+    def _require_room(self, tensors: list[torch.Tensor]) -> None:
+        sizes = {}
+        for tensor in tensors:
+            if not isinstance(tensor, Handle) and _storage_id(tensor) in self._shared:
+                sizes[_storage_id(tensor)] = tensor.untyped_storage().nbytes()
+            else:
+                sizes[id(tensor)] = tensor.numel() * tensor.element_size()
+        with engine_for(self._device).exclusive() as pool:
+            if pool.residence.budget is not None:
+                pool.require(sum(sizes.values()), pool.residence.budget, "the weights of this module")
+
+
+def _storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if is_dense(tensor) else id(tensor)

@@ -1,0 +1,128 @@
+"""What must be known about each operator: what it writes, and whether running it again is safe."""
+
+import enum
+import functools
+
+import torch
+from torch._ops import OpOverload
+
+
+class Kind(enum.Enum):
+    COMPUTE = enum.auto()
+    VIEW = enum.auto()
+    RESHAPE_IN_PLACE = enum.auto()
+    SHAPE_ONLY = enum.auto()  # reads only the metadata of its first argument
+    SET = enum.auto()
+    RECORD_STREAM = enum.auto()
+    UNSUPPORTED = enum.auto()
+
+
+_KINDS = {
+    **dict.fromkeys(("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift"), Kind.VIEW),
+    **dict.fromkeys(
+        (
+            "empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "randint_like",
+            "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full",
+        ),
+        Kind.SHAPE_ONLY,
+    ),
+    **dict.fromkeys(("resize_", "resize_as_", "_resize_output_"), Kind.COMPUTE),
+    **dict.fromkeys(("_nested_view_from_buffer", "_nested_view_from_jagged"), Kind.UNSUPPORTED),
+    "set_": Kind.SET,
+    "record_stream": Kind.RECORD_STREAM,
+}  # fmt: skip
+
+# These update their running statistics, most without saying so. Their outputs do not depend on them then.
+_BATCH_NORMS = frozenset({
+    "native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm", "_native_batch_norm_legit",
+    "_batch_norm_with_update", "batch_norm_update_stats", "batch_norm_gather_stats",
+    "batch_norm_gather_stats_with_counts",
+})  # fmt: skip
+
+# Hidden state, or a result that depends on the order in which threads happen to run.
+_UNREPEATABLE = frozenset({
+    "_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state", "index_put", "_index_put_impl",
+    "_unsafe_index_put", "put", "max_unpool2d", "max_unpool3d",
+})  # fmt: skip
+_UNREPEATABLE_ON_ACCELERATORS = frozenset({
+    "index_add", "index_copy", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum",
+    "bincount", "histc", "kthvalue", "median", "nanmedian", "_embedding_bag", "_cudnn_ctc_loss",
+})  # fmt: skip
+
+# Torch's own code reads these results straight from memory, so they stay plain. By position.
+_PLAIN_RESULTS = {"_pack_padded_sequence": 1, "_pin_memory": 0}
+
+
+class Operator:
+    def __init__(self, overload: OpOverload, device_type: str) -> None:
+        schema, tags = overload._schema, overload.tags
+        self.overload = overload
+        self.name = str(overload)
+        self.built_in = overload.namespace == "aten"
+        self.base_name: str = overload._opname if self.built_in else ""
+        self.positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
+
+        self.writes = tuple(argument.name for argument in schema.arguments if argument.is_write)
+        self.may_resize = any(argument.is_out for argument in schema.arguments) or (
+            bool(self.writes) and (not self.built_in or "resize" in self.base_name)
+        )
+        self.makes_tensors = any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
+        self.in_place = len(self.writes) == 1 and not self.makes_tensors and not self.may_resize
+        self.batch_norm = self.base_name in _BATCH_NORMS and "running_mean" in self.positions
+        self.plain_result = _PLAIN_RESULTS.get(self.base_name)
+
+        self.random = torch.Tag.nondeterministic_seeded in tags
+        self.with_generator = _overload_with_generator(overload) if self.random else None
+        self.data_dependent = torch.Tag.dynamic_output_shape in tags or not self.built_in
+        self.ignores_numbers = (
+            torch.Tag.pointwise in tags or self.in_place or self.base_name.startswith("_foreach_")
+        )
+
+        family = self.base_name.removesuffix("_")
+        self.repeatable = (
+            self.built_in  # nothing says that a custom operator is a pure function
+            and torch.Tag.nondeterministic_bitwise not in tags
+            and family not in _UNREPEATABLE
+            and (device_type == "cpu" or family not in _UNREPEATABLE_ON_ACCELERATORS)
+            and not self.may_resize
+        )
+
+        backend = torch._C._dispatch_key_for_device(device_type)
+        self.composite = _has_kernel(overload, "CompositeImplicitAutograd") and not (
+            _has_kernel(overload, backend) or _has_kernel(overload, "CompositeExplicitAutograd")
+        )
+        self.autocasts = self.composite and _has_kernel(overload, f"Autocast{backend}")
+        self.kind = self._classify()
+
+    def _classify(self) -> Kind:
+        if self.base_name in _KINDS and not (self.may_resize and _KINDS[self.base_name] is not Kind.COMPUTE):
+            return _KINDS[self.base_name]
+        if torch.Tag.inplace_view in self.overload.tags:
+            return Kind.RESHAPE_IN_PLACE if self.built_in else Kind.UNSUPPORTED
+        returns = self.overload._schema.returns
+        if any(each.alias_info is not None and not each.alias_info.is_write for each in returns):
+            return Kind.VIEW if self.built_in else Kind.UNSUPPORTED
+        return Kind.COMPUTE
+
+
+@functools.cache
+def describe(overload: OpOverload, device_type: str) -> Operator:
+    return Operator(overload, device_type)
+
+
+def _has_kernel(overload: OpOverload, key: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key))
+
+
+def _overload_with_generator(overload: OpOverload) -> OpOverload | None:
+    """The overload that takes the same arguments and a generator."""
+
+    def parameters(candidate: OpOverload) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in candidate._schema.arguments if a.name != "generator"]
+
+    packet = overload.overloadpacket
+    for candidate in (overload, *(getattr(packet, name) for name in packet.overloads())):
+        takes_one = any(argument.name == "generator" for argument in candidate._schema.arguments)
+        if takes_one and parameters(candidate) == parameters(overload):
+            return candidate
+    return None

@@ -1,0 +1,78 @@
+"""The arguments of a call with the remat tensors taken out, so that it can be kept and run again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from cudarpc.remat._handle import Handle
+from cudarpc.remat._layout import Layout
+
+
+class TensorList(tuple[Any, ...]):
+    """A list argument that holds tensors."""
+
+
+class Scratch:
+    """Stands for a tensor whose contents do not matter and that a replay may write."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+
+Template = list[Any]
+"""Arguments in which a `Layout` stands for each remat tensor. The last ones may have names."""
+
+
+def split(arguments: Sequence[Any], handles: list[Handle], plain: list[torch.Tensor]) -> Template:
+    """The template of `arguments`. Its tensors are added to `handles` and `plain`, in order."""
+    template = []
+    for argument in arguments:
+        if isinstance(argument, Handle):
+            handles.append(argument)
+            argument = argument._layout
+        elif type(argument) is list:
+            if argument and type(argument[0]) is not int:
+                argument = TensorList(split(argument, handles, plain))
+        elif type(argument) not in _ATOMS and isinstance(argument, torch.Tensor):
+            plain.append(argument)
+        template.append(argument)
+    return template
+
+
+_ATOMS = frozenset({int, float, bool, type(None)})  # `isinstance(..., Tensor)` is slow to say no
+
+
+def bind(template: Sequence[Any], operands: Iterator[torch.Tensor]) -> list[Any]:
+    """The arguments again, with `operands` in place of the remat tensors."""
+    return [
+        next(operands)
+        if (kind := type(item)) is Layout
+        else bind(item, operands)
+        if kind is TensorList
+        else item
+        for item in template
+    ]
+
+
+def invoke(function: Callable[..., Any], arguments: list[Any], names: tuple[str, ...]) -> Any:
+    if not names:
+        return function(*arguments)
+    first = len(arguments) - len(names)
+    return function(*arguments[:first], **dict(zip(names, arguments[first:], strict=True)))
+
+
+def tensors_in(item: Any) -> list[torch.Tensor]:
+    if isinstance(item, torch.Tensor):
+        return [item]
+    if isinstance(item, (list, tuple)):
+        return [tensor for each in item for tensor in tensors_in(each)]
+    return []
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], item: Any) -> Any:
+    if isinstance(item, torch.Tensor):
+        return function(item)
+    if isinstance(item, (list, tuple)):
+        return (list if isinstance(item, list) else tuple)([map_tensors(function, each) for each in item])
+    return item

@@ -1,0 +1,240 @@
+"""The remat tensor: everything that torch and Python may ask of it."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsIndex
+
+import torch
+from torch.optim import optimizer as _optimizer
+from torch.utils import _foreach_utils
+
+from cudarpc.remat._dispatch import dispatch
+from cudarpc.remat._engine import engine_for
+from cudarpc.remat._guards import no_torch_function
+from cudarpc.remat._handle import Handle
+from cudarpc.remat._layout import is_dense
+from cudarpc.remat._mixing import check_mixing, find_plain
+from cudarpc.remat._template import tensors_in
+
+_Tensor: Any = torch.Tensor  # for the descriptors of its properties
+_without_subclasses = torch._C.DisableTorchFunctionSubclass
+
+
+class RematTensor(Handle):
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if len(types) > 1:
+            return NotImplemented
+        return dispatch(cls, func, args, kwargs or {})
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if len(types) > 1 and not OWN_TYPES.issuperset(types):
+            return NotImplemented
+        with _without_subclasses():
+            arguments = (*args, *kwargs.values()) if kwargs else args
+            if (plain := find_plain(arguments)) is not None and (
+                remat := _first_remat(arguments)
+            ) is not None:
+                check_mixing(func, remat, plain)
+            result = func(*args, **kwargs) if kwargs else func(*args)
+            return keep_remat(func, arguments, result) if type(result) is torch.Tensor else result
+
+    @property
+    def data(self) -> torch.Tensor:
+        with no_torch_function():
+            return _Tensor.data.__get__(self)  # type: ignore[no-any-return]
+
+    @data.setter
+    def data(self, source: torch.Tensor) -> None:
+        if isinstance(source, torch.Tensor) and not isinstance(source, Handle):
+            source = copy_in(source, source.device)
+        with no_torch_function():
+            _Tensor.data.__set__(self, source)
+        self._cell, self._layout = source._cell, source._layout
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        with no_torch_function():
+            grad: torch.Tensor | None = _Tensor.grad.__get__(self)
+            if type(grad) is torch.Tensor and is_dense(grad):  # a few derivatives build theirs from scratch
+                grad = transfer(grad, self._cell.device, remat=True)
+                _Tensor.grad.__set__(self, grad)
+            return grad
+
+    @grad.setter
+    def grad(self, grad: torch.Tensor | None) -> None:
+        with no_torch_function():
+            _Tensor.grad.__set__(self, grad)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def data_ptr(self) -> int:
+        return engine_for(self._cell.device).expose(self).data_ptr()
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return engine_for(self._cell.device).expose(self).untyped_storage()
+
+    def share_memory_(self) -> "RematTensor":
+        raise NotImplementedError("share_memory_() is not supported on remat tensors: use a plain copy")
+
+    def is_shared(self) -> bool:
+        return False
+
+    def tolist(self) -> Any:
+        return copy_out(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = copy_out(self).requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # a write would be lost, where the user expects an alias
+        return array
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if options.pop("copy", None) is False:
+            raise BufferError("A remat tensor can be exported only as a copy, since it may be evicted")
+        return copy_out(self).requires_grad_(self.requires_grad).__dlpack__(**options)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        notes = f", device='{self._cell.device}+remat'"
+        if self.grad_fn is not None:
+            notes += f", grad_fn=<{type(self.grad_fn).__name__}>"
+        elif self.requires_grad:
+            notes += ", requires_grad=True"
+        text = repr(copy_out(self, torch.device("cpu")))[:-1] + notes + ")"
+        return f"Parameter containing:\n{text}" if isinstance(self, torch.nn.Parameter) else text
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Pickles a plain copy, so that whoever loads it needs no cudarpc."""
+        return as_plain_leaf(self, copy_out(self)).__reduce_ex__(protocol)
+
+    def __copy__(self) -> torch.Tensor:
+        alias = self.detach().requires_grad_(self.requires_grad)
+        vars(alias).update(self._user_attributes())
+        return alias
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        if not self.is_leaf:
+            raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
+        cell = self._cell
+        if id(cell) not in memo:  # views of one storage stay views of one storage
+            memo[id(cell)] = engine_for(cell.device).duplicate(cell)
+        twin = memo[id(self)] = RematTensor._on(memo[id(cell)], self._layout)
+        twin.requires_grad_(self.requires_grad)
+        if not isinstance(self, torch.nn.Parameter):
+            twin.grad = copy.deepcopy(self.grad, memo)
+        vars(twin).update(copy.deepcopy(self._user_attributes(), memo))
+        return twin
+
+
+OWN_TYPES = frozenset({RematTensor, torch.Tensor, torch.nn.Parameter})
+
+
+def copy_in(plain: torch.Tensor, device: torch.device) -> RematTensor:
+    require_ordinary(plain)
+    return RematTensor._on(*engine_for(device).take_in(plain))
+
+
+def copy_out(handle: Handle, device: torch.device | None = None) -> torch.Tensor:
+    return engine_for(handle._cell.device).read(handle, lambda real: real.to(device, copy=True))
+
+
+def require_ordinary(tensor: torch.Tensor) -> None:
+    if type(tensor) not in OWN_TYPES:
+        raise TypeError(f"A {type(tensor).__name__} cannot become a remat tensor: only torch.Tensor can")
+    if not is_dense(tensor):
+        raise TypeError("A sparse, nested or quantized tensor cannot become a remat tensor")
+    if tensor.is_meta:
+        raise ValueError("A tensor on the meta device has no data to move")
+
+
+def as_plain_leaf(original: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    """`plain`, with the class, `requires_grad` and attributes that `original` would have if it were plain."""
+    if isinstance(original, torch.nn.Parameter):
+        plain = torch.nn.Parameter(plain, requires_grad=False)
+    vars(plain).update(original._user_attributes() if isinstance(original, Handle) else vars(original))
+    vars(plain).pop("_is_param", None)
+    return plain.requires_grad_(original.requires_grad)
+
+
+class _Transfer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, device: torch.device, remat: bool) -> torch.Tensor:
+        ctx.origin = tensor.device, isinstance(tensor, Handle)
+        return _copy(tensor, device, remat)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        device, remat = ctx.origin
+        return transfer(grad, device, remat=remat and is_dense(grad)), None, None
+
+
+def transfer(tensor: torch.Tensor, device: torch.device, *, remat: bool) -> torch.Tensor:
+    """Like `Tensor.to`: differentiable, and `tensor` itself if it is already there."""
+    if not remat and not isinstance(tensor, Handle):
+        return tensor.to(device)
+    if remat and isinstance(tensor, Handle) and tensor._cell.device == device:
+        return tensor
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _Transfer.apply(tensor, device, remat)  # type: ignore[no-any-return, no-untyped-call]
+    return _copy(tensor, device, remat)
+
+
+def _copy(tensor: torch.Tensor, device: torch.device, remat: bool) -> torch.Tensor:
+    plain = copy_out(tensor, device) if isinstance(tensor, Handle) else tensor
+    return copy_in(plain, device) if remat else plain
+
+
+def keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
+    """Some composites, such as `one_hot`, build their result in a plain tensor. The user expects remat."""
+    remat = _first_remat(arguments)
+    if remat is None or result.device != remat._cell.device or not is_dense(result):
+        return result
+    if getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE or any(
+        result is t for t in tensors_in(arguments)
+    ):
+        return result
+    return transfer(result, result.device, remat=True)
+
+
+_PLAIN_ON_PURPOSE = frozenset(
+    {"__get__", "pin_memory", "to", "type_as", "view_as", "reshape_as", "expand_as", "_shape_as_tensor"}
+)
+
+
+def _first_remat(arguments: Sequence[Any]) -> Handle | None:
+    return next((tensor for tensor in tensors_in(arguments) if isinstance(tensor, Handle)), None)
+
+
+def _can_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Makes `plain.data = remat_tensor` an error. It would leave a tensor without memory, and crash."""
+    if isinstance(source, Handle) and not isinstance(target, Handle):
+        return False
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+    return bool(check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source))
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _can_share_data, "PythonTLSSnapshot")
+
+# So that optimizers and clipping choose the kernels that they would for plain tensors.
+_optimizer._foreach_supported_types.append(RematTensor)
+_foreach_utils._foreach_supported_types.append(RematTensor)
