@@ -1,5 +1,6 @@
 """The two tools of stream safety: a guard that makes streams current, and a fence that orders them."""
 
+import weakref
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -47,6 +48,8 @@ def _make_current(streams: Sequence[torch.Stream], device_index: int) -> None:
 class Fence:
     """Marks the work queued so far on the current streams of `devices`, which produces `tensors`."""
 
+    _guards_frees = False
+
     def __init__(self, devices: Iterable[torch.device], tensors: Sequence[torch.Tensor] = ()) -> None:
         self.device_index = torch.accelerator.current_device_index()
         self._tensors = tensors
@@ -76,6 +79,14 @@ class Fence:
             if stream is not None:  # `module.to()` may have moved a parameter since
                 tensor.record_stream(stream)
 
-    def block_host(self) -> None:
+    def make_safe_on_any_stream(self) -> None:
+        """The slow way, for streams that we never see: the host waits now, and again at each free."""
         for event in self._events.values():
             event.synchronize()
+        if not self._guards_frees:
+            self._guards_frees = True
+            for tensor in self._tensors:
+                guard = weakref.finalize(
+                    tensor.untyped_storage(), torch.accelerator.synchronize, tensor.device
+                )
+                guard.atexit = False

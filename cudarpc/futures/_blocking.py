@@ -12,6 +12,8 @@ _SIGNAL_CHECK_INTERVAL = 0.2
 
 
 class Slot(Protocol):
+    calls: set[object]
+
     def give_back(self) -> None: ...
 
     def take_again(self) -> None: ...

@@ -15,7 +15,7 @@ from cudarpc._errors import RpcTimeoutError
 from cudarpc.futures._blocking import block, check_timeout
 from cudarpc.futures._future import CUDAFuture, bounded_future
 
-_FUTURE_TYPES = (torch._C.Future, concurrent.futures.Future)
+FUTURE_TYPES = (torch._C.Future, concurrent.futures.Future)
 F = TypeVar("F", bound="torch._C.Future[Any] | concurrent.futures.Future[Any]")
 
 
@@ -25,11 +25,11 @@ def result_of(future: Any) -> Any:
 
 
 def _checked(futures: Iterable[F]) -> list[F]:
-    if isinstance(futures, _FUTURE_TYPES):
+    if isinstance(futures, FUTURE_TYPES):
         raise TypeError("Expected a list of futures, not one future")
     listed = list(futures)
     for future in listed:
-        if not isinstance(future, _FUTURE_TYPES):
+        if not isinstance(future, FUTURE_TYPES):
             raise TypeError(f"Expected futures, but the list has a {type(future).__name__}")
     return listed
 

@@ -107,6 +107,6 @@ def complete_base(future: object, value: object, failure: Failure | None, fence:
 def _order_for_torch(fence: Fence) -> None:
     fence.order_current_streams()
     # `collect_all` hands out plain copies of its futures, which may be waited for on any stream
-    # without our hearing of it. Only finished work is safe on all of them.
+    # without our hearing of it.
     if sys._getframe(1).f_back.f_code is not torch.futures.wait_all.__code__:  # type: ignore[union-attr]
-        fence.block_host()
+        fence.make_safe_on_any_stream()

@@ -100,10 +100,16 @@ MISTAKES = {
         "memory_outlives_the_waiters_work",
     ),
     "record_stream misses the first tensor": Mistake(
-        STREAMS, "in self._tensors:", "in self._tensors[1:]:", "memory_outlives_the_waiters_work"
+        STREAMS,
+        "in self._tensors:\n            stream",
+        "in self._tensors[1:]:\n            stream",
+        "memory_outlives_the_waiters_work",
     ),
     "record_stream misses the last tensor": Mistake(
-        STREAMS, "in self._tensors:", "in self._tensors[:-1]:", "memory_outlives_the_waiters_work"
+        STREAMS,
+        "in self._tensors:\n            stream",
+        "in self._tensors[:-1]:\n            stream",
+        "memory_outlives_the_waiters_work",
     ),
     # Callbacks
     "no pool streams": Mistake(
@@ -223,7 +229,16 @@ MISTAKES = {
         "torchs_collection_is_safe_on_the_waiting_streams",
     ),
     "torch's collection is handed out unfinished": Mistake(
-        TORCH_BASE, "fence.block_host()", "pass", "torchs_collection_can_be_read_on_other_streams"
+        TORCH_BASE,
+        "fence.make_safe_on_any_stream()",
+        "pass",
+        "torchs_collection_can_be_read_on_other_streams",
+    ),
+    "torch's collection is freed under its readers": Mistake(
+        STREAMS,
+        "if not self._guards_frees:",
+        "if False:",
+        "torchs_collection_can_be_freed_after_use_on_other_streams",
     ),
     # The search for tensors
     "only plain containers are searched": Mistake(

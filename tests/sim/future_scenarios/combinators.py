@@ -1,5 +1,6 @@
 """Our combinators and torch's."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -61,3 +62,14 @@ def torchs_collection_can_be_read_on_other_streams(futures, sim):
     members = torch.futures.collect_all(_on_two_devices(futures)).wait()
     with new_streams(0, 1):
         assert [values(future.wait()) for future in members] == [[[1, 1]]] * 2
+
+
+@scenario
+def torchs_collection_can_be_freed_after_use_on_other_streams(futures, sim):
+    members = torch.futures.collect_all(_on_two_devices(futures)).wait()
+    with new_streams(0, 1):
+        for future in members:
+            consume(future.wait())
+    alive = weakref.ref(future.wait()[0])
+    del members, future
+    assert alive() is None
