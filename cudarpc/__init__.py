@@ -1,7 +1,71 @@
-"""RPC for PyTorch on gRPC and protobuf, with stream-safe CUDA futures."""
+"""RPC for PyTorch on gRPC and protobuf, with stream-safe CUDA futures.
 
-from cudarpc import futures
-from cudarpc._errors import CallCancelledError, RpcError, RpcTimeoutError
+The names in `__all__`, here and in the modules that it lists, are the public interface.
+"""
+
+from cudarpc import functions, futures, remat
+from cudarpc._api import (
+    actor,
+    current_call,
+    get_rpc_timeout,
+    get_worker_info,
+    init_rpc,
+    is_available,
+    remote,
+    rpc_async,
+    rpc_sync,
+    shutdown,
+    workers,
+)
+from cudarpc._cluster import local_cluster
+from cudarpc._errors import (
+    AuthError,
+    CallCancelledError,
+    MessageTooLargeError,
+    ReferenceLostError,
+    RemoteError,
+    RpcError,
+    RpcTimeoutError,
+    SerializationError,
+    UnknownWorkerError,
+    WorkerLostError,
+)
+from cudarpc._options import BackendType, RpcOptions, TensorPipeRpcBackendOptions, TlsOptions
+from cudarpc._refs.rref import RRef
+from cudarpc.agent._membership import WorkerInfo
 from cudarpc.futures import CUDAFuture
 
-__all__ = ["CUDAFuture", "CallCancelledError", "RpcError", "RpcTimeoutError", "futures"]
+__all__ = [
+    "AuthError",
+    "BackendType",
+    "CUDAFuture",
+    "CallCancelledError",
+    "MessageTooLargeError",
+    "RRef",
+    "ReferenceLostError",
+    "RemoteError",
+    "RpcError",
+    "RpcOptions",
+    "RpcTimeoutError",
+    "SerializationError",
+    "TensorPipeRpcBackendOptions",
+    "TlsOptions",
+    "UnknownWorkerError",
+    "WorkerInfo",
+    "WorkerLostError",
+    "actor",
+    "current_call",
+    "functions",
+    "futures",
+    "get_rpc_timeout",
+    "get_worker_info",
+    "init_rpc",
+    "is_available",
+    "local_cluster",
+    "remat",
+    "remote",
+    "rpc_async",
+    "rpc_sync",
+    "shutdown",
+    "workers",
+]

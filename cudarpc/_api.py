@@ -1,0 +1,204 @@
+"""The module-level functions, and the one global: this process's worker."""
+
+import atexit
+import numbers
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from cudarpc._errors import RpcError
+from cudarpc._forking import disown
+from cudarpc._options import BackendType, RpcOptions
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._refs.requests import request_of, seconds_of
+from cudarpc._refs.rref import RRef, create
+from cudarpc._worker import Worker
+from cudarpc.agent._callee import CallContext, running_call
+from cudarpc.agent._caller import result_or_cancel
+from cudarpc.agent._membership import WorkerInfo
+from cudarpc.futures import CUDAFuture
+from cudarpc.futures._blocking import this_thread
+
+To = str | int | WorkerInfo
+Args = tuple[Any, ...] | list[Any] | None
+Kwargs = dict[str, Any] | None
+
+_worker: Worker | None = None
+_changing = threading.Lock()
+_forked_from_worker = False
+_FORKED = (
+    "This process was forked from a cudarpc worker, and cannot use RPC. "
+    "Fork before init_rpc, or start processes by the 'spawn' method"
+)
+
+
+def _current() -> Worker:
+    if _worker is None:
+        raise RpcError(
+            _FORKED if _forked_from_worker else "RPC has not been initialized. Call init_rpc first"
+        )
+    return _worker
+
+
+RRef._current_keeper = lambda: _current().keeper
+
+
+def init_rpc(
+    name: str,
+    backend: BackendType | None = None,
+    rank: int = -1,
+    world_size: int | None = None,
+    rpc_backend_options: RpcOptions | None = None,
+) -> None:
+    """Join a group as the worker `name`, and start serving calls.
+
+    With `env://`, the default, `rank` and `world_size` come from RANK and WORLD_SIZE if left out. With a
+    `world_size`, this returns when all have joined. With none, workers may join and leave at any time.
+    """
+    if backend is not None and not isinstance(backend, BackendType):
+        raise TypeError(f"backend must be None or a member of BackendType, not {backend!r}")
+    if rpc_backend_options is not None and not isinstance(rpc_backend_options, RpcOptions):
+        raise TypeError(f"rpc_backend_options must be cudarpc.RpcOptions, not {type(rpc_backend_options)}")
+    if not isinstance(rank, numbers.Integral) or not isinstance(world_size, numbers.Integral | None):
+        raise TypeError(f"rank and world_size must be integers, not {rank!r} and {world_size!r}")
+    start(
+        name, int(rank), None if world_size is None else int(world_size), rpc_backend_options or RpcOptions()
+    )
+
+
+def start(
+    name: str, rank: int, world_size: int | None, options: RpcOptions, check: Callable[[], None] | None = None
+) -> Worker:
+    """`check` is called while waiting for the group, and raises to give up."""
+    global _worker
+    with _changing:
+        require_no_worker()
+        worker = Worker(name, rank, world_size, options)
+        if check is not None:
+            worker.agent.joining.check = check
+        worker.join()
+        _worker = worker
+        worker.agent.executor.open()
+    return worker
+
+
+def require_no_worker() -> None:
+    if _forked_from_worker:
+        raise RpcError(_FORKED)
+    if _worker is not None:
+        raise RpcError(
+            f"RPC is already initialized, as worker {_worker.agent.roster.me.name!r}. Call shutdown first"
+        )
+
+
+def is_current(worker: Worker) -> bool:
+    return worker is _worker
+
+
+def shutdown(graceful: bool = True, timeout: float = 0) -> None:
+    """Stop this worker. `init_rpc` may be called again afterwards.
+
+    Gracefully, it first serves until every live worker has called `shutdown` and no call or callback is
+    under way anywhere. In a group with no `world_size` it waits only for its own. After `timeout`
+    seconds, unless that is 0, it stops anyway and raises `RpcTimeoutError`.
+    """
+    global _worker
+    worker = _current()
+    seconds = seconds_of(timeout, 0)
+    if this_thread.slot is not None or running_call.get() is not None:
+        raise RpcError("shutdown() cannot be called from a handler or a callback, which it would wait for")
+    with _changing:
+        if worker is not _worker:
+            return
+        try:
+            if graceful:
+                worker.shut_down(seconds)
+            else:
+                worker.stop("it called shutdown(graceful=False)")
+        finally:
+            _worker = None
+
+
+def rpc_async(
+    to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float | None = -1
+) -> CUDAFuture[Any]:
+    """Start `func(*args, **kwargs)` on worker `to`, and return a future for its result.
+
+    The arguments have been captured when this returns. `timeout` is in seconds: -1 or None is the
+    option `rpc_timeout`, and 0 is no limit.
+    """
+    agent = _current().agent
+    seconds = seconds_of(timeout, agent.options.rpc_timeout)
+    return agent.caller.call(agent.roster.find(to), request_of(func, args, kwargs), seconds)
+
+
+def rpc_sync(
+    to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float | None = -1
+) -> Any:
+    """Run `func(*args, **kwargs)` on worker `to`, and return its result or raise its exception."""
+    return result_or_cancel(rpc_async(to, func, args, kwargs, timeout))
+
+
+def remote(
+    to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float | None = -1
+) -> RRef[Any]:
+    """Start `func(*args, **kwargs)` on worker `to`, which keeps the result. Returns a reference at once."""
+    return _create(to, request_of(func, args, kwargs), timeout, Envelope())
+
+
+def actor(to: To, cls: Callable[..., Any], args: Args = None, kwargs: Kwargs = None) -> RRef[Any]:
+    """As `remote`, but calls through the reference's proxies run one at a time, in each caller's order."""
+    return _create(to, request_of(cls, args, kwargs), -1, Envelope(actor=True))
+
+
+def _create(to: To, request: Any, timeout: float | None, envelope: Envelope) -> RRef[Any]:
+    worker = _current()
+    seconds = seconds_of(timeout, worker.agent.options.rpc_timeout)
+    return create(worker.keeper, worker.agent.roster.find(to), request, seconds, envelope)
+
+
+def get_worker_info(name: To | None = None, *, worker_name: str | None = None) -> WorkerInfo:
+    """The name and rank of a worker, by default this one. `worker_name` is torch's word for `name`."""
+    roster = _current().agent.roster
+    wanted = worker_name if name is None else name
+    return roster.find(roster.me.name if wanted is None else wanted).info
+
+
+def workers() -> list[WorkerInfo]:
+    """The live workers, this one included, by rank."""
+    return sorted((peer.info for peer in _current().agent.roster.peers.values()), key=lambda info: info.id)
+
+
+def get_rpc_timeout() -> float:
+    """The default timeout of calls, in seconds."""
+    return _current().agent.options.rpc_timeout
+
+
+def is_available() -> bool:
+    """True. Programs ported from torch RPC ask this."""
+    return True
+
+
+def current_call() -> CallContext:
+    """Inside a handler: who is calling, until when, and whether the answer is still wanted."""
+    call = running_call.get()
+    if call is None:
+        raise RpcError("current_call() works only inside a function that a call is running")
+    return CallContext(call)
+
+
+@atexit.register
+def _stop_at_exit() -> None:
+    if _worker is not None and not _worker.agent.roster.stopping:
+        _worker.stop("its process exited without calling shutdown")
+
+
+def _after_fork_in_child() -> None:
+    global _worker, _forked_from_worker, _changing
+    if _worker is not None:
+        disown(_worker)
+        _worker, _forked_from_worker, _changing = None, True, threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,0 +1,181 @@
+"""`local_cluster`: worker processes on this machine, for scripts, notebooks and tests."""
+
+import concurrent.futures
+import contextlib
+import copy
+import os
+import pickle
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch.distributed as dist
+
+from cudarpc import _api
+from cudarpc._cluster_child import Orders, importable_main
+from cudarpc._errors import RpcError, RpcTimeoutError, UnknownWorkerError
+from cudarpc._options import RpcOptions
+from cudarpc._worker import Worker, check_name
+from cudarpc.agent._addresses import LOOPBACK
+
+_MAIN = "main"
+_EXIT_SECONDS = 5.0
+
+# Ctrl-C reaches the whole process group, and is for the parent to handle. The path comes first,
+# because cudarpc itself may be importable only through it.
+_BOOTSTRAP = (
+    "import signal, pickle, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); "
+    "sys.path[:] = pickle.load(sys.stdin.buffer); from cudarpc._cluster_child import main; main()"
+)
+
+
+class LocalCluster:
+    """The worker processes of a `local_cluster`."""
+
+    def __init__(self, orders: dict[str, Orders]) -> None:
+        self._orders = orders
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        # The kernel kills a child when the thread that started it ends, so one lasting thread starts all.
+        self._parent_thread = concurrent.futures.ThreadPoolExecutor(1, "cudarpc-cluster")
+        self._worker: Worker | None = None
+        self._pid = os.getpid()
+
+    @property
+    def names(self) -> list[str]:
+        """The workers' names by rank, without "main"."""
+        return list(self._orders)
+
+    def pid(self, name: str) -> int:
+        """The id of a worker's process."""
+        return self._process(name).pid
+
+    def restart(self, name: str) -> None:
+        """Kill a worker if it still lives, start it afresh, and return when every worker can call it."""
+        process = self._process(name)
+        if self._worker is None or not _api.is_current(self._worker):
+            raise RpcError(f"Worker {name!r} cannot be restarted, because the cluster has shut down")
+        roster = self._worker.agent.roster
+        old = roster.latest[name]
+        process.kill()
+        process.wait()
+        self._launch([name])
+        deadline = time.monotonic() + self._orders[name].options.init_timeout
+        while roster.latest[name] is old:
+            self._check_running([name])
+            if time.monotonic() > deadline:
+                raise RpcTimeoutError(f"Worker {name!r} did not rejoin within init_timeout")
+            time.sleep(0.01)
+        _api.rpc_sync(
+            name, os.getpid, timeout=self._orders[name].options.init_timeout
+        )  # runs once it has joined
+
+    def _process(self, name: str) -> subprocess.Popen[bytes]:
+        if name not in self._processes:
+            raise UnknownWorkerError(f"The cluster has no worker {name!r}. It has: {', '.join(self._orders)}")
+        return self._processes[name]
+
+    def _launch(self, names: Iterable[str]) -> None:
+        for name in names:
+            command = [sys.executable, "-c", _BOOTSTRAP, name]
+            process = self._parent_thread.submit(subprocess.Popen, command, stdin=subprocess.PIPE).result()
+            self._processes[name] = process
+            # Through a pipe, so that the token shows in no command line or environment.
+            assert process.stdin is not None
+            with contextlib.suppress(BrokenPipeError), process.stdin as pipe:
+                pipe.write(pickle.dumps(sys.path) + pickle.dumps(self._orders[name]))
+
+    def _check_running(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (status := self._processes[name].poll()) is not None:
+                raise RpcError(
+                    f"Worker {name!r} exited with status {status} before it joined. Its error is above"
+                )
+
+    def _end(self, patience: float) -> None:
+        deadline = time.monotonic() + patience
+        try:
+            for process in self._processes.values():
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0.0, deadline - time.monotonic()))
+        finally:
+            for process in self._processes.values():
+                process.kill()
+                process.wait()
+            self._parent_thread.shutdown()
+
+
+@contextlib.contextmanager
+def local_cluster(
+    workers: int | Iterable[str],
+    options: RpcOptions | None = None,
+    worker_options: Mapping[str, RpcOptions] | None = None,
+) -> Iterator[LocalCluster]:
+    """Start worker processes, and join them as the worker "main", of rank 0.
+
+    `workers` is a count, for "worker1" and so on, or names. `options` is for every worker that
+    `worker_options` does not name. Leaving the block shuts down gracefully, or at once on an exception.
+    The children end with this process, even if it is killed.
+    """
+    names = _names(workers)
+    chosen = _options_by_name([_MAIN, *names], options, worker_options or {})
+    _api.require_no_worker()
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(LOOPBACK, port, None, True, multi_tenant=True, master_listen_fd=listener.detach())
+    token = next((each.token for each in chosen.values() if each.token), None) or secrets.token_hex(32)
+    for each in chosen.values():
+        each.init_method, each.token = f"tcp://{LOOPBACK}:{port}", each.token or token
+    main = importable_main()
+    orders = {
+        name: Orders(name, rank, len(chosen), chosen[name], os.getpid(), sys.argv, main)
+        for rank, name in enumerate(names, 1)
+    }
+    cluster = LocalCluster(orders)
+    patience = 0.0
+    try:
+        cluster._launch(names)
+        worker = _api.start(_MAIN, 0, len(chosen), chosen[_MAIN], lambda: cluster._check_running(names))
+        cluster._worker = worker
+        try:
+            yield cluster
+        except BaseException:
+            if _api.is_current(worker):
+                worker.agent.roster.stopping = True  # the losses that follow are no news
+                cluster._end(0)
+                _api.shutdown(graceful=False)
+            raise
+        if _api.is_current(worker):
+            _api.shutdown()
+        patience = _EXIT_SECONDS
+    finally:
+        if os.getpid() == cluster._pid:
+            cluster._end(patience)
+        del store
+
+
+def _names(workers: int | Iterable[str]) -> list[str]:
+    if isinstance(workers, bool | str) or not isinstance(workers, int | Iterable):
+        raise TypeError(f"workers must be a count or a list of names, not {workers!r}")
+    if isinstance(workers, int) and workers < 0:
+        raise ValueError(f"workers must not be negative, but it is {workers}")
+    names = [f"worker{rank}" for rank in range(1, workers + 1)] if isinstance(workers, int) else list(workers)
+    for name in names:
+        check_name(name)
+        if name == _MAIN or names.count(name) > 1:
+            raise ValueError(f"The name {name!r} is used twice. This process joins as {_MAIN!r}")
+    return names
+
+
+def _options_by_name(
+    names: list[str], shared: RpcOptions | None, own: Mapping[str, RpcOptions]
+) -> dict[str, RpcOptions]:
+    for name in own:
+        if name not in names:
+            raise ValueError(f"worker_options has {name!r}, but the workers are: {', '.join(names)}")
+    for each in (shared, *own.values()):
+        if each is not None and not isinstance(each, RpcOptions):
+            raise TypeError(f"Options must be cudarpc.RpcOptions, not {type(each).__name__}")
+    return {name: copy.deepcopy(own.get(name) or shared or RpcOptions()) for name in names}

@@ -1,0 +1,321 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class ProtocolVersion(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROTOCOL_VERSION_UNSPECIFIED: _ClassVar[ProtocolVersion]
+    PROTOCOL_VERSION_CURRENT: _ClassVar[ProtocolVersion]
+PROTOCOL_VERSION_UNSPECIFIED: ProtocolVersion
+PROTOCOL_VERSION_CURRENT: ProtocolVersion
+
+class Packet(_message.Message):
+    __slots__ = ("hello", "credentials", "lane_choice", "refusal", "frames")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIALS_FIELD_NUMBER: _ClassVar[int]
+    LANE_CHOICE_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    FRAMES_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    credentials: Credentials
+    lane_choice: LaneChoice
+    refusal: Refusal
+    frames: bytes
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., lane_choice: _Optional[_Union[LaneChoice, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., frames: _Optional[bytes] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("version", "nonce", "addressee")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    NONCE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSEE_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    nonce: bytes
+    addressee: bytes
+    def __init__(self, version: _Optional[int] = ..., nonce: _Optional[bytes] = ..., addressee: _Optional[bytes] = ...) -> None: ...
+
+class Credentials(_message.Message):
+    __slots__ = ("introduction", "proof")
+    INTRODUCTION_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    introduction: bytes
+    proof: bytes
+    def __init__(self, introduction: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Introduction(_message.Message):
+    __slots__ = ("member", "peers", "joined", "max_inflight_bytes", "max_message_bytes", "main_definitions", "unix_socket", "data_port", "devices", "device_map")
+    class MainDefinitionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class DeviceMapEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    MAX_INFLIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAIN_DEFINITIONS_FIELD_NUMBER: _ClassVar[int]
+    UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
+    DATA_PORT_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MAP_FIELD_NUMBER: _ClassVar[int]
+    member: Member
+    peers: _containers.RepeatedCompositeFieldContainer[Member]
+    joined: bool
+    max_inflight_bytes: int
+    max_message_bytes: int
+    main_definitions: _containers.ScalarMap[str, bytes]
+    unix_socket: str
+    data_port: int
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    device_map: _containers.ScalarMap[str, str]
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., joined: bool = ..., max_inflight_bytes: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., main_definitions: _Optional[_Mapping[str, bytes]] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., device_map: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    TLS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    rank: int
+    incarnation: bytes
+    host: str
+    port: int
+    world_size: int
+    tls: bool
+    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., incarnation: _Optional[bytes] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., world_size: _Optional[int] = ..., tls: bool = ...) -> None: ...
+
+class Whereabouts(_message.Message):
+    __slots__ = ("host_id", "address")
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    host_id: str
+    address: str
+    def __init__(self, host_id: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class LaneChoice(_message.Message):
+    __slots__ = ("lane",)
+    class Lane(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        LANE_GRPC: _ClassVar[LaneChoice.Lane]
+        LANE_TCP: _ClassVar[LaneChoice.Lane]
+        LANE_SHARED_MEMORY: _ClassVar[LaneChoice.Lane]
+    LANE_GRPC: LaneChoice.Lane
+    LANE_TCP: LaneChoice.Lane
+    LANE_SHARED_MEMORY: LaneChoice.Lane
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    lane: LaneChoice.Lane
+    def __init__(self, lane: _Optional[_Union[LaneChoice.Lane, str]] = ...) -> None: ...
+
+class Refusal(_message.Message):
+    __slots__ = ("reason", "detail")
+    class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        REASON_UNSPECIFIED: _ClassVar[Refusal.Reason]
+        REASON_VERSION: _ClassVar[Refusal.Reason]
+        REASON_TOKEN: _ClassVar[Refusal.Reason]
+        REASON_ABSENT: _ClassVar[Refusal.Reason]
+        REASON_REDUNDANT: _ClassVar[Refusal.Reason]
+        REASON_CONFLICT: _ClassVar[Refusal.Reason]
+        REASON_TAKEN: _ClassVar[Refusal.Reason]
+        REASON_EXPELLED: _ClassVar[Refusal.Reason]
+    REASON_UNSPECIFIED: Refusal.Reason
+    REASON_VERSION: Refusal.Reason
+    REASON_TOKEN: Refusal.Reason
+    REASON_ABSENT: Refusal.Reason
+    REASON_REDUNDANT: Refusal.Reason
+    REASON_CONFLICT: Refusal.Reason
+    REASON_TAKEN: Refusal.Reason
+    REASON_EXPELLED: Refusal.Reason
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    reason: Refusal.Reason
+    detail: str
+    def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class Envelope(_message.Message):
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "forks", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_CONTROL: _ClassVar[Envelope.Kind]
+        KIND_REQUEST: _ClassVar[Envelope.Kind]
+        KIND_RESULT: _ClassVar[Envelope.Kind]
+        KIND_ERROR: _ClassVar[Envelope.Kind]
+    KIND_CONTROL: Envelope.Kind
+    KIND_REQUEST: Envelope.Kind
+    KIND_RESULT: Envelope.Kind
+    KIND_ERROR: Envelope.Kind
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    PICKLE_FIELD_NUMBER: _ClassVar[int]
+    PICKLE_PARTS_FIELD_NUMBER: _ClassVar[int]
+    PART_SIZES_FIELD_NUMBER: _ClassVar[int]
+    SHARED_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    FORKS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    DEPTH_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
+    CREATES_FIELD_NUMBER: _ClassVar[int]
+    ACTOR_FIELD_NUMBER: _ClassVar[int]
+    ERROR_TEXT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_TENSORS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    CREDIT_FIELD_NUMBER: _ClassVar[int]
+    ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    READY_TO_STOP_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    FORK_NOTES_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    kind: Envelope.Kind
+    call_id: int
+    pickle: bytes
+    pickle_parts: int
+    part_sizes: _containers.RepeatedScalarFieldContainer[int]
+    shared_offsets: _containers.RepeatedScalarFieldContainer[int]
+    forks: _containers.RepeatedCompositeFieldContainer[Fork]
+    timeout: float
+    depth: int
+    target: bytes
+    creates: bytes
+    actor: bool
+    error_text: str
+    device_tensors: _containers.RepeatedCompositeFieldContainer[DeviceTensor]
+    transfer_id: int
+    cancel: Cancel
+    credit: Credit
+    arrival: Member
+    goodbye: Goodbye
+    ready_to_stop: ReadyToStop
+    probe: Probe
+    activity: Activity
+    fork_notes: ForkNotes
+    chunk: Chunk
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ...) -> None: ...
+
+class Cancel(_message.Message):
+    __slots__ = ("call_id", "timed_out")
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    TIMED_OUT_FIELD_NUMBER: _ClassVar[int]
+    call_id: int
+    timed_out: bool
+    def __init__(self, call_id: _Optional[int] = ..., timed_out: bool = ...) -> None: ...
+
+class Credit(_message.Message):
+    __slots__ = ("channel", "bytes")
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    channel: int
+    bytes: int
+    def __init__(self, channel: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class Goodbye(_message.Message):
+    __slots__ = ("manner", "detail")
+    class Manner(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MANNER_ABRUPT: _ClassVar[Goodbye.Manner]
+        MANNER_LEAVING: _ClassVar[Goodbye.Manner]
+        MANNER_FINISHED: _ClassVar[Goodbye.Manner]
+        MANNER_MISCONFIGURED: _ClassVar[Goodbye.Manner]
+    MANNER_ABRUPT: Goodbye.Manner
+    MANNER_LEAVING: Goodbye.Manner
+    MANNER_FINISHED: Goodbye.Manner
+    MANNER_MISCONFIGURED: Goodbye.Manner
+    MANNER_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    manner: Goodbye.Manner
+    detail: str
+    def __init__(self, manner: _Optional[_Union[Goodbye.Manner, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+
+class ReadyToStop(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Probe(_message.Message):
+    __slots__ = ("round",)
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    def __init__(self, round: _Optional[int] = ...) -> None: ...
+
+class Activity(_message.Message):
+    __slots__ = ("round", "busy", "count")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    busy: bool
+    count: int
+    def __init__(self, round: _Optional[int] = ..., busy: bool = ..., count: _Optional[int] = ...) -> None: ...
+
+class Fork(_message.Message):
+    __slots__ = ("ref_id", "fork_id", "owner")
+    REF_ID_FIELD_NUMBER: _ClassVar[int]
+    FORK_ID_FIELD_NUMBER: _ClassVar[int]
+    OWNER_FIELD_NUMBER: _ClassVar[int]
+    ref_id: bytes
+    fork_id: bytes
+    owner: Member
+    def __init__(self, ref_id: _Optional[bytes] = ..., fork_id: _Optional[bytes] = ..., owner: _Optional[_Union[Member, _Mapping]] = ...) -> None: ...
+
+class ForkNotes(_message.Message):
+    __slots__ = ("notes",)
+    class Note(_message.Message):
+        __slots__ = ("kind", "ref_id", "fork_id", "worker")
+        class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+            __slots__ = ()
+            KIND_ADD: _ClassVar[ForkNotes.Note.Kind]
+            KIND_DROP: _ClassVar[ForkNotes.Note.Kind]
+            KIND_AUDIT: _ClassVar[ForkNotes.Note.Kind]
+            KIND_HELD: _ClassVar[ForkNotes.Note.Kind]
+            KIND_AUDITED: _ClassVar[ForkNotes.Note.Kind]
+        KIND_ADD: ForkNotes.Note.Kind
+        KIND_DROP: ForkNotes.Note.Kind
+        KIND_AUDIT: ForkNotes.Note.Kind
+        KIND_HELD: ForkNotes.Note.Kind
+        KIND_AUDITED: ForkNotes.Note.Kind
+        KIND_FIELD_NUMBER: _ClassVar[int]
+        REF_ID_FIELD_NUMBER: _ClassVar[int]
+        FORK_ID_FIELD_NUMBER: _ClassVar[int]
+        WORKER_FIELD_NUMBER: _ClassVar[int]
+        kind: ForkNotes.Note.Kind
+        ref_id: bytes
+        fork_id: bytes
+        worker: bytes
+        def __init__(self, kind: _Optional[_Union[ForkNotes.Note.Kind, str]] = ..., ref_id: _Optional[bytes] = ..., fork_id: _Optional[bytes] = ..., worker: _Optional[bytes] = ...) -> None: ...
+    NOTES_FIELD_NUMBER: _ClassVar[int]
+    notes: _containers.RepeatedCompositeFieldContainer[ForkNotes.Note]
+    def __init__(self, notes: _Optional[_Iterable[_Union[ForkNotes.Note, _Mapping]]] = ...) -> None: ...
+
+class DeviceTensor(_message.Message):
+    __slots__ = ("device", "size")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    size: int
+    def __init__(self, device: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+
+class Chunk(_message.Message):
+    __slots__ = ("transfer_id", "error")
+    TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    transfer_id: int
+    error: str
+    def __init__(self, transfer_id: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...

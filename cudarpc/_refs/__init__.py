@@ -1,0 +1,1 @@
+"""Remote references: their counting, their values, and the calls that go to them."""

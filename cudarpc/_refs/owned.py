@@ -1,0 +1,108 @@
+"""A value on its owner, and the calls that wait for it or for their turn on it."""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from cudarpc._devices.bounds import Devices
+from cudarpc._devices.streams import Fence
+from cudarpc._errors import RpcTimeoutError
+from cudarpc.agent._agent import Agent
+from cudarpc.agent._callee import IncomingCall
+from cudarpc.futures._future import CUDAFuture, bounded_future
+
+
+class Owned:
+    def __init__(self, devices: Devices) -> None:
+        self.is_actor = False
+        self.created = False
+        self._future: CUDAFuture[Any] = bounded_future(devices)
+        self._devices = devices
+        self._latest_work: Fence | None = None
+        self._lock = threading.Lock()
+        self._waiting: deque[IncomingCall] = deque()
+        self._occupied = False
+
+    def complete(self, value: Any, error: BaseException | None, seen: bool = False) -> None:
+        """Set the value, with the streams current that made it. Only the first outcome counts."""
+        if error is not None:
+            self._future._try_set_exception(error, seen=seen)
+        elif not self._future.done():
+            self._mark_work()
+            self._future._try_set_result(value)
+        self._start_waiting_calls()
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """The value, safe on the current streams."""
+        value = self._future.wait(timeout)
+        if self._latest_work is not None:
+            self._latest_work.order_current_streams()
+        return value
+
+    def done(self, timeout: float | None) -> bool:
+        return self._future.done() or self._future._await_completion(timeout)
+
+    def as_future(self, timeout: float, agent: Agent) -> CUDAFuture[Any]:
+        """A future for `wait()`, which fails after `timeout` seconds unless that is 0."""
+        fetched: CUDAFuture[Any] = bounded_future(self._devices)
+
+        def in_pool(job: Callable[[], object]) -> None:  # completing it runs the user's callbacks
+            agent.executor.submit(agent.executor.callbacks, job)
+
+        def fetch(_ready: object) -> None:
+            try:
+                fetched._try_set_result(self.wait())
+            except Exception as error:
+                fetched._try_set_exception(error)
+
+        def expire() -> None:
+            text = f"The value of an RRef on worker {agent.roster.me.name!r} took over {timeout:g} s"
+            in_pool(lambda: fetched._try_set_exception(RpcTimeoutError(text)))
+
+        if self._future.done():
+            self._future.add_done_callback(fetch)
+            return fetched
+        self._future._watch(lambda: in_pool(lambda: self._future.add_done_callback(fetch)))
+        if timeout:
+            bucket = agent.timers.after(timeout, expire)
+            fetched._watch(lambda: bucket.pop(expire, None))
+        return fetched
+
+    def admit(self, call: IncomingCall) -> None:
+        """Run `call` on the value when there is one and, for an actor, when earlier calls are done."""
+        call.bind = self._bind
+        call.callee.hold(call)
+        with self._lock:
+            self._waiting.append(call)
+        self._start_waiting_calls()
+
+    def _bind(self, method: str | None) -> Any:
+        value = self.wait()
+        return functools.partial(_identity, value) if method is None else getattr(value, method)
+
+    def _start_waiting_calls(self) -> None:
+        with self._lock:
+            while self._waiting and self._future.done() and not self._occupied:
+                call = self._waiting.popleft()
+                if self.is_actor:
+                    self._occupied = True
+                    call.body_done = self._end_turn
+                call.callee.release(call)
+
+    def _end_turn(self) -> None:
+        if self._latest_work is not None:
+            self._latest_work.order_current_streams()  # a cancelled call has not waited for it
+        self._mark_work()
+        self._occupied = False
+        self._start_waiting_calls()
+
+    def _mark_work(self) -> None:
+        # On every device, because the work may have written tensors that the value does not show.
+        if self._devices:
+            self._latest_work = Fence(self._devices)
+
+
+def _identity(value: Any) -> Any:
+    return value

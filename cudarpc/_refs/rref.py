@@ -1,0 +1,154 @@
+"""RRef and its proxies."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, NoReturn, TypeVar
+
+from cudarpc._errors import RpcTimeoutError
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._refs.keeper import Keeper, Share
+from cudarpc._refs.ledger import WORKER_ID_BYTES
+from cudarpc._refs.owned import Owned
+from cudarpc._refs.requests import seconds_of
+from cudarpc._wire.objects import Reference
+from cudarpc.agent._caller import result_or_cancel
+from cudarpc.agent._membership import WorkerInfo
+from cudarpc.agent._peer import Peer
+from cudarpc.futures import CUDAFuture
+
+T = TypeVar("T")
+Request = tuple[Any, tuple[Any, ...], dict[str, Any] | None]
+
+
+class RRef(Reference, Generic[T]):
+    """A reference to a value that lives on one worker, its owner.
+
+    `RRef(value)` makes one that this worker owns, and `remote` one that another does. It may travel in
+    any argument or result. The value is freed when the last holder, anywhere, drops it.
+    """
+
+    __slots__ = ("__weakref__", "_creation", "_share")
+    _current_keeper: ClassVar[Callable[[], Keeper]]
+    """Set by the layer that knows this process's worker."""
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        self._share = RRef._current_keeper().own(value)
+        self._creation: CUDAFuture[None] | None = None
+
+    def owner(self) -> WorkerInfo:
+        """The worker that has the value."""
+        return WorkerInfo(self._share.owner.name, self._share.owner.rank)
+
+    def owner_name(self) -> str:
+        """The name of the worker that has the value."""
+        return self._share.owner.name
+
+    def is_owner(self) -> bool:
+        """Whether the value is on this worker."""
+        return self._share.owned is not None
+
+    def confirmed_by_owner(self) -> bool:
+        """False on the worker that called `remote` until the owner has finished that call."""
+        creation = self._creation
+        return creation is None or self.is_owner() or (creation.done() and creation._failure is None)
+
+    def local_value(self) -> T:
+        """On the owner, the value itself, once it has been made."""
+        return self._owned().wait()  # type: ignore[no-any-return]
+
+    def to_here(self, timeout: float | None = -1) -> T:
+        """A copy of the value, or on the owner the value itself. Raises what making it raised."""
+        if self._share.owned is None:
+            return result_or_cancel(self.to_here_async(timeout))
+        seconds = self._seconds(timeout)
+        if not self._share.owned.done(seconds or None):
+            raise RpcTimeoutError(
+                f"The value of an RRef on worker {self.owner_name()!r} took over {seconds:g} s"
+            )
+        return self.local_value()
+
+    def to_here_async(self, timeout: float | None = -1) -> CUDAFuture[T]:
+        """A future for what `to_here` returns."""
+        share = self._share
+        if share.owned is None:
+            return self._call((None, (), None), timeout)
+        return share.owned.as_future(self._seconds(timeout), share.keeper.agent)
+
+    def rpc_sync(self, timeout: float | None = -1) -> Any:
+        """A proxy: `rref.rpc_sync().method(x)` runs the value's method on the owner, and waits."""
+        return _Proxy(lambda request: result_or_cancel(self._call(request, timeout)))
+
+    def rpc_async(self, timeout: float | None = -1) -> Any:
+        """A proxy whose methods return a `CUDAFuture`."""
+        return _Proxy(lambda request: self._call(request, timeout))
+
+    def remote(self, timeout: float | None = -1) -> Any:
+        """A proxy whose methods return an `RRef` to their result."""
+        share = self._share
+
+        def send(request: Request) -> RRef[Any]:
+            envelope = Envelope(target=share.ref_id)
+            return create(
+                share.keeper, share.keeper.owner_of(share), request, self._seconds(timeout), envelope
+            )
+
+        return _Proxy(send)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Run backward on the owner, from a value that is a scalar tensor. It fills the owner's `.grad`s."""
+        if dist_autograd_ctx_id != -1:
+            raise RuntimeError(f"There is no distributed autograd context with id {dist_autograd_ctx_id}")
+        self.rpc_sync().backward(retain_graph=retain_graph)
+
+    def __repr__(self) -> str:
+        number = int.from_bytes(self._share.ref_id[WORKER_ID_BYTES:], "little")
+        return f"RRef(owner={self.owner_name()!r}, id={self._share.ref_id[:2].hex()}-{number})"
+
+    def __copy__(self) -> "RRef[T]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "RRef[T]":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError("An RRef can be pickled only as part of a call. To save its value, use to_here()")
+
+    def _owned(self) -> Owned:
+        if self._share.owned is None:
+            raise RuntimeError(f"local_value() works only on the owner, {self.owner_name()!r}. Use to_here()")
+        return self._share.owned
+
+    def _seconds(self, timeout: float | None) -> float:
+        return seconds_of(timeout, self._share.keeper.agent.options.rpc_timeout)
+
+    def _call(self, request: Request, timeout: float | None) -> CUDAFuture[Any]:
+        keeper = self._share.keeper
+        owner = keeper.owner_of(self._share)
+        return keeper.agent.caller.call(
+            owner, request, self._seconds(timeout), Envelope(target=self._share.ref_id)
+        )
+
+
+class _Proxy:
+    __slots__ = ("__send",)
+
+    def __init__(self, send: Callable[[Request], Any]) -> None:
+        self.__send = send
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.__send((method, args, kwargs))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__send(("__call__", args, kwargs))
+
+
+def wrap(share: Share, creation: CUDAFuture[None] | None = None) -> RRef[Any]:
+    rref: RRef[Any] = RRef.__new__(RRef)
+    rref._share, rref._creation = share, creation
+    return rref
+
+
+def create(keeper: Keeper, owner: Peer, request: Request, timeout: float, envelope: Envelope) -> RRef[Any]:
+    """Have `owner` run `request` and keep the result."""
+    envelope.creates = keeper.new_id()
+    creation = keeper.agent.caller.call(owner, request, timeout, envelope)
+    return wrap(keeper.share_of_created(envelope.creates, owner.member), creation)

@@ -1,0 +1,1 @@
+"""Turns values into a pickle, buffers and attachments, and back. Nothing here does any I/O."""

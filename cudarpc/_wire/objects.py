@@ -1,0 +1,222 @@
+"""Pickles any value, leaving tensors' bytes, references and device tensors outside the pickle."""
+
+import io
+import pickle
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+
+from cudarpc._devices.discovery import Opaque
+from cudarpc._errors import RemoteError
+from cudarpc._wire import main_module
+from cudarpc._wire.exceptions import describe, format_with_traceback, reduce_exception
+from cudarpc._wire.memory import Buffer
+from cudarpc._wire.tensors import (
+    Reduction,
+    Shape,
+    compact,
+    over_bytes,
+    reduce_array,
+    reduce_host_tensor,
+    reduce_tensor,
+)
+
+_MAX_CAUSES = 16
+_Tensor = torch.Tensor
+_Function = types.FunctionType
+
+
+class Reference(Opaque):
+    """The base of objects that an upper layer sends, and that the pickle only points to."""
+
+    __slots__ = ()
+
+
+class Recipient(NamedTuple):
+    """What the pickler must know of the receiver."""
+
+    main_definitions: dict[str, bytes]
+    maps_cpu: bool = False
+    """Whether CPU tensors land on a device there."""
+
+
+class Encoded:
+    """A pickled value. `buffers` are views of the value's own memory, valid while this object lives."""
+
+    __slots__ = ("buffers", "device_tensors", "keep_alive", "pieces", "references", "write")
+
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self.write = self.pieces.append  # as a file, it gets large `bytes` objects without a copy
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.references: list[Any] = []
+        self.device_tensors: list[torch.Tensor] = []
+        self.keep_alive: list[object] = []
+
+
+def encode(value: object, recipient: Recipient, causes: int = 0) -> Encoded:
+    pickler = _Pickler(recipient, causes)
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        # The culprit may be a global of a function that the receiver has defined since we met.
+        if not (pickler.copied_main and recipient.main_definitions):
+            raise
+        pickler = _Pickler(recipient, causes)
+        pickler.excuse = f", and it could not be sent by value ({describe(error)})"
+        pickler.dump(value)
+    return pickler.encoded
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    copied_main = False
+    excuse = ""
+
+    def __init__(self, recipient: Recipient, causes: int) -> None:
+        self.encoded = encoded = Encoded()
+        super().__init__(encoded, 5, encoded.buffers.append)
+        self._recipient = recipient
+        self._causes = causes
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if issubclass(kind, _Tensor):
+            return reduce_tensor(obj, self._reduce_dense)
+        if kind is _Function or issubclass(kind, type):
+            return self._reduce_definition(obj)
+        if kind is np.ndarray:
+            return reduce_array(obj)
+        if issubclass(kind, Reference):
+            self.encoded.references.append(obj)
+            return _received_reference, (len(self.encoded.references) - 1,)
+        if issubclass(kind, BaseException):
+            return reduce_exception(obj, self._isolate)
+        if kind is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
+            return _code_in_file, (obj.co_filename, *self.dispatch_table[kind](obj))
+        return NotImplemented
+
+    def _reduce_dense(self, tensor: torch.Tensor) -> Reduction:
+        if tensor.is_cpu and not self._recipient.maps_cpu:
+            return reduce_host_tensor(tensor, self.encoded.keep_alive)
+        if not tensor.is_cpu:  # it is read on this stream, and the sender may free it at once
+            tensor.record_stream(torch.accelerator.current_stream(tensor.device))
+        dense, strides = compact(tensor)
+        self.encoded.device_tensors.append(dense)
+        index = len(self.encoded.device_tensors) - 1
+        return _received_device_tensor, (index, tensor.dtype, tuple(tensor.shape), strides)
+
+    def _reduce_definition(self, definition: Any) -> Any:
+        module = getattr(definition, "__module__", None)
+        if module not in main_module.MAIN_NAMES:
+            if module is not None and module.startswith("cudarpc._wire."):
+                return NotImplemented
+            return super().reducer_override(definition)
+        named = main_module.is_named(definition)
+        if named and (self.excuse or main_module.peer_has(definition, self._recipient.main_definitions)):
+            return main_module.reduce_by_name(definition, self.excuse)
+        by_value = _reduce_by_value(self, definition)
+        if not named:
+            return by_value
+        self.copied_main = True
+        return main_module.reduce_by_value(definition, by_value)
+
+    def _isolate(self, cause: BaseException) -> object:
+        text = format_with_traceback(cause)
+        try:
+            if self._causes < _MAX_CAUSES:
+                encoded = encode(cause, self._recipient, self._causes + 1)
+                if not (encoded.references or encoded.device_tensors):
+                    buffers = [bytearray(buffer.raw()) for buffer in encoded.buffers]
+                    return _Call(_load_cause, b"".join(encoded.pieces), buffers, text)
+        except Exception:
+            pass
+        return RemoteError(text)
+
+
+def _reduce_by_value(pickler: cloudpickle.Pickler, definition: Any) -> Any:
+    # cloudpickle takes `__mp_main__` for an importable module.
+    if definition.__module__ == "__mp_main__" and "__mp_main__" in sys.modules:
+        cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
+    return cloudpickle.Pickler.reducer_override(pickler, definition)
+
+
+def _code_in_file(filename: str, make: Any, arguments: tuple[Any, ...]) -> object:
+    return make(*arguments).replace(co_filename=filename)
+
+
+class _Call:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Any, *arguments: object) -> None:
+        self._reduction = (function, arguments)
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
+
+
+def _load_cause(data: bytes, buffers: list[bytearray], text: str) -> object:
+    try:
+        return pickle.loads(data, buffers=buffers)
+    except Exception:
+        return RemoteError(text)
+
+
+class _Attachments(threading.local):
+    current: tuple[Sequence[Reference], Sequence[torch.Tensor]] = ((), ())
+
+
+_attachments = _Attachments()
+
+
+def _received_reference(index: int) -> Reference:
+    return _attachments.current[0][index]
+
+
+def _received_device_tensor(
+    index: int, dtype: torch.dtype, shape: Shape, strides: Shape | None
+) -> torch.Tensor:
+    return over_bytes(_attachments.current[1][index], dtype, shape, strides)
+
+
+def decode(
+    pieces: Sequence[Buffer],
+    buffers: Sequence[Buffer],
+    references: Sequence[Reference] = (),
+    device_bytes: Sequence[torch.Tensor] = (),
+) -> Any:
+    if references or device_bytes:
+        outer, _attachments.current = _attachments.current, (references, device_bytes)
+        try:
+            return decode(pieces, buffers)
+        finally:
+            _attachments.current = outer
+    if len(pieces) == 1:
+        return pickle.loads(pieces[0], buffers=buffers)
+    return pickle.load(io.BufferedReader(_Concatenation(pieces)), buffers=buffers)
+
+
+class _Concatenation(io.RawIOBase):
+    """Reads the pieces of a large pickle as one file, without joining them first."""
+
+    def __init__(self, pieces: Sequence[Buffer]) -> None:
+        self._pieces = deque(memoryview(piece) for piece in pieces if len(piece))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, target: Any) -> int:
+        if not self._pieces:
+            return 0
+        piece = self._pieces.popleft()
+        size = min(len(target), len(piece), 16 << 20)  # other threads run between the copies
+        target[:size] = piece[:size]
+        if size < len(piece):
+            self._pieces.appendleft(piece[size:])
+        return size

@@ -1,0 +1,150 @@
+"""Reduces tensors and NumPy arrays to their visible bytes, which travel beside the pickle."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from cudarpc._devices.discovery import sparse_components
+from cudarpc._wire.memory import INLINE_BYTES, LARGE_PART, Buffer, bytes_at
+
+Reduction = tuple[Any, ...]
+Shape = tuple[int, ...]
+
+_CPU = torch.device("cpu")
+_DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
+_DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _DTYPES.values()}
+_KNOWN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+
+
+def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], Reduction]) -> Any:
+    """Peel off one layer (class and attributes, or layout) and leave plainer tensors to the pickler."""
+    kind = type(tensor)
+    if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
+        if kind.__reduce_ex__ not in _KNOWN_REDUCERS or _is_wrapper(kind):
+            return NotImplemented
+        return _reduce_dressed(tensor)
+    if tensor.is_nested:
+        return _rebuild_nested, (list(tensor.unbind()), tensor.dtype)
+    if tensor.layout is not torch.strided:
+        return _reduce_sparse(tensor) if tensor.layout in _SPARSE_LAYOUTS else NotImplemented
+    if tensor.is_quantized:
+        return tensor.clone().__reduce_ex__(5)  # torch sends the whole storage, and a clone's is compact
+    return NotImplemented if tensor.is_meta else reduce_dense(tensor)
+
+
+def _is_wrapper(kind: type[torch.Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _reduce_dressed(tensor: torch.Tensor) -> Reduction:
+    with torch._C.DisableTorchFunctionSubclass():
+        arguments = (type(tensor), torch.Tensor.detach(tensor), tensor.requires_grad)
+    state = tensor.__getstate__()
+    return (_dress, arguments, state, None, None, _set_attributes) if state else (_dress, arguments)
+
+
+def _dress(kind: type[torch.Tensor], bare: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    if kind is torch.Tensor:
+        return bare.requires_grad_(requires_grad)
+    return torch.Tensor._make_subclass(kind, bare, requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, state: Any) -> None:
+    if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
+        tensor.__setstate__(state)
+        return
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    tensor.__dict__.update(attributes or {})
+    for name, value in slots.items():
+        setattr(tensor, name, value)
+
+
+def _rebuild_nested(components: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    return torch.nested.nested_tensor(components, dtype=dtype)
+
+
+def _reduce_sparse(tensor: torch.Tensor) -> Reduction:
+    coalesced = tensor.layout is torch.sparse_coo and tensor.is_coalesced()
+    return _rebuild_sparse, (tensor.layout, sparse_components(tensor), tuple(tensor.shape), coalesced)
+
+
+def _rebuild_sparse(layout: torch.layout, parts: list[Any], shape: Shape, coalesced: bool) -> torch.Tensor:
+    common: dict[str, Any] = {"size": shape, "device": parts[-1].device, "check_invariants": False}
+    if layout is torch.sparse_coo:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **common)
+    return torch.sparse_compressed_tensor(*parts, layout=layout, **common)
+
+
+def dense_strides(tensor: torch.Tensor) -> Shape | None:
+    """The strides of a permuted tensor (channels-last, say) with no gap or overlap, else None."""
+    if tensor.is_contiguous():
+        return None
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return None
+        expected *= size
+    return tensor.stride()
+
+
+def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape | None]:
+    """An equal tensor whose bytes are one run, and its strides unless it is contiguous."""
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if tensor.is_contiguous():
+        return tensor, None
+    strides = dense_strides(tensor)
+    if strides is None and tensor.element_size() == 1:  # some one-byte dtypes have no copy kernel
+        return tensor.view(torch.uint8).contiguous().view(tensor.dtype), None
+    return (tensor if strides else tensor.contiguous()), strides
+
+
+def reduce_host_tensor(tensor: torch.Tensor, keep_alive: list[object]) -> Reduction:
+    tensor, strides = compact(tensor)
+    size = tensor.nbytes
+    view = bytes_at(tensor.data_ptr(), size)
+    data: object
+    if size <= INLINE_BYTES:
+        data = view.tobytes()
+    else:
+        keep_alive.append(tensor.untyped_storage())
+        data = pickle.PickleBuffer(view)
+    return _rebuild_host_tensor, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+
+
+def _rebuild_host_tensor(data: Buffer, dtype_name: str, shape: Shape, strides: Shape | None) -> torch.Tensor:
+    size = len(data)
+    dtype = _DTYPES[dtype_name]
+    if size >= LARGE_PART:
+        return over_bytes(torch.frombuffer(data, dtype=torch.uint8), dtype, shape, strides)
+    if strides is None:
+        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+    bytes_at(tensor.data_ptr(), tensor.nbytes)[:] = data
+    return tensor
+
+
+def over_bytes(flat: torch.Tensor, dtype: torch.dtype, shape: Shape, strides: Shape | None) -> torch.Tensor:
+    """A tensor on the storage of `flat`. It is not a view, so autograd treats it as any other leaf."""
+    empty = torch.empty(0, dtype=dtype, device=flat.device)
+    return empty.set_(flat.untyped_storage(), 0, shape, strides or ())
+
+
+def reduce_array(array: np.ndarray[Any, Any]) -> Any:
+    if array.dtype.hasobject or array.dtype.kind == "T" or not array.nbytes:
+        return array.__reduce__()
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    flat = np.ascontiguousarray(array.T if order == "F" else array).reshape(-1).view(np.uint8)
+    # From a read-only buffer, pickle would make a read-only array.
+    data = pickle.PickleBuffer((flat if flat.flags.writeable else flat.copy()).data)
+    return _rebuild_array, (data, array.dtype, array.shape, order)
+
+
+def _rebuild_array(data: Buffer, dtype: np.dtype[Any], shape: Shape, order: Any) -> np.ndarray[Any, Any]:
+    array = np.frombuffer(data, dtype).reshape(shape, order=order)
+    return array if len(data) >= LARGE_PART else array.copy(order)

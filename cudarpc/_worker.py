@@ -1,0 +1,87 @@
+"""One worker: an agent with the upper layers plugged in."""
+
+import copy
+import re
+
+import torch
+
+from cudarpc import remat
+from cudarpc._devices.bounds import require_present
+from cudarpc._options import RpcOptions
+from cudarpc._proto.worker_pb2 import Goodbye
+from cudarpc._refs.keeper import Keeper
+from cudarpc._refs.rref import wrap
+from cudarpc.agent._agent import Agent
+from cudarpc.agent._joining import MisconfiguredError
+from cudarpc.agent._rendezvous import Meeting
+
+_NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"A worker's name must be a string, not {name!r}")
+    if not _NAME.fullmatch(name):
+        raise ValueError(
+            f"A worker's name is 1 to 127 letters, digits and any of _-:. and so cannot be {name!r}"
+        )
+
+
+class Worker:
+    """After construction, either `join` succeeds and `stop` is owed, or it fails and has cleaned up."""
+
+    def __init__(self, name: str, rank: int, world_size: int | None, options: RpcOptions) -> None:
+        check_name(name)
+        options = copy.deepcopy(options)
+        if not options.devices:
+            options.set_devices(device for device in _mapped_sources(options) if device.type != "cpu")
+        require_present(tuple(options.devices))
+        meeting = Meeting.parse(options.init_method, rank, world_size)
+        _set_remat_budget(options)
+        self.agent = Agent(name, meeting, options)
+        self.keeper = Keeper(self.agent, wrap)
+
+    def join(self) -> None:
+        try:
+            self.agent.join()
+        except MisconfiguredError as error:
+            self._stop(Goodbye.MANNER_MISCONFIGURED, error.cause)
+            raise
+        except BaseException:
+            self._stop(Goodbye.MANNER_ABRUPT, "its init_rpc failed")
+            raise
+
+    def shut_down(self, timeout: float) -> None:
+        """Stop gracefully. If that times out or is interrupted, stop all the same."""
+        manner = Goodbye.MANNER_ABRUPT
+        try:
+            manner = self.agent.shutdown.wait(timeout)
+        finally:
+            self._stop(manner, "it has shut down")
+
+    def stop(self, reason: str) -> None:
+        self._stop(Goodbye.MANNER_ABRUPT, reason)
+
+    def _stop(self, manner: Goodbye.Manner, reason: str) -> None:
+        try:
+            self.agent.stop(Goodbye(manner=manner, detail=reason))
+        finally:
+            self.keeper.stop()
+
+
+def _mapped_sources(options: RpcOptions) -> list[torch.device]:
+    return [device for device_map in options.device_maps.values() for device in device_map]
+
+
+def _set_remat_budget(options: RpcOptions) -> None:
+    """One size applies to each declared device, or with none declared to the CPU."""
+    budget = options.remat_budget
+    if budget is None:
+        return
+    budgets = (
+        budget
+        if isinstance(budget, dict)
+        else dict.fromkeys(options.devices or [torch.device("cpu")], budget)
+    )
+    for device, size in budgets.items():
+        remat.set_budget(size, str(device))

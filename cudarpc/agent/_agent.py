@@ -1,0 +1,141 @@
+"""The agent's parts, and the order in which they start and stop."""
+
+import contextlib
+import secrets
+import time
+
+from cudarpc._errors import RpcError
+from cudarpc._options import RpcOptions
+from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
+from cudarpc.agent._addresses import bound_socket
+from cudarpc.agent._auth import group_key
+from cudarpc.agent._callee import Callee
+from cudarpc.agent._caller import Caller
+from cudarpc.agent._courier import Courier
+from cudarpc.agent._device_traffic import DeviceTraffic
+from cudarpc.agent._executor import Executor
+from cudarpc.agent._joining import Joining
+from cudarpc.agent._loop import LoopThread
+from cudarpc.agent._rendezvous import Meeting, Rendezvous
+from cudarpc.agent._roster import Roster
+from cudarpc.agent._shutdown import GracefulShutdown
+from cudarpc.agent._timers import Timers
+from cudarpc.agent._transport.direct import DirectLanes
+from cudarpc.agent._transport.loopback_lane import LoopbackLane
+from cudarpc.agent._transport.pool import BufferPool
+from cudarpc.agent._transport.sessions import Sessions
+from cudarpc.agent._transport.tls import Tls
+
+_HOUSEKEEPING_SECONDS = 1.0
+_STARVATION_SECONDS = 0.02
+
+
+class Agent:
+    """Upper layers add their hooks between construction and `join`. After construction, `stop` is owed."""
+
+    def __init__(self, name: str, meeting: Meeting, options: RpcOptions) -> None:
+        self.options = options
+        key = group_key(options.token)
+        tls = Tls(options.tls) if options.tls else None
+        me = Member(
+            name=name,
+            rank=meeting.rank,
+            incarnation=secrets.token_bytes(8),
+            world_size=meeting.world_size,
+            tls=tls is not None,
+        )
+        self.roster = Roster(me, options)
+        self.devices = DeviceTraffic(self.roster, options)
+        self.timers = Timers("cudarpc-timers")
+        self.executor = Executor(options.num_worker_threads, self._check_starvation_soon)
+        self.courier = Courier(self.devices)
+        self.caller = Caller(self.roster, self.courier, self.executor, self.timers)
+        self.callee = Callee(self.roster, self.courier, self.executor)
+        self.shutdown = GracefulShutdown(self.roster, self._activity)
+        self._pool = BufferPool()
+        self._loop = LoopThread("cudarpc-grpc")
+        self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, tls)
+        self._sessions = Sessions(self.roster, key, options, self._loop, self.direct, self._pool, tls)
+        self.joining = Joining(
+            self.roster, Rendezvous(meeting, key, name), self._sessions, self._loop, options
+        )
+
+    def join(self) -> None:
+        """Join the group. Calls that arrive wait until `executor.open()`."""
+        me = self.roster.me
+        bind_host, me.host = self.joining.choose_hosts()
+        self._loop.run(self._listen(bind_host)).result()
+        self._housekeeping()
+        self.joining.join()
+        self.devices.check_maps()
+
+    async def _listen(self, host: str) -> None:
+        me, options = self.roster.me, self.options
+        self.roster.link(self.roster.introduction(me), LoopbackLane(self._pool), lambda: None)
+        if options.transport != "grpc":
+            self.direct.listen_tcp(bound_socket(host, options.data_port, me.name, "data_port"))
+        if options.transport == "auto":
+            self.direct.listen_unix()
+        bound_socket(host, options.port, me.name, "port").close()  # gRPC does not say why it cannot bind
+        try:
+            me.port = await self._sessions.listen(host, options.port)
+        except RuntimeError as error:
+            raise RpcError(
+                f"Worker {me.name!r} cannot listen on {host} port {options.port}: {error}"
+            ) from None
+
+    def stop(self, goodbye: Goodbye) -> None:
+        roster = self.roster
+        roster.stopping = True
+        roster.broadcast(Envelope(goodbye=goodbye))
+        try:
+            # A peer closes the lane when it reads the goodbye, and so has read all that came before.
+            patience = self.options.dead_after if goodbye.manner == Goodbye.MANNER_LEAVING else 1
+            if goodbye.manner == Goodbye.MANNER_LEAVING:
+                while any(peer.lane.backlogged() for peer in roster.others()):
+                    time.sleep(0.002)
+            self._await_no_others(patience)
+        finally:
+            self._tear_down()
+
+    def _tear_down(self) -> None:
+        for peer in self.roster.peers.values():
+            peer.lane.close(f"worker {self.roster.me.name!r} has shut down")
+        self._await_no_others(2)
+        self.joining.stop()
+        with contextlib.suppress(TimeoutError):
+            self._loop.run(self._stop_listening()).result(5)
+        self._loop.stop(patience=5)
+        self.callee.stop()
+        self.devices.stop()
+        self.timers.stop()
+        self.executor.stop()
+        self._pool.clear()
+
+    async def _stop_listening(self) -> None:
+        await self.direct.stop()
+        await self._sessions.stop()
+
+    def _await_no_others(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.roster.others() and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def _activity(self) -> int | None:
+        before = self.caller.started + self.executor.started
+        busy = (
+            any(peer.outstanding or peer.serving for peer in self.roster.peers.values())
+            or self.executor.busy()
+            or self.callee.busy()
+            or self.devices.busy()
+        )
+        return None if busy or before != self.caller.started + self.executor.started else before
+
+    def _housekeeping(self) -> None:
+        self.timers.after(_HOUSEKEEPING_SECONDS, self._housekeeping)
+        self._pool.trim()
+        for peer in self.roster.peers.values():
+            peer.lane.trim()
+
+    def _check_starvation_soon(self) -> None:
+        self.timers.after(_STARVATION_SECONDS, self.executor.relieve_starvation)

@@ -1,0 +1,68 @@
+"""The group's token, and proofs of knowing it."""
+
+import contextlib
+import hashlib
+import hmac
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from cudarpc._errors import AuthError
+
+NONCE_BYTES = PROOF_BYTES = 32
+TOKEN_ADVICE = "Give every worker the same token=, CUDARPC_TOKEN, or ~/.config/cudarpc/token file"
+
+
+class Key:
+    """A secret that can be used but does not show."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+
+    def prove(self, *fields: bytes) -> bytes:
+        framed = b"".join(len(field).to_bytes(8, "little") + field for field in fields)
+        return hmac.digest(self._secret, framed, "sha256")
+
+    def verifies(self, proof: bytes, *fields: bytes) -> bool:
+        return hmac.compare_digest(proof, self.prove(*fields))
+
+    def derive(self, *fields: bytes) -> "Key":
+        return Key(self.prove(b"derive", *fields))
+
+
+def new_nonce() -> bytes:
+    return secrets.token_bytes(NONCE_BYTES)
+
+
+def group_key(token: str | None) -> Key:
+    token = token or os.environ.get("CUDARPC_TOKEN", "").strip() or _token_from_file()
+    # Signed entries in the store are there for anyone to guess against, so make each guess slow.
+    return Key(hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"cudarpc", 50_000))
+
+
+def _token_from_file() -> str:
+    path = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "cudarpc", "token")
+    try:
+        if not path.exists():
+            _create_token_file(path)
+        if path.stat().st_mode & 0o077:
+            raise AuthError(f"Other users can read or write the token file. Run: chmod 600 {path}")
+        data = path.read_bytes()
+        token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    except OSError as error:
+        raise AuthError(f"Cannot use the token file {path}: {error.strerror}. {TOKEN_ADVICE}") from None
+    except UnicodeError:
+        raise AuthError(f"The token file {path} is not text") from None
+    if not token:
+        raise AuthError(f"The token file {path} is empty. Delete it to have a new one made")
+    return token
+
+
+def _create_token_file(path: Path) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+        draft.write(secrets.token_hex(32) + "\n")
+        draft.flush()
+        with contextlib.suppress(FileExistsError):  # another worker was first, and a link never replaces
+            os.link(draft.name, path)

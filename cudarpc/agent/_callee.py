@@ -1,0 +1,268 @@
+"""Incoming calls. Each is answered exactly once, whatever its function does."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import threading
+import time
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from cudarpc._devices.streams import StreamGuard, pool_streams
+from cudarpc._errors import CallCancelledError, RpcError, RpcTimeoutError
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._wire.exceptions import format_with_traceback
+from cudarpc._wire.memory import Buffer
+from cudarpc.agent._coroutines import CoroutineRunner
+from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
+from cudarpc.agent._executor import MAX_WAITING_THREADS, Executor
+from cudarpc.agent._flow import channel_of
+from cudarpc.agent._interrupts import uninterrupted
+from cudarpc.agent._membership import WorkerInfo
+from cudarpc.agent._peer import Peer
+from cudarpc.agent._roster import Roster
+from cudarpc.futures._combinators import FUTURE_TYPES, result_of
+
+running_call: contextvars.ContextVar["IncomingCall | None"] = contextvars.ContextVar("call", default=None)
+
+_RESULT, _ERROR = Envelope.KIND_RESULT, Envelope.KIND_ERROR
+
+
+class CallContext:
+    """What a handler can know of the call that it serves."""
+
+    def __init__(self, call: "IncomingCall") -> None:
+        self._call = call
+
+    @property
+    def caller(self) -> WorkerInfo:
+        """The worker that made the call."""
+        return self._call.peer.info
+
+    @property
+    def deadline(self) -> float | None:
+        """When the caller gives up, on the clock of `time.monotonic()`. None if it never does."""
+        return self._call.deadline
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the caller has cancelled, timed out or died, so that a long handler may as well return."""
+        return self._call.cancelled
+
+
+class IncomingCall:
+    """Called, it runs. An upper layer may hold it back and set the three hooks."""
+
+    cancelled = False
+    bind: Callable[[Any], Any] | None = None
+    """Turns what came as the function into what is called."""
+    keep: Callable[[Any, BaseException | None], None] | None = None
+    """Takes the result or the error in the caller's stead."""
+    body_done: Callable[[], None] | None = None
+    """Called when the function's own code has ended or been skipped, with its streams current."""
+    on_cancel: Callable[[], object] | None = None
+    name = "a function"
+
+    def __init__(self, callee: "Callee", peer: Peer, delivery: Delivery) -> None:
+        envelope = delivery.envelope
+        self.callee = callee
+        self.peer = peer
+        self.id = envelope.call_id
+        self.depth = envelope.depth
+        self.deadline = time.monotonic() + envelope.timeout if envelope.timeout else None
+        self.unopened = [delivery]  # popped by whichever comes first, its start or its cancellation
+        self.holds = 1
+
+    def __call__(self) -> None:
+        self.callee.run(self)
+
+
+class Callee:
+    route: Callable[[IncomingCall, Envelope], None]
+    """The upper layer's look at each request that concerns a reference, in order of arrival."""
+
+    def __init__(self, roster: Roster, courier: Courier, executor: Executor) -> None:
+        self._name = roster.me.name
+        self._courier = courier
+        self._executor = executor
+        self._devices = courier.devices.bounds
+        self._coroutines = CoroutineRunner(self._devices)
+        self._holds_lock = threading.Lock()
+        roster.receivers[Envelope.KIND_REQUEST] = self._on_request
+        roster.receivers["cancel"] = self._on_cancel
+        roster.on_loss.append(self._on_loss)
+
+    def hold(self, call: IncomingCall) -> None:
+        with self._holds_lock:
+            call.holds += 1
+
+    def release(self, call: IncomingCall) -> None:
+        with self._holds_lock:
+            call.holds -= 1
+            if call.holds:
+                return
+        self._executor.submit(self._executor.handlers, call)
+
+    def busy(self) -> bool:
+        return self._coroutines.busy()
+
+    def stop(self) -> None:
+        self._coroutines.stop()
+
+    def _on_request(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        delivery = self._courier.accept(peer, envelope, parts)
+        peer.serving[envelope.call_id] = call = IncomingCall(self, peer, delivery)
+        if not (envelope.target or envelope.creates or envelope.transfer_id):
+            self._executor.submit(self._executor.handlers, call)
+            return
+        if delivery.device_bytes is not None:
+            self.hold(call)
+            delivery.device_bytes._watch(functools.partial(self.release, call))
+        if envelope.target or envelope.creates:
+            self.route(call, envelope)
+        self.release(call)
+
+    def _on_cancel(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
+        if call := peer.serving.get(envelope.cancel.call_id):
+            self._cancel(call, envelope.cancel.timed_out)
+
+    def _on_loss(self, peer: Peer) -> None:
+        for call in list(peer.serving.values()):
+            if call.keep is None:  # other workers may be waiting for a kept result
+                self._cancel(call, timed_out=False)
+
+    def _cancel(self, call: IncomingCall, timed_out: bool) -> None:
+        call.cancelled = True
+        if call.keep is not None:
+            why = "timed out" if timed_out else "was cancelled"
+            text = f"The remote() call that makes this RRef on worker {self._name!r} {why}"
+            call.keep(None, RpcTimeoutError(text) if timed_out else CallCancelledError(text))
+        if self._dequeue(call) is not None:
+            self._answer(call, None, None)
+        elif call.on_cancel is not None:
+            call.on_cancel()
+
+    def _dequeue(self, call: IncomingCall) -> Delivery | None:
+        try:
+            delivery = call.unopened.pop()
+        except IndexError:
+            return None
+        call.peer.request_dequeued(channel_of(bool(delivery.envelope.target), call.depth), delivery.size())
+        return delivery
+
+    def run(self, call: IncomingCall) -> None:
+        token = running_call.set(call)
+        try:
+            if self._devices:
+                with StreamGuard(pool_streams(self._devices)):
+                    self._run(call)
+            else:
+                self._run(call)
+        finally:
+            running_call.reset(token)
+            if not torch.is_grad_enabled():  # one handler's switch must not reach the next on this thread
+                torch.set_grad_enabled(True)
+
+    def _run(self, call: IncomingCall) -> None:
+        try:
+            request = self._open(call)
+            if request is None:
+                self._end_body(call)
+                return
+            function, args, kwargs = request
+            result = function(*args, **kwargs) if kwargs else function(*args)
+            deferred = hasattr(function, "_wrapped_async_rpc_function")
+            if type(result) is types.CoroutineType:
+                call.on_cancel = self._coroutines.start(result, functools.partial(self._finish, call))
+            elif deferred:
+                self._defer(call, result)
+            else:
+                self._finish(call, result, None)
+                return
+            if call.cancelled and call.on_cancel is not None:
+                call.on_cancel()
+        except BaseException as error:
+            self._finish(call, None, error)
+
+    def _open(self, call: IncomingCall) -> tuple[Any, Any, Any] | None:
+        delivery = self._dequeue(call)
+        if delivery is None:
+            return None
+        if self._executor.overloaded():
+            raise RpcError(
+                f"Worker {self._name!r} has {MAX_WAITING_THREADS} handlers waiting, each on a thread, and "
+                "takes no more. Use `async def` or @async_execution to wait without a thread"
+            )
+        try:
+            function, args, kwargs = delivery.open()
+        except Exception as error:
+            raise explain(
+                error, f"The function or arguments sent to worker {self._name!r}", "unpickled"
+            ) from error
+        if call.bind is not None:
+            function = call.bind(function)
+        call.name = getattr(function, "__name__", "a function")
+        return function, args, kwargs
+
+    def _defer(self, call: IncomingCall, future: Any) -> None:
+        if not isinstance(future, FUTURE_TYPES):
+            raise TypeError(f"{call.name}() has @async_execution, so it must return a future, not {future!r}")
+        # The future may be shared with other calls, so cancelling this one leaves it alone.
+        call.on_cancel = functools.partial(self._answer, call, None, None)
+        future.add_done_callback(lambda _: self._answer_with(call, future))
+        self._end_body(call)
+
+    def _answer_with(self, call: IncomingCall, future: Any) -> None:
+        try:
+            result = result_of(future)
+        except concurrent.futures.CancelledError:
+            self._answer(
+                call, None, CallCancelledError(f"The future that {call.name}() returned was cancelled")
+            )
+        except BaseException as error:
+            self._answer(call, None, error)
+        else:
+            self._answer(call, result, None)
+
+    def _finish(self, call: IncomingCall, result: Any, error: BaseException | None) -> None:
+        self._answer(call, result, error)  # first, so that an actor's next call cannot change the result
+        self._end_body(call)
+
+    def _end_body(self, call: IncomingCall) -> None:
+        body_done, call.body_done, call.bind = call.body_done, None, None
+        if body_done is not None:
+            body_done()
+
+    def _answer(self, call: IncomingCall, result: Any, error: BaseException | None) -> None:
+        peer = call.peer
+        if peer.serving.pop(call.id, None) is None:
+            return
+        call.on_cancel = None
+        if call.cancelled:
+            uninterrupted(peer.lane.send, Envelope(kind=_ERROR, call_id=call.id, error_text="cancelled"))
+            return
+        if call.keep is not None:
+            call.keep(result, error)
+            result = error = call.keep = None
+        if error is None:
+            try:
+                parcel = self._courier.pack(peer, Envelope(kind=_RESULT, call_id=call.id), result)
+                uninterrupted(self._courier.ship, peer, parcel)
+                return
+            except BaseException as cause:
+                what = f"The result of {call.name}() on worker {self._name!r}"
+                error = explain(cause, what, "pickled") if isinstance(cause, Exception) else cause
+        uninterrupted(self._courier.ship, peer, self._pack_error(call, error))
+
+    def _pack_error(self, call: IncomingCall, error: BaseException) -> Parcel:
+        text = format_with_traceback(error)
+        if isinstance(error, Exception):  # a handler's SystemExit must not end the caller
+            with contextlib.suppress(BaseException):
+                return self._courier.pack(
+                    call.peer, Envelope(kind=_ERROR, call_id=call.id, error_text=text), error
+                )
+        return self._courier.pack(call.peer, Envelope(kind=_ERROR, call_id=call.id, error_text=text), None)

@@ -1,0 +1,239 @@
+"""Outgoing calls. Each ends exactly once: by its answer, its timeout, `cancel`, or the loss of the callee."""
+
+import functools
+import itertools
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from cudarpc._devices.streams import StreamGuard, pool_streams
+from cudarpc._errors import OwnerLostError, RemoteError, RpcError, RpcTimeoutError, WorkerLostError
+from cudarpc._proto.worker_pb2 import Cancel, Envelope
+from cudarpc._wire.memory import Buffer
+from cudarpc.agent._callee import running_call
+from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
+from cudarpc.agent._executor import Executor
+from cudarpc.agent._flow import channel_of
+from cudarpc.agent._interrupts import uninterrupted
+from cudarpc.agent._peer import Peer
+from cudarpc.agent._roster import Roster
+from cudarpc.agent._timers import Bucket, Timers
+from cudarpc.futures._blocking import this_thread
+from cudarpc.futures._future import CUDAFuture, bounded_future
+from cudarpc.futures._torch_base import Failure
+
+_T = TypeVar("_T")
+_REQUEST, _RESULT = Envelope.KIND_REQUEST, Envelope.KIND_RESULT
+
+
+class _PendingCall:
+    """Called by the timer thread when its time is up. Its text is the subject of error messages."""
+
+    __slots__ = (
+        "bucket",
+        "caller",
+        "future",
+        "id",
+        "name",
+        "on_reference",
+        "peer",
+        "quiet",
+        "siblings",
+        "timeout",
+    )
+
+    def __init__(self, caller: "Caller", peer: Peer, call_id: int, function: Any, timeout: float) -> None:
+        self.caller = caller
+        self.peer = peer
+        self.id = call_id
+        self.name = function if function is None or type(function) is str else _name_of(function)
+        self.timeout = timeout
+        self.future: CUDAFuture[Any] | None = None
+        self.bucket: Bucket | None = None
+        self.siblings: set[object] | None = None
+        self.quiet = self.on_reference = False
+
+    def __str__(self) -> str:
+        what = "The fetch of an RRef from" if self.name is None else f"The call of {self.name}() on"
+        return f"{what} worker {self.peer.name!r}"
+
+    def __call__(self) -> None:
+        self.caller.fail(self, RpcTimeoutError(f"{self} timed out after {self.timeout:g} s"))
+        self.cancel(timed_out=True)
+
+    def cancel(self, timed_out: bool = False) -> None:
+        self.take_future()
+        if self.id in self.peer.outstanding:
+            uninterrupted(self.peer.lane.send, Envelope(cancel=Cancel(call_id=self.id, timed_out=timed_out)))
+
+    def take_future(self) -> CUDAFuture[Any] | None:
+        future, self.future = self.future, None
+        if self.bucket is not None:
+            self.bucket.pop(self, None)
+        if self.siblings is not None:
+            self.siblings.discard(self)
+        return future
+
+
+def _name_of(function: Any) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+class Caller:
+    def __init__(self, roster: Roster, courier: Courier, executor: Executor, timers: Timers) -> None:
+        self._courier = courier
+        self._executor = executor
+        self._timers = timers
+        self._devices = courier.devices.bounds
+        self._ids = itertools.count(1)
+        self._disabled = ""
+        self.started = 0
+        """Changes whenever a call is made."""
+        roster.receivers[_RESULT] = roster.receivers[Envelope.KIND_ERROR] = self._on_answer
+        roster.receivers["credit"] = _on_credit
+        roster.on_loss.append(self._on_loss)
+
+    def call(
+        self, peer: Peer, request: tuple[Any, Any, Any], timeout: float, envelope: Envelope | None = None
+    ) -> CUDAFuture[Any]:
+        """Send (function, args, kwargs). Raises if it cannot be sent, unless the peer is gone."""
+        if self._disabled:
+            raise RpcError(self._disabled)
+        self.started = call_id = next(self._ids)
+        call = _PendingCall(self, peer, call_id, request[0], timeout)
+        if envelope is None:
+            envelope = Envelope(kind=_REQUEST, call_id=call_id, timeout=timeout)
+        else:
+            envelope.kind, envelope.call_id, envelope.timeout = _REQUEST, call_id, timeout
+            call.on_reference = bool(envelope.target)
+            call.quiet = bool(envelope.creates)  # nobody holds this future; `to_here` tells
+        if (outer := running_call.get()) is not None:
+            envelope.depth = outer.depth + 1
+        deadline = time.monotonic() + timeout
+        try:
+            parcel = self._courier.pack(peer, envelope, request)
+        except Exception as error:
+            raise explain(error, str(call), "pickled") from error
+        if not peer.take_credit(channel_of(call.on_reference, envelope.depth), parcel.size, timeout):
+            raise RpcTimeoutError(
+                f"{call} was not sent: earlier requests have filled max_inflight_bytes for {timeout:g} s"
+            )
+        call.future = future = bounded_future(self._devices)
+        future._subject = call  # type: ignore[assignment]
+        future._on_cancel = call.cancel
+        uninterrupted(self._send, call, parcel, deadline)
+        return future
+
+    def disable(self, reason: str) -> None:
+        self._disabled = reason
+
+    def fail(self, call: _PendingCall, error: Exception) -> None:
+        """Waiters hear at once. Callbacks are user code, so they go to the pool."""
+        future = call.take_future()
+        if future is not None and future._settle(None, Failure(error, seen=call.quiet), None):
+            self._executor.submit(self._executor.replies, functools.partial(self._run_callbacks, future))
+
+    def _send(self, call: _PendingCall, parcel: Parcel, deadline: float) -> None:
+        peer = call.peer
+        peer.outstanding[call.id] = call
+        if call.timeout:
+            call.bucket = self._timers.at(deadline, call)
+        if (slot := this_thread.slot) is not None:
+            call.siblings = slot.calls
+            slot.calls.add(call)
+        try:
+            if peer.departure is None:
+                self._courier.ship(peer, parcel)
+        except BaseException:
+            peer.outstanding.pop(call.id, None)
+            peer.add_credit(channel_of(call.on_reference, parcel.envelope.depth), parcel.size)
+            call.take_future()
+            raise
+        if peer.departure is not None:
+            self._on_loss(peer)
+        elif call.future is None:  # it timed out while it was being sent, and that news went first
+            call.cancel(timed_out=True)
+
+    def _on_loss(self, peer: Peer) -> None:
+        for call_id in list(peer.outstanding):
+            if call := peer.outstanding.get(call_id):
+                kind = OwnerLostError if call.on_reference else WorkerLostError
+                self.fail(call, kind(f"{call} failed: that worker is gone, because {peer.departure}"))
+                peer.outstanding.pop(call_id, None)
+
+    def _on_answer(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        delivery = self._courier.accept(peer, envelope, parts)
+        if delivery.device_bytes is None:
+            self._queue_answer(peer, delivery)
+        else:
+            delivery.device_bytes._watch(functools.partial(self._queue_answer, peer, delivery))
+
+    def _queue_answer(self, peer: Peer, delivery: Delivery) -> None:
+        call = peer.outstanding.get(delivery.envelope.call_id)
+        if call is None:
+            return
+        if call.future is not None:
+            self._executor.submit(self._executor.replies, functools.partial(self._complete, call, delivery))
+        peer.outstanding.pop(call.id, None)  # last, so that this worker never looks idle in between
+
+    def _complete(self, call: _PendingCall, delivery: Delivery) -> None:
+        if self._devices:
+            with StreamGuard(pool_streams(self._devices)):
+                future = _settle(call, delivery)
+        else:
+            future = _settle(call, delivery)
+        if future is not None:
+            self._run_callbacks(future)
+
+    def _run_callbacks(self, future: CUDAFuture[Any]) -> None:
+        if future._callbacks:
+            self._executor.submit(self._executor.callbacks, future._run_callbacks)
+        else:
+            future._run_callbacks()
+
+
+def result_or_cancel(future: CUDAFuture[_T]) -> _T:
+    """Wait for a call whose future nobody else has, so that Ctrl-C may as well cancel it."""
+    try:
+        return future.wait()
+    except BaseException:
+        future.cancel()
+        raise
+    finally:
+        del future  # an error's traceback holds this frame, and the future holds the error
+
+
+def _on_credit(peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
+    peer.add_credit(envelope.credit.channel, envelope.credit.bytes)
+
+
+def _settle(call: _PendingCall, delivery: Delivery) -> CUDAFuture[Any] | None:
+    """Unpickle the answer while the timeout still runs. Returns the future if this settled it."""
+    value = error = None
+    if delivery.envelope.kind == _RESULT:
+        try:
+            value = delivery.open()
+        except Exception as cause:
+            error = explain(cause, f"{call} returned, but its result", "unpickled")
+    else:
+        error = _remote_exception(call, delivery)
+    future = call.take_future()
+    if future is None:
+        return None
+    if error is None:
+        return future if future._settle_with(value) else None
+    return future if future._settle(None, Failure(error, seen=call.quiet), None) else None
+
+
+def _remote_exception(call: _PendingCall, delivery: Delivery) -> Exception:
+    try:
+        error = delivery.open()
+        if isinstance(error, Exception):
+            notes = [*getattr(error, "__notes__", ())[-8:], f"Raised on worker {call.peer.name!r}"]
+            vars(error)["__notes__"] = notes
+            return error
+    except Exception:
+        pass
+    return RemoteError(
+        f"{call} raised an exception that cannot be rebuilt here:\n{delivery.envelope.error_text}"
+    )

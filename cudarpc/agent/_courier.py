@@ -1,0 +1,144 @@
+"""Puts a value into a message and takes it out again, with its references and device tensors."""
+
+import pickle
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from cudarpc._errors import MessageTooLargeError, RpcError, SerializationError
+from cudarpc._proto.worker_pb2 import Envelope, Fork
+from cudarpc._sizes import format_size
+from cudarpc._wire.exceptions import describe
+from cudarpc._wire.memory import Buffer
+from cudarpc._wire.objects import Encoded, Reference, decode, encode
+from cudarpc.agent._device_traffic import DeviceTraffic, Transfer
+from cudarpc.agent._flow import REQUEST_OVERHEAD
+from cudarpc.agent._peer import Peer
+from cudarpc.futures import CUDAFuture
+
+_INLINE_PICKLE_BYTES = 32 << 10
+_MAX_ATTACHMENTS = 1 << 19  # of each kind, which keeps an envelope under its limit
+_REQUEST = Envelope.KIND_REQUEST
+
+
+class References(Protocol):
+    """The upper layer's part in sending references."""
+
+    def check(self, references: Sequence[Any]) -> None:
+        """Raise if any of them cannot be sent."""
+
+    def export(self, references: Sequence[Any], to: Peer) -> list[Fork]:
+        """Count `to` as a holder. The message is certain to be sent."""
+
+    def adopt(self, forks: Sequence[Fork]) -> list[Any]:
+        """Called as a message arrives, in order."""
+
+
+class Parcel:
+    """A message that is ready to go. Its parts are still the sender's own memory."""
+
+    __slots__ = ("encoded", "envelope", "parts", "size", "transfer")
+
+    def __init__(self, envelope: Envelope, encoded: Encoded, parts: list[Buffer], size: int) -> None:
+        self.envelope = envelope
+        self.encoded = encoded
+        self.parts = parts
+        self.size = size
+        self.transfer: Transfer | None = None
+
+
+class Delivery:
+    """A message that has arrived. It can be opened once `device_bytes`, if any, is complete."""
+
+    __slots__ = ("device_bytes", "envelope", "parts", "references")
+
+    def __init__(self, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        self.envelope = envelope
+        self.parts = parts
+        self.references: Sequence[Reference] = ()
+        self.device_bytes: CUDAFuture[list[Any]] | None = None
+
+    def size(self) -> int:
+        """Equal to the `size` of the parcel that it came from."""
+        size = REQUEST_OVERHEAD + len(self.envelope.pickle)
+        if self.parts:
+            size += sum(map(len, self.parts))
+        if self.device_bytes is not None:
+            size += sum(tensor.size for tensor in self.envelope.device_tensors)
+        return size
+
+    def open(self) -> Any:
+        """Unpickle, which runs user code. Device tensors become safe on the current streams."""
+        device_bytes = () if self.device_bytes is None else self.device_bytes.wait()
+        count = self.envelope.pickle_parts
+        pieces = self.parts[:count] if count else (self.envelope.pickle,)
+        return decode(pieces, self.parts[count:], self.references, device_bytes)
+
+
+class Courier:
+    references: References
+
+    def __init__(self, devices: DeviceTraffic) -> None:
+        self.devices = devices
+
+    def pack(self, peer: Peer, envelope: Envelope, value: object) -> Parcel:
+        """Everything that can fail. Pass what it raises through `explain`."""
+        request = envelope.kind == _REQUEST
+        encoded = encode(value, peer.request_recipient if request else peer.reply_recipient)
+        pieces = encoded.pieces
+        size = len(pieces[0])
+        if len(pieces) == 1 and size <= _INLINE_PICKLE_BYTES:
+            envelope.pickle = pieces[0]
+            parts: list[Buffer] = []
+        else:
+            envelope.pickle_parts = len(pieces)
+            parts, size = list(pieces), 0
+        if encoded.buffers:
+            parts += map(pickle.PickleBuffer.raw, encoded.buffers)
+        if parts:
+            size += sum(map(len, parts))
+        if encoded.device_tensors:
+            size += sum(tensor.nbytes for tensor in encoded.device_tensors)
+        if size > peer.max_message_bytes:
+            raise MessageTooLargeError(
+                f"{format_size(size)} is more than the {format_size(peer.max_message_bytes)} that the option "
+                "max_message_bytes allows on one of the two workers"
+            )
+        if size > _MAX_ATTACHMENTS:
+            _check_count(parts, encoded.references, encoded.device_tensors)
+        if encoded.references:
+            self.references.check(encoded.references)
+        parcel = Parcel(envelope, encoded, parts, size + REQUEST_OVERHEAD)
+        if encoded.device_tensors or (self.devices.bounds and not request):
+            parcel.transfer = self.devices.capture(peer, envelope, encoded.device_tensors)
+        return parcel
+
+    def ship(self, peer: Peer, parcel: Parcel) -> None:
+        if parcel.encoded.references:
+            parcel.envelope.forks.extend(self.references.export(parcel.encoded.references, peer))
+        peer.lane.send(parcel.envelope, parcel.parts)
+        if parcel.transfer is not None:
+            self.devices.send(parcel.transfer)
+
+    def accept(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> Delivery:
+        delivery = Delivery(envelope, parts)
+        if envelope.forks:
+            delivery.references = self.references.adopt(envelope.forks)
+        if envelope.transfer_id:
+            delivery.device_bytes = self.devices.expect(peer, envelope)
+        return delivery
+
+
+def _check_count(*kinds: Sequence[object]) -> None:
+    if any(len(kind) > _MAX_ATTACHMENTS for kind in kinds):
+        raise MessageTooLargeError(
+            f"a message may hold at most {_MAX_ATTACHMENTS} tensors, and as many RRefs"
+        )
+
+
+def explain(error: Exception, what: str, step: str) -> Exception:
+    """The error to raise when `what` could not be `step`, "pickled" or "unpickled"."""
+    if type(error).__module__.startswith("cudarpc.") and isinstance(error, RpcError):
+        return type(error)(f"{what} could not be sent: {error}")
+    explained = SerializationError(f"{what} could not be {step}: {describe(error)}")
+    explained.__cause__ = error
+    return explained

@@ -1,0 +1,308 @@
+"""Finding the group: from the store's list of addresses to a session with every live worker.
+
+A worker dials those listed before it. It dials the others too if they have not called after a while,
+because it may be behind NAT, where they cannot reach it.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from cudarpc._errors import AuthError, RpcError, RpcTimeoutError
+from cudarpc._options import RpcOptions
+from cudarpc._proto.worker_pb2 import Envelope, Member, Refusal, Whereabouts
+from cudarpc._wire.memory import Buffer
+from cudarpc.agent import _addresses as addresses
+from cudarpc.agent._auth import TOKEN_ADVICE
+from cudarpc.agent._loop import LoopThread
+from cudarpc.agent._peer import Peer
+from cudarpc.agent._rendezvous import Rendezvous, StoreUnavailable
+from cudarpc.agent._roster import Roster
+from cudarpc.agent._transport.handshake import Refused
+from cudarpc.agent._transport.sessions import Sessions, endpoint
+
+_log = logging.getLogger("cudarpc")
+
+_DIAL_BACK_AFTER = 2.0
+_REDIAL_AFTER = 1.0
+_PATIENCE = 2.0
+"""How long a suspicious store entry may stand before it is believed."""
+
+_former_peers: set[bytes] = set()
+"""Members of fixed groups that this process has left. One may still be listening when we join anew."""
+
+
+class MisconfiguredError(RpcError, ValueError):
+    """Two workers disagree on a name, a rank or the size of the group."""
+
+    def __init__(self, context: str, cause: str) -> None:
+        super().__init__(f"{context}: {cause}")
+        self.cause = cause
+
+
+class _Candidate:
+    def __init__(self, member: Member, delay: float) -> None:
+        self.member = member
+        self.due = time.monotonic() + delay
+        self.dial: concurrent.futures.Future[None] | None = None
+        self.refused: Refused | None = None
+        self.first_refused = 0.0
+
+
+class Joining:
+    def __init__(
+        self,
+        roster: Roster,
+        rendezvous: Rendezvous,
+        sessions: Sessions,
+        loop: LoopThread,
+        options: RpcOptions,
+    ) -> None:
+        self._roster = roster
+        self._me = roster.me
+        self._rendezvous = rendezvous
+        self._sessions = sessions
+        self._loop = loop
+        self._options = options
+        self._started = time.monotonic()
+        self._candidates: dict[bytes, _Candidate] = {}
+        self._strangers: dict[int, tuple[Member, float]] = {}
+        self._store_fault: str | None = None
+        self._stopped = threading.Event()
+        self._republisher: threading.Thread | None = None
+        self.check: Callable[[], None] = lambda: None
+        """Called while waiting; it raises to give up."""
+        roster.on_link.append(self._announce)
+        roster.on_loss.append(self._on_loss)
+        roster.receivers["arrival"] = self._on_arrival
+
+    def choose_hosts(self) -> tuple[str, str]:
+        """Where to listen, and what to tell the others."""
+        bind, advertise = self._options.bind_host, self._options.advertise_host
+        store_host = self._rendezvous.meeting.host
+        known = bind if bind and not addresses.is_wildcard(bind) else addresses.address_from_environment()
+        if not known and addresses.is_loopback(store_host):
+            known = "::1" if ":" in store_host else addresses.LOOPBACK
+        routed = known or addresses.address_towards([store_host] if store_host else [])
+        ours = Whereabouts(host_id=addresses.host_id(), address=advertise or routed or "")
+        everyone = self._exchange_whereabouts(ours, wait=not known)
+        if not known and everyone and not advertise and all(one.host_id == ours.host_id for one in everyone):
+            known = addresses.LOOPBACK
+        elsewhere = [one.address for one in everyone if one.address and one.host_id != ours.host_id]
+        if advertise and not bind and not addresses.is_loopback(advertise):
+            known = routed = addresses.address_towards([advertise])
+        local = known or routed or addresses.address_towards(elsewhere) or addresses.outward_address()
+        return bind or local or addresses.LOOPBACK, advertise or local or addresses.LOOPBACK
+
+    def join(self) -> None:
+        for _ in self._until_deadline(self._describe_missing):
+            self._read_store()
+            self._dial_candidates()
+            if self._complete():
+                break
+            self._raise_if_hopeless()
+        self._roster.joined = True
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._republisher is not None:
+            self._republisher.join()
+        if self._me.world_size and self._roster.joined:
+            _former_peers.update(peer.incarnation for peer in self._roster.latest.values())
+        self._rendezvous.close()
+
+    def _until_deadline(self, describe_missing: Callable[[], str]) -> Iterator[None]:
+        timeout = self._options.init_timeout
+        pause = 0.002
+        while time.monotonic() < self._started + timeout:
+            self.check()
+            yield
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.05)
+        cause = describe_missing()
+        if self._store_fault:
+            cause += f". The store at {self._rendezvous.meeting}, which rank 0 or the launcher hosts, "
+            cause += f"cannot be reached: {self._store_fault}"
+        raise RpcTimeoutError(f"Worker {self._me.name!r} gave up after init_timeout={timeout:g} s: {cause}")
+
+    @contextlib.contextmanager
+    def _tolerating_store_faults(self) -> Iterator[None]:
+        try:
+            yield
+            self._store_fault = None
+        except StoreUnavailable as error:
+            self._store_fault = str(error)
+
+    def _exchange_whereabouts(self, ours: Whereabouts, wait: bool) -> list[Whereabouts]:
+        found = {self._me.rank: ours}
+        everyone = set(range(self._me.world_size))
+        for _ in self._until_deadline(lambda: _never_joined(everyone - set(found))):
+            with self._tolerating_store_faults():
+                found.update(self._rendezvous.exchange_whereabouts(ours))
+                if not wait or everyone <= set(found):
+                    break
+        return list(found.values()) if everyone else []
+
+    def _read_store(self) -> None:
+        with self._tolerating_store_faults():
+            for listing in self._rendezvous.exchange_listings(self._me):
+                if listing.signed:
+                    self._consider(listing.member, 0 if listing.earlier else _DIAL_BACK_AFTER)
+                elif listing.member.name:
+                    self._strangers[listing.member.rank] = (listing.member, time.monotonic())
+        for member in self._vouched_for():
+            self._consider(member, 0)
+
+    def _vouched_for(self) -> list[Member]:
+        """Workers that were alive, by the word of a peer that had joined."""
+        introductions = [peer.introduction for peer in self._roster.others()]
+        return [member for one in introductions if one.joined for member in one.peers]
+
+    def _consider(self, member: Member, delay: float) -> None:
+        if member.incarnation not in self._candidates and member.incarnation not in _former_peers:
+            self._candidates[member.incarnation] = _Candidate(member, delay)
+
+    def _unlinked(self) -> list[_Candidate]:
+        return [one for one in self._candidates.values() if not self._roster.knows(one.member)]
+
+    def _dial_candidates(self) -> None:
+        now = time.monotonic()
+        for candidate in self._unlinked():
+            if candidate.dial is None and now >= candidate.due:
+                candidate.dial = self._loop.run(self._sessions.dial(candidate.member))
+            elif candidate.dial is not None and candidate.dial.done():
+                error = candidate.dial.exception()
+                if error is not None and not isinstance(error, Refused):
+                    raise error
+                candidate.first_refused = candidate.first_refused or now
+                candidate.dial, candidate.refused, candidate.due = None, error, now + _REDIAL_AFTER
+
+    def _missing_ranks(self) -> set[int]:
+        return {rank for rank in range(self._me.world_size) if rank not in self._roster.latest}
+
+    def _complete(self) -> bool:
+        others = self._roster.others()
+        if self._me.world_size and not self._missing_ranks():
+            return True
+        if self._me.world_size and not any(peer.introduction.joined for peer in others):
+            return False
+        # The group is running, or has no fixed size: it is whoever answers or is vouched for.
+        if not others and (self._store_fault or self._strangers) and self._me.rank:
+            return False
+        if self._rendezvous.gaps and time.monotonic() < self._started + _PATIENCE:
+            return False
+        vouched = {member.incarnation for member in self._vouched_for()}
+        return all(self._is_gone(one, one.member.incarnation in vouched) for one in self._unlinked())
+
+    def _is_gone(self, candidate: _Candidate, vouched: bool) -> bool:
+        refused = candidate.refused
+        if refused is None or refused.reason not in (Refusal.REASON_UNSPECIFIED, Refusal.REASON_ABSENT):
+            return False
+        # One that was alive a moment ago has either just died, or is behind NAT and will dial us.
+        unreachable = vouched and refused.reason == Refusal.REASON_UNSPECIFIED
+        return not unreachable or time.monotonic() > candidate.first_refused + 3 * _DIAL_BACK_AFTER
+
+    def _raise_if_hopeless(self) -> None:
+        prefix = f"Worker {self._me.name!r} cannot join"
+        if self._roster.conflict:
+            raise MisconfiguredError(prefix, self._roster.conflict)
+        for candidate in self._unlinked():
+            member, refused = candidate.member, candidate.refused
+            if refused is None:
+                continue
+            if member.tls != self._me.tls and addresses.accepts_connections(member.host, member.port):
+                raise AuthError(f"{prefix} worker {member.name!r}: only one of the two has the option tls")
+            if refused.reason == Refusal.REASON_TOKEN:
+                raise AuthError(f"{prefix} worker {member.name!r}: {refused}")
+            if refused.reason in (Refusal.REASON_CONFLICT, Refusal.REASON_VERSION):
+                raise MisconfiguredError(f"{prefix} worker {member.name!r}", str(refused))
+        wanted = self._missing_ranks() if self._me.world_size else set(self._strangers)
+        now = time.monotonic()
+        lonely = self._me.world_size or not self._roster.others()
+        if (
+            wanted
+            and lonely
+            and all(now > self._strangers.get(rank, (0, now))[1] + _PATIENCE for rank in wanted)
+        ):
+            names = ", ".join(repr(self._strangers[rank][0].name[:128]) for rank in sorted(wanted))
+            raise AuthError(f"{prefix} {names}: the tokens differ. {TOKEN_ADVICE}")
+
+    def _describe_missing(self) -> str:
+        missing = self._missing_ranks()
+        faults = {
+            one.member.rank: f"{one.member.name!r} at {endpoint(one.member.host, one.member.port)} "
+            f"does not take a connection ({one.refused or 'no answer'})"
+            for one in self._unlinked()
+            if one.member.rank in missing or not self._me.world_size
+        }
+        causes = (
+            [*faults.values(), _never_joined(missing - set(faults))]
+            if missing - set(faults)
+            else faults.values()
+        )
+        return "; ".join(causes) or "it found no other worker"
+
+    def _announce(self, peer: Peer) -> None:
+        if self._roster.joined:
+            self._roster.broadcast(Envelope(arrival=peer.member))
+
+    def _on_arrival(self, _peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
+        if not self._roster.knows(envelope.arrival):
+            self._loop.call(lambda: self._loop.spawn(self._dial_back(envelope.arrival)))
+
+    async def _dial_back(self, member: Member) -> None:
+        await asyncio.sleep(_DIAL_BACK_AFTER)
+        if not self._roster.knows(member) and not self._roster.stopping:
+            with contextlib.suppress(Refused):
+                await self._sessions.dial(member)
+
+    def _on_loss(self, peer: Peer) -> None:
+        if self._roster.stopping or not self._roster.joined:
+            return
+        if peer.goodbye is None:
+            self._loop.call(lambda: self._loop.spawn(self._ask_whether_expelled(peer)))
+        if peer.info.id == 0 and self._rendezvous.meeting.host and self._republisher is None:
+            self._republisher = threading.Thread(target=self._stay_listed, name="cudarpc-store", daemon=True)
+            self._republisher.start()
+
+    async def _ask_whether_expelled(self, peer: Peer) -> None:
+        """A worker that was frozen or cut off sees only that its peers are gone. Find out why."""
+        for pause in (0, 1, 2, 4, 8, 15, 30, 60):
+            await asyncio.sleep(pause)
+            try:
+                await self._sessions.dial(peer.member)
+            except Refused as refused:
+                if refused.reason == Refusal.REASON_EXPELLED:
+                    peer.departure = (
+                        "it declared this worker dead, after a freeze or a cut network. To rejoin, "
+                    )
+                    peer.departure += "call shutdown(graceful=False) and then init_rpc"
+                    _log.warning(
+                        "Worker %r cannot reach %r, because %s", self._me.name, peer.name, peer.departure
+                    )
+                if refused.reason != Refusal.REASON_UNSPECIFIED or "refused" in str(refused):
+                    return
+
+    def _stay_listed(self) -> None:
+        """Rank 0 may have taken the store with it. If it comes back with a new one, be found there."""
+        while not self._stopped.wait(0.25):
+            with contextlib.suppress(StoreUnavailable):
+                self._rendezvous.exchange_whereabouts(
+                    Whereabouts(host_id=addresses.host_id(), address=self._me.host)
+                )
+                for listing in self._rendezvous.exchange_listings(self._me):
+                    if listing.signed and listing.earlier and not self._roster.knows(listing.member):
+                        self._loop.run(self._dial_back(listing.member))
+
+
+def _never_joined(ranks: Iterable[int]) -> str:
+    listed = sorted(ranks)
+    return (
+        f"rank{'s' * (len(listed) > 1)} {', '.join(map(str, listed))} never joined"
+        if listed
+        else "it is alone"
+    )

@@ -1,0 +1,59 @@
+"""Who is in the group, as one worker sees it. Pure.
+
+A name or rank belongs to one live incarnation at a time. Once lost, an incarnation never returns,
+but its name and rank are free for a new one.
+"""
+
+from dataclasses import dataclass
+
+from cudarpc._proto.worker_pb2 import Member, Refusal
+
+
+@dataclass(frozen=True, repr=False)
+class WorkerInfo:
+    """A worker's name and rank."""
+
+    name: str
+    id: int
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
+
+class Membership:
+    def __init__(self, me: Member) -> None:
+        self.me = me
+        self.live: dict[bytes, Member] = {me.incarnation: me}
+        self.lost: set[bytes] = set()
+
+    def objection(self, member: Member) -> Refusal | None:
+        """Why `member` may not become a peer, if there is a reason."""
+        me = self.me
+        if member.incarnation in self.lost:
+            return Refusal(reason=Refusal.REASON_EXPELLED, detail=f"{me.name!r} has declared it dead")
+        if member.incarnation in self.live:
+            return Refusal(reason=Refusal.REASON_REDUNDANT, detail="already connected")
+        if member.world_size != me.world_size:
+            sizes = (f"{one.name!r} has world_size={one.world_size or None}" for one in (me, member))
+            return Refusal(reason=Refusal.REASON_CONFLICT, detail=" but ".join(sizes))
+        for other in self.live.values():
+            if other.name == member.name:
+                detail = f"the name {other.name!r} is used by both rank {other.rank} and rank {member.rank}"
+            elif other.rank == member.rank:
+                detail = f"rank {other.rank} is used by both {other.name!r} and {member.name!r}"
+            else:
+                continue
+            return Refusal(
+                reason=Refusal.REASON_CONFLICT if other is me else Refusal.REASON_TAKEN, detail=detail
+            )
+        return None
+
+    def admit(self, member: Member) -> None:
+        self.live[member.incarnation] = member
+
+    def lose(self, incarnation: bytes) -> None:
+        del self.live[incarnation]
+        self.lost.add(incarnation)
+
+    def knows(self, incarnation: bytes) -> bool:
+        return incarnation in self.live or incarnation in self.lost

@@ -1,0 +1,218 @@
+"""Workers' addresses in torch's store.
+
+The store is unauthenticated, may hold entries of workers long gone, and may die or be replaced. So it
+is only a list of addresses to try: entries are signed protobuf, and only a handshake proves a worker.
+"""
+
+import contextlib
+import dataclasses
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import TypeVar
+from urllib.parse import parse_qsl, urlparse
+
+import torch.distributed as dist
+from google.protobuf.message import DecodeError
+
+from cudarpc._errors import RpcError
+from cudarpc._proto.worker_pb2 import Member, Whereabouts
+from cudarpc.agent._auth import PROOF_BYTES, Key
+
+_Entry = TypeVar("_Entry", Member, Whereabouts)
+
+_STORE_TIMEOUT = timedelta(seconds=5)
+_MAX_ENTRIES = 1 << 14
+
+
+class StoreUnavailable(Exception):
+    """The store cannot be reached just now."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Meeting:
+    """Where the group meets, and as whom this worker comes."""
+
+    url: str
+    rank: int
+    world_size: int | None
+    host: str = ""
+    port: int = 0
+    path: str = ""
+    hosts_store: bool = False
+
+    @classmethod
+    def parse(cls, url: str, rank: int, world_size: int | None) -> "Meeting":
+        parts = urlparse(url)
+        given = dict(parse_qsl(parts.query))
+        if parts.scheme == "env":
+            names = {"rank": "RANK", "world_size": "WORLD_SIZE"}
+            given = {key: os.environ[name] for key, name in names.items() if os.environ.get(name)} | given
+        if rank == -1:
+            if "rank" not in given:
+                raise ValueError("init_rpc needs a rank: pass rank=, or with env:// set RANK")
+            rank = _whole_number(given["rank"], "RANK")
+        if world_size in (None, -1):
+            world_size = _whole_number(given["world_size"], "WORLD_SIZE") if "world_size" in given else None
+        if world_size is not None and not 0 < world_size <= 1 << 16:
+            raise ValueError(f"world_size must be from 1 to 65536, or None, not {world_size}")
+        if not 0 <= rank < (world_size or 1 << 16):
+            raise ValueError(f"rank must be from 0 to {(world_size or 1 << 16) - 1}, not {rank}")
+        if parts.scheme == "file":
+            if parts.netloc or not os.path.isdir(os.path.dirname(parts.path)) or os.path.isdir(parts.path):
+                raise ValueError(
+                    f"init_method must be file:///PATH, a file in a directory that exists: {url!r}"
+                )
+            return cls(url, rank, world_size, path=parts.path)
+        if parts.scheme == "env":
+            host, port = _variable("MASTER_ADDR"), _whole_number(_variable("MASTER_PORT"), "MASTER_PORT")
+        elif parts.scheme == "tcp":
+            host, port = parts.hostname or "", parts.port or 0
+        else:
+            return cls(url, rank, world_size)
+        if not host or not 0 < port < 1 << 16:
+            raise ValueError(f"{url} needs a host and a port from 1 to 65535, not {host!r} and {port}")
+        launcher_hosts_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and str(
+            port
+        ) == os.environ.get("MASTER_PORT")
+        return cls(
+            url, rank, world_size, host.strip("[]"), port, hosts_store=rank == 0 and not launcher_hosts_store
+        )
+
+    def __str__(self) -> str:
+        return f"{self.host} port {self.port}" if self.host else self.url
+
+
+def _variable(name: str) -> str:
+    if value := os.environ.get(name, "").strip():
+        return value
+    raise ValueError(f"init_method='env://' needs the environment variable {name}, which torchrun would set")
+
+
+def _whole_number(text: str, name: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"{name} must be a whole number, not {text!r}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    member: Member
+    signed: bool
+    """Whether it was signed with our token."""
+    earlier: bool
+    """Whether it was listed before us, so that it is for us to dial."""
+
+
+class Rendezvous:
+    """Every method may raise `StoreUnavailable`, and then the next one starts afresh."""
+
+    def __init__(self, meeting: Meeting, key: Key, name: str) -> None:
+        self.meeting = meeting
+        self._key = key
+        self._name = name
+        self._store: dist.Store | None = None
+        self._whereabouts: dict[int, Whereabouts] = {}
+        self._ticket = 0
+        self._read: set[int] = set()
+        self.gaps = 0
+        """How many earlier workers have taken a ticket but not yet written their entry."""
+
+    def exchange_whereabouts(self, ours: Whereabouts) -> dict[int, Whereabouts]:
+        """Publish ours and return those that are known so far, by rank."""
+        with self._open() as store:
+            if self.meeting.rank not in self._whereabouts:
+                store.set(f"whereabouts/{self.meeting.rank}", self._sign(ours))
+            for rank in range(self.meeting.world_size or 0):
+                if rank not in self._whereabouts and store.check([f"whereabouts/{rank}"]):
+                    theirs, signed = self._unpack(Whereabouts, store.get(f"whereabouts/{rank}"))
+                    # A stranger must not talk us into listening more widely.
+                    self._whereabouts[rank] = theirs if signed else ours
+            return self._whereabouts
+
+    def exchange_listings(self, me: Member) -> list[Listing]:
+        """Publish `me` if need be, and return the entries that are new since the last call."""
+        with self._open() as store:
+            if not self._ticket:
+                self._ticket = store.add("tickets", 1)
+                store.set(f"member/{self._ticket}", self._sign(me))
+                self._read = {self._ticket}
+            last = store.add("tickets", 0)
+            listings = []
+            self.gaps = 0
+            for ticket in range(max(1, last - _MAX_ENTRIES), last + 1):
+                if ticket in self._read:
+                    continue
+                if store.check([f"member/{ticket}"]):
+                    self._read.add(ticket)
+                    member, signed = self._unpack(Member, store.get(f"member/{ticket}"))
+                    listings.append(Listing(member, signed, ticket < self._ticket))
+                else:
+                    self.gaps += ticket < self._ticket
+            return listings
+
+    def close(self) -> None:
+        self._store = None
+        self._ticket = 0
+        self._whereabouts = {}
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[dist.Store]:
+        try:
+            if self._store is None:
+                self._store = dist.PrefixStore("cudarpc", self._connect())
+            yield self._store
+        except RpcError:
+            raise
+        except (OSError, RuntimeError) as error:
+            self.close()
+            raise StoreUnavailable(str(error).partition("\n")[0]) from None
+
+    def _connect(self) -> dist.Store:
+        meeting = self.meeting
+        if meeting.path:
+            return dist.FileStore(meeting.path, -1)
+        if not meeting.host:
+            return self._connect_by_custom_scheme()
+        if not meeting.hosts_store:
+            # torch's client would retry in C++, where it is deaf to Ctrl-C, and log every failure.
+            socket.create_connection((meeting.host, meeting.port), timeout=1).close()
+            return dist.TCPStore(meeting.host, meeting.port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
+        try:
+            # Multi-tenant, so that `init_process_group` can use the same port, before or after.
+            return dist.TCPStore(
+                meeting.host,
+                meeting.port,
+                None,
+                True,
+                _STORE_TIMEOUT,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise RpcError(
+                f"Worker {self._name!r} has rank 0 but cannot host the store at {meeting}: {cause}"
+            ) from None
+
+    def _connect_by_custom_scheme(self) -> dist.Store:
+        try:
+            stores = dist.rendezvous(self.meeting.url, self.meeting.rank, self.meeting.world_size or -1)
+        except RuntimeError as error:
+            raise ValueError(f"init_method={self.meeting.url!r} cannot be used: {error}") from None
+        store: dist.Store = next(stores)[0]
+        return store
+
+    def _sign(self, entry: Member | Whereabouts) -> str:
+        data = entry.SerializeToString()
+        return (self._key.prove(type(entry).__name__.encode(), data) + data).hex()
+
+    def _unpack(self, kind: type[_Entry], stored: bytes) -> tuple[_Entry, bool]:
+        try:
+            raw = bytes.fromhex(stored.decode())
+            proof, data = raw[:PROOF_BYTES], raw[PROOF_BYTES:]
+            return kind.FromString(data), self._key.verifies(proof, kind.__name__.encode(), data)
+        except (ValueError, DecodeError):
+            return kind(), False

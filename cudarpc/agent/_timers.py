@@ -1,0 +1,70 @@
+"""One thread for all deadlines. They are rounded up to a tick, so adding or removing one is cheap."""
+
+import heapq
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+Action = Callable[[], object]
+Bucket = dict[Action, None]
+
+_log = logging.getLogger("cudarpc")
+_TICKS_PER_SECOND = 200
+_NEVER = 1e12
+
+
+class Timers:
+    """Actions run on the timer thread, so they must be short and run no user code."""
+
+    def __init__(self, name: str) -> None:
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._buckets: dict[int, Bucket] = {}
+        self._ticks: list[int] = []
+        self._stopped = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._thread.start()
+
+    def after(self, seconds: float, action: Action) -> Bucket:
+        return self.at(time.monotonic() + seconds, action)
+
+    def at(self, deadline: float, action: Action) -> Bucket:
+        """Schedule `action`. To cancel it, pop it from the bucket that this returns."""
+        tick = int(min(deadline, _NEVER) * _TICKS_PER_SECOND) + 1
+        with self._lock:
+            bucket = self._buckets.get(tick)
+            if bucket is None:
+                bucket = self._buckets[tick] = {}
+                heapq.heappush(self._ticks, tick)
+                if self._ticks[0] == tick:
+                    self._changed.notify()
+            bucket[action] = None
+        return bucket
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._run_next_bucket():
+            pass
+
+    def _run_next_bucket(self) -> bool:
+        with self._lock:
+            while not self._stopped:
+                left = self._ticks[0] / _TICKS_PER_SECOND - time.monotonic() if self._ticks else _NEVER
+                if self._ticks and (left <= 0 or not self._buckets[self._ticks[0]]):
+                    due = list(self._buckets.pop(heapq.heappop(self._ticks)))
+                    break
+                self._changed.wait(min(left, 3600))
+            else:
+                return False
+        for action in due:
+            try:
+                action()
+            except Exception:
+                _log.exception("A timer failed")
+        return True

@@ -1,0 +1,1 @@
+"""Lanes: the ways in which envelopes and their parts get from one worker to another."""

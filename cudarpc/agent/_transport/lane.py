@@ -1,0 +1,44 @@
+"""What every lane promises."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._wire.memory import Buffer
+
+Deliver = Callable[[Envelope, Sequence[Buffer]], None]
+
+
+class Lane(ABC):
+    """Carries messages both ways between two workers: whole, once and in order, until it closes."""
+
+    name: str
+
+    @abstractmethod
+    def start(self, deliver: Deliver, closed: Callable[[str], None]) -> None:
+        """Call `deliver` for each message, one at a time, and at the end `closed(reason)`, once.
+
+        Neither may block. The parts are writable, and their memory is theirs for as long as they live.
+        """
+
+    @abstractmethod
+    def send(self, envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
+        """Send from any thread. When this returns, the parts have been sent or copied.
+
+        It never waits for a slow peer. On a closed lane it does nothing.
+        """
+
+    @abstractmethod
+    def close(self, reason: str) -> None:
+        """Stop sending, deliver what has arrived, and end. The first reason sticks."""
+
+    def backlogged(self) -> bool:
+        """Whether anything is still waiting to be sent."""
+        return False
+
+    def descriptors(self) -> list[int]:
+        """The sockets that a forked child must let go of."""
+        return []
+
+    def trim(self) -> None:  # noqa: B027
+        """Give back memory that has not been used for a while."""

@@ -1,0 +1,177 @@
+"""Shared memory for one direction of a lane.
+
+The sender copies each region into a block of one large, sparse memfd, and the receiver's tensors
+wrap the block. One descriptor serves any number of blocks, nothing appears in /dev/shm, and the
+kernel frees it all when both processes are gone.
+
+The file starts with a ring in which the receiver writes the offset of each block that it is done
+with. A finalizer can do that safely, which it could not say of sending a message.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+import threading
+import weakref
+from collections import defaultdict
+
+from cudarpc._wire.memory import Buffer, copy_into
+from cudarpc.agent._transport.framing import FramingError
+from cudarpc.agent._transport.pool import IdleBlocks, lease, size_class
+
+ARENA_BYTES = 128 << 30  # address space, not memory
+_RING_ENTRIES = 1 << 16
+_RING_BYTES = _RING_ENTRIES * 8
+
+_libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc_mmap.argtypes = (
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+)
+_MAP_FIXED = 0x10
+
+
+def _free_pages(memory: mmap.mmap, offset: int, size: int) -> None:
+    if size > 0:
+        with contextlib.suppress(OSError):  # some sandboxes cannot punch holes
+            memory.madvise(mmap.MADV_REMOVE, offset, size)
+
+
+def new_arena_file() -> int:
+    fd = os.memfd_create("cudarpc", os.MFD_CLOEXEC)
+    try:
+        os.ftruncate(fd, ARENA_BYTES)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+class SendArena:
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, ARENA_BYTES)
+        self._view = memoryview(self._memory)
+        self._ring = self._view[:_RING_BYTES].cast("Q")
+        self._ring_position = 0
+        self._lock = threading.Lock()
+        self._lent: dict[int, int] = {}
+        self._idle: IdleBlocks[int] = IdleBlocks()
+        self._without_pages: defaultdict[int, list[int]] = defaultdict(list)
+        self._unused_from = _RING_BYTES
+
+    def store(self, regions: list[list[Buffer]]) -> list[int] | None:
+        """Copy each region into a block and return the offsets, or None if the arena is full."""
+        sizes = [sum(map(len, region)) for region in regions]
+        capacities = [size_class(size) for size in sizes]
+        with self._lock:
+            self._collect_returns()
+            offsets = [offset for offset in map(self._lend, capacities) if offset is not None]
+            if len(offsets) < len(regions):
+                for offset in offsets:
+                    self._take_back(offset)
+                return None
+        for offset, size, region in zip(offsets, sizes, regions, strict=True):
+            copy_into(self._view[offset : offset + size], region)
+        return offsets
+
+    def trim(self) -> None:
+        with self._lock:
+            self._collect_returns()
+            for capacity, offset in self._idle.take_stale():
+                self._discard(offset, capacity)
+
+    def _lend(self, capacity: int) -> int | None:
+        if len(self._lent) >= _RING_ENTRIES:
+            return None
+        offset = self._idle.take(capacity)
+        if offset is None and self._without_pages[capacity]:
+            offset = self._without_pages[capacity].pop()
+        if offset is None:
+            if self._unused_from + capacity > ARENA_BYTES:
+                return None
+            offset = self._unused_from
+            self._unused_from += capacity
+        self._lent[offset] = capacity
+        return offset
+
+    def _collect_returns(self) -> None:
+        while offset := self._ring[self._ring_position]:
+            self._ring[self._ring_position] = 0
+            self._ring_position = (self._ring_position + 1) % _RING_ENTRIES
+            self._take_back(offset)
+
+    def _take_back(self, offset: int) -> None:
+        capacity = self._lent.pop(offset, 0)
+        if capacity and not self._idle.put(capacity, offset):
+            self._discard(offset, capacity)
+
+    def _discard(self, offset: int, capacity: int) -> None:
+        _free_pages(self._memory, offset, capacity)
+        self._without_pages[capacity].append(offset)
+
+
+class ReceiveArena:
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, ARENA_BYTES)
+        self._ring = memoryview(self._memory)[:_RING_BYTES].cast("Q")
+        self._ring_positions = itertools.count()
+        self._held: dict[int, tuple[int, weakref.ref[object]]] = {}
+        self._sender_gone = False
+        self._pid = os.getpid()
+        self._fd = os.dup(fd)
+        weakref.finalize(self, os.close, self._fd).atexit = False
+        _receive_arenas.add(self)
+
+    def open(self, offset: int, size: int) -> memoryview:
+        if (
+            offset < _RING_BYTES
+            or offset % mmap.PAGESIZE
+            or offset + size > ARENA_BYTES
+            or offset in self._held
+        ):
+            raise FramingError(f"a shared block at {offset} that cannot be")
+        view = lease(self._memory, offset, size, self._release, offset)
+        self._held[offset] = (size_class(size), weakref.ref(view.obj))
+        return view
+
+    def close(self) -> None:
+        """Free all but the blocks in use, which would otherwise keep the sender's whole pool alive."""
+        self._sender_gone = True
+        start = 0
+        for offset, (capacity, _) in sorted(self._held.copy().items()):
+            _free_pages(self._memory, start, offset - start)
+            start = offset + capacity
+        _free_pages(self._memory, start, ARENA_BYTES - start)
+
+    def _release(self, offset: int) -> None:
+        capacity, _ = self._held.pop(offset)
+        if os.getpid() != self._pid:
+            return
+        if self._sender_gone:
+            _free_pages(self._memory, offset, capacity)
+        else:
+            self._ring[next(self._ring_positions) % _RING_ENTRIES] = offset
+
+    def blocks_in_use(self) -> list[object]:
+        return [holder() for _, holder in self._held.copy().values()]
+
+    def make_private(self) -> None:
+        """In a forked child: its writes to a received tensor must not reach the parent."""
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        for offset, (capacity, _) in self._held.copy().items():
+            access = mmap.PROT_READ | mmap.PROT_WRITE
+            _libc_mmap(base + offset, capacity, access, mmap.MAP_PRIVATE | _MAP_FIXED, self._fd, offset)
+
+
+_receive_arenas: weakref.WeakSet[ReceiveArena] = weakref.WeakSet()
+
+
+def receive_arenas() -> list[ReceiveArena]:
+    """Every arena that this process still has tensors in or receives through."""
+    return list(_receive_arenas)
