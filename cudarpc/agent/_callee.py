@@ -166,6 +166,7 @@ class Callee:
             running_call.reset(token)
             if not torch.is_grad_enabled():  # one handler's switch must not reach the next on this thread
                 torch.set_grad_enabled(True)
+        self._executor.linger(call.peer.lane.read_here)
 
     def _run(self, call: IncomingCall) -> None:
         try:

@@ -2,9 +2,12 @@
 
 import functools
 import itertools
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any, TypeVar
+
+import torch
 
 from cudarpc._devices.streams import StreamGuard, pool_streams
 from cudarpc._errors import OwnerLostError, RemoteError, RpcError, RpcTimeoutError, WorkerLostError
@@ -24,23 +27,21 @@ from cudarpc.futures._torch_base import Failure
 
 _T = TypeVar("_T")
 _REQUEST, _RESULT = Envelope.KIND_REQUEST, Envelope.KIND_RESULT
+_inference_mode = torch.is_inference_mode_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
 
 
 class _PendingCall:
     """Called by the timer thread when its time is up. Its text is the subject of error messages."""
 
-    __slots__ = (
-        "bucket",
-        "caller",
-        "future",
-        "id",
-        "name",
-        "on_reference",
-        "peer",
-        "quiet",
-        "siblings",
-        "timeout",
-    )
+    future: CUDAFuture[Any] | None = None
+    bucket: Bucket | None = None
+    siblings: set[object] | None = None
+    collector: tuple[int, list[Delivery]] | None = None
+    """The thread that is reading the lane for this call's answer, and where to put it."""
+    quiet = False
+    on_reference = False
 
     def __init__(self, caller: "Caller", peer: Peer, call_id: int, function: Any, timeout: float) -> None:
         self.caller = caller
@@ -48,10 +49,6 @@ class _PendingCall:
         self.id = call_id
         self.name = function if function is None or type(function) is str else _name_of(function)
         self.timeout = timeout
-        self.future: CUDAFuture[Any] | None = None
-        self.bucket: Bucket | None = None
-        self.siblings: set[object] | None = None
-        self.quiet = self.on_reference = False
 
     def __str__(self) -> str:
         what = "The fetch of an RRef from" if self.name is None else f"The call of {self.name}() on"
@@ -65,6 +62,12 @@ class _PendingCall:
         self.take_future()
         if self.id in self.peer.outstanding:
             uninterrupted(self.peer.lane.send, Envelope(cancel=Cancel(call_id=self.id, timed_out=timed_out)))
+
+    def collect(self) -> None:
+        # With more calls in flight, or torch in a mode that would shape the result, leave it to the pool.
+        if len(self.peer.outstanding) > 1 or _inference_mode() or _dispatch_modes() or _function_modes():
+            return
+        self.caller.collect(self)
 
     def take_future(self) -> CUDAFuture[Any] | None:
         future, self.future = self.future, None
@@ -119,10 +122,29 @@ class Caller:
                 f"{call} was not sent: earlier requests have filled max_inflight_bytes for {timeout:g} s"
             )
         call.future = future = bounded_future(self._devices)
-        future._subject = call  # type: ignore[assignment]
-        future._on_cancel = call.cancel
+        future._call = call
         uninterrupted(self._send, call, parcel, deadline)
         return future
+
+    def collect(self, call: _PendingCall) -> None:
+        answers: list[Delivery] = []
+        if self._disabled:
+            return
+        try:
+            call.collector = (threading.get_ident(), answers)
+            try:
+                uninterrupted(call.peer.lane.read_here, lambda: answers or call.id not in call.peer.outstanding, True)
+            finally:
+                call.collector = None
+            if answers and torch.is_grad_enabled():
+                self._complete(call, answers[0])
+            elif answers:
+                with torch.enable_grad():  # as in the pool
+                    self._complete(call, answers[0])
+        except BaseException:
+            if answers:  # Ctrl-C ends the wait, not the call
+                self._executor.submit(self._executor.replies, functools.partial(self._complete, call, answers[0]))
+            raise
 
     def disable(self, reason: str) -> None:
         self._disabled = reason
@@ -172,17 +194,26 @@ class Caller:
         call = peer.outstanding.get(delivery.envelope.call_id)
         if call is None:
             return
-        if call.future is not None:
+        collector = call.collector
+        if collector is not None and collector[0] == threading.get_ident():
+            collector[1].append(delivery)
+        elif call.future is not None:
             self._executor.submit(self._executor.replies, functools.partial(self._complete, call, delivery))
         peer.outstanding.pop(call.id, None)  # last, so that this worker never looks idle in between
 
     def _complete(self, call: _PendingCall, delivery: Delivery) -> None:
         if self._devices:
             with StreamGuard(pool_streams(self._devices)):
-                future = _settle(call, delivery)
+                uninterrupted(self._settle, call, *_outcome(call, delivery))
         else:
-            future = _settle(call, delivery)
-        if future is not None:
+            uninterrupted(self._settle, call, *_outcome(call, delivery))
+
+    def _settle(self, call: _PendingCall, value: Any, failure: Failure | None) -> None:
+        future = call.take_future()
+        if future is None:
+            if failure is not None:
+                failure.observe()
+        elif future._settle_with(value) if failure is None else future._settle(None, failure, None):
             self._run_callbacks(future)
 
     def _run_callbacks(self, future: CUDAFuture[Any]) -> None:
@@ -207,22 +238,14 @@ def _on_credit(peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None
     peer.add_credit(envelope.credit.channel, envelope.credit.bytes)
 
 
-def _settle(call: _PendingCall, delivery: Delivery) -> CUDAFuture[Any] | None:
-    """Unpickle the answer while the timeout still runs. Returns the future if this settled it."""
-    value = error = None
-    if delivery.envelope.kind == _RESULT:
-        try:
-            value = delivery.open()
-        except Exception as cause:
-            error = explain(cause, f"{call} returned, but its result", "unpickled")
-    else:
-        error = _remote_exception(call, delivery)
-    future = call.take_future()
-    if future is None:
-        return None
-    if error is None:
-        return future if future._settle_with(value) else None
-    return future if future._settle(None, Failure(error, seen=call.quiet), None) else None
+def _outcome(call: _PendingCall, delivery: Delivery) -> tuple[Any, Failure | None]:
+    """Unpickle the answer, while the timeout still runs."""
+    if delivery.envelope.kind != _RESULT:
+        return None, Failure(_remote_exception(call, delivery), seen=call.quiet)
+    try:
+        return delivery.open(), None
+    except Exception as cause:
+        return None, Failure(explain(cause, f"{call} returned, but its result", "unpickled"), seen=call.quiet)
 
 
 def _remote_exception(call: _PendingCall, delivery: Delivery) -> Exception:

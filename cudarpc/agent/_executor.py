@@ -112,6 +112,18 @@ class Executor:
                 if queue.free_slots > 0 and not self._lookout:
                     self._ring(urgent=True)
 
+    def linger(self, read_here: Callable[[Callable[[], object], bool], None]) -> None:
+        """At the very end of a handler: look for the next request where this one came from."""
+        if not self._has_jobs():
+            self._reading.now = True
+            try:
+                read_here(self._has_jobs, False)
+            finally:
+                del self._reading.now
+
+    def _has_jobs(self) -> object:
+        return self.handlers.jobs or self.replies.jobs or self.callbacks.jobs
+
     def release(self, slot: Slot) -> None:
         with self._lock:
             if slot.held and slot.queue is not None:

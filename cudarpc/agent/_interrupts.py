@@ -1,23 +1,32 @@
-"""Holds Ctrl-C back for the moment that a message takes to send, so that none is ever half sent."""
+"""Holds signal handlers back while the main thread is in the middle of a lane's work.
+
+Ctrl-C there would leave a message half sent, and a handler that made a call would wait for a lane
+that its own thread holds. They run as soon as the work is done.
+"""
 
 import _signal  # type: ignore[import-not-found]  # `signal.signal` spends 10 µs on enums
 import threading
 from collections.abc import Callable
 from typing import Any
 
-_get_ident = threading.get_ident
-_main_thread = threading.main_thread
+_SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGALRM)
+_get_handler, _set_handler = _signal.getsignal, _signal.signal
 
 
-def uninterrupted(function: Callable[..., None], *args: Any) -> None:
-    if _get_ident() != _main_thread().ident or not callable(handler := _signal.getsignal(_signal.SIGINT)):
+def uninterrupted(function: Callable[..., object], *args: Any) -> None:
+    if threading.get_ident() != threading.main_thread().ident:
         function(*args)
         return
     held: dict[int, Any] = {}
+    handlers = {}
     try:
-        _signal.signal(_signal.SIGINT, held.__setitem__)
+        for number in _SIGNALS:
+            if callable(handler := _get_handler(number)):
+                handlers[number] = handler
+                _set_handler(number, held.__setitem__)
         function(*args)
     finally:
-        _signal.signal(_signal.SIGINT, handler)
-        if held:
-            handler(*held.popitem())
+        for number, handler in handlers.items():
+            _set_handler(number, handler)
+        for number, frame in held.items():
+            handlers[number](number, frame)

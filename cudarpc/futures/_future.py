@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 
@@ -25,6 +25,15 @@ _Callback = tuple[Callable[[Any], Any], "CUDAFuture[Any] | None"]
 """A user's function, and the child that takes its result."""
 
 
+class Call(Protocol):
+    """The remote call that a future stands for. Its text is the subject of error messages."""
+
+    def cancel(self) -> None: ...
+
+    def collect(self) -> None:
+        """Complete the future on this thread, if its answer is about to arrive."""
+
+
 class CUDAFuture(torch.futures.Future[T]):
     """A value that will be ready later, together with the device work that produces it.
 
@@ -38,8 +47,7 @@ class CUDAFuture(torch.futures.Future[T]):
     _value: Any = None
     _failure: Failure | None = None
     _fence: Fence | None = None
-    _subject = "The future"
-    _on_cancel: Callable[[], None] | None = None
+    _call: Call | None = None
 
     def __init__(self, *, devices: Iterable[DeviceLike] | None = None) -> None:
         _init_base(self, [])
@@ -80,6 +88,8 @@ class CUDAFuture(torch.futures.Future[T]):
         """
         if timeout is not None:
             check_timeout(timeout)
+        if not self._done and self._call is not None and timeout is None:
+            self._call.collect()
         if not self._done and not self._await_completion(timeout):
             raise RpcTimeoutError(f"{self._subject} was not complete after {timeout:g} s")
         if self._fence is not None:
@@ -101,7 +111,7 @@ class CUDAFuture(torch.futures.Future[T]):
                 yield from woken.wait().__await__()
             except asyncio.CancelledError:
                 self._unwatch(wake)
-                if self._on_cancel is not None:
+                if self._call is not None:
                     self.cancel()
                 raise
         return self.wait()
@@ -136,12 +146,11 @@ class CUDAFuture(torch.futures.Future[T]):
 
         A result that arrives afterwards is dropped.
         """
-        on_cancel = self._on_cancel
         failure = Failure(CallCancelledError(f"{self._subject} was cancelled"), seen=True)
         if not self._settle(None, failure, None, cancelled=True):
             return self._cancelled
-        if on_cancel is not None:
-            on_cancel()
+        if self._call is not None:
+            self._call.cancel()
         self._run_callbacks()
         return True
 
@@ -152,6 +161,10 @@ class CUDAFuture(torch.futures.Future[T]):
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A future cannot be sent. To reply with its result, use @async_execution")
+
+    @property
+    def _subject(self) -> object:
+        return self._call or "The future"
 
     def _refuse_second_completion(self) -> None:
         if not self._cancelled:
@@ -188,7 +201,6 @@ class CUDAFuture(torch.futures.Future[T]):
                     failure.observe()
                 return False
             self._value, self._failure, self._fence, self._cancelled = value, failure, fence, cancelled
-            self._on_cancel = None
             self._done = True
         for watcher in self._watchers:
             watcher()

@@ -32,6 +32,12 @@ class Lane(ABC):
     def close(self, reason: str) -> None:
         """Stop sending, deliver what has arrived, and end. The first reason sticks."""
 
+    def read_here(self, arrived: Callable[[], object], expecting: bool) -> None:  # noqa: B027
+        """Deliver on this thread for a moment, until `arrived()`, which saves waking another.
+
+        `expecting` says that a message is due, so that it is worth a short sleep.
+        """
+
     def backlogged(self) -> bool:
         """Whether anything is still waiting to be sent."""
         return False

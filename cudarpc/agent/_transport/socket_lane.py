@@ -9,7 +9,9 @@ import itertools
 import os
 import select
 import socket
+import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -22,12 +24,14 @@ from cudarpc.agent._transport.framing import FrameReader, frame, head_of, lay_ou
 from cudarpc.agent._transport.lane import Deliver, Lane
 from cudarpc.agent._transport.pool import BufferPool
 from cudarpc.agent._transport.shared_memory import ReceiveArena, SendArena
+from cudarpc.agent._transport.spinning import SPIN_SECONDS, SpinPolicy
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
 _SHARE_FROM = 32 << 10
 _PATIENCE_MS = 10
 """How long a full socket may stall a sender before copying the rest is the better deal."""
 _READS_PER_TURN = 64
+_REPLY_SECONDS = 0.002
 
 
 class Pipe(Protocol):
@@ -51,6 +55,10 @@ class SocketLane(Lane):
         self._max_message_bytes = max_message_bytes
         # A plain socket that fills less than it is offered is empty. TLS hands over a record at a time.
         self._short_read_is_last = isinstance(pipe, socket.socket)
+        self._read_turns = range(_READS_PER_TURN if self._short_read_is_last else sys.maxsize)
+        self._reply_spins, self._request_spins = SpinPolicy(), SpinPolicy()
+        self._reading = threading.Lock()
+        self._ended = False
         self._backlog: deque[Buffer] = deque()
         self._writing = threading.Lock()
         self._awaiting_room = False
@@ -63,7 +71,8 @@ class SocketLane(Lane):
         self._read_fd = self._pipe.fileno()
         self._write_fd = os.dup(self._read_fd)  # so that epoll arms each direction on its own
         self._started = True
-        self._reading = threading.Lock()
+        self._readable = select.poll()
+        self._readable.register(self._read_fd, select.POLLIN)
         self._executor.watch(self._write_fd, self._on_room)
         self._executor.watch(self._read_fd, self._on_readable)
         self._executor.arm(self._read_fd, select.EPOLLIN)
@@ -156,34 +165,66 @@ class SocketLane(Lane):
         with self._reading:
             if self._read_fd < 0:
                 return
-            try:
-                reason = self._read()
-            except OSError as error:
-                reason = f"its connection failed ({describe(error)})"
-            except Exception as error:
-                reason = f"what it sent could not be received ({describe(error)})"
-            if reason is None:
+            if not self._ended:
+                self._read()
+            if not self._ended:
                 self._executor.arm(self._read_fd, select.EPOLLIN)
                 return
-            self.close(reason)
             self._release()
-        self._closed(self._reason or reason)
+        self._closed(self._reason or "")
 
-    def _read(self) -> str | None:
-        """Read what has arrived. Returns a reason once the stream has ended."""
+    def read_here(self, arrived: Callable[[], object], expecting: bool) -> None:
+        policy = self._reply_spins if expecting else self._request_spins
+        spin = policy.worth_trying()
+        if not (spin or expecting) or not self._reading.acquire(False):
+            return
+        try:
+            if self._reason is None:
+                self._executor.arm(self._read_fd, 0)
+                self._read_until(arrived, policy if spin else None, _REPLY_SECONDS if expecting else SPIN_SECONDS)
+        finally:
+            if self._read_fd >= 0:
+                self._executor.arm(self._read_fd, select.EPOLLIN)
+            self._reading.release()
+
+    def _read_until(self, arrived: Callable[[], object], spinning: SpinPolicy | None, seconds: float) -> None:
+        readable, clock = self._readable.poll, time.monotonic
+        start = now = clock()
+        spin_until = start + SPIN_SECONDS if spinning else 0
+        while not arrived() and now < start + seconds and not self._ended:
+            if readable(0 if now < spin_until else 1):
+                self._read()
+            elif now < spin_until:
+                os.sched_yield()
+            now = clock()
+        if spinning:
+            spinning.record(hit=now < spin_until)
+
+    def _read(self) -> None:
+        """Deliver what has arrived. At the end of the stream, a pool thread is woken to release the lane."""
         reader = self._reader
-        for _ in range(_READS_PER_TURN) if self._short_read_is_last else itertools.count():
-            space = reader.space()
-            try:
+        try:
+            for _ in self._read_turns:
+                space = reader.space()
                 count = self._pipe.recv_into(space)
-            except BlockingIOError:
-                break
-            if not count:
-                return "its connection closed, so its process has probably ended"
-            reader.advance(count)
-            if count < len(space) and self._short_read_is_last:
-                break
-        return None
+                if not count:
+                    self._end("its connection closed, so its process has probably ended")
+                    return
+                reader.advance(count)
+                if count < len(space) and self._short_read_is_last:
+                    return
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            self._end(f"its connection failed ({describe(error)})")
+        except BaseException as error:
+            self._end(f"what it sent could not be received ({describe(error)})")
+            if not isinstance(error, Exception):
+                raise
+
+    def _end(self, reason: str) -> None:
+        self._ended = True
+        self.close(reason)
 
     def _release(self) -> None:
         with self._writing:
