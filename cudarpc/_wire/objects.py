@@ -22,6 +22,7 @@ from cudarpc._wire.tensors import (
     Reduction,
     Shape,
     compact,
+    is_ordinary,
     over_bytes,
     reduce_array,
     reduce_host_tensor,
@@ -29,6 +30,8 @@ from cudarpc._wire.tensors import (
 )
 
 _MAX_CAUSES = 16
+_ATOMS = frozenset({type(None), bool, int, float})
+_spare_picklers: list["_Pickler"] = []
 _Tensor = torch.Tensor
 _Function = types.FunctionType
 
@@ -50,43 +53,63 @@ class Recipient(NamedTuple):
 class Encoded:
     """A pickled value. `buffers` are views of the value's own memory, valid while this object lives."""
 
-    __slots__ = ("buffers", "device_tensors", "keep_alive", "pieces", "references", "write")
+    __slots__ = ("buffers", "device_tensors", "keep_alive", "pieces", "references")
 
-    def __init__(self) -> None:
-        self.pieces: list[Any] = []
-        self.write = self.pieces.append  # as a file, it gets large `bytes` objects without a copy
-        self.buffers: list[pickle.PickleBuffer] = []
+    def __init__(self, pieces: list[Any], buffers: list[pickle.PickleBuffer]) -> None:
+        self.pieces = pieces
+        self.buffers = buffers
         self.references: list[Any] = []
         self.device_tensors: list[torch.Tensor] = []
         self.keep_alive: list[object] = []
 
 
 def encode(value: object, recipient: Recipient, causes: int = 0) -> Encoded:
-    pickler = _Pickler(recipient, causes)
+    if type(value) in _ATOMS:
+        return Encoded([pickle.dumps(value, 5)], [])
     try:
-        pickler.dump(value)
+        pickler = _spare_picklers.pop()
+    except IndexError:
+        pickler = _Pickler()
+    try:
+        return pickler.encode(value, recipient, causes)
     except Exception as error:
         # The culprit may be a global of a function that the receiver has defined since we met.
         if not (pickler.copied_main and recipient.main_definitions):
             raise
-        pickler = _Pickler(recipient, causes)
+        pickler = _Pickler()
         pickler.excuse = f", and it could not be sent by value ({describe(error)})"
-        pickler.dump(value)
-    return pickler.encoded
+        return pickler.encode(value, recipient, causes)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     copied_main = False
     excuse = ""
 
-    def __init__(self, recipient: Recipient, causes: int) -> None:
-        self.encoded = encoded = Encoded()
-        super().__init__(encoded, 5, encoded.buffers.append)
-        self._recipient = recipient
-        self._causes = causes
+    def __init__(self) -> None:
+        self._pieces: list[Any] = []
+        self._buffers: list[pickle.PickleBuffer] = []
+        # Writing to a file, pickle hands over large `bytes` objects without copying them.
+        super().__init__(types.SimpleNamespace(write=self._pieces.append), 5, self._buffers.append)
+
+    def encode(self, value: object, recipient: Recipient, causes: int) -> Encoded:
+        self.encoded = encoded = Encoded([], [])
+        self._recipient, self._causes = recipient, causes
+        self.dump(value)
+        encoded.pieces += self._pieces
+        encoded.buffers += self._buffers
+        # A new pickler costs as much as a small message. One whose memo has grown is slow to clear.
+        small = len(self._pieces) == 1 and len(self._pieces[0]) < 4096
+        if small and not (self.excuse or self.copied_main) and len(_spare_picklers) < 16:
+            del self.encoded, self._pieces[:], self._buffers[:]
+            self.globals_ref.clear()
+            self.clear_memo()
+            _spare_picklers.append(self)
+        return encoded
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
+        if kind is _Tensor and is_ordinary(obj) and not self._recipient.maps_cpu:
+            return reduce_host_tensor(obj, None, self.encoded.keep_alive)
         if issubclass(kind, _Tensor):
             return reduce_tensor(obj, self._reduce_dense)
         if kind is _Function or issubclass(kind, type):
@@ -104,7 +127,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_dense(self, tensor: torch.Tensor) -> Reduction:
         if tensor.is_cpu and not self._recipient.maps_cpu:
-            return reduce_host_tensor(tensor, self.encoded.keep_alive)
+            return reduce_host_tensor(*compact(tensor), self.encoded.keep_alive)
         if not tensor.is_cpu:  # it is read on this stream, and the sender may free it at once
             tensor.record_stream(torch.accelerator.current_stream(tensor.device))
         dense, strides = compact(tensor)
@@ -115,8 +138,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_definition(self, definition: Any) -> Any:
         module = getattr(definition, "__module__", None)
         if module not in main_module.MAIN_NAMES:
-            if module is not None and module.startswith("cudarpc._wire."):
-                return NotImplemented
+            importable = getattr(sys.modules.get(module or ""), definition.__qualname__, None) is definition
+            if importable and not cloudpickle.list_registry_pickle_by_value():
+                return NotImplemented  # cloudpickle would say the same, slowly
             return super().reducer_override(definition)
         named = main_module.is_named(definition)
         if named and (self.excuse or main_module.peer_has(definition, self._recipient.main_definitions)):

@@ -103,8 +103,19 @@ def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape | None]:
     return (tensor if strides else tensor.contiguous()), strides
 
 
-def reduce_host_tensor(tensor: torch.Tensor, keep_alive: list[object]) -> Reduction:
-    tensor, strides = compact(tensor)
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether this is a contiguous CPU tensor that is nothing but its bytes, dtype and shape."""
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.__dict__ or tensor.is_nested or tensor.is_quantized)
+        and tensor.is_contiguous()
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def reduce_host_tensor(tensor: torch.Tensor, strides: Shape | None, keep_alive: list[object]) -> Reduction:
+    """For what `compact` returns."""
     size = tensor.nbytes
     view = bytes_at(tensor.data_ptr(), size)
     data: object
@@ -122,7 +133,7 @@ def _rebuild_host_tensor(data: Buffer, dtype_name: str, shape: Shape, strides: S
     if size >= LARGE_PART:
         return over_bytes(torch.frombuffer(data, dtype=torch.uint8), dtype, shape, strides)
     if strides is None:
-        tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+        tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)  # by keyword, it parses fastest
     else:
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
     bytes_at(tensor.data_ptr(), tensor.nbytes)[:] = data

@@ -4,7 +4,7 @@ Waking a thread on an idle core costs more than a small call does. Spinning avoi
 message is about to come, and is waste when it is not, so each miss doubles the turns sat out.
 """
 
-SPIN_SECONDS = 0.0002
+SPIN_SECONDS = 0.0003
 _LONGEST_REST = 64
 
 
