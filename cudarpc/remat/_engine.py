@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import torch
 
-from cudarpc.remat._estimates import Estimates
+from cudarpc.remat._estimates import Estimates, load_meta_kernels
 from cudarpc.remat._graph import Call, Value
 from cudarpc.remat._guards import bare_kernels, no_torch_function
 from cudarpc.remat._handle import Cell, Handle
@@ -69,6 +69,8 @@ class Engine:
         return Cell(value, self.device, self._drop)
 
     def set_budget(self, budget: int | None, policy: Policy | None) -> None:
+        if budget is not None:
+            load_meta_kernels()
         with self.exclusive() as pool:
             pool.set_budget(budget, policy)
             if self.device_type == "cpu":

@@ -3,6 +3,7 @@
 Costs are analytic, in units of one byte of memory traffic. Measured ones would make runs differ.
 """
 
+import importlib
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -21,6 +22,12 @@ _COST_PER_RANDOM_NUMBER = 50.0
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
 """The position of the left factor."""
+
+
+def load_meta_kernels() -> None:
+    """Torch imports its compiler on the first meta call. In the middle of a step that would stall other
+    threads on the engine's lock, and leave the caller's frames, tensors and all, in a reference cycle."""
+    importlib.import_module("torch._dynamo")
 
 
 class Estimate:

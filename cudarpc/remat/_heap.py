@@ -6,21 +6,23 @@ costs a fault when they are used again, so it is done only when the process has 
 
 import ctypes
 import functools
+import math
 import mmap
 from collections.abc import Callable
 
-_TOLERATED = 1.2  # times the budget
+_SLACK = 0.2  # of the budget
 _CHECK_EVERY = 0.05  # of the budget, in bytes allocated
 _MIN_CHECK_BYTES = 1 << 20
 
 
 class HeapTrimmer:
     def __init__(self, budget: int, accounted_bytes: Callable[[], int]) -> None:
-        self._allowance = budget * _TOLERATED
-        self._interval = max(budget * _CHECK_EVERY, _MIN_CHECK_BYTES)
+        self._budget = budget
         self._accounted_bytes = accounted_bytes
+        self._slack = budget * _SLACK
+        self._interval = max(budget * _CHECK_EVERY, _MIN_CHECK_BYTES)
         self._unchecked = 0
-        self._rest_of_process: int | None = None
+        self._limit: float | None = None  # for the resident memory of the whole process
 
     def note_allocation(self, nbytes: int) -> None:
         self._unchecked += nbytes
@@ -28,11 +30,12 @@ class HeapTrimmer:
             return
         self._unchecked = 0
         resident = _resident_bytes()
-        if self._rest_of_process is None or resident - self._rest_of_process > self._allowance:
+        if self._limit is None or resident > self._limit:
             trim(0)
-            self._rest_of_process = _resident_bytes() - self._accounted_bytes()
-        else:
-            self._rest_of_process = min(self._rest_of_process, resident - self._accounted_bytes())
+            resident = _resident_bytes()
+            # What a trim leaves is in use. If the rest of the process has grown, so must the limit.
+            self._limit = math.inf if self._limit is None else max(self._limit, resident + self._slack)
+        self._limit = min(self._limit, resident - self._accounted_bytes() + self._budget + self._slack)
 
 
 @functools.cache

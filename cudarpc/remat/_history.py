@@ -18,6 +18,7 @@ _LONG_STRETCH = 32
 
 _MIN_GROWTH_VALUES = 1024
 _MIN_GROWTH_BYTES = 1 << 20
+_REVIEWS_PER_BUDGET = 32
 
 
 @dataclass
@@ -55,12 +56,19 @@ class History:
     def note_backward(self) -> None:
         self._step_is_ending = True
 
-    def review_is_due(self, overwritten: Collection[Value]) -> bool:
+    def review_is_due(self, overwritten: Collection[Value], budget: int | None) -> bool:
         """`overwritten` are constants that are about to be copied into history, as an optimizer does."""
-        growth = self.constant_bytes - 2 * self._low_bytes
-        if overwritten:
-            return self._step_is_ending or growth + sum(value.nbytes for value in overwritten) > 0
-        return growth > _MIN_GROWTH_BYTES or len(self.values) - 2 * self._low_count > _MIN_GROWTH_VALUES
+        if len(self.values) > 2 * self._low_count + _MIN_GROWTH_VALUES:
+            return True
+        growth, tolerated = self.constant_bytes - self._low_bytes, self._low_bytes
+        if not overwritten:
+            tolerated += _MIN_GROWTH_BYTES
+        elif self._step_is_ending:
+            return True
+        else:
+            growth += sum(value.nbytes for value in overwritten)
+        # Do not wait until the budget is full: by then the dependants are evicted, with no room to return.
+        return growth > tolerated or (budget is not None and growth > budget // _REVIEWS_PER_BUDGET)
 
     def note_review(self, overwritten: Collection[Value]) -> None:
         self._low_count = len(self.values)

@@ -97,6 +97,8 @@ class Memory:
             self._copy_in(target, source.data.storage, source.data.layout)
 
     def relocate(self, value: Value) -> None:
+        if value.data is None:  # only reserved so far
+            return
         moved = self._own_copy(value.data)  # the old and the new block may overlap
         self.release(value)
         self.store(value, moved.tensor, moved.layout)

@@ -20,7 +20,10 @@ _CROSS_DEVICE_CALLS = frozenset({
     "__set__", "_has_compatible_shallow_copy_type", "module_load", "new_tensor", "_foreach_copy_",
 })  # fmt: skip
 # Every optimizer's `step` runs inside a wrapper from torch.optim, a subclass's too.
-_TRUSTED_PACKAGES = ("torch.optim.", "torch.nn.utils.", "torch.amp.")
+_TRUSTED_PACKAGES = (
+    "torch.optim.", "torch.nn.utils.", "torch.amp.", "torch.distributions.", "torch.masked.", "torch.nested",
+    "torch.autograd.gradcheck", "torch.autograd.functional",
+)  # fmt: skip
 _ATOMS = frozenset({int, float, bool, str, slice, type(None)})
 
 

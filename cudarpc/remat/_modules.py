@@ -8,7 +8,7 @@ from cudarpc.remat._engine import engine_for
 from cudarpc.remat._handle import Cell, Handle
 from cudarpc.remat._layout import is_dense, layout_of
 from cudarpc.remat._scope import ScopedCall
-from cudarpc.remat._tensor import RematTensor, as_plain_leaf, require_ordinary, transfer
+from cudarpc.remat._tensor import RematTensor, leaf_like, require_ordinary, transfer
 
 
 def move_module(module: torch.nn.Module, device: torch.device, *, remat: bool) -> None:
@@ -55,13 +55,7 @@ class _Mover:
         return self._buffers[id(tensor)][1]
 
     def _move_parameter(self, parameter: torch.Tensor) -> None:
-        moved = as_plain_leaf(parameter, torch.empty(0, dtype=parameter.dtype))
-        if self._remat:
-            attributes, moved = vars(moved), self._copy(parameter)
-            vars(moved).update(attributes, _is_param=True)
-            moved.requires_grad_(parameter.requires_grad)
-        else:
-            moved.data = self._copy(parameter)
+        moved = leaf_like(parameter, self._copy(parameter))
         grad, parameter.grad = parameter.grad, None
         hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
         try:

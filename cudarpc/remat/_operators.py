@@ -42,7 +42,7 @@ _BATCH_NORMS = frozenset({
 # Hidden state, or a result that depends on the order in which threads happen to run.
 _UNREPEATABLE = frozenset({
     "_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state", "index_put", "_index_put_impl",
-    "_unsafe_index_put", "put", "max_unpool2d", "max_unpool3d",
+    "_unsafe_index_put", "put", "max_unpool2d", "max_unpool3d", "linalg_lstsq",
 })  # fmt: skip
 _UNREPEATABLE_ON_ACCELERATORS = frozenset({
     "index_add", "index_copy", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum",

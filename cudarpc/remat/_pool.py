@@ -33,7 +33,8 @@ class Pool:
     def begin(self, call: Call) -> list[Value]:
         """Bring in and lock what `call` uses, and return its outputs, for which there is now room."""
         self.residence.clock += 1
-        if self.history.review_is_due(overwritten := _read_constants(call.writes)):
+        overwritten = _read_constants(call.writes)
+        if self.history.review_is_due(overwritten, self.residence.budget):
             self._review_history(overwritten, out_of_room=False)
         try:
             return self._prepare(call)

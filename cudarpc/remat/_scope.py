@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudarpc.remat._dispatch import dispatch
 from cudarpc.remat._engine import engine_for
-from cudarpc.remat._tensor import OWN_TYPES, RematTensor, keep_remat
+from cudarpc.remat._tensor import OWN_TYPES, RematTensor, call_function
 
 _FACTORIES = frozenset({
     torch.arange, torch.empty, torch.empty_strided, torch.eye, torch.full, torch.linspace, torch.logspace,
@@ -43,10 +43,7 @@ class _ModuleMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if RematTensor in types and OWN_TYPES.issuperset(types):
             with _without_subclasses():
-                result = func(*args, **kwargs)
-                if type(result) is torch.Tensor:
-                    return keep_remat(func, (*args, *kwargs.values()), result)
-                return result
+                return call_function(func, args, kwargs)
         if func in _FACTORIES and "out" not in kwargs:
             with _FactoryMode():  # type: ignore[no-untyped-call]
                 return func(*args, **kwargs)

@@ -1,6 +1,7 @@
 """The remat tensor: everything that torch and Python may ask of it."""
 
 import copy
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
@@ -8,6 +9,7 @@ import torch
 from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils
 
+from cudarpc.remat._corrections import CORRECTIONS
 from cudarpc.remat._dispatch import dispatch
 from cudarpc.remat._engine import engine_for
 from cudarpc.remat._guards import no_torch_function
@@ -49,8 +51,7 @@ class RematTensor(Handle):
                 remat := _first_remat(arguments)
             ) is not None:
                 check_mixing(func, remat, plain)
-            result = func(*args, **kwargs) if kwargs else func(*args)
-            return keep_remat(func, arguments, result) if type(result) is torch.Tensor else result
+            return call_function(func, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
@@ -124,7 +125,10 @@ class RematTensor(Handle):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles a plain copy, so that whoever loads it needs no cudarpc."""
-        return as_plain_leaf(self, copy_out(self)).__reduce_ex__(protocol)
+        plain = leaf_like(self, copy_out(self))
+        if int(protocol) <= torch.serialization.DEFAULT_PROTOCOL:  # torch.load allows only its own functions
+            return plain.__reduce_ex__(protocol)
+        return operator.getitem, ((plain,), 0)  # a pickler with a fast path for tensors gets to see one
 
     def __copy__(self) -> torch.Tensor:
         alias = self.detach().requires_grad_(self.requires_grad)
@@ -166,13 +170,14 @@ def require_ordinary(tensor: torch.Tensor) -> None:
         raise ValueError("A tensor on the meta device has no data to move")
 
 
-def as_plain_leaf(original: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
-    """`plain`, with the class, `requires_grad` and attributes that `original` would have if it were plain."""
+def leaf_like(original: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data` with the `requires_grad` and attributes of `original`, and a parameter if that is one."""
+    attributes = original._user_attributes() if isinstance(original, Handle) else dict(vars(original))
+    attributes.pop("_is_param", None)  # how torch marks a parameter that is a subclass
     if isinstance(original, torch.nn.Parameter):
-        plain = torch.nn.Parameter(plain, requires_grad=False)
-    vars(plain).update(original._user_attributes() if isinstance(original, Handle) else vars(original))
-    vars(plain).pop("_is_param", None)
-    return plain.requires_grad_(original.requires_grad)
+        data = torch.nn.Parameter(data, requires_grad=False)
+    vars(data).update(attributes)
+    return data.requires_grad_(original.requires_grad)
 
 
 class _Transfer(torch.autograd.Function):
@@ -203,7 +208,17 @@ def _copy(tensor: torch.Tensor, device: torch.device, remat: bool) -> torch.Tens
     return copy_in(plain, device) if remat else plain
 
 
-def keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
+def call_function(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a function of torch's on remat tensors. The caller has turned `__torch_function__` off."""
+    if func in CORRECTIONS:
+        return CORRECTIONS[func](func, args, kwargs)
+    result = func(*args, **kwargs)
+    if func is torch._pad_packed_sequence:  # its lengths stay plain, as they stay on the CPU
+        return _keep_remat(func, args, result[0]), result[1]
+    return _keep_remat(func, (*args, *kwargs.values()), result) if type(result) is torch.Tensor else result
+
+
+def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
     """Some composites, such as `one_hot`, build their result in a plain tensor. The user expects remat."""
     remat = _first_remat(arguments)
     if remat is None or result.device != remat._cell.device or not is_dense(result):

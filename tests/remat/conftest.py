@@ -1,0 +1,23 @@
+import pytest
+
+from cudarpc.remat import _engine
+from tests.remat.invariants import check_invariants, cpu_pool
+
+
+@pytest.fixture(scope="session", autouse=True)
+def imported_compiler():
+    """Optimizers import this lazily, and the import leaves its caller's tensors in a reference cycle."""
+    import torch._dynamo  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def fresh_engines(monkeypatch):
+    """Every test starts with no budget and nothing in memory, and must leave the pool sound."""
+    monkeypatch.setattr(_engine, "_engines", {})
+    yield _engine._engines
+    check_invariants(cpu_pool())
+
+
+@pytest.fixture(params=["dtr", "coop"])
+def policy(request):
+    return request.param

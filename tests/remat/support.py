@@ -1,0 +1,39 @@
+import torch
+
+from cudarpc import remat
+
+KIB = 1024
+
+
+def on_remat(tensor: torch.Tensor) -> torch.Tensor:
+    return remat.to(tensor, "cpu+remat")
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    return remat.to(tensor.detach(), "cpu")
+
+
+def block(kib: int = 64, seed: int = 0) -> torch.Tensor:
+    """A plain vector of exactly `kib` KiB: large enough for the policies to care."""
+    return torch.randn(kib * KIB // 4, generator=torch.Generator().manual_seed(seed))
+
+
+def evicted(tensor: torch.Tensor) -> torch.Tensor:
+    assert remat.evict(tensor) and not remat.is_resident(tensor)
+    return tensor
+
+
+def assert_same(actual: torch.Tensor, expected: torch.Tensor, what: object = "") -> None:
+    """Equal in dtype, shape and every bit of every number."""
+    actual, expected = plain(actual), plain(expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    assert torch.equal(_bits(actual), _bits(expected)), f"{what}\n{actual}\nis not\n{expected}"
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).flatten()
+    if flat.dtype.is_complex:
+        flat = torch.view_as_real(flat).flatten()
+    if flat.dtype.is_floating_point and flat.element_size() > 1:
+        flat = flat.masked_fill(flat.isnan(), torch.nan)  # the payload of a NaN depends on vectorization
+    return flat.view(torch.uint8) if len(flat) else flat

@@ -1,0 +1,148 @@
+"""Where data leaves a remat tensor: NumPy, DLPack, printing, copies, pickles and raw pointers."""
+
+import copy
+import ctypes
+import io
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from cudarpc import remat
+from tests.remat.support import KIB, assert_same, block, evicted, on_remat
+
+
+@pytest.fixture(autouse=True)
+def roomy_budget(policy):
+    remat.set_budget("4MiB", policy=policy)
+
+
+@pytest.fixture
+def gone():
+    """An evicted tensor that equals `block().sin()`."""
+    return evicted(on_remat(block()).sin())
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        lambda t: torch.tensor(t.numpy()),
+        lambda t: torch.tensor(np.asarray(t)),
+        lambda t: torch.tensor(t.tolist()),
+        lambda t: torch.from_dlpack(t),
+        lambda t: torch.tensor(np.from_dlpack(t)),
+        lambda t: pickle.loads(pickle.dumps(t)),
+        lambda t: torch.empty(t.shape).copy_(t),
+    ],
+)
+def test_every_way_out_recomputes_and_gives_a_copy(gone, export):
+    out = export(gone)
+    assert type(out) is torch.Tensor
+    gone.zero_()
+    assert_same(out, block().sin())
+
+
+def test_an_export_that_cannot_be_an_alias_says_so(gone):
+    with pytest.raises(ValueError, match="read-only"):
+        gone.numpy()[0] = 1
+    with pytest.raises(BufferError, match="only as a copy"):
+        gone.__dlpack__(copy=False)
+    with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+        torch.utils.dlpack.to_dlpack(gone)
+    with pytest.raises(RuntimeError, match="requires grad"):
+        gone.requires_grad_().numpy()
+
+
+def test_printing():
+    x = on_remat(torch.tensor([1.0, 2.0]))
+    assert repr(evicted(x * 2)) == f"{x * 2}" == "tensor([2., 4.], device='cpu+remat')"
+    assert str(x.requires_grad_() * 2) == "tensor([2., 4.], device='cpu+remat', grad_fn=<MulBackward0>)"
+    assert repr(nn.Parameter(x)).startswith("Parameter containing:\ntensor([1., 2.], device='cpu+remat', req")
+    assert f"{evicted(x.sum()):.2f}" == "3.00"
+
+
+def test_a_raw_pointer_is_real_and_the_tensor_stays_under_it(gone, policy):
+    derived = gone * 2
+    first = ctypes.c_float.from_address(gone[1:].data_ptr())
+    assert first.value == block().sin()[1].item() and not remat.evict(gone)
+    first.value = 9
+    remat.set_budget("1MiB", policy=policy)  # would move it to a new arena
+    assert gone[1].item() == 9 and gone.untyped_storage().data_ptr() == ctypes.addressof(first) - 4
+    assert_same(evicted(derived), block().sin() * 2)
+
+
+def test_a_plain_tensor_cannot_take_a_remat_tensor_as_its_data(gone):
+    ordinary = nn.Parameter(torch.ones(2))
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        ordinary.data = gone
+    assert ordinary.sum().item() == 2
+
+
+def test_a_numpy_alias_of_an_input_cannot_corrupt_a_replay():
+    array = block().numpy()
+    y = evicted(on_remat(torch.from_numpy(array)).sin())
+    array[:] = 0
+    assert_same(y, block().sin())
+
+
+def test_deepcopy_is_independent_and_keeps_views_together(gone):
+    whole, part = copy.deepcopy([gone, gone[:4]])
+    part.zero_()
+    assert remat.is_remat(whole) and whole[:4].tolist() == [0] * 4
+    assert_same(gone, block().sin())
+    copy.copy(gone).zero_()
+    assert not gone.any()
+
+
+def test_a_pickle_keeps_what_a_plain_tensor_would(gone):
+    parameter = nn.Parameter(gone)
+    parameter.note = "kept"
+    loaded, computed = pickle.loads(pickle.dumps([parameter, evicted(parameter * 2)]))
+    assert type(loaded) is nn.Parameter and loaded.requires_grad and vars(loaded) == {"note": "kept"}
+    assert type(computed) is torch.Tensor and computed.requires_grad and computed.is_leaf
+    assert_same(computed, block().sin() * 2)
+
+
+def test_what_was_reduced_outlives_eviction_and_writes(gone):
+    rebuild, arguments = gone.__reduce_ex__(5)[:2]
+    evicted(gone.zero_())
+    others = [gone + n for n in range(80)]  # reuses all of an arena
+    assert_same(rebuild(*arguments), block().sin())
+    assert remat.stats().resident_bytes <= len(others) * 64 * KIB
+
+
+@pytest.mark.parametrize("policy", ["dtr"])
+def test_what_is_saved_loads_without_cudarpc(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    on_remat(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    x = on_remat(torch.arange(8.0).view(2, 4))
+    model(x).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "x": x}
+    torch.save({**state, "y": evicted(model.eval()(x))}, tmp_path / "state.pt")
+    torch.save(model, tmp_path / "model.pt")
+    script = """
+import sys, torch
+sys.modules["cudarpc"] = None
+state, model = torch.load("state.pt"), torch.load("model.pt", weights_only=False)
+assert torch.equal(model(state["x"]), state["y"])
+assert all(torch.equal(state["model"][name], tensor) for name, tensor in model.state_dict().items())
+assert state["optimizer"]["state"][0]["exp_avg"].shape == (4, 4)
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_unpickling_inside_a_forward_gives_the_data():
+    class Loader(nn.Module):
+        def forward(self, x):
+            file = io.BytesIO()
+            torch.save(x, file)
+            file.seek(0)
+            return torch.load(file) + pickle.loads(pickle.dumps(x)) + x
+
+    assert_same(evicted(on_remat(Loader())(on_remat(block()))), block() + block() + block())

@@ -1,0 +1,164 @@
+"""Every operator that torch has samples for: evicted, recomputed, differentiated, in place and with out=.
+
+Set REMAT_SAMPLES to the number of samples to take of each, and REMAT_DTYPES to a list such as
+"float32,complex64,int64", for a longer run.
+"""
+
+import itertools
+import os
+import warnings
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cudarpc import remat
+from tests.remat.invariants import check_invariants, cpu_pool
+from tests.remat.support import assert_same, on_remat, plain
+
+SAMPLES = int(os.environ.get("REMAT_SAMPLES", "2"))
+DTYPES = [getattr(torch, name) for name in os.environ.get("REMAT_DTYPES", "float32").split(",")]
+
+# Two eager runs of these differ: uninitialised memory, or LAPACK's use of it.
+UNDEFINED = ("empty", "new_empty", "resize_", "linalg.lstsq")
+# For any tensor subclass torch takes another formula, which rounds differently: here for the derivative,
+OTHER_DERIVATIVE = ("prod", "masked_fill")
+# and here where no derivative is needed.
+OTHER_FORMULA = (
+    "norm", "linalg.cond", "linalg.eigvalsh", "linalg.matrix_norm", "linalg.svdvals", "matmul", "__rmatmul__",
+)  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def operators():
+    # Otherwise the import would forbid later tests to set the flags of torch.backends.
+    with torch.backends.__allow_nonbracketed_mutation():
+        from torch.testing._internal.common_methods_invocations import op_db
+    return op_db
+
+
+def is_dense(item):
+    return isinstance(item, torch.Tensor) and item.layout is torch.strided
+
+
+def mirror(tensor):
+    """A remat tensor with the strides and offset of `tensor`, and a recipe."""
+    if not is_dense(tensor):
+        return tensor
+    storage = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    view = on_remat(storage).clone().as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return (view.conj() if tensor.is_conj() else view).detach().requires_grad_(tensor.requires_grad)
+
+
+def run_both(function, arguments):
+    """The arguments and results of both sides, as two flat lists. None if plain torch refuses the sample."""
+    sides = []
+    for args, kwargs in (arguments, tree_map_only(torch.Tensor, mirror, arguments)):
+        evict_all((args, kwargs))
+        torch.manual_seed(0)
+        try:
+            sides.append((tree_leaves((args, kwargs)), tree_leaves(function(*args, **kwargs))))
+        except Exception:
+            if not sides:
+                return None
+            raise
+    evict_all(sides[1])
+    return sides
+
+
+def evict_all(tree):
+    for item in filter(remat.is_remat, tree_leaves(tree)):
+        remat.evict(item)
+
+
+def compare(operator, sides, inexact=()):
+    (expected_inputs, expected), (inputs, actual) = sides
+    for first, second in zip([*expected_inputs, *expected], [*inputs, *actual], strict=True):
+        if not isinstance(first, torch.Tensor):
+            assert first == second or first != first
+        elif is_dense(first):
+            assert remat.is_remat(second) or not any(map(remat.is_remat, inputs))
+            assert first.shape == second.shape
+            if operator.name in inexact:
+                torch.testing.assert_close(plain(second), first, rtol=1e-4, atol=1e-4, equal_nan=True)
+            elif not operator.name.startswith(UNDEFINED):
+                assert_same(second, first)
+
+
+def check_forward_and_backward(operator, sample):
+    sides = run_both(operator.op, ([sample.input, *sample.args], sample.kwargs))
+    if sides is None:
+        return
+    compare(operator, sides)
+    gradients = []
+    for (inputs, outputs), move in zip(sides, (torch.clone, on_remat), strict=True):
+        inputs, outputs = ([t for t in each if is_dense(t) and t.requires_grad] for each in (inputs, outputs))
+        if not (inputs and outputs) or operator.name.startswith(UNDEFINED):
+            return
+        torch.manual_seed(1)
+        seeds = [move(torch.randn(output.shape, dtype=output.dtype)) for output in outputs]
+        evict_all((inputs, outputs))
+        try:
+            gradients.append(torch.autograd.grad(outputs, inputs, seeds, allow_unused=True))
+        except RuntimeError:
+            if not gradients:
+                return
+            raise
+    for expected, actual in zip(*gradients, strict=True):
+        if is_dense(expected) and operator.name in OTHER_DERIVATIVE:
+            torch.testing.assert_close(plain(actual), expected, equal_nan=True)
+        elif is_dense(expected):
+            assert_same(actual, expected)
+
+
+def check_in_place(operator, sample):
+    if operator.inplace_variant is not None and is_dense(sample.input) and not sample.broadcasts_input:
+        with torch.no_grad():
+            sides = run_both(operator.inplace_variant, ([sample.input.clone(), *sample.args], sample.kwargs))
+        if sides is not None:
+            compare(operator, sides)
+
+
+def check_out(operator, sample):
+    if not operator.supports_out:
+        return
+    with torch.no_grad():
+        first = run_both(operator.op, ([sample.input, *sample.args], sample.kwargs))
+        if first is None or not all(map(is_dense, first[0][1])):
+            return
+        out = [torch.empty(0, dtype=result.dtype) for result in first[0][1]]
+        kwargs = {**sample.kwargs, "out": out[0] if len(out) == 1 else tuple(out)}
+        sides = run_both(operator.op, ([sample.input, *sample.args], kwargs))
+    if sides is not None:
+        compare(operator, sides, OTHER_FORMULA)
+
+
+def check_inference_mode(operator, sample):
+    with torch.inference_mode():
+        arguments = [sample.input, *sample.args], sample.kwargs
+        sides = run_both(operator.op, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+        if sides is not None:
+            compare(operator, sides, OTHER_FORMULA)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "check", [check_forward_and_backward, check_in_place, check_out, check_inference_mode]
+)
+def test_op_samples_equal_plain_torch(operators, check, dtype):
+    remat.set_budget("1GiB")  # never reached, but now every size is predicted
+    failures = {}
+    for operator in operators:
+        if dtype not in operator.supported_dtypes("cpu"):
+            continue
+        differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cpu")
+        with warnings.catch_warnings(action="ignore"):
+            samples = operator.sample_inputs("cpu", dtype, requires_grad=differentiable)
+            for sample in itertools.islice(samples, SAMPLES):
+                try:
+                    check(operator, sample)
+                except Exception as error:
+                    failures[operator.full_name] = f"{type(error).__name__}: {str(error)[:200]}"
+        check_invariants(cpu_pool())
+    assert not failures, "\n".join(f"{name}: {problem!r}" for name, problem in failures.items())
+    assert remat.stats().recomputations > 200

@@ -1,0 +1,109 @@
+"""Several threads on one budget, as a worker's handlers are."""
+
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from cudarpc import remat
+from tests.remat.support import KIB, assert_same, block, evicted, on_remat, plain
+
+
+@pytest.fixture(autouse=True)
+def frequent_switches():
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    yield
+    sys.setswitchinterval(interval)
+
+
+def in_threads(*functions):
+    start = threading.Barrier(len(functions))
+    with ThreadPoolExecutor(len(functions)) as threads:
+        futures = [threads.submit(lambda f=f: (start.wait(), f())[1]) for f in functions]
+        return [future.result() for future in futures]
+
+
+def test_a_tensor_comes_back_on_another_thread_long_after_its_own_has_ended():
+    (y,) = in_threads(lambda: evicted(on_remat(block()).sin()))
+    assert_same(in_threads(lambda: plain(y))[0], block().sin())
+
+
+def test_handlers_differentiate_one_model_at_once(policy):
+    model = nn.Sequential(*(layer for _ in range(10) for layer in (nn.Linear(32, 32), nn.Tanh())))
+
+    def handler(seed, move):
+        inputs = (move(block(16, 10 * seed + n).view(-1, 32)) for n in range(6))
+        return [torch.autograd.grad(model(x).sum(), model[0].weight)[0] for x in inputs]
+
+    expected = [handler(seed, torch.clone) for seed in range(4)]
+    remat.set_budget(400 * KIB, policy=policy)
+    on_remat(model)
+    actual = in_threads(*(lambda seed=seed: handler(seed, on_remat) for seed in range(4)))
+    for grads, wanted in zip(actual, expected, strict=True):
+        assert_same(torch.stack(grads), torch.stack(wanted))
+    assert remat.stats().peak_bytes <= 400 * KIB and remat.stats().recomputations > 0
+
+
+def test_reading_evicting_and_dropping_at_once(policy):
+    remat.set_budget(384 * KIB, policy=policy)
+    x = on_remat(block())
+    shared = [(x + n).sin_() for n in range(8)]
+
+    def read():
+        for n in [*range(8)] * 15:
+            assert_same(shared[n], (block() + n).sin())
+
+    def evict():
+        for tensor in shared * 100:
+            remat.evict(tensor)
+
+    def replace():
+        for n in [*range(8)] * 15:
+            shared[n] = (x + n).sin_()
+
+    in_threads(read, read, evict, replace)
+    shared.clear()
+    assert remat.stats().resident_bytes == 64 * KIB
+
+
+def test_another_thread_that_draws_random_numbers_disturbs_no_replay():
+    x, done = on_remat(block(256)), threading.Event()
+
+    def draw():
+        while not done.is_set():
+            torch.rand(100)
+
+    def replay():
+        try:
+            for _ in range(40):
+                y = torch.randn_like(x)
+                first = plain(y)
+                assert_same(evicted(y), first)
+        finally:
+            done.set()
+
+    in_threads(draw, replay)
+
+
+def test_one_threads_forward_gives_another_no_licence_to_mix():
+    inside, checked = threading.Event(), threading.Event()
+
+    class Waits(nn.Module):
+        def forward(self):
+            inside.set()
+            checked.wait()
+
+    def mix():
+        inside.wait()
+        try:
+            assert not remat.is_remat(torch.ones(2))
+            with pytest.raises(RuntimeError, match="two devices"):
+                on_remat(torch.ones(2)) + torch.ones(2)
+        finally:
+            checked.set()
+
+    in_threads(on_remat(Waits()), mix)
