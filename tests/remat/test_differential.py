@@ -6,6 +6,7 @@ Set REMAT_PROGRAMS for a longer run.
 import os
 
 import pytest
+import torch
 
 from cudarpc import remat
 from tests.remat.invariants import cpu_pool, records
@@ -30,6 +31,7 @@ def test_random_programs_equal_plain_torch(policy, first_seed, fresh_engines):
         budget_errors += program.budget_errors
         recomputations += remat.stats().recomputations
         program.pairs.clear()
+        torch.ones((), requires_grad=True).backward()  # autograd keeps a failed pass's tasks until the next
         # A write to a saved tensor can tie autograd's own graph in a knot. Then plain torch leaks too.
         assert records(cpu_pool()) == 0 or program.plain_storages, f"seed {seed} left something behind"
     assert recomputations > 10 * BATCH and budget_errors > 0, "the programs were too easy to mean anything"
