@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import GPT2Config, GPT2LMHeadModel, ResNetConfig, ResNetForImageClassification
+
+from cudarpc import remat
 
 
 @dataclass
@@ -27,6 +30,10 @@ class Workload:
         tensors = [*parameters, *parameters, *self.model.buffers(), *self.batch.values()]
         return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
+    def move_to_remat(self) -> None:
+        remat.to(self.model, "cpu+remat")
+        self.batch = {name: remat.to(tensor, "cpu+remat") for name, tensor in self.batch.items()}
+
     def checkpoint_blocks(self) -> None:
         for block in self.blocks:
             block.forward = _checkpointed(block.forward)
@@ -36,25 +43,30 @@ def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def resnet50() -> Workload:
-    from transformers import ResNetConfig, ResNetForImageClassification
-
-    model = ResNetForImageClassification(ResNetConfig(num_labels=1000))
-    batch = {"pixel_values": torch.randn(8, 3, 128, 128), "labels": torch.randint(1000, (8,))}
+def resnet50(tiny: bool = False) -> Workload:
+    """`tiny` keeps every operator but leaves them next to nothing to compute."""
+    widths = {"embedding_size": 4, "hidden_sizes": [8] * 4} if tiny else {}
+    model = ResNetForImageClassification(ResNetConfig(num_labels=1000, **widths))
+    images = torch.randn((2, 3, 8, 8) if tiny else (8, 3, 128, 128))
+    batch = {"pixel_values": images, "labels": torch.randint(1000, (len(images),))}
     blocks = [block for stage in model.resnet.encoder.stages for block in stage.layers]
     return Workload(model.train(), batch, blocks)
 
 
-def gpt2() -> Workload:
-    from transformers import GPT2Config, GPT2LMHeadModel
-
+def gpt2(tiny: bool = False) -> Workload:
     config = GPT2Config(
-        n_layer=8, n_embd=192, n_head=6, n_positions=256, vocab_size=1024, bos_token_id=0, eos_token_id=0
+        n_layer=8,
+        n_embd=12 if tiny else 192,
+        n_head=6,
+        n_positions=256,
+        vocab_size=1024,
+        bos_token_id=0,
+        eos_token_id=0,
     )
     config.use_cache = False
     model = GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"
-    tokens = torch.randint(1024, (4, 256))
+    tokens = torch.randint(1024, (1, 4) if tiny else (4, 256))
     return Workload(model.train(), {"input_ids": tokens, "labels": tokens.clone()}, list(model.transformer.h))
 
 

@@ -79,7 +79,7 @@ def is_remat(t: object) -> bool:
 def device_of(t: torch.Tensor) -> str:
     """Text such as "cpu+remat", or "cpu" for a plain tensor. `t.device` is always the plain device."""
     _require_tensor(t, "device_of")
-    return f"{t._cell.device}+remat" if isinstance(t, Handle) else str(t.device)
+    return t._cell.engine.name if isinstance(t, Handle) else str(t.device)
 
 
 def is_resident(t: torch.Tensor) -> bool:
@@ -94,7 +94,7 @@ def evict(t: torch.Tensor) -> bool:
     Returns False, and does nothing, if it is pinned or has no recipe.
     """
     cell = _require_remat(t, "evict")._cell
-    with engine_for(cell.device).exclusive() as pool:
+    with cell.engine.exclusive() as pool:
         if cell.value.evictable:
             pool.residence.evict(cell.value)
         return not cell.value.resident
@@ -103,13 +103,13 @@ def evict(t: torch.Tensor) -> bool:
 def pin(t: torch.Tensor) -> None:
     """Bring `t` and its views into memory, and keep them there until `unpin`. Pins do not nest."""
     cell = _require_remat(t, "pin")._cell
-    with engine_for(cell.device).exclusive() as pool:
+    with cell.engine.exclusive() as pool:
         pool.set_pinned(cell.value, True)
 
 
 def unpin(t: torch.Tensor) -> None:
     cell = _require_remat(t, "unpin")._cell
-    with engine_for(cell.device).exclusive() as pool:
+    with cell.engine.exclusive() as pool:
         pool.set_pinned(cell.value, False)
 
 

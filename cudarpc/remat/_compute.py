@@ -1,6 +1,7 @@
 """Runs an operator that computes: makes room, runs the kernel on real tensors, and records the recipe."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ import torch
 from cudarpc.remat._engine import Engine
 from cudarpc.remat._estimates import Estimate, cost_of
 from cudarpc.remat._graph import Call, Value
-from cudarpc.remat._handle import Handle
+from cudarpc.remat._handle import Cell, Handle
 from cudarpc.remat._kernel import Kernel
 from cudarpc.remat._layout import Layout, copy_storage, is_dense, layout_of
 from cudarpc.remat._operators import Operator
 from cudarpc.remat._randomness import Draw, default_generator
 from cudarpc.remat._template import Scratch, Template, bind, invoke, map_tensors, split, tensors_in
 
+_storage_of = attrgetter("data.storage")
 _backward_pass = torch._C._current_graph_task_id
 
 
@@ -85,8 +87,10 @@ class Invocation:
 def compute(cls: type[Handle], invocation: Invocation) -> Any:
     operator, engine, handles = invocation.operator, invocation.engine, invocation.handles
     pool, memory = engine.pool, engine.memory
-    values = [handle._cell.value for handle in handles]
-    layouts = [handle._layout for handle in handles]
+    values, layouts = [], []
+    for handle in handles:
+        values.append(handle._cell.value)
+        layouts.append(handle._layout)
     engine.acquire()
     try:
         estimate = engine.estimates.lookup(operator, invocation.template, invocation.names)
@@ -96,11 +100,10 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
             if operator.may_resize:
                 for value in call.writes:
                     memory.make_resizable(value)
-            operands = list(map(memory.view, values, layouts))
-            arguments = bind(invocation.template, iter(operands))
+            arguments = bind(invocation.template, map(memory.view, values, layouts))
             kernel: Kernel | None = call.kernel
             if kernel is None or kernel.draw is None:
-                result = invoke(operator.overload, arguments, invocation.names)
+                result = invoke(operator.run, arguments, invocation.names)
             else:
                 result = kernel.draw.first(arguments, invocation.names)
 
@@ -110,7 +113,7 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
             if written and _follow_resizes(invocation, call, written):
                 pool.forgo_recipe(call)
             if not operator.data_dependent:
-                estimate.sizes = list(call.sizes)  # meta kernels know nothing of a library's workspace
+                estimate.sizes = call.sizes  # meta kernels know nothing of a library's workspace
             if kernel is not None:
                 if estimate.cost is None:
                     results = list(made.values()) or layouts[:1]
@@ -120,12 +123,11 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
             pool.abort(call, outputs)
             raise
         pool.commit(call, outputs)
-        cells = [engine.cell(value) for value in outputs]
+        for index, position in enumerate(made):
+            tensors[position] = cls._on(Cell(outputs[index], engine), made[position])
     finally:
         engine.release()
 
-    for cell, (position, layout) in zip(cells, made.items(), strict=True):
-        tensors[position] = cls._on(cell, layout)
     if type(result) is torch.Tensor:
         return tensors[0]
     replacements = iter(tensors)
@@ -148,13 +150,7 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
             template, values, layouts = _without_statistics(invocation)
 
     call = Call(
-        operator.name,
-        values,
-        sizes,
-        writes,
-        replayable=invocation.replayable,
-        expensive=estimate.expensive,
-        backward=invocation.backward,
+        operator.name, values, sizes, writes, invocation.replayable, estimate.expensive, invocation.backward
     )
     if invocation.replayable:
         draw = Draw(operator, engine.device) if invocation.random else None
@@ -196,7 +192,7 @@ def _take_outputs(
     """
     operator, engine = invocation.operator, invocation.engine
     made, sizes = {}, []
-    taken = [value.data.storage for value in inputs]
+    taken = list(map(_storage_of, inputs))
     for tensor in invocation.plain:
         if is_dense(tensor):
             taken.append(tensor.untyped_storage())
@@ -217,8 +213,8 @@ def _take_outputs(
             sizes.append(storage.nbytes())
     if sizes != call.sizes:
         engine.pool.correct(call, outputs, sizes)
-    for value, (position, layout) in zip(outputs, made.items(), strict=True):
-        engine.memory.store(value, tensors[position], layout)
+    for index, position in enumerate(made):
+        engine.memory.store(outputs[index], tensors[position], made[position])
     return made
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from cudarpc.remat._engine import engine_for
 from cudarpc.remat._handle import Handle
 
 Function = Callable[..., Any]
@@ -15,7 +14,7 @@ def _with_plain_indices(function: Function, args: Sequence[Any], kwargs: Mapping
     """It reads every argument but the first straight from memory."""
 
     def plain(item: Any) -> Any:
-        return engine_for(item._cell.device).read(item, torch.clone) if isinstance(item, Handle) else item
+        return item._cell.engine.read(item, torch.clone) if isinstance(item, Handle) else item
 
     named = {name: item if name == "input" else plain(item) for name, item in kwargs.items()}
     return function(*args[:1], *map(plain, args[1:]), **named)

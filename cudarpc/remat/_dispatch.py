@@ -8,15 +8,16 @@ import torch
 from torch._ops import OpOverload
 
 from cudarpc.remat._compute import Invocation, compute
-from cudarpc.remat._engine import Engine, engine_for
+from cudarpc.remat._engine import Engine
 from cudarpc.remat._guards import bare_kernels, metadata_only, no_torch_function
 from cudarpc.remat._handle import Handle
 from cudarpc.remat._layout import is_dense, layout_of
-from cudarpc.remat._operators import Kind, Operator, describe
+from cudarpc.remat._operators import Kind, Operator
 from cudarpc.remat._template import map_tensors, tensors_in
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
+_SHAPE_ONLY = Kind.SHAPE_ONLY
 _make_subclass = torch.Tensor._make_subclass
 
 
@@ -38,11 +39,12 @@ def dispatch(
     handles = invocation.handles
     several_devices = False
     if engine is None:
-        device = handles[0]._cell.device
+        engine = handles[0]._cell.engine
         for handle in handles:
-            several_devices |= handle._cell.device is not device
-        engine = _engine_among(invocation, overload) if several_devices else engine_for(device)
-    operator = describe(overload, engine.device_type)
+            if handle._cell.engine is not engine:
+                several_devices, engine = True, _engine_among(invocation, overload)
+                break
+    operator = engine.operators[overload]
     if operator.composite:
         return _decompose(operator, args, kwargs)
 
@@ -51,7 +53,7 @@ def dispatch(
             with metadata_only():
                 return _WITHOUT_DATA[operator.kind](cls, operator, args, kwargs)
         with bare_kernels():
-            if operator.kind is Kind.SHAPE_ONLY and isinstance(args[0], Handle):
+            if operator.kind is _SHAPE_ONLY and isinstance(args[0], Handle):
                 with metadata_only():
                     hollow = _aten.alias.default(args[0])
                 invocation.set_arguments((hollow, *invocation.arguments[1:]))
@@ -73,21 +75,21 @@ def _decompose(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
 
 def _engine_among(invocation: Invocation, overload: OpOverload) -> Engine:
     """The engine of what is written, or else of the first tensor that is not on the CPU."""
-    invocation.operator = describe(overload, "cpu")
+    invocation.operator = invocation.handles[0]._cell.engine.operators[overload]
     targets = tensors_in([invocation.get(name, None) for name in invocation.operator.writes])
-    devices = {target._cell.device for target in targets if isinstance(target, Handle)}
-    if len(devices) > 1:
+    written = {target._cell.engine for target in targets if isinstance(target, Handle)}
+    if len(written) > 1:
         raise NotImplementedError(f"{overload} writes remat tensors on several devices. Call it for each.")
-    others = (handle._cell.device for handle in invocation.handles if handle._cell.device.type != "cpu")
-    return engine_for(devices.pop() if devices else next(others))
+    engines = (handle._cell.engine for handle in invocation.handles)
+    return written.pop() if written else next(engine for engine in engines if engine.device_type != "cpu")
 
 
 def _copy_from_other_devices(invocation: Invocation, engine: Engine) -> None:
     """Recipes never cross devices, so that no thread ever holds two engines."""
 
     def localize(tensor: torch.Tensor) -> torch.Tensor:
-        if isinstance(tensor, Handle) and tensor._cell.device is not engine.device:
-            return engine_for(tensor._cell.device).read(tensor, torch.clone)
+        if isinstance(tensor, Handle) and tensor._cell.engine is not engine:
+            return tensor._cell.engine.read(tensor, torch.clone)
         return tensor
 
     invocation.set_arguments(map_tensors(localize, invocation.arguments))
@@ -117,7 +119,7 @@ def _snapshot(cls: type[Handle], engine: Engine, plain: torch.Tensor) -> Handle:
 def _view(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Torch's own kernel works out the view. It needs no data, so an evicted tensor stays evicted."""
     base = args[0]
-    result = operator.overload(*args, **kwargs)
+    result = operator.run(*args, **kwargs)
     if not isinstance(base, Handle):
         return result
 
@@ -146,7 +148,7 @@ def _reshape(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs:
     handle = args[0]
     if operator.base_name == "as_strided_":
         _check_bounds(operator, handle, _aten.as_strided.default(*args, **kwargs))
-    operator.overload(*args, **kwargs)
+    operator.run(*args, **kwargs)
     handle._layout = layout_of(handle)
     return handle
 
@@ -154,7 +156,7 @@ def _reshape(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs:
 def _set(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     target, *rest = args
     if isinstance(target, Handle) and not rest:
-        rest = [cls._on(*engine_for(target._cell.device).take_in(torch.empty(0, dtype=target.dtype)))]
+        rest = [cls._on(*target._cell.engine.take_in(torch.empty(0, dtype=target.dtype)))]
     source = rest[0]
     if not (isinstance(target, Handle) and isinstance(source, Handle)):
         raise NotImplementedError(

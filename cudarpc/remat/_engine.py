@@ -15,6 +15,7 @@ from cudarpc.remat._handle import Cell, Handle
 from cudarpc.remat._heap import HeapTrimmer
 from cudarpc.remat._layout import Layout, copy_storage, layout_of
 from cudarpc.remat._memory import Memory
+from cudarpc.remat._operators import Operators
 from cudarpc.remat._policy import Policy
 from cudarpc.remat._pool import Pool
 
@@ -28,6 +29,7 @@ class Engine:
         self.name = f"{device}+remat"
         self.memory = Memory(device)
         self.pool = Pool(self.memory, self.name)
+        self.operators = Operators(device.type)
         self.estimates = Estimates(device)
         self._lock = threading.Lock()
         self._owner: int | None = None
@@ -65,19 +67,23 @@ class Engine:
             finally:
                 self.release()
 
-    def cell(self, value: Value) -> Cell:
-        return Cell(value, self.device, self._drop)
+    def drop(self, value: Value) -> None:
+        """For finalizers. One can run anywhere, even inside the pool, so this never waits for the lock."""
+        self._dropped.append(value)
+        self._collect()
 
     def set_budget(self, budget: int | None, policy: Policy | None) -> None:
         if budget is not None:
             load_meta_kernels()
         with self.exclusive() as pool:
-            pool.set_budget(budget, policy)
-            if self.device_type == "cpu":
-                trim = budget is not None
-                self.memory.trimmer = (
-                    HeapTrimmer(budget or 0, lambda: pool.residence.nbytes) if trim else None
-                )
+            outgoing = self.memory.trimmer
+            if self.device_type == "cpu":  # first, because a move to a new arena frees as much as it takes
+                self.memory.trimmer = HeapTrimmer(budget, lambda: pool.residence.nbytes) if budget else None
+            try:
+                pool.set_budget(budget, policy)
+            except BaseException:
+                self.memory.trimmer = outgoing
+                raise
 
     def take_in(self, tensor: torch.Tensor) -> tuple[Cell, Layout]:
         """A compact copy of a plain tensor, as a constant. The original may be written by anyone."""
@@ -117,7 +123,7 @@ class Engine:
             tensor = make()
             layout = layout_of(tensor)
             self.memory.store(value, tensor, layout)
-        return self.cell(value), layout
+        return Cell(value, self), layout
 
     @contextmanager
     def _running(self, call: Call) -> Iterator[Sequence[Value]]:
@@ -130,19 +136,13 @@ class Engine:
                 raise
             pool.commit(call, outputs)
 
-    def _drop(self, value: Value) -> None:
-        # A finalizer can run anywhere, even inside the pool, so it never waits for the lock.
-        self._dropped.append(value)
-        self._collect()
-
     def _collect(self) -> None:
         # Whoever holds the lock looks at the queue after releasing it, so nothing is left behind.
-        while self._dropped and self._lock.acquire(blocking=False):
+        while self._dropped and self._lock.acquire(False):
             self._owner = threading.get_ident()
             try:
-                with no_torch_function():
-                    while self._dropped:
-                        self.pool.drop(self._dropped.popleft())
+                while self._dropped:
+                    self.pool.drop(self._dropped.popleft())
             finally:
                 self._owner = None
                 self._lock.release()

@@ -34,7 +34,7 @@ class Estimate:
     __slots__ = ("cost", "expensive", "sizes", "written_spans")
 
     def __init__(self, operator: Operator) -> None:
-        self.sizes: list[int] | None = None  # of the outputs
+        self.sizes: Sequence[int] | None = None  # of the outputs
         self.written_spans: list[int] = []  # the storage that each resizable argument will need
         self.cost: float | None = None
         name = operator.base_name
@@ -80,7 +80,7 @@ class Estimates:
         try:
             arguments = [_on_meta(item) for item in template]
             targets = tensors_in([arguments[index] for index in written])
-            results = tensors_in(invoke(operator.overload, arguments, names))
+            results = tensors_in(invoke(operator.run, arguments, names))
         except Exception:  # the size depends on the data, or the real kernel is about to explain the error
             return
         if operator.may_resize:

@@ -60,7 +60,6 @@ class Call:
         inputs: list[Value],
         sizes: Sequence[int] = (),
         writes: Sequence[Value] = (),
-        *,
         replayable: bool = False,
         expensive: bool = False,
         backward: bool = False,

@@ -1,7 +1,6 @@
 """The tensor that the user holds: metadata and a reference to a value, but no memory."""
 
-from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
@@ -9,22 +8,27 @@ from cudarpc.remat._graph import Value
 from cudarpc.remat._guards import metadata_only, no_torch_function
 from cudarpc.remat._layout import Layout
 
+if TYPE_CHECKING:
+    from cudarpc.remat._engine import Engine
+
 # The size that a handle's empty storage claims, so that any view or resize passes torch's bounds checks.
 _BOUNDLESS = 1 << 60
+
+_make_wrapper = torch.Tensor._make_wrapper_subclass
+_forbid_raw_access = torch._C._set_throw_on_mutable_data_ptr
 
 
 class Cell:
     """One storage as the user sees it. Its views share the cell, and the last of them drops the value."""
 
-    __slots__ = ("_on_drop", "device", "value")
+    __slots__ = ("engine", "value")
 
-    def __init__(self, value: Value, device: torch.device, on_drop: Callable[[Value], None]) -> None:
+    def __init__(self, value: Value, engine: "Engine") -> None:
         self.value = value
-        self.device = device
-        self._on_drop = on_drop
+        self.engine = engine
 
     def __del__(self) -> None:
-        self._on_drop(self.value)
+        self.engine.drop(self.value)
 
 
 class Handle(torch.Tensor):
@@ -34,12 +38,20 @@ class Handle(torch.Tensor):
 
     @classmethod
     def _on(cls, cell: Cell, layout: Layout) -> Self:
-        handle = torch.Tensor._make_wrapper_subclass(
-            cls, layout.shape, layout.strides, layout.offset, None, layout.dtype, torch.strided, cell.device,
+        dtype, shape, strides, offset, conjugate, negative = layout
+        handle = _make_wrapper(
+            cls,
+            shape,
+            strides,
+            offset,
+            None,
+            dtype,
+            torch.strided,
+            cell.engine.device,
             storage_size=_BOUNDLESS,
-        )  # fmt: skip
-        torch._C._set_throw_on_mutable_data_ptr(handle)
-        if layout.conjugate or layout.negative:
+        )
+        _forbid_raw_access(handle)
+        if conjugate or negative:
             layout.with_bits(handle)
         handle._cell, handle._layout = cell, layout
         return handle

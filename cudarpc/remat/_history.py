@@ -45,13 +45,12 @@ class History:
         if value.recipe is None:
             self.constant_bytes += value.nbytes
 
-    def discard(self, value: Value) -> None:
-        if value in self.values:
-            del self.values[value]
-            self._low_count = min(self._low_count, len(self.values))
-            if value.recipe is None:
-                self.constant_bytes -= value.nbytes
-                self._low_bytes = min(self._low_bytes, self.constant_bytes)
+    def remove(self, value: Value) -> None:
+        del self.values[value]
+        self._low_count = min(self._low_count, len(self.values))
+        if value.recipe is None:
+            self.constant_bytes -= value.nbytes
+            self._low_bytes = min(self._low_bytes, self.constant_bytes)
 
     def note_backward(self) -> None:
         self._step_is_ending = True

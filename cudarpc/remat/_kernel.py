@@ -51,7 +51,7 @@ class Kernel:
         try:
             with torch.set_grad_enabled(self.grad_enabled):
                 if self.draw is None:
-                    return tensors_in(invoke(self.operator.overload, arguments, self.names))
+                    return tensors_in(invoke(self.operator.run, arguments, self.names))
                 return tensors_in(self.draw.again(arguments, self.names))
         finally:
             if default_dtype is not self.default_dtype:

@@ -29,8 +29,7 @@ _ATOMS = frozenset({int, float, bool, str, slice, type(None)})
 
 def find_plain(arguments: Iterable[Any]) -> torch.Tensor | None:
     for item in arguments:
-        kind = type(item)
-        if kind in _ATOMS or isinstance(item, Handle):
+        if isinstance(item, Handle) or type(item) in _ATOMS:
             continue
         if isinstance(item, (list, tuple)):
             if (found := find_plain(item)) is not None:
@@ -49,7 +48,7 @@ def check_mixing(function: Callable[..., Any], remat: Handle, plain: torch.Tenso
         if str(frame.f_globals.get("__name__")).startswith(_TRUSTED_PACKAGES):
             return
         frame = frame.f_back
-    device = f"{remat._cell.device}+remat"
+    device = remat._cell.engine.name
     raise RuntimeError(
         f"Expected all tensors to be on the same device, but {name}() found two devices, {device} and "
         f'{plain.device}. Move the plain tensor with remat.to(tensor, "{device}").'

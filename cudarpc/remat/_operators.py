@@ -1,13 +1,14 @@
 """What must be known about each operator: what it writes, and whether running it again is safe."""
 
 import enum
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
 
 
-class Kind(enum.Enum):
+class Kind(enum.IntEnum):
     COMPUTE = enum.auto()
     VIEW = enum.auto()
     RESHAPE_IN_PLACE = enum.auto()
@@ -57,6 +58,7 @@ class Operator:
     def __init__(self, overload: OpOverload, device_type: str) -> None:
         schema, tags = overload._schema, overload.tags
         self.overload = overload
+        self.run: Callable[..., Any] = overload._op  # one Python frame fewer than calling the overload
         self.name = str(overload)
         self.built_in = overload.namespace == "aten"
         self.base_name: str = overload._opname if self.built_in else ""
@@ -105,9 +107,14 @@ class Operator:
         return Kind.COMPUTE
 
 
-@functools.cache
-def describe(overload: OpOverload, device_type: str) -> Operator:
-    return Operator(overload, device_type)
+class Operators(dict[OpOverload, Operator]):
+    """The operators of one type of device, each described on its first use."""
+
+    def __init__(self, device_type: str) -> None:
+        self._device_type = device_type
+
+    def __missing__(self, overload: OpOverload) -> Operator:
+        return self.setdefault(overload, Operator(overload, self._device_type))
 
 
 def _has_kernel(overload: OpOverload, key: str) -> bool:

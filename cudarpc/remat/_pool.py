@@ -33,7 +33,7 @@ class Pool:
     def begin(self, call: Call) -> list[Value]:
         """Bring in and lock what `call` uses, and return its outputs, for which there is now room."""
         self.residence.clock += 1
-        overwritten = _read_constants(call.writes)
+        overwritten = call.writes and _read_constants(call.writes)
         if self.history.review_is_due(overwritten, self.residence.budget):
             self._review_history(overwritten, out_of_room=False)
         try:
@@ -62,7 +62,8 @@ class Pool:
         if self.observer is not None:
             self.observer.ran(call, outputs)
         unlock(call.inputs)
-        unlock(call.writes)
+        if call.writes:
+            unlock(call.writes)
         for value in outputs:
             value.locks -= 1
             value.held = True
@@ -131,8 +132,9 @@ class Pool:
             raise self._replay_failed(call, failure) from None
         outputs: list[Value] = []
         try:
-            for value in _read_constants(call.writes):
-                self._copy_on_write(call, value)
+            for value in call.writes:
+                if value.recipe is None and value.readers:
+                    self._copy_on_write(call, value)
             self._reserve(call, outputs)
         except BaseException:
             self._cancel(outputs)
@@ -197,7 +199,8 @@ class Pool:
         stack = [value]
         while stack:
             value = stack.pop()
-            self.history.discard(value)
+            if value in self.history.values:
+                self.history.remove(value)
             stack += self._cut(value)
             if value.resident:
                 self.residence.release(value)
@@ -264,4 +267,4 @@ class Pool:
 
 def _read_constants(writes: Sequence[Value]) -> Sequence[Value]:
     """Those of `writes` whose present contents a recipe needs and none can bring back."""
-    return writes and [value for value in writes if value.recipe is None and value.readers]
+    return [value for value in writes if value.recipe is None and value.readers]

@@ -34,7 +34,7 @@ class Draw:
         assert shared is not None
         self._state = shared.get_state()
         if self._operator.with_generator is None:
-            return invoke(self._operator.overload, arguments, names)
+            return invoke(self._operator.run, arguments, names)
         private = self._private_generator()
         result = self._run_with(private, arguments, names)
         if torch.equal(shared.get_state(), self._state):
@@ -54,7 +54,7 @@ class Draw:
         current = shared.get_state()
         shared.set_state(self._state)
         try:
-            return invoke(self._operator.overload, arguments, names)
+            return invoke(self._operator.run, arguments, names)
         finally:
             shared.set_state(current)
 

@@ -65,7 +65,8 @@ class Residence:
         del self.values[value]
         self.nbytes -= value.nbytes
         self._backend.release(value)
-        self.update(value)
+        if self.policy is not None:
+            self.policy.update(value)
 
     def evict(self, value: Value) -> None:
         self.evictions += 1

@@ -45,14 +45,14 @@ _ATOMS = frozenset({int, float, bool, type(None)})  # `isinstance(..., Tensor)` 
 
 def bind(template: Sequence[Any], operands: Iterator[torch.Tensor]) -> list[Any]:
     """The arguments again, with `operands` in place of the remat tensors."""
-    return [
-        next(operands)
-        if (kind := type(item)) is Layout
-        else bind(item, operands)
-        if kind is TensorList
-        else item
-        for item in template
-    ]
+    arguments = []
+    for item in template:
+        if type(item) is Layout:
+            item = next(operands)
+        elif type(item) is TensorList:
+            item = bind(item, operands)
+        arguments.append(item)
+    return arguments
 
 
 def invoke(function: Callable[..., Any], arguments: list[Any], names: tuple[str, ...]) -> Any:

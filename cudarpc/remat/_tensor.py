@@ -71,7 +71,7 @@ class RematTensor(Handle):
         with no_torch_function():
             grad: torch.Tensor | None = _Tensor.grad.__get__(self)
             if type(grad) is torch.Tensor and is_dense(grad):  # a few derivatives build theirs from scratch
-                grad = transfer(grad, self._cell.device, remat=True)
+                grad = transfer(grad, self._cell.engine.device, remat=True)
                 _Tensor.grad.__set__(self, grad)
             return grad
 
@@ -85,12 +85,12 @@ class RematTensor(Handle):
         self.grad = None
 
     def data_ptr(self) -> int:
-        return engine_for(self._cell.device).expose(self).data_ptr()
+        return self._cell.engine.expose(self).data_ptr()
 
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return engine_for(self._cell.device).expose(self).untyped_storage()
+        return self._cell.engine.expose(self).untyped_storage()
 
     def share_memory_(self) -> "RematTensor":
         raise NotImplementedError("share_memory_() is not supported on remat tensors: use a plain copy")
@@ -112,7 +112,7 @@ class RematTensor(Handle):
         return copy_out(self).requires_grad_(self.requires_grad).__dlpack__(**options)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        notes = f", device='{self._cell.device}+remat'"
+        notes = f", device='{self._cell.engine.name}'"
         if self.grad_fn is not None:
             notes += f", grad_fn=<{type(self.grad_fn).__name__}>"
         elif self.requires_grad:
@@ -140,7 +140,7 @@ class RematTensor(Handle):
             raise RuntimeError("Only Tensors created explicitly by the user (graph leaves) support deepcopy")
         cell = self._cell
         if id(cell) not in memo:  # views of one storage stay views of one storage
-            memo[id(cell)] = engine_for(cell.device).duplicate(cell)
+            memo[id(cell)] = cell.engine.duplicate(cell)
         twin = memo[id(self)] = RematTensor._on(memo[id(cell)], self._layout)
         twin.requires_grad_(self.requires_grad)
         if not isinstance(self, torch.nn.Parameter):
@@ -158,7 +158,7 @@ def copy_in(plain: torch.Tensor, device: torch.device) -> RematTensor:
 
 
 def copy_out(handle: Handle, device: torch.device | None = None) -> torch.Tensor:
-    return engine_for(handle._cell.device).read(handle, lambda real: real.to(device, copy=True))
+    return handle._cell.engine.read(handle, lambda real: real.to(device, copy=True))
 
 
 def require_ordinary(tensor: torch.Tensor) -> None:
@@ -196,7 +196,7 @@ def transfer(tensor: torch.Tensor, device: torch.device, *, remat: bool) -> torc
     """Like `Tensor.to`: differentiable, and `tensor` itself if it is already there."""
     if not remat and not isinstance(tensor, Handle):
         return tensor.to(device)
-    if remat and isinstance(tensor, Handle) and tensor._cell.device == device:
+    if remat and isinstance(tensor, Handle) and tensor._cell.engine.device == device:
         return tensor
     if tensor.requires_grad and torch.is_grad_enabled():
         return _Transfer.apply(tensor, device, remat)  # type: ignore[no-any-return, no-untyped-call]
@@ -221,7 +221,7 @@ def call_function(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
 def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
     """Some composites, such as `one_hot`, build their result in a plain tensor. The user expects remat."""
     remat = _first_remat(arguments)
-    if remat is None or result.device != remat._cell.device or not is_dense(result):
+    if remat is None or result.device != remat._cell.engine.device or not is_dense(result):
         return result
     if getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE or any(
         result is t for t in tensors_in(arguments)

@@ -1,0 +1,150 @@
+"""Compares rematerialization with eager and with per-block checkpointing, on the CPU under Linux.
+
+With no arguments it measures everything, which takes about ten minutes. `--results` keeps the figures in a
+file, so that they can be measured in pieces, and `--plot` draws what that file holds:
+
+    python benchmarks/remat.py training --models gpt2 --rows dtr:50 --results docs/img/remat.json
+    python benchmarks/remat.py report --results docs/img/remat.json --plot docs/img/remat.png
+"""
+
+import argparse
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import remat_bookkeeping
+import remat_policies
+import remat_training
+import torch
+from remat_models import WORKLOADS
+from rich.console import Console
+from rich.table import Table
+
+Results = dict[str, Any]
+
+PARTS = ("training", "traces", "scaling", "bookkeeping")
+PERCENTS = (70, 50, 30, 20)
+ROWS = ("checkpoint", "unlimited", *(f"{policy}:{n}" for policy in ("dtr", "coop") for n in PERCENTS))
+TITLES = {"resnet50": "ResNet-50, batch 8 x 3 x 128 x 128", "gpt2": "GPT-2, 8 layers of 192, 4 x 256 tokens"}
+MIB = 1 << 20
+
+
+def row_name(text: str) -> str:
+    if not re.fullmatch(r"checkpoint|unlimited|(dtr|coop):\d+", text):
+        raise argparse.ArgumentTypeError("rows are checkpoint, unlimited, dtr:PERCENT and coop:PERCENT")
+    return text
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", nargs="?", choices=("all", *PARTS, "report"), default="all")
+    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument("--rows", nargs="+", type=row_name, default=ROWS, help="such as checkpoint dtr:50")
+    parser.add_argument("--steps", type=int, default=5, help="timed steps for each row")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--results", type=Path, help="a JSON file to add the figures to")
+    parser.add_argument("--plot", type=Path, help="an image file for the curves")
+    return parser.parse_args()
+
+
+def measure(options: argparse.Namespace, results: Results) -> None:
+    parts = PARTS if options.part == "all" else (options.part,)
+    if "training" in parts:  # first: it forks, which is safe only until this process has trained
+        for model in options.models:
+            rows = remat_training.measure(model, options.rows, options.steps)
+            results.setdefault("training", {}).setdefault(model, {}).update(rows)
+    if "traces" in parts:
+        for model in options.models:
+            results.setdefault("traces", {})[model] = remat_policies.in_one_arena(model, PERCENTS)
+    if "scaling" in parts:
+        results["scaling"] = remat_policies.search_scaling()
+    if "bookkeeping" in parts:
+        results["bookkeeping"] = remat_bookkeeping.measure()
+
+
+def share_of_activations(nbytes: int, rows: Results) -> float:
+    static = rows["eager"]["static"]
+    return (nbytes - static) / (rows["eager"]["accounted"] - static)
+
+
+def tables(results: Results) -> list[Table]:
+    found = []
+    for model, rows in results.get("training", {}).items():
+        eager = rows["eager"]
+        title = f"{TITLES[model]}: {eager['seconds']:.2f} s a step, {eager['static'] / MIB:.0f} MiB static"
+        headers = "time / eager", "range", "budget MiB", "accounted", "activations", "resident", "replays"
+        found.append(table := Table("", *headers, title=title))
+        for name, row in sorted(rows.items(), key=lambda item: (item[0][:3], -(item[1]["budget"] or 0))):
+            if row.get("failed"):
+                table.add_row(name, "BudgetError")
+                continue
+            table.add_row(
+                name,
+                f"{row['ratio']:.2f}",
+                "-".join(f"{ratio:.2f}" for ratio in row.get("range", ())),
+                f"{row['budget'] / MIB:.0f}" if row["budget"] else "",
+                f"{row['accounted'] / MIB:.0f}",
+                f"{share_of_activations(row['accounted'], rows):.0%}",
+                f"{row['resident'] / MIB:.0f}",
+                str(row["replays"]),
+            )
+    formats = {"fragmentation": ".1%", "recomputed": ".2f", "evictions": "d", "operators": "d"}
+    plain = [(f"{model} in one arena", rows) for model, rows in results.get("traces", {}).items()]
+    plain += [("µs to choose a victim, by live tensors", results.get("scaling"))]
+    plain += [("bookkeeping for each operator", results.get("bookkeeping"))]
+    for title, rows in plain:
+        if rows:
+            found.append(table := Table("", *max(rows.values(), key=len), title=title))
+            for name, row in rows.items():
+                cells = (format(figure, formats.get(key, ".1f")) for key, figure in row.items())
+                table.add_row(name, *(["BudgetError"] if row.get("failed") else cells))
+    return found
+
+
+def plot(training: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.5 * len(training), 7), layout="constrained")
+    columns = figure.subplots(2, len(training), sharex=True, squeeze=False).T
+    for (time, memory), (model, rows) in zip(columns, training.items(), strict=True):
+        for name, style in (("dtr", "o-"), ("coop", "s-"), ("checkpoint", "^"), ("eager", "k*")):
+            points = sorted(
+                (
+                    100 * share_of_activations(row["budget"] or row["accounted"], rows),
+                    row["ratio"],
+                    row["resident"],
+                )
+                for key, row in rows.items()
+                if key.startswith(name) and not row.get("failed")
+            )
+            shares = [share for share, _, _ in points]
+            time.plot(shares, [ratio for _, ratio, _ in points], style, label=name)
+            memory.plot(shares, [resident / MIB for _, _, resident in points], style)
+        ends = [rows["eager"]["static"] / MIB, rows["eager"]["accounted"] / MIB]
+        memory.plot([0, 100], ends, "k:", label="budget")
+        memory.plot([0, 100], [1.3 * end for end in ends], ":", color="grey", label="1.3 x budget")
+        time.set(title=TITLES[model], ylabel="time / eager's")
+        memory.set(xlabel="% of eager's activation peak", ylabel="peak resident MiB", ylim=(0, None))
+        for axes in (time, memory):
+            axes.grid(alpha=0.3)
+            axes.legend()
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    options = parse_arguments()
+    torch.set_num_threads(options.threads)
+    results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    measure(options, results)
+    if options.results:
+        options.results.write_text(json.dumps(results, indent=1) + "\n")
+    Console(width=110).print(*tables(results))
+    if options.plot:
+        if "training" not in results:
+            raise SystemExit("--plot needs the figures of the part 'training'")
+        plot(results["training"], options.plot)
+
+
+if __name__ == "__main__":
+    main()

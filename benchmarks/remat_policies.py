@@ -1,0 +1,120 @@
+"""The policies without tensors: fragmentation and search time on traces, and how the search scales."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from remat_models import WORKLOADS
+
+from cudarpc import remat
+from cudarpc.remat._arena import Arena
+from cudarpc.remat._coop import Coop
+from cudarpc.remat._dtr import Dtr
+from cudarpc.remat._engine import engine_for
+from cudarpc.remat._graph import SMALL_BYTES, Value
+from cudarpc.remat._policy import Policy
+from cudarpc.remat._trace import Recorder, Run, Simulation, Trace
+
+Row = dict[str, Any]
+
+
+class DtrInArena(Dtr):
+    """DTR over a first-fit allocator: it goes on evicting until some hole happens to be large enough."""
+
+    def __init__(self, budget: int) -> None:
+        super().__init__()
+        self._arena = Arena(budget)
+
+    def update(self, value: Value) -> None:
+        super().update(value)
+        if not value.resident and value.address is not None:
+            self._arena.free(value)
+
+    def place(self, value: Value, expensive: bool) -> bool:
+        return value.nbytes <= SMALL_BYTES or self._arena.allocate(value, from_start=True)
+
+    def hand_over(self, old: Value, new: Value) -> None:
+        self._arena.hand_over(old, new)
+
+    def compact(self) -> Sequence[Value]:
+        return self._arena.compact()
+
+
+class Watched:
+    """A policy, with a note of the time spent and the bytes left unused by each allocation that evicts."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._searching = False
+        self.simulation: Simulation | None = None
+        self.seconds = 0.0
+        self.unused: list[int] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._policy, name)
+
+    def choose_victims(self, nbytes: int, now: int) -> Sequence[Value]:
+        self._searching, start = True, time.perf_counter()
+        victims = self._policy.choose_victims(nbytes, now)
+        self.seconds += time.perf_counter() - start
+        return victims
+
+    def place(self, value: Value, expensive: bool) -> bool:
+        placed = self._policy.place(value, expensive)
+        if placed and self._searching:
+            assert self.simulation is not None
+            residence = self.simulation.pool.residence
+            self.unused.append(residence.budget - residence.nbytes - value.nbytes)
+            self._searching = False
+        return placed
+
+
+def record(model: str) -> tuple[Trace, int]:
+    """One training step, and the bytes that are not activations."""
+    workload = WORKLOADS[model]()
+    workload.move_to_remat()
+    workload.step()
+    pool = engine_for(torch.device("cpu")).pool
+    pool.observer = recorder = Recorder(pool)
+    workload.step()
+    pool.observer = None
+    return recorder.trace, workload.static_bytes()
+
+
+def in_one_arena(model: str, percents: Sequence[int]) -> dict[str, Row]:
+    trace, static = record(model)
+    unlimited = Simulation()
+    unlimited.run(trace)
+    forward_cost = sum(event.cost for event in trace if isinstance(event, Run))
+    results: dict[str, Row] = {}
+    for percent in percents:
+        room = (unlimited.pool.residence.peak_bytes - static) * percent // 100
+        for name, kind in (("dtr", DtrInArena), ("coop", Coop)):
+            policy = Watched(kind(static + room))
+            policy.simulation = simulation = Simulation(static + room, policy)
+            try:
+                simulation.run(trace)
+            except remat.BudgetError:
+                results[f"{name}:{percent}"] = {"failed": True}
+                continue
+            results[f"{name}:{percent}"] = {
+                "fragmentation": sum(policy.unused) / len(policy.unused) / room,
+                "search_us": policy.seconds / len(policy.unused) * 1e6,
+                "evictions": simulation.pool.residence.evictions,
+                "recomputed": simulation.pool.replayer.recomputed_cost / forward_cost,
+            }
+    return results
+
+
+def search_scaling() -> dict[str, Row]:
+    """Microseconds to choose a victim among so many live values, while a chain of them keeps growing."""
+    size, extra, results = 1 << 16, 20, {}
+    for count in (100, 1_000, 10_000, 100_000):
+        chain = [Run("op", (n - 1,) if n else (), (size,), cost=1 + n % 7) for n in range(count + extra)]
+        results[str(count)] = row = {}
+        for policy in (Watched(Dtr()), Watched(Coop(count * size))):
+            policy.simulation = Simulation(count * size, policy)
+            policy.simulation.run(chain)
+            row[policy.name] = policy.seconds / extra * 1e6
+    return results
