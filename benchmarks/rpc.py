@@ -26,7 +26,11 @@ import cudarpc
 
 PIPELINED_CALLS = 1000
 
-OURS = {"cudarpc": {"transport": "auto"}, "cudarpc tcp": {"transport": "tcp"}, "cudarpc grpc": {"transport": "grpc"}}
+OURS = {
+    "cudarpc": {"transport": "auto"},
+    "cudarpc tcp": {"transport": "tcp"},
+    "cudarpc grpc": {"transport": "grpc"},
+}
 TORCH_TCP = {
     "torch uv+basic": {"_transports": ["uv"], "_channels": ["basic"]},
     "torch uv+mpt_uv": {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]},
@@ -49,7 +53,9 @@ def empty_call(rpc: Any) -> Step:
 
 
 def pipelined_calls(rpc: Any) -> Step:
-    return lambda: rpc_futures(rpc).wait_all([rpc.rpc_async("callee", nothing) for _ in range(PIPELINED_CALLS)])
+    return lambda: rpc_futures(rpc).wait_all(
+        [rpc.rpc_async("callee", nothing) for _ in range(PIPELINED_CALLS)]
+    )
 
 
 def rpc_futures(rpc: Any) -> Any:
@@ -95,7 +101,9 @@ def work(contender: str, rank: int, port: int, rows: list[str], duration: float,
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     rpc: Any = cudarpc if contender in OURS else torch_rpc
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}", **(OURS | TORCH)[contender])
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"tcp://127.0.0.1:{port}", **(OURS | TORCH)[contender]
+    )
     rpc.init_rpc(("caller", "callee")[rank], rank=rank, world_size=2, rpc_backend_options=options)
     if rank == 0:
         results.send({row: median_seconds(ROWS[row](rpc), duration) for row in rows})
@@ -138,7 +146,9 @@ def report(title: str, ours: str, rivals: dict[str, Any], medians: dict[str, dic
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.4, help="for each row in each round")
     parser.add_argument("--rows", default="", help="only the rows whose name contains this")

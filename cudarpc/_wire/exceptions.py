@@ -67,7 +67,9 @@ def _slots(error: BaseException) -> dict[str, object]:
 
 def _construct(kind: Any, arguments: tuple[Any, ...]) -> BaseException:
     """Run the built-in base's constructor, which fills fields such as `errno`, and not the user's."""
-    base = next(cls for cls in kind.__mro__ if cls.__module__ == "builtins")
+    base = kind
+    while base.__module__ != "builtins":
+        base = base.__base__  # of several bases, this is the one that decides the memory layout
     error: BaseException = base.__new__(kind, *arguments)
     with contextlib.suppress(TypeError):  # the subclass never called it with these
         base.__init__(error, *arguments)

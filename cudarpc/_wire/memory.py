@@ -21,8 +21,6 @@ _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * (1 << 57)).from_address(_FIRST_ADD
 
 def bytes_at(address: int, size: int) -> memoryview:
     """A view of memory that the caller keeps alive."""
-    if address < _FIRST_ADDRESS and size:
-        raise ValueError("the tensor has no memory; its storage may have been freed")
     return _ADDRESS_SPACE[address - _FIRST_ADDRESS : address - _FIRST_ADDRESS + size]
 
 

@@ -13,11 +13,11 @@ from cudarpc._wire.memory import INLINE_BYTES, LARGE_PART, Buffer, bytes_at
 Reduction = tuple[Any, ...]
 Shape = tuple[int, ...]
 
+_FREED = "a tensor's storage has been freed or shrunk"
 _CPU = torch.device("cpu")
 _DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _DTYPES.values()}
 _KNOWN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
-_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], Reduction]) -> Any:
@@ -30,10 +30,16 @@ def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], R
     if tensor.is_nested:
         return _rebuild_nested, (list(tensor.unbind()), tensor.dtype)
     if tensor.layout is not torch.strided:
-        return _reduce_sparse(tensor) if tensor.layout in _SPARSE_LAYOUTS else NotImplemented
+        return (torch.Tensor.to_mkldnn, (tensor.to_dense(),)) if tensor.is_mkldnn else _reduce_sparse(tensor)
     if tensor.is_quantized:
-        return tensor.clone().__reduce_ex__(5)  # torch sends the whole storage, and a clone's is compact
-    return NotImplemented if tensor.is_meta else reduce_dense(tensor)
+        # torch sends the whole storage, so a view is cloned first. Packed types cannot be.
+        is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
+        return tensor.clone().__reduce_ex__(5) if is_view else NotImplemented
+    if tensor.is_meta:
+        return NotImplemented
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(_FREED)
+    return reduce_dense(tensor)
 
 
 def _is_wrapper(kind: type[torch.Tensor]) -> bool:
@@ -117,12 +123,15 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
 def reduce_host_tensor(tensor: torch.Tensor, strides: Shape | None, keep_alive: list[object]) -> Reduction:
     """For what `compact` returns."""
     size = tensor.nbytes
-    view = bytes_at(tensor.data_ptr(), size)
+    storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    if size and (not address or address + size > storage.data_ptr() + storage.nbytes()):
+        raise ValueError(_FREED)
+    view = bytes_at(address, size)
     data: object
     if size <= INLINE_BYTES:
         data = view.tobytes()
     else:
-        keep_alive.append(tensor.untyped_storage())
+        keep_alive.append(storage)
         data = pickle.PickleBuffer(view)
     return _rebuild_host_tensor, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 

@@ -253,11 +253,17 @@ class Callee:
             try:
                 parcel = self._courier.pack(peer, Envelope(kind=_RESULT, call_id=call.id), result)
                 uninterrupted(self._courier.ship, peer, parcel)
-                return
             except BaseException as cause:
                 what = f"The result of {call.name}() on worker {self._name!r}"
-                error = explain(cause, what, "pickled") if isinstance(cause, Exception) else cause
-        uninterrupted(self._courier.ship, peer, self._pack_error(call, error))
+                # In no variable, because the traceback holds this frame and with it the result.
+                self._send_error(
+                    call, explain(cause, what, "pickled") if isinstance(cause, Exception) else cause
+                )
+        else:
+            self._send_error(call, error)
+
+    def _send_error(self, call: IncomingCall, error: BaseException) -> None:
+        uninterrupted(self._courier.ship, call.peer, self._pack_error(call, error))
 
     def _pack_error(self, call: IncomingCall, error: BaseException) -> Parcel:
         text = format_with_traceback(error)

@@ -133,7 +133,9 @@ class Caller:
         try:
             call.collector = (threading.get_ident(), answers)
             try:
-                uninterrupted(call.peer.lane.read_here, lambda: answers or call.id not in call.peer.outstanding, True)
+                uninterrupted(
+                    call.peer.lane.read_here, lambda: answers or call.id not in call.peer.outstanding, True
+                )
             finally:
                 call.collector = None
             if answers and torch.is_grad_enabled():
@@ -143,7 +145,9 @@ class Caller:
                     self._complete(call, answers[0])
         except BaseException:
             if answers:  # Ctrl-C ends the wait, not the call
-                self._executor.submit(self._executor.replies, functools.partial(self._complete, call, answers[0]))
+                self._executor.submit(
+                    self._executor.replies, functools.partial(self._complete, call, answers[0])
+                )
             raise
 
     def disable(self, reason: str) -> None:

@@ -144,6 +144,10 @@ class Executor:
         with self._lock:
             return self._running > 0 or any(queue.jobs for queue in self._queues)
 
+    def far_behind(self) -> bool:
+        """Whether answers pile up, so that a thread which keeps making calls should let others run."""
+        return len(self.replies.jobs) + len(self.callbacks.jobs) > 1024
+
     def overloaded(self) -> bool:
         """Whether so many jobs are waiting, each on its thread, that no handler should join them."""
         return self._running > MAX_WAITING_THREADS + self._handler_slots

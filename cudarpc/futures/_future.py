@@ -77,7 +77,10 @@ class CUDAFuture(torch.futures.Future[T]):
         if not self._done:
             raise RuntimeError(f"{self._subject} is not complete yet; call wait() or use then()")
         if self._failure is not None:
-            raise self._failure.observe()
+            try:
+                raise self._failure.observe()
+            finally:
+                del self  # the traceback holds this frame, and the future holds the traceback
         return self._value  # type: ignore[no-any-return]
 
     def wait(self, timeout: float | None = None) -> T:
@@ -94,7 +97,10 @@ class CUDAFuture(torch.futures.Future[T]):
             raise RpcTimeoutError(f"{self._subject} was not complete after {timeout:g} s")
         if self._fence is not None:
             self._fence.order_current_streams()
-        return self.value()
+        try:
+            return self.value()
+        finally:
+            del self  # as in `value`
 
     def __await__(self) -> Generator[Any, None, T]:
         """As `wait`. Cancelling the awaiting task also cancels a call that this future stands for."""

@@ -19,7 +19,8 @@ from cudarpc.agent._executor import Executor
 from cudarpc.agent._loop import LoopThread
 from cudarpc.agent._transport.pool import BufferPool
 from cudarpc.agent._transport.shared_memory import ReceiveArena, SendArena, new_arena_file
-from cudarpc.agent._transport.socket_lane import Pipe, SharedMemoryLane, SocketLane
+from cudarpc.agent._transport.socket_lane import SharedMemoryLane, SocketLane
+from cudarpc.agent._transport.socket_writer import Pipe
 from cudarpc.agent._transport.tls import Tls, ready
 
 _log = logging.getLogger("cudarpc")
@@ -151,6 +152,8 @@ class DirectLanes:
             if session_id in self._expected and not wanted.done():
                 wanted.set_result(lane)
                 on_failure.pop_all()
+            else:
+                lane.close("its session has ended")
 
     async def _prepare(self, sock: socket.socket, server_hostname: str | None) -> Pipe:
         if sock.family == socket.AF_UNIX:
@@ -171,10 +174,11 @@ class DirectLanes:
             if not received:
                 raise ConnectionError("it sent no shared memory")
             descriptors.callback(os.close, received[0])
-            lane = SharedMemoryLane(pipe, *self._lane_arguments)
-            lane.share(SendArena(ours), ReceiveArena(received[0]))
+            arenas = SendArena(ours), ReceiveArena(received[0])
         sock.send(b"M")
         await _receive(sock, 1)
+        lane = SharedMemoryLane(pipe, *self._lane_arguments)
+        lane.share(*arenas)
         return lane
 
 
