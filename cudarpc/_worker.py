@@ -44,8 +44,8 @@ class Worker:
     def join(self) -> None:
         try:
             self.agent.join()
-        except MisconfiguredError as error:
-            self._stop(Goodbye.MANNER_MISCONFIGURED, error.cause)
+        except MisconfiguredError:
+            self._stop(Goodbye.MANNER_MISCONFIGURED, self.agent.roster.conflict or "")
             raise
         except BaseException:
             self._stop(Goodbye.MANNER_ABRUPT, "its init_rpc failed")

@@ -16,7 +16,7 @@ import cloudpickle
 
 import cudarpc
 
-PATIENCE = 60
+PATIENCE = float(os.environ.get("CUDARPC_TEST_PATIENCE", 60))
 TOKEN = "the tests' token"
 
 _context = multiprocessing.get_context("forkserver")
@@ -116,7 +116,11 @@ class Stage:
 
     def __init__(self):
         self.port = free_port()
-        self.options = {"init_method": f"tcp://127.0.0.1:{self.port}", "token": TOKEN, "init_timeout": 30}
+        self.options = {
+            "init_method": f"tcp://127.0.0.1:{self.port}",
+            "token": TOKEN,
+            "init_timeout": PATIENCE / 2,
+        }
         self._puppets = []
 
     def puppet(self):

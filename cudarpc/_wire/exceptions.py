@@ -7,10 +7,8 @@ takes something else, and it drops the traceback and the causes.
 import contextlib
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import tblib
 
 # Errors gather frames at every worker that they pass, and a RecursionError starts with a thousand.
 _MAX_FRAMES = 100
@@ -95,9 +93,14 @@ def _frames(tb: types.TracebackType | None) -> list[Frame]:
 
 
 def _traceback(frames: list[Frame]) -> types.TracebackType | None:
+    """Frames taken from generators have no caller. Others, such as tblib's, would keep this thread's
+    whole stack, with its tensors and references, in a cycle with the exception."""
     linked = None
     for filename, name, line in reversed(frames):
-        code = {"co_filename": filename, "co_name": name}
-        frame = {"f_globals": {}, "f_code": code, "f_lineno": line or 1}
-        linked = {"tb_frame": frame, "tb_lineno": line or 1, "tb_next": linked}
-    return linked and tblib.Traceback.from_dict(linked).as_traceback()  # type: ignore[return-value]
+        code = _stand_in.__code__.replace(co_filename=filename, co_name=name, co_firstlineno=line or 1)
+        linked = types.TracebackType(linked, types.FunctionType(code, {})().gi_frame, -1, line or 1)
+    return linked
+
+
+def _stand_in() -> Iterator[None]:
+    yield

@@ -17,6 +17,7 @@ from cudarpc.agent._executor import Executor
 from cudarpc.agent._joining import Joining
 from cudarpc.agent._loop import LoopThread
 from cudarpc.agent._rendezvous import Meeting, Rendezvous
+from cudarpc.agent._reunions import Reunions
 from cudarpc.agent._roster import Roster
 from cudarpc.agent._shutdown import GracefulShutdown
 from cudarpc.agent._timers import Timers
@@ -59,6 +60,7 @@ class Agent:
         self.joining = Joining(
             self.roster, Rendezvous(meeting, key, name), self._sessions, self._loop, options
         )
+        self._reunions = Reunions(self.roster, Rendezvous(meeting, key, name), self._sessions, self._loop)
 
     def join(self) -> None:
         """Join the group. Calls that arrive wait until `executor.open()`."""
@@ -103,6 +105,7 @@ class Agent:
             peer.lane.close(f"worker {self.roster.me.name!r} has shut down")
         self._await_no_others(2)
         self.joining.stop()
+        self._reunions.stop()
         with contextlib.suppress(TimeoutError):
             self._loop.run(self._stop_listening()).result(5)
         self._loop.stop(patience=5)

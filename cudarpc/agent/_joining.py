@@ -4,44 +4,35 @@ A worker dials those listed before it. It dials the others too if they have not 
 because it may be behind NAT, where they cannot reach it.
 """
 
-import asyncio
 import concurrent.futures
 import contextlib
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cudarpc._errors import AuthError, RpcError, RpcTimeoutError
 from cudarpc._options import RpcOptions
-from cudarpc._proto.worker_pb2 import Envelope, Member, Refusal, Whereabouts
+from cudarpc._proto.worker_pb2 import Envelope, Formed, Member, Refusal, Whereabouts
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent import _addresses as addresses
 from cudarpc.agent._auth import TOKEN_ADVICE
 from cudarpc.agent._loop import LoopThread
 from cudarpc.agent._peer import Peer
 from cudarpc.agent._rendezvous import Rendezvous, StoreUnavailable
-from cudarpc.agent._roster import Roster
+from cudarpc.agent._roster import Roster, former_peers
 from cudarpc.agent._transport.handshake import Refused
 from cudarpc.agent._transport.sessions import Sessions, endpoint
 
 _log = logging.getLogger("cudarpc")
 
-_DIAL_BACK_AFTER = 2.0
+DIAL_BACK_AFTER = 2.0
 _REDIAL_AFTER = 1.0
 _PATIENCE = 2.0
 """How long a suspicious store entry may stand before it is believed."""
 
-_former_peers: set[bytes] = set()
-"""Members of fixed groups that this process has left. One may still be listening when we join anew."""
-
 
 class MisconfiguredError(RpcError, ValueError):
-    """Two workers disagree on a name, a rank or the size of the group."""
-
-    def __init__(self, context: str, cause: str) -> None:
-        super().__init__(f"{context}: {cause}")
-        self.cause = cause
+    """Two workers disagree on a name, a rank, the size of the group or the protocol."""
 
 
 class _Candidate:
@@ -72,13 +63,11 @@ class Joining:
         self._candidates: dict[bytes, _Candidate] = {}
         self._strangers: dict[int, tuple[Member, float]] = {}
         self._store_fault: str | None = None
-        self._stopped = threading.Event()
-        self._republisher: threading.Thread | None = None
+        self._give_up_at: float | None = None
         self.check: Callable[[], None] = lambda: None
         """Called while waiting; it raises to give up."""
-        roster.on_link.append(self._announce)
-        roster.on_loss.append(self._on_loss)
-        roster.receivers["arrival"] = self._on_arrival
+        roster.receivers["formed"] = self._on_formed
+        roster.on_link.append(self._on_link)
 
     def choose_hosts(self) -> tuple[str, str]:
         """Where to listen, and what to tell the others."""
@@ -102,18 +91,24 @@ class Joining:
         for _ in self._until_deadline(self._describe_missing):
             self._read_store()
             self._dial_candidates()
-            if self._complete():
+            if self._complete() and not self._roster.conflict:
                 break
             self._raise_if_hopeless()
         self._roster.joined = True
+        if self._me.world_size:
+            # Until all have met, one that stopped at once could leave another waiting for it.
+            self._roster.broadcast(Envelope(formed=Formed()))
+            for _ in self._until_deadline(lambda: f"{self._unformed()} cannot reach all the other workers"):
+                if not self._unformed():
+                    break
 
     def stop(self) -> None:
-        self._stopped.set()
-        if self._republisher is not None:
-            self._republisher.join()
         if self._me.world_size and self._roster.joined:
-            _former_peers.update(peer.incarnation for peer in self._roster.latest.values())
+            former_peers.update(peer.incarnation for peer in self._roster.latest.values())
         self._rendezvous.close()
+
+    def _unformed(self) -> str:
+        return ", ".join(repr(peer.name) for peer in self._roster.others() if not peer.formed)
 
     def _until_deadline(self, describe_missing: Callable[[], str]) -> Iterator[None]:
         timeout = self._options.init_timeout
@@ -151,7 +146,7 @@ class Joining:
         with self._tolerating_store_faults():
             for listing in self._rendezvous.exchange_listings(self._me):
                 if listing.signed:
-                    self._consider(listing.member, 0 if listing.earlier else _DIAL_BACK_AFTER)
+                    self._consider(listing.member, 0 if listing.earlier else DIAL_BACK_AFTER)
                 elif listing.member.name:
                     self._strangers[listing.member.rank] = (listing.member, time.monotonic())
         for member in self._vouched_for():
@@ -163,7 +158,7 @@ class Joining:
         return [member for one in introductions if one.joined for member in one.peers]
 
     def _consider(self, member: Member, delay: float) -> None:
-        if member.incarnation not in self._candidates and member.incarnation not in _former_peers:
+        if member.incarnation not in self._candidates and member.incarnation not in former_peers:
             self._candidates[member.incarnation] = _Candidate(member, delay)
 
     def _unlinked(self) -> list[_Candidate]:
@@ -204,12 +199,16 @@ class Joining:
             return False
         # One that was alive a moment ago has either just died, or is behind NAT and will dial us.
         unreachable = vouched and refused.reason == Refusal.REASON_UNSPECIFIED
-        return not unreachable or time.monotonic() > candidate.first_refused + 3 * _DIAL_BACK_AFTER
+        return not unreachable or time.monotonic() > candidate.first_refused + 3 * DIAL_BACK_AFTER
 
     def _raise_if_hopeless(self) -> None:
         prefix = f"Worker {self._me.name!r} cannot join"
         if self._roster.conflict:
-            raise MisconfiguredError(prefix, self._roster.conflict)
+            # Stay a moment, to meet the others that are waiting and take the news to them.
+            self._give_up_at = self._give_up_at or time.monotonic() + _REDIAL_AFTER
+            if time.monotonic() > self._give_up_at:
+                raise MisconfiguredError(f"{prefix}: {self._roster.conflict}")
+            return
         for candidate in self._unlinked():
             member, refused = candidate.member, candidate.refused
             if refused is None:
@@ -219,7 +218,7 @@ class Joining:
             if refused.reason == Refusal.REASON_TOKEN:
                 raise AuthError(f"{prefix} worker {member.name!r}: {refused}")
             if refused.reason in (Refusal.REASON_CONFLICT, Refusal.REASON_VERSION):
-                raise MisconfiguredError(f"{prefix} worker {member.name!r}", str(refused))
+                self._roster.conflict = f"worker {member.name!r} says that {refused}"
         wanted = self._missing_ranks() if self._me.world_size else set(self._strangers)
         now = time.monotonic()
         lonely = self._me.world_size or not self._roster.others()
@@ -246,57 +245,12 @@ class Joining:
         )
         return "; ".join(causes) or "it found no other worker"
 
-    def _announce(self, peer: Peer) -> None:
-        if self._roster.joined:
-            self._roster.broadcast(Envelope(arrival=peer.member))
+    def _on_link(self, peer: Peer) -> None:
+        if self._roster.joined:  # it may have been introduced to us just before we were
+            peer.lane.send(Envelope(formed=Formed()))
 
-    def _on_arrival(self, _peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        if not self._roster.knows(envelope.arrival):
-            self._loop.call(lambda: self._loop.spawn(self._dial_back(envelope.arrival)))
-
-    async def _dial_back(self, member: Member) -> None:
-        await asyncio.sleep(_DIAL_BACK_AFTER)
-        if not self._roster.knows(member) and not self._roster.stopping:
-            with contextlib.suppress(Refused):
-                await self._sessions.dial(member)
-
-    def _on_loss(self, peer: Peer) -> None:
-        if self._roster.stopping or not self._roster.joined:
-            return
-        if peer.goodbye is None:
-            self._loop.call(lambda: self._loop.spawn(self._ask_whether_expelled(peer)))
-        if peer.info.id == 0 and self._rendezvous.meeting.host and self._republisher is None:
-            self._republisher = threading.Thread(target=self._stay_listed, name="cudarpc-store", daemon=True)
-            self._republisher.start()
-
-    async def _ask_whether_expelled(self, peer: Peer) -> None:
-        """A worker that was frozen or cut off sees only that its peers are gone. Find out why."""
-        for pause in (0, 1, 2, 4, 8, 15, 30, 60):
-            await asyncio.sleep(pause)
-            try:
-                await self._sessions.dial(peer.member)
-            except Refused as refused:
-                if refused.reason == Refusal.REASON_EXPELLED:
-                    peer.departure = (
-                        "it declared this worker dead, after a freeze or a cut network. To rejoin, "
-                    )
-                    peer.departure += "call shutdown(graceful=False) and then init_rpc"
-                    _log.warning(
-                        "Worker %r cannot reach %r, because %s", self._me.name, peer.name, peer.departure
-                    )
-                if refused.reason != Refusal.REASON_UNSPECIFIED or "refused" in str(refused):
-                    return
-
-    def _stay_listed(self) -> None:
-        """Rank 0 may have taken the store with it. If it comes back with a new one, be found there."""
-        while not self._stopped.wait(0.25):
-            with contextlib.suppress(StoreUnavailable):
-                self._rendezvous.exchange_whereabouts(
-                    Whereabouts(host_id=addresses.host_id(), address=self._me.host)
-                )
-                for listing in self._rendezvous.exchange_listings(self._me):
-                    if listing.signed and listing.earlier and not self._roster.knows(listing.member):
-                        self._loop.run(self._dial_back(listing.member))
+    def _on_formed(self, peer: Peer, _envelope: Envelope, _parts: Sequence[Buffer]) -> None:
+        peer.formed = True
 
 
 def _never_joined(ranks: Iterable[int]) -> str:

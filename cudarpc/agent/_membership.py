@@ -44,7 +44,10 @@ class Membership:
             else:
                 continue
             return Refusal(
-                reason=Refusal.REASON_CONFLICT if other is me else Refusal.REASON_TAKEN, detail=detail
+                reason=Refusal.REASON_CONFLICT
+                if other.incarnation == me.incarnation
+                else Refusal.REASON_TAKEN,
+                detail=detail,
             )
         return None
 

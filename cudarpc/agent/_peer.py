@@ -31,6 +31,7 @@ class Peer:
         """Our calls that it has not answered, those that we gave up on included."""
         self.serving: dict[int, Any] = {}
         """Its calls that we have not answered."""
+        self.formed: bool = introduction.joined
         self.ready_to_stop = False
         self.goodbye: Goodbye | None = None
         self.departure: str | None = None

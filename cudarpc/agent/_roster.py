@@ -20,6 +20,9 @@ Receiver = Callable[[Peer, Envelope, Sequence[Buffer]], None]
 
 _log = logging.getLogger("cudarpc")
 
+former_peers: set[bytes] = set()
+"""Members of fixed groups that this process has left. One may still be running when we join anew."""
+
 
 class Roster:
     """Receivers and listeners run on threads that serve sockets, so they must not block."""
@@ -84,8 +87,8 @@ class Roster:
         )
 
     def objection(self, member: Member) -> Refusal | None:
-        if self.stopping:
-            return Refusal(reason=Refusal.REASON_ABSENT, detail="it is shutting down")
+        if self.stopping or member.incarnation in former_peers:
+            return Refusal(reason=Refusal.REASON_ABSENT, detail="it has left that group")
         with self._lock:
             objection = self._membership.objection(member)
         if objection and objection.reason == Refusal.REASON_CONFLICT and self.me.world_size:
@@ -113,7 +116,10 @@ class Roster:
         peer.lane.close(envelope.goodbye.detail)
 
     def _unlink(self, peer: Peer, ended: Callable[[], None], reason: str) -> None:
-        reason = peer.goodbye.detail if peer.goodbye else reason
+        if peer.goodbye is not None:
+            reason = peer.goodbye.detail
+        elif self.stopping:
+            reason = f"{self.me.name!r} has shut down"
         with self._lock:
             self._membership.lose(peer.incarnation)
             self.peers = {key: other for key, other in self.peers.items() if other is not peer}

@@ -176,12 +176,12 @@ def test_a_result_that_cannot_be_pickled():
 
 class Bomb:
     def __reduce__(self):
-        return handlers.fail, (ValueError("boom"),)
+        return int, ("boom",)
 
 
 def test_an_argument_that_cannot_be_unpickled():
     with pytest.raises(
-        cudarpc.SerializationError, match=r"worker 'a' could not be unpickled: ValueError: boom"
+        cudarpc.SerializationError, match=r"worker 'a' could not be unpickled: ValueError.*boom"
     ):
         rpc_sync("a", echo, (Bomb(),))
 

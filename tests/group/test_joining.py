@@ -73,7 +73,9 @@ def test_joining_again_after_shutdown(stage, tmp_path, scheme, graceful):
     def cycle(rank):
         for round_number in range(4):
             join(f"w{rank}-{round_number}", rank, 3, options)
-            assert names() == [f"w{each}-{round_number}" for each in range(3)]
+            assert [cudarpc.get_worker_info(each).name for each in range(3)] == [
+                f"w{each}-{round_number}" for each in range(3)
+            ]
             if graceful:
                 assert rpc_sync((rank + 1) % 3, cudarpc.get_worker_info).id == (rank + 1) % 3
             cudarpc.shutdown(graceful)
@@ -197,7 +199,7 @@ def test_ctrl_c_while_joining_and_then_joining_after_all(stage, rank):
 )
 def test_workers_that_disagree_all_fail_at_once(stage, members, text):
     for puppet in [stage.joining(*member) for member in members]:
-        with pytest.raises(cudarpc.RpcError, match=text):
+        with pytest.raises(ValueError, match=text):
             puppet.result()
 
 
@@ -206,7 +208,7 @@ def test_a_duplicate_name_does_not_disturb_a_running_group(stage, world_size):
     x = stage.joining("x", 0, world_size)
     y = stage.joined("y", 1, world_size)
     x.result()
-    with pytest.raises(cudarpc.RpcError, match="the name 'y' is used"):
+    with pytest.raises(ValueError, match="the name 'y' is used"):
         stage.joined("y", 1, world_size)
     assert x.run(rpc_sync, "y", os.getpid) == y.pid
 
@@ -224,7 +226,7 @@ def test_a_taken_port(stage, option):
 def test_a_taken_store_port(stage):
     with (
         socket.create_server(("127.0.0.1", stage.port)),
-        pytest.raises(cudarpc.RpcError, match="'x'.*in use"),
+        pytest.raises(cudarpc.RpcError, match=r"'x'.*in use"),
     ):
         stage.joined("x", 0, 2)
 

@@ -138,7 +138,7 @@ class Sessions:
                 peer, lane = await self._greet_acceptor(handshake, member)
                 await self._run(stream, peer, lane, linked)
         except Refused as refused:
-            failure = refused
+            failure = Refused(refused.reason, str(refused))  # its traceback would keep the connection open
         except (grpc.RpcError, asyncio.InvalidStateError) as error:
             failure = await self._explain(member, error)
         else:
