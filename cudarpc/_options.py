@@ -49,6 +49,7 @@ class RpcOptions:
     num_worker_threads: int
     devices: list[torch.device]
     device_maps: dict[str, DeviceMap]
+    cuda_ipc: bool
     transport: Literal["auto", "tcp", "grpc"]
     bind_host: str | None
     advertise_host: str | None
@@ -70,6 +71,7 @@ class RpcOptions:
         num_worker_threads: int = 16,
         devices: Iterable[DeviceLike] | None = None,
         device_maps: Mapping[str, Mapping[Any, DeviceLike]] | None = None,
+        cuda_ipc: bool = False,
         transport: Literal["auto", "tcp", "grpc"] = "auto",
         bind_host: str | None = None,
         advertise_host: str | None = None,
@@ -165,6 +167,12 @@ def _integer(least: int, most: int) -> Callable[[object, str], int]:
     return check
 
 
+def _flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def _transport(value: object, name: str) -> object:
     if value not in ("auto", "tcp", "grpc"):
         raise ValueError(f"{name} must be 'auto', 'tcp' or 'grpc', not {value!r}")
@@ -223,6 +231,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "num_worker_threads": _integer(1, 4096),
     "devices": _devices,
     "device_maps": _device_maps,
+    "cuda_ipc": _flag,
     "transport": _transport,
     "bind_host": _host,
     "advertise_host": _host,

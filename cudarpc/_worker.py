@@ -33,12 +33,15 @@ class Worker:
     def __init__(self, name: str, rank: int, world_size: int | None, options: RpcOptions) -> None:
         check_name(name)
         options = copy.deepcopy(options)
-        if not options.devices:
+        infer_devices = not options.devices
+        if infer_devices:
             options.set_devices(device for device in _mapped_sources(options) if device.type != "cpu")
         require_present(tuple(options.devices))
         meeting = Meeting.parse(options.init_method, rank, world_size)
         _set_remat_budget(options)
         self.agent = Agent(name, meeting, options)
+        if infer_devices:
+            self.agent.devices.infer_bounds()
         self.keeper = Keeper(self.agent, wrap)
 
     def join(self) -> None:

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from cudarpc._devices import cupy_arrays
+
 
 class Opaque:
     """The base of objects that synchronise their own contents, so the search stops at them."""
@@ -28,6 +30,8 @@ class DeviceUse:
     devices: set[torch.device] = field(default_factory=set)
     tensors: list[torch.Tensor] = field(default_factory=list)
     """Dense tensors that between them cover the value's storages."""
+    arrays: list[Any] = field(default_factory=list)
+    """CuPy's."""
 
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -51,6 +55,7 @@ def find_device_use(value: object) -> DeviceUse:
     use = DeviceUse()
     seen: dict[int, object] = {}  # keeps temporaries alive, so that no id is used twice
     stack: list[Any] = [value]
+    cupy_array = cupy_arrays.array_type() or ()
     while stack:
         item = stack.pop()
         kind = type(item)
@@ -63,6 +68,9 @@ def find_device_use(value: object) -> DeviceUse:
             stack.extend((item.__closure__, item.__defaults__, item.__kwdefaults__))
         elif issubclass(kind, np.ndarray):
             stack.extend(item.flat if item.dtype == object else ())
+        elif issubclass(kind, cupy_array):
+            use.devices.add(cupy_arrays.device_of(item))
+            use.arrays.append(item)
         else:
             stack.extend(gc.get_referents(item))
     return use
@@ -80,11 +88,17 @@ def _visit_tensor(tensor: torch.Tensor, use: DeviceUse) -> Iterable[object]:
         if flatten is not None:
             return [getattr(tensor, name) for name in flatten()[0]]
         return [item for item in attributes if isinstance(item, torch.Tensor)]
-    if on_device and tensor.layout is torch.strided:
+    if on_device and (tensor.is_quantized or tensor.is_nested):  # these have no `record_stream`
+        use.tensors.append(bytes_of(tensor.untyped_storage()))
+    elif on_device and tensor.layout is torch.strided:
         use.tensors.append(tensor)
     elif on_device:
         attributes += sparse_components(tensor)
     return attributes
+
+
+def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def sparse_components(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -46,7 +46,7 @@ class Credentials(_message.Message):
     def __init__(self, introduction: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Introduction(_message.Message):
-    __slots__ = ("member", "peers", "joined", "max_inflight_bytes", "max_message_bytes", "main_definitions", "unix_socket", "data_port", "devices", "device_map")
+    __slots__ = ("member", "peers", "joined", "max_inflight_bytes", "max_message_bytes", "main_definitions", "unix_socket", "data_port", "devices", "device_map", "infers_devices", "ipc_host")
     class MainDefinitionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +71,8 @@ class Introduction(_message.Message):
     DATA_PORT_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_MAP_FIELD_NUMBER: _ClassVar[int]
+    INFERS_DEVICES_FIELD_NUMBER: _ClassVar[int]
+    IPC_HOST_FIELD_NUMBER: _ClassVar[int]
     member: Member
     peers: _containers.RepeatedCompositeFieldContainer[Member]
     joined: bool
@@ -81,7 +83,9 @@ class Introduction(_message.Message):
     data_port: int
     devices: _containers.RepeatedScalarFieldContainer[str]
     device_map: _containers.ScalarMap[str, str]
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., joined: bool = ..., max_inflight_bytes: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., main_definitions: _Optional[_Mapping[str, bytes]] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., device_map: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    infers_devices: bool
+    ipc_host: str
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., joined: bool = ..., max_inflight_bytes: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., main_definitions: _Optional[_Mapping[str, bytes]] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., device_map: _Optional[_Mapping[str, str]] = ..., infers_devices: bool = ..., ipc_host: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls")
@@ -150,7 +154,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "forks", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "formed")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "forks", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "formed", "outbox_offer", "outbox_answer", "outbox_return")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -186,6 +190,9 @@ class Envelope(_message.Message):
     FORK_NOTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
+    OUTBOX_OFFER_FIELD_NUMBER: _ClassVar[int]
+    OUTBOX_ANSWER_FIELD_NUMBER: _ClassVar[int]
+    OUTBOX_RETURN_FIELD_NUMBER: _ClassVar[int]
     kind: Envelope.Kind
     call_id: int
     pickle: bytes
@@ -211,7 +218,10 @@ class Envelope(_message.Message):
     fork_notes: ForkNotes
     chunk: Chunk
     formed: Formed
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ...) -> None: ...
+    outbox_offer: OutboxOffer
+    outbox_answer: OutboxAnswer
+    outbox_return: OutboxSlot
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("call_id", "timed_out")
@@ -319,9 +329,39 @@ class DeviceTensor(_message.Message):
     def __init__(self, device: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("transfer_id", "error")
+    __slots__ = ("transfer_id", "error", "lent")
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    LENT_FIELD_NUMBER: _ClassVar[int]
     transfer_id: int
     error: str
-    def __init__(self, transfer_id: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+    lent: OutboxSlot
+    def __init__(self, transfer_id: _Optional[int] = ..., error: _Optional[str] = ..., lent: _Optional[_Union[OutboxSlot, _Mapping]] = ...) -> None: ...
+
+class OutboxOffer(_message.Message):
+    __slots__ = ("outbox_id", "handle", "probe")
+    OUTBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    outbox_id: int
+    handle: bytes
+    probe: bytes
+    def __init__(self, outbox_id: _Optional[int] = ..., handle: _Optional[bytes] = ..., probe: _Optional[bytes] = ...) -> None: ...
+
+class OutboxAnswer(_message.Message):
+    __slots__ = ("outbox_id", "refusal")
+    OUTBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    outbox_id: int
+    refusal: str
+    def __init__(self, outbox_id: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
+
+class OutboxSlot(_message.Message):
+    __slots__ = ("outbox_id", "slot", "size")
+    OUTBOX_ID_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    outbox_id: int
+    slot: int
+    size: int
+    def __init__(self, outbox_id: _Optional[int] = ..., slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...

@@ -134,7 +134,7 @@ class Keeper:
         """A reference may be used here before its creation has arrived from another worker."""
         owned = self._owned.get(ref_id)
         if owned is None:
-            owned = Owned(self.agent.devices.bounds)
+            owned = Owned(self.agent.devices)
             if self._ledger.may_exist(ref_id):
                 self._owned[ref_id] = owned
             else:

@@ -6,20 +6,24 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from cudarpc._devices.bounds import Devices
+import torch
+
 from cudarpc._devices.streams import Fence
 from cudarpc._errors import RpcTimeoutError
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._callee import IncomingCall
+from cudarpc.agent._device_routes import DeviceRoutes
 from cudarpc.futures._future import CUDAFuture, bounded_future
 
 
 class Owned:
-    def __init__(self, devices: Devices) -> None:
+    def __init__(self, devices: DeviceRoutes) -> None:
         self.is_actor = False
         self.created = False
-        self._future: CUDAFuture[Any] = bounded_future(devices)
+        self._future: CUDAFuture[Any] = CUDAFuture()
         self._devices = devices
+        # Calls on the value share streams, so one may replace a tensor that another made.
+        self._streams: dict[torch.device, torch.Stream] = {}
         self._latest_work: Fence | None = None
         self._lock = threading.Lock()
         self._waiting: deque[IncomingCall] = deque()
@@ -31,22 +35,22 @@ class Owned:
             self._future._try_set_exception(error, seen=seen)
         elif not self._future.done():
             self._mark_work()
+            self._future._devices = self._devices.bounds
             self._future._try_set_result(value)
         self._start_waiting_calls()
 
-    def wait(self, timeout: float | None = None) -> Any:
+    def wait(self) -> Any:
         """The value, safe on the current streams."""
-        value = self._future.wait(timeout)
-        if self._latest_work is not None:
-            self._latest_work.order_current_streams()
-        return value
+        if self._devices.bounds and self.done(None) and self._latest_work is not None:
+            self._latest_work.order_current_streams()  # first, because the future passes the order on to CuPy
+        return self._future.wait()
 
     def done(self, timeout: float | None) -> bool:
         return self._future.done() or self._future._await_completion(timeout)
 
     def as_future(self, timeout: float, agent: Agent) -> CUDAFuture[Any]:
         """A future for `wait()`, which fails after `timeout` seconds unless that is 0."""
-        fetched: CUDAFuture[Any] = bounded_future(self._devices)
+        fetched: CUDAFuture[Any] = bounded_future(self._devices.bounds)
 
         def in_pool(job: Callable[[], object]) -> None:  # completing it runs the user's callbacks
             agent.executor.submit(agent.executor.callbacks, job)
@@ -72,7 +76,7 @@ class Owned:
 
     def admit(self, call: IncomingCall) -> None:
         """Run `call` on the value when there is one and, for an actor, when earlier calls are done."""
-        call.bind = self._bind
+        call.bind, call.streams = self._bind, self._streams
         call.callee.hold(call)
         with self._lock:
             self._waiting.append(call)
@@ -100,8 +104,8 @@ class Owned:
 
     def _mark_work(self) -> None:
         # On every device, because the work may have written tensors that the value does not show.
-        if self._devices:
-            self._latest_work = Fence(self._devices)
+        if self._devices.bounds:
+            self._latest_work = Fence(self._devices.bounds)
 
 
 def _identity(value: Any) -> Any:

@@ -13,9 +13,10 @@ import cloudpickle
 import numpy as np
 import torch
 
+from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import Opaque
 from cudarpc._errors import RemoteError
-from cudarpc._wire import main_module
+from cudarpc._wire import device_values, main_module
 from cudarpc._wire.exceptions import describe, format_with_traceback, reduce_exception
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.tensors import (
@@ -111,7 +112,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is _Tensor and is_ordinary(obj) and not self._recipient.maps_cpu:
             return reduce_host_tensor(obj, None, self.encoded.keep_alive)
         if issubclass(kind, _Tensor):
-            return reduce_tensor(obj, self._reduce_dense)
+            reduction = reduce_tensor(obj, self._reduce_dense)
+            if reduction is NotImplemented and not (obj.is_cpu or obj.is_meta):
+                return device_values.reduce_device_subclass(obj)
+            return reduction
         if kind is _Function or issubclass(kind, type):
             return self._reduce_definition(obj)
         if kind is np.ndarray:
@@ -123,6 +127,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_exception(obj, self._isolate)
         if kind is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
             return _code_in_file, (obj.co_filename, *self.dispatch_table[kind](obj))
+        if kind in device_values.STORAGE_TYPES:
+            return device_values.reduce_storage(obj)
+        if issubclass(kind, cupy_arrays.array_type() or ()):
+            return device_values.reduce_cupy_array(obj)
         return NotImplemented
 
     def _reduce_dense(self, tensor: torch.Tensor) -> Reduction:

@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import time
 
+from cudarpc._devices import cupy_arrays
 from cudarpc._errors import RpcError
 from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
@@ -69,7 +70,7 @@ class Agent:
         self._loop.run(self._listen(bind_host)).result()
         self._housekeeping()
         self.joining.join()
-        self.devices.check_maps()
+        self.devices.finish_joining()
 
     async def _listen(self, host: str) -> None:
         me, options = self.roster.me, self.options
@@ -137,6 +138,7 @@ class Agent:
     def _housekeeping(self) -> None:
         self.timers.after(_HOUSEKEEPING_SECONDS, self._housekeeping)
         self._pool.trim()
+        cupy_arrays.release_retired()
         for peer in self.roster.peers.values():
             peer.lane.trim()
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from cudarpc._devices.streams import StreamGuard, pool_streams
+from cudarpc._devices.bounds import Devices
+from cudarpc._devices.streams import Fence, StreamGuard, idle_stream
 from cudarpc._errors import CallCancelledError, RpcError, RpcTimeoutError
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import format_with_traceback
@@ -55,7 +56,7 @@ class CallContext:
 
 
 class IncomingCall:
-    """Called, it runs. An upper layer may hold it back and set the three hooks."""
+    """Called, it runs. An upper layer may hold it back and set the hooks."""
 
     cancelled = False
     bind: Callable[[Any], Any] | None = None
@@ -64,6 +65,8 @@ class IncomingCall:
     """Takes the result or the error in the caller's stead."""
     body_done: Callable[[], None] | None = None
     """Called when the function's own code has ended or been skipped, with its streams current."""
+    streams: dict[torch.device, torch.Stream] | None = None
+    """Shared by calls that are to run on the same streams. The first of them fills it."""
     on_cancel: Callable[[], object] | None = None
     name = "a function"
 
@@ -81,6 +84,13 @@ class IncomingCall:
         self.callee.run(self)
 
 
+def _streams_for(call: IncomingCall, devices: Devices) -> list[torch.Stream]:
+    shared = {} if call.streams is None else call.streams
+    return [
+        shared[each] if each in shared else shared.setdefault(each, idle_stream(each)) for each in devices
+    ]
+
+
 class Callee:
     route: Callable[[IncomingCall, Envelope], None]
     """The upper layer's look at each request that concerns a reference, in order of arrival."""
@@ -89,8 +99,8 @@ class Callee:
         self._name = roster.me.name
         self._courier = courier
         self._executor = executor
-        self._devices = courier.devices.bounds
-        self._coroutines = CoroutineRunner(self._devices)
+        self._devices = courier.devices
+        self._coroutines = CoroutineRunner()
         self._holds_lock = threading.Lock()
         roster.receivers[Envelope.KIND_REQUEST] = self._on_request
         roster.receivers["cancel"] = self._on_cancel
@@ -157,8 +167,8 @@ class Callee:
     def run(self, call: IncomingCall) -> None:
         token = running_call.set(call)
         try:
-            if self._devices:
-                with StreamGuard(pool_streams(self._devices)):
+            if devices := self._devices.bounds:
+                with StreamGuard(_streams_for(call, devices), devices[0].index):
                     self._run(call)
             else:
                 self._run(call)
@@ -178,7 +188,8 @@ class Callee:
             result = function(*args, **kwargs) if kwargs else function(*args)
             deferred = hasattr(function, "_wrapped_async_rpc_function")
             if type(result) is types.CoroutineType:
-                call.on_cancel = self._coroutines.start(result, functools.partial(self._finish, call))
+                finish = functools.partial(self._finish, call)
+                call.on_cancel = self._coroutines.start(result, finish, self._devices.bounds)
             elif deferred:
                 self._defer(call, result)
             else:
@@ -214,11 +225,14 @@ class Callee:
             raise TypeError(f"{call.name}() has @async_execution, so it must return a future, not {future!r}")
         # The future may be shared with other calls, so cancelling this one leaves it alone.
         call.on_cancel = functools.partial(self._answer, call, None, None)
-        future.add_done_callback(lambda _: self._answer_with(call, future))
+        body = Fence(self._devices.bounds) if self._devices.bounds else None
+        future.add_done_callback(lambda _: self._answer_with(call, future, body))
         self._end_body(call)
 
-    def _answer_with(self, call: IncomingCall, future: Any) -> None:
+    def _answer_with(self, call: IncomingCall, future: Any, body: Fence | None) -> None:
         try:
+            if body is not None:  # the future may know nothing of what the function itself queued
+                body.order_current_streams()
             result = result_of(future)
         except concurrent.futures.CancelledError:
             self._answer(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cudarpc._devices.streams import StreamGuard, pool_streams
+from cudarpc._devices.streams import StreamGuard, idle_stream
 from cudarpc._errors import OwnerLostError, RemoteError, RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._proto.worker_pb2 import Cancel, Envelope
 from cudarpc._wire.memory import Buffer
@@ -42,6 +42,8 @@ class _PendingCall:
     """The thread that is reading the lane for this call's answer, and where to put it."""
     quiet = False
     on_reference = False
+    landing = False
+    """Its answer is here, and the transfer of the device tensors decides how it ends."""
 
     def __init__(self, caller: "Caller", peer: Peer, call_id: int, function: Any, timeout: float) -> None:
         self.caller = caller
@@ -87,7 +89,7 @@ class Caller:
         self._courier = courier
         self._executor = executor
         self._timers = timers
-        self._devices = courier.devices.bounds
+        self._devices = courier.devices
         self._ids = itertools.count(1)
         self._disabled = ""
         self.started = 0
@@ -121,7 +123,7 @@ class Caller:
             raise RpcTimeoutError(
                 f"{call} was not sent: earlier requests have filled max_inflight_bytes for {timeout:g} s"
             )
-        call.future = future = bounded_future(self._devices)
+        call.future = future = bounded_future(self._devices.bounds)
         future._call = call
         uninterrupted(self._send, call, parcel, deadline)
         return future
@@ -182,17 +184,27 @@ class Caller:
 
     def _on_loss(self, peer: Peer) -> None:
         for call_id in list(peer.outstanding):
-            if call := peer.outstanding.get(call_id):
-                kind = OwnerLostError if call.on_reference else WorkerLostError
-                self.fail(call, kind(f"{call} failed: that worker is gone, because {peer.departure}"))
-                peer.outstanding.pop(call_id, None)
+            if (call := peer.outstanding.get(call_id)) and not call.landing:
+                self._fail_as_lost(call)
+
+    def _fail_as_lost(self, call: _PendingCall) -> None:
+        kind = OwnerLostError if call.on_reference else WorkerLostError
+        self.fail(call, kind(f"{call} failed: that worker is gone, because {call.peer.departure}"))
+        call.peer.outstanding.pop(call.id, None)
 
     def _on_answer(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         delivery = self._courier.accept(peer, envelope, parts)
         if delivery.device_bytes is None:
             self._queue_answer(peer, delivery)
+        elif call := peer.outstanding.get(envelope.call_id):
+            call.landing = True
+            delivery.device_bytes._watch(functools.partial(self._on_landed, call, delivery))
+
+    def _on_landed(self, call: _PendingCall, delivery: Delivery) -> None:
+        if call.peer.departure and delivery.device_bytes and delivery.device_bytes._failure:
+            self._fail_as_lost(call)
         else:
-            delivery.device_bytes._watch(functools.partial(self._queue_answer, peer, delivery))
+            self._queue_answer(call.peer, delivery)
 
     def _queue_answer(self, peer: Peer, delivery: Delivery) -> None:
         call = peer.outstanding.get(delivery.envelope.call_id)
@@ -206,8 +218,8 @@ class Caller:
         peer.outstanding.pop(call.id, None)  # last, so that this worker never looks idle in between
 
     def _complete(self, call: _PendingCall, delivery: Delivery) -> None:
-        if self._devices:
-            with StreamGuard(pool_streams(self._devices)):
+        if devices := self._devices.bounds:
+            with StreamGuard([idle_stream(device) for device in devices], devices[0].index):
                 uninterrupted(self._settle, call, *_outcome(call, delivery))
         else:
             uninterrupted(self._settle, call, *_outcome(call, delivery))

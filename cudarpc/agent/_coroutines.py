@@ -17,17 +17,18 @@ Finish = Callable[[Any, BaseException | None], None]
 
 
 class CoroutineRunner:
-    def __init__(self, devices: Devices) -> None:
-        self._devices = devices
+    def __init__(self) -> None:
         self._loop: LoopThread | None = None
         self._lock = threading.Lock()
         self._running: set[_Handler] = set()
 
-    def start(self, coroutine: Coroutine[Any, Any, Any], finish: Finish) -> Callable[[], None]:
+    def start(
+        self, coroutine: Coroutine[Any, Any, Any], finish: Finish, devices: Devices
+    ) -> Callable[[], None]:
         """Run `coroutine`, then `finish`, with this thread's streams. Returns a way to cancel it."""
         with self._lock:
             loop = self._loop = self._loop or LoopThread("cudarpc-async")
-        handler = _Handler(coroutine, finish, self._devices)
+        handler = _Handler(coroutine, finish, devices)
         self._running.add(handler)
         context = contextvars.copy_context()
         tasks: list[asyncio.Task[None]] = []

@@ -1,4 +1,4 @@
-"""Device tensors between workers: where each lands, and the chunks that carry their bytes."""
+"""Device tensors between workers: the chunks that carry their bytes after a message."""
 
 import functools
 import itertools
@@ -7,48 +7,43 @@ from collections.abc import Sequence
 import torch
 
 from cudarpc._devices.bounds import describe
-from cudarpc._devices.staging import Inbound, Outbound, StagingReceiver, StagingSender
+from cudarpc._devices.receiving import Content, Inbound, Receiver
+from cudarpc._devices.sending import Outbound, Sender
+from cudarpc._devices.slots import Lent
 from cudarpc._errors import RpcError
-from cudarpc._options import DeviceMap, RpcOptions
-from cudarpc._proto.worker_pb2 import Chunk, Envelope
+from cudarpc._options import RpcOptions
+from cudarpc._proto.worker_pb2 import Chunk, Envelope, OutboxSlot
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
+from cudarpc.agent._addresses import host_id
+from cudarpc.agent._device_routes import DeviceRoutes
+from cudarpc.agent._outboxes import Outboxes
 from cudarpc.agent._peer import Peer
 from cudarpc.agent._roster import Roster
 from cudarpc.futures._future import CUDAFuture, bounded_future
 
 Transfer = Outbound
 
-
-class DeviceError(RpcError, ValueError):
-    """A tensor is on a device that the options do not allow for."""
+_PROBE_SECONDS = 30
 
 
-class DeviceTraffic:
+class DeviceTraffic(DeviceRoutes):
     def __init__(self, roster: Roster, options: RpcOptions) -> None:
-        self.bounds = tuple(options.devices)
-        self._roster = roster
-        self._maps = options.device_maps
+        super().__init__(roster, options)
         self._ids = itertools.count(1)
-        self._sender = StagingSender(self.bounds)
-        self._receiver = StagingReceiver(self.bounds)
-        self._routes: dict[tuple[bytes, bool], DeviceMap] = {}
+        self._sender = Sender()
+        self._receiver = Receiver()
+        self._outboxes = Outboxes(roster, self._sender.wake)
         self._expected: dict[tuple[bytes, int], Inbound] = {}
         roster.receivers["chunk"] = self._on_chunk
         roster.on_loss.append(self._on_loss)
+        if options.cuda_ipc:
+            roster.ipc_host = host_id()
+            roster.on_link.append(self._offer_outboxes)
 
-    def check_maps(self) -> None:
-        """Raise if a map, ours or a peer's for us, names a worker or a device that is not there."""
-        me = self._roster.me
-        for name in self._maps:
-            if me.world_size and name not in self._roster.latest:
-                raise ValueError(f"device_maps of worker {me.name!r} has {name!r}, which is not in the group")
-        for peer in self._roster.peers.values():
-            try:
-                self._route(peer, request=True)
-                self._route(peer, request=False)
-            except DeviceError as error:
-                raise ValueError(str(error)) from None
+    def finish_joining(self) -> None:
+        self.check_maps()
+        self._outboxes.await_answers(_PROBE_SECONDS)
 
     def capture(self, peer: Peer, envelope: Envelope, tensors: Sequence[torch.Tensor]) -> Transfer | None:
         """Note `tensors` in `envelope`, and snapshot them in the order of the current streams.
@@ -57,15 +52,23 @@ class DeviceTraffic:
         streams, could overtake this one's writes.
         """
         request = envelope.kind == Envelope.KIND_REQUEST
-        for tensor in tensors:
-            envelope.device_tensors.add(
-                device=str(self._target(peer, tensor.device, request)), size=tensor.nbytes
-            )
+        sources = [tensor.device for tensor in tensors]
+        targets = {source: str(self.target(peer, source, request)) for source in dict.fromkeys(sources)}
+        for tensor, source in zip(tensors, sources, strict=True):
+            envelope.device_tensors.add(device=targets[source], size=tensor.nbytes)
+        accepted = self._outboxes.accepted_by(peer)
+        outboxes = {source: accepted[source] for source in accepted if targets.get(source, "cpu") != "cpu"}
         transfer_id = next(self._ids)
         emit = functools.partial(_send_chunk, peer, transfer_id)
-        transfer = Outbound(tensors, () if request else self.bounds, emit, lambda: peer.departure is None)
-        if not tensors and transfer.ready():
-            return None
+        try:
+            also_after = () if request else self.bounds
+            transfer = Outbound(tensors, also_after, outboxes, emit, lambda: peer.departure is None)
+            if not tensors and transfer.ready():
+                return None
+        except RuntimeError:
+            if envelope.kind == Envelope.KIND_ERROR and not tensors:
+                return None  # the device has failed, and this may be the message that says so
+            raise
         envelope.transfer_id = transfer_id
         return transfer
 
@@ -76,17 +79,19 @@ class DeviceTraffic:
         """A future for the bytes of each device tensor in `envelope`."""
         future: CUDAFuture[list[torch.Tensor]] = bounded_future(self.bounds)
         layout = [(torch.device(tensor.device), tensor.size) for tensor in envelope.device_tensors]
-        self._expected[peer.incarnation, envelope.transfer_id] = Inbound(
-            layout, functools.partial(self._land, future)
-        )
+        inbound = Inbound(layout, functools.partial(self._land, future))
+        self._expected[peer.incarnation, envelope.transfer_id] = inbound
+        if outside := inbound.devices.difference(self.bounds):
+            inbound.end(f"they are mapped to {describe(sorted(outside, key=str))}, which it does not have")
         return future
 
     def busy(self) -> bool:
-        return self._sender.busy() or self._receiver.busy()
+        return self._sender.busy() or self._receiver.busy() or self._outboxes.busy()
 
     def stop(self) -> None:
         self._sender.stop()
         self._receiver.stop()
+        self._outboxes.stop()
 
     def _land(self, future: CUDAFuture[list[torch.Tensor]], outcome: list[torch.Tensor] | str) -> None:
         if isinstance(outcome, str):
@@ -95,58 +100,30 @@ class DeviceTraffic:
         else:
             future._try_set_result(outcome)
 
+    def _offer_outboxes(self, peer: Peer) -> None:
+        # A process cannot map its own memory.
+        if peer.introduction.ipc_host == self._roster.ipc_host and peer.name != self._roster.me.name:
+            self._outboxes.offer(peer, self.sources(peer))
+
     def _on_chunk(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
-        key = (peer.incarnation, envelope.chunk.transfer_id)
-        inbound = self._expected[key]
-        if self._receiver.add(inbound, envelope.chunk.error or (parts[0] if parts else b"")):
-            del self._expected[key]
+        chunk = envelope.chunk
+        key = (peer.incarnation, chunk.transfer_id)
+        content: Content = chunk.error or (parts[0] if parts else b"")
+        if chunk.HasField("lent"):
+            content = self._outboxes.borrow(peer, chunk.lent)
+        if (inbound := self._expected.get(key)) and self._receiver.add(inbound, content):
+            self._expected.pop(key, None)
 
     def _on_loss(self, peer: Peer) -> None:
         for key in [key for key in list(self._expected) if key[0] == peer.incarnation]:
-            self._receiver.add(self._expected.pop(key), f"worker {peer.name!r} is gone")
-
-    def _target(self, peer: Peer, device: torch.device, request: bool) -> torch.device:
-        me = self._roster.me.name
-        if device.type != "cpu" and device not in self.bounds:
-            raise DeviceError(
-                f"it has a tensor on {device}, but worker {me!r} has devices={describe(self.bounds)}. "
-                "Add the device to that option, or move the tensor"
-            )
-        route = self._route(peer, request)
-        if device not in route:
-            caller, callee = (me, peer.name) if request else (peer.name, me)
-            raise DeviceError(
-                f"it has a tensor on {device} of worker {me!r}, which pairs with no device of worker "
-                f"{peer.name!r}. Give the two as many devices, "
-                f"or on {caller!r} use set_device_map({callee!r}, ...)"
-            )
-        return route[device]
-
-    def _route(self, peer: Peer, request: bool) -> DeviceMap:
-        """From our devices to the peer's. A reply goes by the inverse of the map that its request went by."""
-        route = self._routes.get((peer.incarnation, request))
-        if route is None:
-            theirs = [torch.device(device) for device in peer.introduction.devices]
-            inverse = {
-                torch.device(there): torch.device(here)
-                for here, there in peer.introduction.device_map.items()
-            }
-            route = (self._maps.get(peer.name) if request else inverse) or dict(
-                zip(self.bounds, theirs, strict=False)
-            )
-            me = self._roster.me.name
-            for used, name, declared in ((route, me, self.bounds), (route.values(), peer.name, theirs)):
-                if outside := [device for device in used if device.type != "cpu" and device not in declared]:
-                    raise DeviceError(
-                        f"device_maps of worker {me if request else peer.name!r} uses {describe(outside)} "
-                        f"on worker {name!r}, which has devices={describe(declared)}"
-                    )
-            self._routes[peer.incarnation, request] = route
-        return route
+            if inbound := self._expected.pop(key, None):
+                self._receiver.add(inbound, f"worker {peer.name!r} is gone")
 
 
-def _send_chunk(peer: Peer, transfer_id: int, content: memoryview | str) -> None:
+def _send_chunk(peer: Peer, transfer_id: int, content: memoryview | Lent | str) -> None:
     if isinstance(content, str):
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, error=printable(content))))
+    elif isinstance(content, Lent):
+        peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, lent=OutboxSlot(**content._asdict()))))
     else:
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id)), [content] if content else ())

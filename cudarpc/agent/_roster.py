@@ -31,6 +31,8 @@ class Roster:
         self.me = me
         self.joined = False
         self.stopping = False
+        self.infers_devices = False
+        self.ipc_host = ""
         self.conflict: str | None = None
         """Why the group cannot form, if a peer has shown that it cannot."""
         self.peers: dict[bytes, Peer] = {}
@@ -39,6 +41,8 @@ class Roster:
         """By name and by rank, the latest incarnation, which may be gone."""
         self.receivers: dict[int | str | None, Receiver] = {"goodbye": self._on_goodbye}
         """By kind, or by name for a control message."""
+        self.on_introduction: list[Callable[[Introduction], None]] = []
+        """Called before the peer's first message can arrive."""
         self.on_link: list[Callable[[Peer], None]] = []
         self.on_loss: list[Callable[[Peer], None]] = []
         self._options = options
@@ -81,6 +85,8 @@ class Roster:
             max_message_bytes=options.max_message_bytes,
             main_definitions=main_module.definitions(),
             devices=map(str, options.devices),
+            infers_devices=self.infers_devices,
+            ipc_host=self.ipc_host,
             device_map={
                 str(here): str(there) for here, there in options.device_maps.get(to.name, {}).items()
             },
@@ -96,6 +102,8 @@ class Roster:
         return objection
 
     def link(self, introduction: Introduction, lane: Lane, ended: Callable[[], None]) -> None:
+        for prepare in self.on_introduction:
+            prepare(introduction)
         peer = Peer(introduction, lane, self._options)
         with self._lock:
             self._membership.admit(peer.member)

@@ -8,6 +8,7 @@ FUTURE = "futures/_future.py"
 COMBINATORS = "futures/_combinators.py"
 TORCH_BASE = "futures/_torch_base.py"
 STREAMS = "_devices/streams.py"
+EVENTS = "_devices/events.py"
 BOUNDS = "_devices/bounds.py"
 DISCOVERY = "_devices/discovery.py"
 
@@ -20,7 +21,7 @@ class Mistake(Mutation):
 MISTAKES = {
     # Events
     "no event record": Mistake(
-        STREAMS, "    event.record(stream)\n", "", "wait_orders_the_current_stream_of_every_used_device"
+        EVENTS, "    event.record(stream)\n", "", "wait_orders_the_current_stream_of_every_used_device"
     ),
     "event on the current device's stream": Mistake(
         STREAMS,
@@ -41,7 +42,7 @@ MISTAKES = {
         "wait_orders_the_current_stream_of_every_used_device",
     ),
     "an event on every bounding device": Mistake(
-        STREAMS, "cls(use.devices, use.tensors)", "cls(bounds, use.tensors)", "one_event_for_each_used_device"
+        STREAMS, "cls(use.devices,", "cls(bounds,", "one_event_for_each_used_device"
     ),
     "the fence is dropped": Mistake(
         FUTURE,
@@ -156,7 +157,7 @@ MISTAKES = {
     ),
     "set_stream's change of device stays": Mistake(
         STREAMS,
-        "torch.accelerator.set_device_index(device_index)",
+        "torch._C._accelerator_maybeExchangeDevice(device_index)",
         "pass",
         "a_callback_runs_on_the_saved_device",
     ),

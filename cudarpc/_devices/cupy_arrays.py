@@ -1,0 +1,163 @@
+"""CuPy: its arrays, and its current streams, which are apart from torch's. Only this file calls it."""
+
+import contextlib
+import importlib
+import importlib.util
+import logging
+import sys
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from cudarpc._devices.bounds import Devices
+from cudarpc._devices.events import record_event
+
+DEVICE_TYPE = "cuda"
+
+_DEFAULT_STREAM_HANDLES = (0, 1)  # the null stream, and cudaStreamLegacy
+_log = logging.getLogger("cudarpc")
+
+
+def load(devices: Devices) -> None:
+    """Import CuPy if it is installed, or a handler that imported it would find it on the wrong streams."""
+    if devices and devices[0].type == DEVICE_TYPE and "cupy" not in sys.modules:
+        try:
+            if importlib.util.find_spec("cupy"):
+                importlib.import_module("cupy")
+        except Exception as error:
+            _log.info("CuPy is installed, but cannot be imported: %s", error)
+
+
+def array_type() -> type | None:
+    """`cupy.ndarray`, or None while there can be no such array."""
+    return getattr(sys.modules.get("cupy"), "ndarray", None)
+
+
+def device_of(array: Any) -> torch.device:
+    return torch.device(DEVICE_TYPE, array.device.id)
+
+
+def follows(streams: Sequence[torch.Stream]) -> bool:
+    """Whether CuPy is in use, on the kind of device that `streams` are on."""
+    cupy = sys.modules.get("cupy")
+    if cupy is None or not streams or streams[0].device.type != DEVICE_TYPE:
+        return False
+    return not getattr(cupy.__spec__, "_initializing", False)  # another thread may be importing it
+
+
+@contextlib.contextmanager
+def made_current(streams: Sequence[torch.Stream]) -> Iterator[None]:
+    """Make torch's `streams` CuPy's current ones, on this thread."""
+    cuda = sys.modules["cupy"].cuda
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            # A wrapped stream belongs to whichever device is current. It is entered and not just
+            # `use`d, because the end of a user's own `with stream:` returns to the last one entered.
+            wrapped = cuda.Stream.from_external(_native(stream))
+            with cuda.Device(stream.device_index):
+                outer = cuda.get_current_stream()
+                wrapped.__enter__()
+            stack.callback(_leave, cuda.Device(stream.device_index), wrapped, outer)
+        yield
+
+
+def _leave(device: Any, wrapped: Any, outer: Any) -> None:
+    with device:
+        wrapped.__exit__(None, None, None)
+        outer.use()
+
+
+def _native(stream: torch.Stream) -> Any:
+    """The same stream as a `torch.cuda.Stream`, which alone tells its handle."""
+    return torch.get_device_module(DEVICE_TYPE).Stream(
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
+def _current_stream(index: int) -> tuple[torch.Stream, object]:
+    """CuPy's current stream as torch sees it, and the object that keeps it alive."""
+    own = sys.modules["cupy"].cuda.get_current_stream(index)
+    module = torch.get_device_module(DEVICE_TYPE)
+    if own.ptr in _DEFAULT_STREAM_HANDLES:  # for a null handle, ExternalStream hands out a pool stream
+        return module.default_stream(index), own
+    return module.ExternalStream(own.ptr, index), own
+
+
+def torch_waits_for_cupy(index: int) -> None:
+    record_event(_current_stream(index)[0]).wait(torch.accelerator.current_stream(index))
+
+
+def cupy_waits_for_torch(index: int) -> None:
+    record_event(torch.accelerator.current_stream(index)).wait(_current_stream(index)[0])
+
+
+def to_bytes(array: Any) -> tuple[torch.Tensor, str]:
+    """A copy of `array` that is ready on torch's current stream, and its order, "C" or "F".
+
+    CuPy makes the copy, on its own stream, so any strides and any dtype will do.
+    """
+    cupy, device = sys.modules["cupy"], device_of(array)
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    flat = torch.empty(array.nbytes, dtype=torch.uint8, device=device)
+    cupy_waits_for_torch(device.index)  # the memory's last owner may still be at work there
+    with cupy.cuda.Device(device.index):
+        cupy.copyto(over_bytes(flat, array.dtype, array.shape, order), array)
+    torch_waits_for_cupy(device.index)
+    return flat, order
+
+
+def over_bytes(flat: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+    """An array on the memory of `flat`: CuPy's, or NumPy's if a device map has put it on the CPU."""
+    if flat.is_cpu:
+        return flat.numpy().view(dtype).reshape(shape, order=order)
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise ImportError(
+            f"it has a CuPy array, which needs `pip install cudarpc[cuda12]` or [cuda13] here ({error})"
+        ) from None
+    memory = cupy.cuda.UnownedMemory(flat.data_ptr(), flat.nbytes, flat, flat.device.index)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0), order=order)
+
+
+_Streams = dict[tuple[int, int], tuple[torch.Stream, object]]
+_users: dict[int, _Streams] = {}
+"""By the id of a live array, the streams that may be using it."""
+_retired: deque[tuple[object, list[torch.Event]]] = deque()
+"""The memory of freed arrays, and the events after which it may be reused."""
+
+
+def make_safe(arrays: Sequence[Any]) -> None:
+    """For arrays that are safe on torch's current streams: make them so on CuPy's, even if freed.
+
+    CuPy has no `record_stream`. So a freed array's memory is held until its users' work has finished.
+    """
+    release_retired()
+    using: dict[int, _Streams] = {}
+    for index in {array.device.id for array in arrays}:
+        cupy_waits_for_torch(index)
+        both = (_current_stream(index), (torch.accelerator.current_stream(index), None))
+        using[index] = {(index, stream.stream_id): (stream, keeper) for stream, keeper in both}
+    for array in arrays:
+        owner = array if array.base is None else array.base  # every view keeps its base alive
+        fresh: _Streams = {}
+        streams = _users.setdefault(id(owner), fresh)
+        if streams is fresh:
+            weakref.finalize(owner, _retire, id(owner), owner.data).atexit = False
+        streams.update(using[array.device.id])
+
+
+def _retire(key: int, memory: object) -> None:
+    _retired.append((memory, [record_event(stream) for stream, _ in _users.pop(key).values()]))
+
+
+def release_retired() -> None:
+    """Takes no lock, because an array may be freed at any point of any thread."""
+    for _ in range(len(_retired)):
+        with contextlib.suppress(IndexError, RuntimeError):  # another thread was first, or the device failed
+            entry = _retired.popleft()
+            if not all(event.query() for event in entry[1]):
+                _retired.append(entry)

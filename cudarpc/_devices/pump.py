@@ -1,0 +1,100 @@
+"""The thread that moves device bytes in one direction.
+
+It keeps several copies in flight, so copying overlaps sending. It only ever polls events, and its
+streams carry nothing but copies of bytes that are ready. So a busy stream holds no slot and delays no
+other message, and nothing can deadlock over slots.
+"""
+
+import select
+import threading
+from abc import ABC, abstractmethod
+from collections import deque
+from typing import Generic, TypeVar
+
+import torch
+
+from cudarpc._devices.streams import copy_stream
+
+_Item = TypeVar("_Item")
+
+_EAGER_POLLS = 64
+"""A small copy takes less time than the shortest sleep."""
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00002, 0.001
+
+
+def failure_text(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+class Pump(ABC, Generic[_Item]):
+    """Its thread starts on first use."""
+
+    def __init__(self) -> None:
+        self._arrivals: deque[_Item] = deque()
+        self._streams: dict[torch.device, torch.Stream] = {}
+        self._wake = threading.Event()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._stopped = False
+        self._working = False
+
+    def busy(self) -> bool:
+        return bool(self._arrivals) or self._working
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+        self.wake()
+        if self._thread is not None:
+            self._thread.join(5)
+
+    def _enqueue(self, item: _Item) -> None:
+        with self._lock:
+            if self._stopped:
+                return
+            self._arrivals.append(item)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="cudarpc-staging", daemon=True)
+                self._thread.start()
+        self.wake()
+
+    def _run(self) -> None:
+        let_others_run = select.poll().poll  # unlike `sleep(0)`, it has no timer slack
+        pause, polls = _SHORTEST_PAUSE, 0
+        while not self._stopped:
+            self._wake.clear()
+            self._working = True
+            if self._step():
+                pause, polls = _SHORTEST_PAUSE, 0
+            elif not self._has_work():
+                self._working = False
+                self._wake.wait()
+            elif (polls := polls + 1) < _EAGER_POLLS:
+                let_others_run(0)
+            else:
+                self._wake.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        for stream in self._streams.values():
+            stream.synchronize()  # copies in flight still use the slots and the snapshots
+        self._arrivals.clear()
+        self._forget_work()
+
+    def _use_stream(self, device: torch.device) -> torch.Stream:
+        """This thread's stream on `device`, which stays current."""
+        if device not in self._streams:
+            self._streams[device] = copy_stream(device)
+            torch.accelerator.set_stream(self._streams[device])
+        return self._streams[device]
+
+    @abstractmethod
+    def _step(self) -> bool:
+        """Do what can be done without waiting, and say whether that was anything."""
+
+    @abstractmethod
+    def _has_work(self) -> bool: ...
+
+    @abstractmethod
+    def _forget_work(self) -> None: ...

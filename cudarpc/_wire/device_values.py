@@ -1,0 +1,51 @@
+"""Reduces what holds device memory and is no plain tensor to plain tensors, so that it obeys the maps."""
+
+from typing import Any
+
+import torch
+
+from cudarpc._devices import cupy_arrays
+from cudarpc._devices.discovery import bytes_of
+from cudarpc._wire.tensors import Reduction
+
+STORAGE_TYPES = (torch.UntypedStorage, torch.TypedStorage)
+
+
+def reduce_cupy_array(array: Any) -> Reduction:
+    flat, order = cupy_arrays.to_bytes(array)
+    return cupy_arrays.over_bytes, (flat, array.dtype, array.shape, order)
+
+
+def reduce_storage(storage: Any) -> Any:
+    """Quantized tensors and subclasses with their own pickling come to this. Torch's way blocks the host."""
+    typed = isinstance(storage, torch.TypedStorage)
+    untyped = storage._untyped_storage if typed else storage
+    if untyped.device.type in ("cpu", "meta"):
+        return NotImplemented
+    return _rebuild_storage, (bytes_of(untyped), storage.dtype if typed else None)
+
+
+def _rebuild_storage(flat: torch.Tensor, dtype: torch.dtype | None) -> object:
+    if dtype is None:
+        return flat.untyped_storage()
+    return torch.TypedStorage(wrap_storage=flat.untyped_storage(), dtype=dtype, _internal=True)
+
+
+class _Landing:
+    """Unpickles as the device on which a tensor of `device` lands."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def __reduce__(self) -> Reduction:
+        return getattr, (torch.empty(0, device=self._device), "device")
+
+
+def reduce_device_subclass(tensor: torch.Tensor) -> Any:
+    """As torch does, but a wrapper reports the device that its contents land on."""
+    reduction = tensor.__reduce_ex__(5)
+    if reduction[0] is not torch._tensor._rebuild_from_type_v2:
+        return reduction
+    rebuild, kind, arguments, state = reduction[1]
+    arguments = tuple(_Landing(each) if isinstance(each, torch.device) else each for each in arguments)
+    return reduction[0], (rebuild, kind, arguments, state)
