@@ -1,10 +1,20 @@
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.puppets import Stage
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # for the processes that tests start
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other suite, so a GPU machine needs none of the development packages."""
+    if config.getoption("markexpr") == "gpu" and not collection_path.is_relative_to(
+        Path(__file__).parent / "gpu"
+    ):
+        return True
+    return None
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,9 +26,10 @@ Building
     version and source hash. When several processes import at once, one compiles and the rest wait.
 
 Limits
-    No convolution, sparse tensors, event timing, allocator statistics, IPC or CuPy. An access spans
-    a view's first byte to its last, so writes to interleaved views are reported as a race. Autograd
-    counts devices in its first backward pass, so import this before any.
+    No convolution, sparse tensors, event timing, or allocator statistics. An access spans a view's
+    first byte to its last, so writes to interleaved views are reported as a race. Autograd counts
+    devices in its first backward pass, so import this before any. cupy.py and ipc.py stand in for
+    CuPy and for CUDA IPC.
 """
 
 import torch
@@ -68,6 +69,16 @@ def reuse_streams(reuse: bool) -> None:
     every stream is new, even across `reset()`, which leaves this choice as it is.
     """
     _library.reuse_streams(reuse)
+
+
+def limit_allocations(size: int) -> None:
+    """Until `reset()`, a larger allocation on a device raises `torch.OutOfMemoryError`."""
+    _library.limit_allocations(size)
+
+
+def fail() -> None:
+    """Until `reset()`, polling a stream or an event raises, as after a kernel's illegal access."""
+    _library.fail()
 
 
 def host_waits() -> int:

@@ -56,6 +56,30 @@ def device(device):
     return torch.accelerator.device_index(index_of(device))
 
 
+class Stream(torch.Stream):
+    """Its handle, as CUDA's, is 0 for a default stream and otherwise unique over all devices."""
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream_id and self.stream_id * 16 + self.device_index
+
+
+def default_stream(device) -> Stream:
+    return _stream(0, index_of(device))
+
+
+def ExternalStream(stream_ptr: int, device=None) -> torch.Stream:
+    index = current_device() if device is None else index_of(device)
+    if stream_ptr == 0:
+        return torch.Stream(index)  # torch.cuda's does the same
+    assert stream_ptr % 16 == index, "the stream belongs to another device"
+    return _stream(stream_ptr // 16, index)
+
+
+def _stream(stream_id: int, index: int) -> Stream:
+    kind = torch.accelerator.current_stream(index).device_type
+    return Stream(stream_id=stream_id, device_index=index, device_type=kind)
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.float16, torch.bfloat16]
 

@@ -51,7 +51,7 @@ struct DeviceAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
     const c10::Device device(c10::DeviceType::PrivateUse1, this_thread.device);
     if (size == 0) return {nullptr, device};
-    void* address = std::aligned_alloc(64, (size + 63) / 64 * 64);
+    void* address = size > sim.largest_allocation ? nullptr : std::aligned_alloc(64, (size + 63) / 64 * 64);
     TORCH_CHECK_WITH(OutOfMemoryError, address, "the simulated device cannot allocate ", size, " bytes");
     std::memset(address, kPoison, size);
 

@@ -65,6 +65,14 @@ void simdev_reuse_streams(bool reuse) {
   sim.reuse_streams = reuse;
 }
 
+void simdev_limit_allocations(int64_t size) { sim.largest_allocation = size; }
+void simdev_fail() { sim.failed = true; }
+
+void simdev_register_as_pinned(char* address, int64_t size) {
+  std::lock_guard lock(sim.mutex);
+  register_as_pinned(address, size);
+}
+
 int64_t simdev_device_bytes(int device) {
   std::lock_guard lock(sim.mutex);
   return device_bytes(device);
@@ -107,6 +115,8 @@ void simdev_reset() {
   sim.gates_changed.notify_all();
   for (int device = 0; device < kDeviceCount; ++device) observe_finished(sim.timeline.device_clock(device));
   sim.pool_streams_taken = {};
+  sim.largest_allocation = SIZE_MAX;
+  sim.failed = false;
   sim.races.clear();
   sim.trace.clear();
   pinned_usage.peak = pinned_usage.current;

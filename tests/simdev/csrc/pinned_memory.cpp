@@ -15,13 +15,16 @@ namespace {
 struct PinnedBuffer {
   char* const address;
   const size_t size;
+  const bool owned;
 
-  PinnedBuffer(char* address, size_t size) : address(address), size(size) {
+  PinnedBuffer(char* address, size_t size, bool owned = true) : address(address), size(size), owned(owned) {
+    if (!owned) return;
     pinned_usage.current += size;
     pinned_usage.peak = std::max(pinned_usage.peak, pinned_usage.current);
   }
   PinnedBuffer(const PinnedBuffer&) = delete;
   ~PinnedBuffer() {
+    if (!owned) return;
     pinned_usage.current -= size;
     std::free(address);
   }
@@ -80,6 +83,10 @@ struct PinnedAllocator final : c10::Allocator {
 c10::Allocator* pinned_allocator() {
   static auto* allocator = new PinnedAllocator;
   return allocator;
+}
+
+void register_as_pinned(char* address, size_t size) {
+  pinned_buffers[address] = std::make_shared<PinnedBuffer>(address, size, /*owned=*/false);
 }
 
 bool is_pinned(const void* address) { return buffer_holding(static_cast<const char*>(address)) != nullptr; }

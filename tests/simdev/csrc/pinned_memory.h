@@ -29,6 +29,7 @@ c10::Allocator* pinned_allocator();
 
 // Use these with the lock held.
 inline PinnedUsage pinned_usage;
+void register_as_pinned(char* address, size_t size);  // for good, and outside `pinned_usage`
 bool is_pinned(const void* address);
 void make_way_for(const Transfer& transfer);    // before its bytes are copied
 void keep_in_flight(const Transfer& transfer);  // after its bytes are copied

@@ -31,6 +31,9 @@ struct Simulator {
   std::map<int64_t, Gate> closed_gates;
   int64_t gates_made = 0;
 
+  size_t largest_allocation = SIZE_MAX;
+  bool failed = false;  // as after a kernel's illegal access
+
   bool reuse_streams = true;
   std::array<int64_t, kDeviceCount> pool_streams_taken{};
   std::array<int64_t, kDeviceCount> fresh_streams_taken{};

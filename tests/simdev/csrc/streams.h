@@ -84,12 +84,14 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
 
   bool queryEvent(void* event) const override {
     if (!event) return true;
+    TORCH_CHECK(!sim.failed, "the simulated device has failed");
     std::lock_guard lock(sim.mutex);
     auto* recorded = static_cast<Event*>(event);
     return poll(recorded->clock, std::exchange(recorded->polled, true));
   }
 
   bool queryStream(const c10::Stream& stream) const override {
+    TORCH_CHECK(!sim.failed, "the simulated device has failed");
     std::lock_guard lock(sim.mutex);
     const Work last = sim.timeline.last_work(key_of(stream));
     const bool asked_before = std::exchange(polled_positions_[last.stream], last.position) == last.position;

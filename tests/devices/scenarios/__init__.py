@@ -1,0 +1,16 @@
+"""Programs that use device tensors across workers, for both tests/sim and tests/gpu.
+
+Each runs on the worker "caller" of `rig.start`'s group. Handlers read `rig.first` on their own worker.
+"""
+
+from . import arrays, calls, handlers, references, values
+
+
+def _listed(*modules):
+    return {scenario.__name__: scenario for module in modules for scenario in module.SCENARIOS}
+
+
+TORCH = _listed(calls, handlers, references, values)
+CUPY = _listed(arrays)
+TRANSFERS = _listed(calls, values)
+"""Those that are worth repeating for each way in which bytes can travel."""
