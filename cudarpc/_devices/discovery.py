@@ -88,13 +88,21 @@ def _visit_tensor(tensor: torch.Tensor, use: DeviceUse) -> Iterable[object]:
         if flatten is not None:
             return [getattr(tensor, name) for name in flatten()[0]]
         return [item for item in attributes if isinstance(item, torch.Tensor)]
-    if on_device and (tensor.is_quantized or tensor.is_nested):  # these have no `record_stream`
-        use.tensors.append(bytes_of(tensor.untyped_storage()))
-    elif on_device and tensor.layout is torch.strided:
-        use.tensors.append(tensor)
+    if on_device and tensor.layout is torch.strided:
+        use.tensors.append(recordable(tensor))
     elif on_device:
         attributes += sparse_components(tensor)
     return attributes
+
+
+def recordable(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor on the same memory that takes `record_stream`.
+
+    Quantized and nested ones lack it. On a conjugate or negative view, torch corrupts the heap.
+    """
+    if tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_nested:
+        return bytes_of(tensor.untyped_storage())
+    return tensor
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:

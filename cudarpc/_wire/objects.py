@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from cudarpc._devices import cupy_arrays
-from cudarpc._devices.discovery import Opaque
+from cudarpc._devices.discovery import Opaque, recordable
 from cudarpc._errors import RemoteError
 from cudarpc._wire import device_values, main_module
 from cudarpc._wire.exceptions import describe, format_with_traceback, reduce_exception
@@ -137,7 +137,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if tensor.is_cpu and not self._recipient.maps_cpu:
             return reduce_host_tensor(*compact(tensor), self.encoded.keep_alive)
         if not tensor.is_cpu:  # it is read on this stream, and the sender may free it at once
-            tensor.record_stream(torch.accelerator.current_stream(tensor.device))
+            recordable(tensor).record_stream(torch.accelerator.current_stream(tensor.device))
         dense, strides = compact(tensor)
         self.encoded.device_tensors.append(dense)
         index = len(self.encoded.device_tensors) - 1

@@ -37,6 +37,18 @@ def views():
 
 
 @scenario
+def conjugate_and_negative_views_outlast_their_reader():
+    for view in (torch.conj, lambda tensor: tensor.conj().imag):
+        future = cudarpc.CUDAFuture(devices=[rig.first])
+        future.set_result(view(torch.full((8,), 1j).to(rig.first)))
+        with rig.side_streams():
+            rig.slow()
+            ready = cudarpc.rpc_async("callee", echo, (future.wait().abs(),))
+            del future
+        rig.check(ready.wait(), 1)
+
+
+@scenario
 def dtypes_and_devices_mixed_in_one_message():
     dtypes = [
         torch.bool,
