@@ -3,7 +3,7 @@
 The names in `__all__`, here and in the modules that it lists, are the public interface.
 """
 
-from cudarpc import functions, futures, remat
+from cudarpc import autograd, functions, futures, remat
 from cudarpc._api import (
     actor,
     current_call,
@@ -54,6 +54,7 @@ __all__ = [
     "WorkerInfo",
     "WorkerLostError",
     "actor",
+    "autograd",
     "current_call",
     "functions",
     "futures",

@@ -14,6 +14,8 @@ from cudarpc._refs.rref import wrap
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._joining import MisconfiguredError
 from cudarpc.agent._rendezvous import Meeting
+from cudarpc.autograd._engine import Engine
+from cudarpc.autograd._takeover import take_over_backward
 
 _NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")
 
@@ -43,6 +45,7 @@ class Worker:
         if infer_devices:
             self.agent.devices.infer_bounds()
         self.keeper = Keeper(self.agent, wrap)
+        self.autograd = Engine(self.keeper, take_over_backward)
 
     def join(self) -> None:
         try:

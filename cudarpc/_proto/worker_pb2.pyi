@@ -154,7 +154,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "forks", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "formed", "outbox_offer", "outbox_answer", "outbox_return")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "forks", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "formed", "outbox_offer", "outbox_answer", "outbox_return", "backward_note", "context_end")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -180,6 +180,8 @@ class Envelope(_message.Message):
     ERROR_TEXT_FIELD_NUMBER: _ClassVar[int]
     DEVICE_TENSORS_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
+    NO_GRAD_FIELD_NUMBER: _ClassVar[int]
+    AUTOGRAD_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     ARRIVAL_FIELD_NUMBER: _ClassVar[int]
@@ -193,6 +195,8 @@ class Envelope(_message.Message):
     OUTBOX_OFFER_FIELD_NUMBER: _ClassVar[int]
     OUTBOX_ANSWER_FIELD_NUMBER: _ClassVar[int]
     OUTBOX_RETURN_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_NOTE_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_END_FIELD_NUMBER: _ClassVar[int]
     kind: Envelope.Kind
     call_id: int
     pickle: bytes
@@ -208,6 +212,8 @@ class Envelope(_message.Message):
     error_text: str
     device_tensors: _containers.RepeatedCompositeFieldContainer[DeviceTensor]
     transfer_id: int
+    no_grad: bool
+    autograd_context: int
     cancel: Cancel
     credit: Credit
     arrival: Member
@@ -221,7 +227,9 @@ class Envelope(_message.Message):
     outbox_offer: OutboxOffer
     outbox_answer: OutboxAnswer
     outbox_return: OutboxSlot
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ...) -> None: ...
+    backward_note: BackwardNote
+    context_end: int
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("call_id", "timed_out")
@@ -319,6 +327,14 @@ class ForkNotes(_message.Message):
     NOTES_FIELD_NUMBER: _ClassVar[int]
     notes: _containers.RepeatedCompositeFieldContainer[ForkNotes.Note]
     def __init__(self, notes: _Optional[_Iterable[_Union[ForkNotes.Note, _Mapping]]] = ...) -> None: ...
+
+class BackwardNote(_message.Message):
+    __slots__ = ("pass_id", "export")
+    PASS_ID_FIELD_NUMBER: _ClassVar[int]
+    EXPORT_FIELD_NUMBER: _ClassVar[int]
+    pass_id: bytes
+    export: int
+    def __init__(self, pass_id: _Optional[bytes] = ..., export: _Optional[int] = ...) -> None: ...
 
 class DeviceTensor(_message.Message):
     __slots__ = ("device", "size")

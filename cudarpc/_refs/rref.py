@@ -29,6 +29,8 @@ class RRef(Reference, Generic[T]):
     __slots__ = ("__weakref__", "_creation", "_share")
     _current_keeper: ClassVar[Callable[[], Keeper]]
     """Set by the layer that knows this process's worker."""
+    _backward: ClassVar[Callable[["RRef[Any]", int, bool], None]]
+    """Set by the autograd layer."""
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         self._share = RRef._current_keeper().own(value)
@@ -94,10 +96,8 @@ class RRef(Reference, Generic[T]):
         return _Proxy(send)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
-        """Run backward on the owner, from a value that is a scalar tensor. It fills the owner's `.grad`s."""
-        if dist_autograd_ctx_id != -1:
-            raise RuntimeError(f"There is no distributed autograd context with id {dist_autograd_ctx_id}")
-        self.rpc_sync().backward(retain_graph=retain_graph)
+        """Run backward from the value, a scalar tensor. Gradients go to the context, or else to `.grad`."""
+        RRef._backward(self, dist_autograd_ctx_id, retain_graph)
 
     def __repr__(self) -> str:
         number = int.from_bytes(self._share.ref_id[WORKER_ID_BYTES:], "little")

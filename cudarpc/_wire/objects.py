@@ -6,7 +6,7 @@ import sys
 import threading
 import types
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -54,7 +54,7 @@ class Recipient(NamedTuple):
 class Encoded:
     """A pickled value. `buffers` are views of the value's own memory, valid while this object lives."""
 
-    __slots__ = ("buffers", "device_tensors", "keep_alive", "pieces", "references")
+    __slots__ = ("buffers", "device_tensors", "export", "keep_alive", "pieces", "references")
 
     def __init__(self, pieces: list[Any], buffers: list[pickle.PickleBuffer]) -> None:
         self.pieces = pieces
@@ -62,9 +62,17 @@ class Encoded:
         self.references: list[Any] = []
         self.device_tensors: list[torch.Tensor] = []
         self.keep_alive: list[object] = []
+        self.export: Any = None
+        """Autograd's record of the tensors that stay attached."""
 
 
-def encode(value: object, recipient: Recipient, causes: int = 0) -> Encoded:
+Attach = Callable[[Any, Encoded, torch.Tensor, Reduction], Reduction]
+"""Given the message, rewrites how a tensor that requires grad would be pickled as a leaf."""
+
+
+def encode(
+    value: object, recipient: Recipient, causes: int = 0, attach: Attach | None = None, message: object = None
+) -> Encoded:
     if type(value) in _ATOMS:
         return Encoded([pickle.dumps(value, 5)], [])
     try:
@@ -72,14 +80,14 @@ def encode(value: object, recipient: Recipient, causes: int = 0) -> Encoded:
     except IndexError:
         pickler = _Pickler()
     try:
-        return pickler.encode(value, recipient, causes)
+        return pickler.encode(value, recipient, causes, attach, message)
     except Exception as error:
         # The culprit may be a global of a function that the receiver has defined since we met.
         if not (pickler.copied_main and recipient.main_definitions):
             raise
         pickler = _Pickler()
         pickler.excuse = f", and it could not be sent by value ({describe(error)})"
-        return pickler.encode(value, recipient, causes)
+        return pickler.encode(value, recipient, causes, attach, message)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -92,16 +100,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Writing to a file, pickle hands over large `bytes` objects without copying them.
         super().__init__(types.SimpleNamespace(write=self._pieces.append), 5, self._buffers.append)
 
-    def encode(self, value: object, recipient: Recipient, causes: int) -> Encoded:
+    def encode(
+        self, value: object, recipient: Recipient, causes: int, attach: Attach | None, message: object
+    ) -> Encoded:
         self.encoded = encoded = Encoded([], [])
         self._recipient, self._causes = recipient, causes
+        self._attach, self._message = attach, message
         self.dump(value)
         encoded.pieces += self._pieces
         encoded.buffers += self._buffers
         # A new pickler costs as much as a small message. One whose memo has grown is slow to clear.
         small = len(self._pieces) == 1 and len(self._pieces[0]) < 4096
         if small and not (self.excuse or self.copied_main) and len(_spare_picklers) < 16:
-            del self.encoded, self._pieces[:], self._buffers[:]
+            del self.encoded, self._attach, self._message, self._pieces[:], self._buffers[:]
             self.globals_ref.clear()
             self.clear_memo()
             _spare_picklers.append(self)
@@ -114,8 +125,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, _Tensor):
             reduction = reduce_tensor(obj, self._reduce_dense)
             if reduction is NotImplemented and not (obj.is_cpu or obj.is_meta):
-                return device_values.reduce_device_subclass(obj)
-            return reduction
+                reduction = device_values.reduce_device_subclass(obj)
+            if self._attach is None or not obj.requires_grad:
+                return reduction
+            by_value = obj.__reduce_ex__(5) if reduction is NotImplemented else reduction
+            return self._attach(self._message, self.encoded, obj, by_value)
         if kind is _Function or issubclass(kind, type):
             return self._reduce_definition(obj)
         if kind is np.ndarray:

@@ -22,6 +22,7 @@ from cudarpc.agent._coroutines import CoroutineRunner
 from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
 from cudarpc.agent._executor import MAX_WAITING_THREADS, Executor
 from cudarpc.agent._flow import channel_of
+from cudarpc.agent._gradients import AutogradContext
 from cudarpc.agent._interrupts import uninterrupted
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.agent._peer import Peer
@@ -69,6 +70,9 @@ class IncomingCall:
     """Shared by calls that are to run on the same streams. The first of them fills it."""
     on_cancel: Callable[[], object] | None = None
     name = "a function"
+    context: AutogradContext | None = None
+    held: object = None
+    """Kept alive until the function has a result."""
 
     def __init__(self, callee: "Callee", peer: Peer, delivery: Delivery) -> None:
         envelope = delivery.envelope
@@ -76,6 +80,9 @@ class IncomingCall:
         self.peer = peer
         self.id = envelope.call_id
         self.depth = envelope.depth
+        self.no_grad = envelope.no_grad
+        if envelope.autograd_context:
+            self.context = callee._courier.gradients.join(peer, envelope.autograd_context)
         self.deadline = time.monotonic() + envelope.timeout if envelope.timeout else None
         self.unopened = [delivery]  # popped by whichever comes first, its start or its cancellation
         self.holds = 1
@@ -256,7 +263,7 @@ class Callee:
         peer = call.peer
         if peer.serving.pop(call.id, None) is None:
             return
-        call.on_cancel = None
+        call.on_cancel = call.held = None
         if call.cancelled:
             uninterrupted(peer.lane.send, Envelope(kind=_ERROR, call_id=call.id, error_text="cancelled"))
             return
@@ -265,7 +272,11 @@ class Callee:
             result = error = call.keep = None
         if error is None:
             try:
-                parcel = self._courier.pack(peer, Envelope(kind=_RESULT, call_id=call.id), result)
+                envelope = Envelope(kind=_RESULT, call_id=call.id)
+                if call.no_grad or call.context is not None:
+                    envelope.no_grad = call.no_grad
+                    envelope.autograd_context = call.context.id if call.context else 0
+                parcel = self._courier.pack(peer, envelope, result)
                 uninterrupted(self._courier.ship, peer, parcel)
             except BaseException as cause:
                 what = f"The result of {call.name}() on worker {self._name!r}"

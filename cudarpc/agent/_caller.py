@@ -17,6 +17,7 @@ from cudarpc.agent._callee import running_call
 from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
 from cudarpc.agent._executor import Executor
 from cudarpc.agent._flow import channel_of
+from cudarpc.agent._gradients import opened_context
 from cudarpc.agent._interrupts import uninterrupted
 from cudarpc.agent._peer import Peer
 from cudarpc.agent._roster import Roster
@@ -27,6 +28,7 @@ from cudarpc.futures._torch_base import Failure
 
 _T = TypeVar("_T")
 _REQUEST, _RESULT = Envelope.KIND_REQUEST, Envelope.KIND_RESULT
+_grad_enabled = torch.is_grad_enabled
 _inference_mode = torch.is_inference_mode_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
@@ -112,8 +114,14 @@ class Caller:
             envelope.kind, envelope.call_id, envelope.timeout = _REQUEST, call_id, timeout
             call.on_reference = bool(envelope.target)
             call.quiet = bool(envelope.creates)  # nobody holds this future; `to_here` tells
+        context = opened_context.get()
         if (outer := running_call.get()) is not None:
             envelope.depth = outer.depth + 1
+            context = context or outer.context
+        if context is not None:
+            envelope.autograd_context = context.id
+        if not _grad_enabled():
+            envelope.no_grad = True
         deadline = time.monotonic() + timeout
         try:
             parcel = self._courier.pack(peer, envelope, request)
@@ -126,6 +134,8 @@ class Caller:
         call.future = future = bounded_future(self._devices.bounds)
         future._call = call
         uninterrupted(self._send, call, parcel, deadline)
+        if context is not None:
+            context.reached(peer)
         return future
 
     def collect(self, call: _PendingCall) -> None:

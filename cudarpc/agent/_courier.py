@@ -12,6 +12,7 @@ from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Encoded, Reference, decode, encode
 from cudarpc.agent._device_traffic import DeviceTraffic, Transfer
 from cudarpc.agent._flow import REQUEST_OVERHEAD
+from cudarpc.agent._gradients import Gradients
 from cudarpc.agent._peer import Peer
 from cudarpc.futures import CUDAFuture
 
@@ -76,6 +77,7 @@ class Delivery:
 
 class Courier:
     references: References
+    gradients: Gradients
 
     def __init__(self, devices: DeviceTraffic) -> None:
         self.devices = devices
@@ -83,7 +85,8 @@ class Courier:
     def pack(self, peer: Peer, envelope: Envelope, value: object) -> Parcel:
         """Everything that can fail. Pass what it raises through `explain`."""
         request = envelope.kind == _REQUEST
-        encoded = encode(value, peer.request_recipient if request else peer.reply_recipient)
+        recipient = peer.request_recipient if request else peer.reply_recipient
+        encoded = encode(value, recipient, 0, self.gradients.reduce, (peer, envelope))
         pieces = encoded.pieces
         size = len(pieces[0])
         if len(pieces) == 1 and size <= _INLINE_PICKLE_BYTES:

@@ -1,0 +1,87 @@
+"""The public functions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from cudarpc._refs.rref import RRef
+from cudarpc.agent._gradients import opened_context
+from cudarpc.autograd._engine import current_engine
+from cudarpc.autograd._part import Job
+from cudarpc.autograd._pass import run_backward
+
+
+class context:
+    """`with context() as context_id:` keeps one pass's gradients apart from `.grad` and from other passes.
+
+    It extends to every worker that is called inside the block, and ends on all of them with the block.
+    """
+
+    def __enter__(self) -> int:
+        if (outer := opened_context.get()) is not None:
+            raise RuntimeError(f"Already have an autograd context id for this thread: {outer.id}")
+        self._context = current_engine().contexts.open()
+        self._token = opened_context.set(self._context)
+        return self._context.id
+
+    def __exit__(self, *exc_info: object) -> None:
+        opened_context.reset(self._token)
+        self._context.end()
+
+
+def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool = False) -> None:
+    """Run backward from the scalars `roots`. Each worker adds its leaves' gradients to the context."""
+    found = current_engine().contexts.find(context_id)
+    if not isinstance(roots, list | tuple) or not all(isinstance(root, torch.Tensor) for root in roots):
+        raise TypeError(f"roots must be a list of tensors, such as [loss], not a {type(roots).__name__}")
+    if not roots:
+        raise RuntimeError("No tensors provided for gradient computation")
+    for index, root in enumerate(roots):
+        if not root.requires_grad:
+            raise RuntimeError(f"requires_grad not set on root {index}")
+        if root.numel() != 1:
+            raise RuntimeError(f"Root {index} is not a scalar, all roots need to be scalar")
+    gradients = [torch.ones_like(root) for root in roots]
+    token = opened_context.set(found)
+    try:
+        run_backward(Job(roots, gradients, bool(retain_graph), context=found))
+    finally:
+        opened_context.reset(token)
+
+
+def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
+    """The gradient that the context has for each leaf of this worker."""
+    return current_engine().contexts.find(context_id).gradients()
+
+
+def is_available() -> bool:
+    """True. Programs ported from torch RPC ask this."""
+    return True
+
+
+def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    """`RRef.backward`."""
+    engine = current_engine()
+    token = opened_context.set(None if context_id == -1 else engine.contexts.find(context_id))
+    try:
+        if reference.is_owner():
+            _backward_on_owner(reference, context_id, retain_graph)
+        else:
+            owner = engine.keeper.owner_of(reference._share)
+            engine.call(owner, _backward_on_owner, reference, context_id, retain_graph, timeout=0).wait()
+    finally:
+        opened_context.reset(token)
+
+
+def _backward_on_owner(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    root = reference.local_value()
+    if not isinstance(root, torch.Tensor):
+        raise RuntimeError(f"RRef should contain a tensor for .backward(), not a {type(root).__name__}")
+    if context_id == -1:
+        root.backward(retain_graph=retain_graph)
+    else:
+        backward(context_id, [root], retain_graph)
+
+
+RRef._backward = backward_from

@@ -1,0 +1,102 @@
+"""Autograd contexts. One spreads with the calls made in it, and its end follows those calls' paths."""
+
+import itertools
+import threading
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._wire.memory import Buffer
+from cudarpc.agent._interrupts import uninterrupted
+from cudarpc.agent._peer import Peer
+from cudarpc.agent._roster import Roster
+
+_RANK_SHIFT = 48  # as in torch
+
+
+class Context:
+    def __init__(self, table: dict[int, "Context"], context_id: int, source: Peer | None) -> None:
+        self.id = context_id
+        self.source = source
+        """The worker that brought it here."""
+        self.held: list[object] = []
+        self._table = table
+        self._ended = False
+        self._callees: set[Peer] = set()
+        self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self._lock = threading.Lock()
+        self._adding = threading.Lock()
+
+    def reached(self, peer: Peer) -> None:
+        with self._lock:
+            if not self._ended:
+                self._callees.add(peer)
+                return
+        self._tell([peer])
+
+    def end(self) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = True
+        self._table.pop(self.id, None)
+        self._gradients, self.held = {}, []
+        self._tell(self._callees)
+
+    def add(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        with self._adding:
+            earlier = self._gradients.get(leaf)
+            if earlier is not None:
+                total = gradient + earlier if earlier.is_sparse else earlier + gradient
+            elif gradient.layout is torch.strided and leaf.layout is torch.strided:
+                # Autograd may give several leaves one tensor, and optimizers write to theirs.
+                total = torch.empty_like(leaf).copy_(gradient)
+            else:
+                total = gradient.clone()
+            self._gradients[leaf] = total
+
+    def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        with self._adding:
+            return dict(self._gradients)
+
+    def _tell(self, peers: Iterable[Peer]) -> None:
+        for peer in peers:
+            uninterrupted(peer.lane.send, Envelope(context_end=self.id))
+
+
+class Contexts:
+    def __init__(self, roster: Roster) -> None:
+        self.live: dict[int, Context] = {}
+        self._me = roster.me
+        self._numbers = itertools.count(1)
+        roster.receivers["context_end"] = self._on_end
+        roster.on_loss.append(self._on_loss)
+
+    def open(self) -> Context:
+        return self.join(None, self._me.rank << _RANK_SHIFT | next(self._numbers))
+
+    def join(self, source: Peer | None, context_id: int) -> Context:
+        return self.live.get(context_id) or self.live.setdefault(
+            context_id, Context(self.live, context_id, source)
+        )
+
+    def find(self, context_id: int) -> Context:
+        if isinstance(context_id, bool) or not isinstance(context_id, int):
+            raise TypeError(f"context_id must be the number that context() gave, not {context_id!r}")
+        found = self.live.get(context_id)
+        if found is None:
+            raise RuntimeError(
+                f"Could not find autograd context with id: {context_id}. "
+                f"It has ended, or no call made in it has reached worker {self._me.name!r}"
+            )
+        return found
+
+    def _on_end(self, _peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
+        if found := self.live.get(envelope.context_end):
+            found.end()
+
+    def _on_loss(self, peer: Peer) -> None:
+        for found in list(self.live.values()):
+            if found.source is peer:
+                found.end()

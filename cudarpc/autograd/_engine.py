@@ -1,0 +1,138 @@
+"""A worker's state for autograd: it attaches tensors as they travel, and holds the parts under way."""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
+
+import torch
+
+from cudarpc._errors import WorkerLostError
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._refs.keeper import Keeper
+from cudarpc._refs.rref import RRef, wrap
+from cudarpc._wire.memory import Buffer
+from cudarpc._wire.objects import Encoded
+from cudarpc._wire.tensors import Reduction
+from cudarpc.agent._callee import running_call
+from cudarpc.agent._peer import Peer
+from cudarpc.autograd._contexts import Context, Contexts
+from cudarpc.autograd._graph import Graph
+from cudarpc.autograd._links import Address, Export, Link, attach, attach_leaf
+from cudarpc.autograd._mailbox import AbandonedError, Mailbox
+from cudarpc.autograd._part import Part
+from cudarpc.futures import CUDAFuture
+
+
+def current_engine() -> "Engine":
+    return cast(Engine, RRef._current_keeper().agent.courier.gradients)
+
+
+class Engine:
+    def __init__(self, keeper: Keeper, on_link: Callable[[], None]) -> None:
+        """`on_link` is called whenever a tensor arrives attached."""
+        self.keeper = keeper
+        self.agent = agent = keeper.agent
+        self.contexts = Contexts(agent.roster)
+        self.parts: dict[bytes, Part] = {}
+        self._on_link = on_link
+        self._exports: weakref.WeakValueDictionary[int, Export] = weakref.WeakValueDictionary()
+        self._time = 0
+        self._clock_lock = threading.Lock()
+        agent.courier.gradients = self
+        agent.roster.receivers["backward_note"] = self._on_note
+        agent.roster.on_loss.append(self._on_loss)
+
+    def join(self, peer: Peer, context_id: int) -> Context:
+        return self.contexts.join(peer, context_id)
+
+    def reduce(
+        self, message: tuple[Peer, Envelope], encoded: Encoded, tensor: torch.Tensor, by_value: Reduction
+    ) -> Reduction:
+        peer, envelope = message
+        is_leaf = tensor.is_leaf
+        if envelope.no_grad or envelope.kind == Envelope.KIND_ERROR:
+            return by_value if is_leaf else (_arrive_detached, by_value[:2], *by_value[2:])
+        if is_leaf and envelope.kind == Envelope.KIND_RESULT and not envelope.autograd_context:
+            return by_value
+        if encoded.export is None:
+            export = Export(self._tick(0), peer)
+            self._exports[export.time] = export
+            encoded.export = export, wrap(self.keeper.own(export))
+        export, reference = encoded.export
+        arguments = (*by_value[:2], reference, export.time, export.add(tensor))
+        if is_leaf:
+            return (_arrive_as_leaf, (*arguments, envelope.autograd_context), *by_value[2:])
+        return (_arrive, arguments, *by_value[2:])
+
+    def link(self, export: RRef[Export], time: int, slot: int) -> Link:
+        self._tick(time)
+        self._on_link()
+        return Link(export, time, slot)
+
+    def new_part(self, pass_id: bytes, graph: Graph, selective: bool) -> Part:
+        part = self.parts[pass_id] = Part(graph, Mailbox(self.keeper, pass_id), selective)
+        return part
+
+    def exports_at(self, addresses: Iterable[Address]) -> list[tuple[Address, Export]]:
+        return [(address, self._exports[address.time]) for address in addresses]
+
+    def call(
+        self, peer: Peer, function: Callable[..., Any], *args: object, timeout: float | None = None
+    ) -> CUDAFuture[Any]:
+        seconds = self.agent.options.rpc_timeout if timeout is None else timeout
+        return self.agent.caller.call(peer, (function, args, None), seconds)
+
+    def _tick(self, heard: int) -> int:
+        with self._clock_lock:
+            self._time = max(self._time, heard) + 1
+            return self._time
+
+    def _on_note(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        delivery = self.agent.courier.accept(peer, envelope, parts)
+        note = envelope.backward_note
+        if not note.export:
+            self._abandon(note.pass_id)
+        elif part := self.parts.get(note.pass_id):
+            part.mailbox.deliver(delivery)
+
+    def _abandon(self, pass_id: bytes) -> None:
+        if part := self.parts.pop(pass_id, None):
+            part.mailbox.deliver(AbandonedError())
+
+    def _on_loss(self, peer: Peer) -> None:
+        for pass_id, part in list(self.parts.items()):
+            if peer.incarnation in part.senders or pass_id.startswith(peer.incarnation):
+                part.mailbox.deliver(lost_in_backward(peer))
+            if pass_id.startswith(peer.incarnation):
+                self._abandon(pass_id)
+
+
+def lost_in_backward(peer: Peer) -> WorkerLostError:
+    return WorkerLostError(f"The backward failed: worker {peer.name!r} is gone, because {peer.departure}")
+
+
+Rebuild = Callable[..., torch.Tensor]
+
+
+def _arrive(rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int) -> torch.Tensor:
+    return attach(rebuild(*args), current_engine().link(export, time, slot))
+
+
+def _arrive_detached(rebuild: Rebuild, args: Any) -> torch.Tensor:
+    return rebuild(*args).requires_grad_(False)
+
+
+def _arrive_as_leaf(
+    rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int, context_id: int
+) -> torch.Tensor:
+    """It is linked in the graphs that its context makes, or without one in those that its call makes."""
+    leaf, engine = rebuild(*args), current_engine()
+    link = engine.link(export, time, slot)
+    if context_id:
+        if context := engine.contexts.live.get(context_id):
+            context.held.append(attach_leaf(leaf, link))
+    elif (call := running_call.get()) is not None:
+        link.call = call.peer, call.id
+        call.held = attach_leaf(leaf, link), call.held
+    return leaf

@@ -1,0 +1,69 @@
+"""The nodes on this worker that one backward reaches."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from cudarpc.autograd._links import LEAF_NODE, RECEIVE_NODE, Address, Link, Node, link_of_leaf
+
+_ABOVE_SENDS = 1 << 62
+
+
+class Graph:
+    def __init__(self, selective: bool) -> None:
+        """`selective` prepares for `leading_to`."""
+        self.sinks: dict[Address, tuple[Link, Node]] = {}
+        """The nodes whose gradients go on to other workers."""
+        self.leaves: list[Node] = []
+        """The others at which the graph ends."""
+        self._nodes: set[Node] = set()
+        self._parents: defaultdict[Node, list[Node]] | None = defaultdict(list) if selective else None
+        self._leading: set[Node] = set()
+
+    def explore(self, starts: Iterable[Node]) -> list[Address]:
+        """Add all that `starts` lead to, and return the sinks that are new."""
+        found = []
+        nodes, parents = self._nodes, self._parents
+        stack = list(starts)
+        while stack:
+            node = stack.pop()
+            if node is None or node in nodes:
+                continue
+            nodes.add(node)
+            kind = type(node)
+            if kind is RECEIVE_NODE or kind is LEAF_NODE:
+                link = node.link if kind is RECEIVE_NODE else link_of_leaf(node)
+                if link is None:
+                    self.leaves.append(node)
+                else:
+                    self.sinks[link.address] = link, node
+                    found.append(link.address)
+                continue
+            for child, _ in node.next_functions:
+                stack.append(child)
+                if parents is not None:
+                    parents[child].append(node)
+        return found
+
+    def leading_to(self, ends: Iterable[Node]) -> list[Node]:
+        """The nodes from which any of `ends` is reached, but for those returned before."""
+        assert self._parents is not None
+        found = []
+        stack = [end for end in ends if end is not None]
+        while stack:
+            node = stack.pop()
+            if node not in self._leading:
+                self._leading.add(node)
+                found.append(node)
+                stack += self._parents.get(node, ())
+        return found
+
+    def put_sends_last(self, sends: Iterable[Node]) -> None:
+        """Of the nodes that are ready, torch runs the one with the highest number.
+
+        A `Send` waits for its gradient, so it must run only when nothing else can, and the latest first.
+        Then no two workers wait for each other: the latest export of all depends on none that is waiting.
+        """
+        for node in self._nodes.difference(sends):
+            number = node._sequence_nr()
+            if number < _ABOVE_SENDS:
+                node._set_sequence_nr(number + _ABOVE_SENDS)

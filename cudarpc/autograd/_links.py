@@ -1,0 +1,155 @@
+"""The two ends of a graph's edge between workers.
+
+The sender keeps an `Export`: a `Send` node for each attached tensor of one message. The receiver's copy
+has a `Link` back to it, which holds an RRef, so the export lives as long as any graph that leads to it.
+Exports are stamped by a Lamport clock, so one that depends on another, anywhere, has the later time.
+"""
+
+import threading
+import weakref
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from cudarpc._devices.discovery import Opaque
+from cudarpc._refs.rref import RRef
+from cudarpc.agent._peer import Peer
+
+Node = Any
+
+_LINK = "cudarpc link"
+_CPU = torch.device("cpu")
+
+
+class Address(NamedTuple):
+    """One tensor of one export."""
+
+    worker: bytes
+    time: int
+    slot: int
+
+
+class Export(Opaque):
+    __slots__ = ("__weakref__", "receiver", "time", "tokens")
+
+    def __init__(self, time: int, receiver: Peer) -> None:
+        self.time = time
+        self.receiver = receiver
+        self.tokens: list[torch.Tensor] = []
+        """The output of each tensor's `Send`, where backward starts on this worker."""
+
+    def add(self, tensor: torch.Tensor) -> int:
+        token = _record(Send, tensor, self.time, len(self.tokens))
+        node_of(token)._set_sequence_nr(self.time)  # see `Graph.put_sends_last`
+        self.tokens.append(token)
+        return len(self.tokens) - 1
+
+
+live_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+
+
+class Link:
+    """Where the gradient of a tensor that was received must go."""
+
+    __slots__ = ("__weakref__", "address", "call", "export")
+
+    def __init__(self, export: RRef[Export], time: int, slot: int) -> None:
+        self.export = export
+        self.address = Address(export._share.owner.incarnation, time, slot)
+        self.call: tuple[Peer, int] | None = None
+        """The call whose leaf argument this is. Until it has returned, the leaf is the callee's own."""
+        live_links.add(self)
+
+    def is_open(self) -> bool:
+        return self.call is None or self.call[1] not in self.call[0].serving
+
+
+class Exchange(Protocol):
+    def put(self, link: Link, gradient: torch.Tensor | None) -> None: ...
+
+    def take(self, time: int, slot: int) -> torch.Tensor | None: ...
+
+
+class _Running(threading.local):
+    exchange: Exchange | None = None
+
+
+running = _Running()
+
+
+def _exchange() -> Exchange:
+    if running.exchange is None:
+        raise RuntimeError(
+            "This graph spans workers, so its backward must start from Tensor.backward, "
+            "torch.autograd.backward or torch.autograd.grad"
+        )
+    return running.exchange
+
+
+class Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, time: int, slot: int) -> torch.Tensor:
+        ctx.place, ctx.device = (time, slot), tensor.device
+        return new_token()
+
+    @staticmethod
+    def backward(ctx: Any, _token: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
+        gradient = _exchange().take(*ctx.place)
+        return None if gradient is None else gradient.to(ctx.device), None, None
+
+
+class Receive(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: torch.Tensor, link: Link, boxed: list[torch.Tensor]) -> torch.Tensor:
+        """Asking for the anchor's gradient makes this node run. Unboxed, the result would be a view."""
+        ctx.link = link
+        ctx.set_materialize_grads(False)
+        return boxed[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None, None]:
+        _exchange().put(ctx.link, gradient)
+        return None, None, None
+
+
+RECEIVE_NODE = Receive._backward_cls
+LEAF_NODE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def new_token() -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device=_CPU)
+
+
+def attach(tensor: torch.Tensor, link: Link) -> torch.Tensor:
+    """Give a tensor that has just arrived its `grad_fn`."""
+    return _record(Receive, new_token().requires_grad_(), link, [tensor.requires_grad_(False)])
+
+
+def attach_leaf(leaf: torch.Tensor, link: Link) -> Node:
+    """Link a leaf for as long as the returned node lives, which every graph made meanwhile holds too."""
+    node = node_of(leaf)
+    node.metadata[_LINK] = link
+    return node
+
+
+def link_of_leaf(node: Node) -> Link | None:
+    link: Link | None = node.metadata.get(_LINK)
+    return link if link is not None and link.is_open() else None
+
+
+def node_of(start: Any) -> Node:
+    """The node at which the gradient of a tensor or a `GradientEdge` arrives, if there is one."""
+    if not isinstance(start, torch.Tensor):
+        return start.node
+    if start.grad_fn is not None or not start.requires_grad:
+        return start.grad_fn
+    token = _record(Send, start, 0, 0)  # torch's own way takes a view, which sparse tensors lack
+    return node_of(token).next_functions[0][0]
+
+
+def _record(function: Any, *args: object) -> torch.Tensor:
+    """Apply `function` with its node recorded, whatever this thread's grad mode is."""
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        return function.apply(*args)  # type: ignore[no-any-return]
+    with torch.inference_mode(False), torch.enable_grad():
+        return function.apply(*args)  # type: ignore[no-any-return]

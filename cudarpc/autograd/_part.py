@@ -1,0 +1,121 @@
+"""One worker's part of one backward. It is a single run of torch's engine, so every node runs once."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, _engine_run_backward
+
+from cudarpc.autograd._contexts import Context
+from cudarpc.autograd._graph import Graph
+from cudarpc.autograd._links import LEAF_NODE, Address, Export, Link, Node, new_token, node_of, running
+from cudarpc.autograd._mailbox import Mailbox
+
+Results = tuple[torch.Tensor | None, ...]
+
+
+@dataclasses.dataclass
+class Job:
+    """What torch's engine is asked to do, and the context that takes the place of `.grad`."""
+
+    roots: Sequence[Any] = ()
+    gradients: Sequence[Any] = ()
+    keep_graph: bool = False
+    create_graph: bool = False
+    inputs: Sequence[Any] = ()
+    accumulate: bool = True
+    context: Context | None = None
+
+
+def run_locally(job: Job, graph: Graph, more_inputs: Sequence[Any] = ()) -> Results:
+    """Run torch's engine. If only some gradients are wanted, those of `more_inputs` are among them."""
+    inputs = [*job.inputs, *more_inputs]
+    if job.context is not None:
+        inputs = [*(GradientEdge(leaf, 0) for leaf in graph.leaves), *inputs]
+        if not inputs:
+            return ()
+    results: Results = _engine_run_backward(
+        tuple(job.roots),
+        tuple(job.gradients),
+        job.keep_graph,
+        job.create_graph,
+        tuple(inputs),
+        allow_unreachable=True,
+        accumulate_grad=job.accumulate and job.context is None,
+    )
+    if job.context is not None:
+        pending = list(zip(graph.leaves, results, strict=False))
+        results = ()
+        with torch.no_grad():
+            while pending:  # so that each is freed once it has been copied
+                leaf, gradient = pending.pop()
+                if gradient is not None:
+                    job.context.add(leaf.variable, gradient)
+    return results[: len(job.inputs)] if results else ()
+
+
+class Part:
+    def __init__(self, graph: Graph, mailbox: Mailbox, selective: bool) -> None:
+        """A `selective` backward computes only what leads to the `inputs` that it was given."""
+        self.graph = graph
+        self.mailbox = mailbox
+        self.senders: set[bytes] = set()
+        """The workers that gradients are to come from."""
+        self._selective = selective
+        self._sends: dict[Node, tuple[Address, torch.Tensor]] = {}
+        self._wanted_sends: list[Node] = []
+        self._wanted_sinks: list[Address] = []
+
+    def explore(self, exports: Iterable[tuple[Address, Export]]) -> list[Address]:
+        """Gradients will come for `exports`. Returns the other exports that this makes us owe one."""
+        starts = []
+        for address, export in exports:
+            token = export.tokens[address.slot]
+            starts.append(token.grad_fn)
+            self._sends[token.grad_fn] = address, token
+            self.senders.add(export.receiver.incarnation)
+        return self.graph.explore(starts)
+
+    def want(self, sinks: Sequence[Address], inputs: Sequence[Any] = ()) -> list[Address]:
+        """`sinks` and `inputs` need their gradients. Returns our exports that therefore need theirs."""
+        self._wanted_sinks += sinks
+        ends = [*(self.graph.sinks[address][1] for address in sinks), *map(node_of, inputs)]
+        sends = [node for node in self.graph.leading_to(ends) if node in self._sends]
+        self._wanted_sends += sends
+        return [self._sends[node][0] for node in sends]
+
+    def run(self, job: Job) -> Results:
+        graph = self.graph
+        owed = self._wanted_sinks if self._selective else graph.sinks
+        tokens = [self._sends[node][1] for node in (self._wanted_sends if self._selective else self._sends)]
+        if not (tokens or job.roots):
+            return ()
+        if len(tokens) + bool(job.roots) > 1:
+            graph.put_sends_last(self._sends)
+        job = dataclasses.replace(
+            job, roots=[*job.roots, *tokens], gradients=[*job.gradients, *[new_token()] * len(tokens)]
+        )
+        self.mailbox.owe(owed)
+        ends, hooks = [], []
+        outer, running.exchange = running.exchange, self.mailbox
+        try:
+            for link, node in map(graph.sinks.__getitem__, owed):
+                if type(node) is LEAF_NODE:
+                    hooks.append(node.variable.register_hook(functools.partial(self._pass_on, link)))
+                if self._selective or job.context is not None:
+                    ends.append(
+                        GradientEdge(node if type(node) is LEAF_NODE else node.next_functions[0][0], 0)
+                    )
+            # On this thread alone. A device's one autograd thread must never wait for another worker.
+            with torch.autograd.set_multithreading_enabled(False):
+                return run_locally(job, graph, ends)
+        finally:
+            running.exchange = outer
+            for hook in hooks:
+                hook.remove()
+
+    def _pass_on(self, link: Link, gradient: torch.Tensor | None) -> None:
+        if running.exchange is self.mailbox:  # another backward may be going through the same leaf
+            self.mailbox.put(link, gradient)

@@ -1,0 +1,25 @@
+"""What autograd has left behind on each worker."""
+
+from typing import NamedTuple
+
+import cudarpc
+from cudarpc.autograd._engine import current_engine
+from cudarpc.autograd._links import live_links
+
+WORKERS = ["main", "a", "b", "c"]
+
+
+class Remains(NamedTuple):
+    exports: int
+    links: int
+    parts: int
+    contexts: int
+
+
+def remains():
+    engine = current_engine()
+    return Remains(len(engine._exports), len(live_links), len(engine.parts), len(engine.contexts.live))
+
+
+def remains_everywhere():
+    return [cudarpc.rpc_sync(worker, remains) for worker in WORKERS]
