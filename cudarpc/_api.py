@@ -170,6 +170,16 @@ def workers() -> list[WorkerInfo]:
     return sorted((peer.info for peer in _current().agent.roster.peers.values()), key=lambda info: info.id)
 
 
+def on_worker_change(callback: Callable[[WorkerInfo, bool], object]) -> Callable[[], None]:
+    """Call `callback(info, alive)` whenever another worker joins (True) or dies or leaves (False).
+
+    Changes are reported in order, one at a time, until shutdown. Returns a function that stops that.
+    """
+    if not callable(callback):
+        raise TypeError(f"on_worker_change takes a function of (info, alive), not {callback!r}")
+    return _current().agent.changes.subscribe(callback)
+
+
 def get_rpc_timeout() -> float:
     """The default timeout of calls, in seconds."""
     return _current().agent.options.rpc_timeout

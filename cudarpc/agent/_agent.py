@@ -12,6 +12,7 @@ from cudarpc.agent._addresses import bound_socket
 from cudarpc.agent._auth import group_key
 from cudarpc.agent._callee import Callee
 from cudarpc.agent._caller import Caller
+from cudarpc.agent._changes import Changes
 from cudarpc.agent._courier import Courier
 from cudarpc.agent._device_traffic import DeviceTraffic
 from cudarpc.agent._executor import Executor
@@ -54,6 +55,7 @@ class Agent:
         self.caller = Caller(self.roster, self.courier, self.executor, self.timers)
         self.callee = Callee(self.roster, self.courier, self.executor)
         self.shutdown = GracefulShutdown(self.roster, self._activity)
+        self.changes = Changes(self.roster, self.executor)
         self._pool = BufferPool()
         self._loop = LoopThread("cudarpc-grpc")
         self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, tls)

@@ -42,6 +42,10 @@ class Peer:
         self._credit_lock = threading.Lock()
         self._waiting_for_credit: dict[int, dict[threading.Lock, None]] = {}
 
+    def finished_with_group(self) -> bool:
+        """Whether it went because the whole group has shut down."""
+        return self.goodbye is not None and self.goodbye.manner == Goodbye.MANNER_FINISHED
+
     def depart(self, reason: str) -> None:
         with self._credit_lock:
             self.departure = reason

@@ -89,7 +89,7 @@ class GracefulShutdown:
 
     def _on_loss(self, peer: Peer) -> None:
         with self._changed:
-            self.finished |= peer.goodbye is not None and peer.goodbye.manner == Goodbye.MANNER_FINISHED
+            self.finished |= peer.finished_with_group()
             self._detector.lose(peer.incarnation)
             self._changed.notify()
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 # A signal that the kernel hands to another thread does not end the main thread's wait.
 _SIGNAL_CHECK_INTERVAL = 0.2
+_A_DAY = 86400.0
 
 
 class Slot(Protocol):
@@ -33,9 +34,10 @@ def block(acquire: Callable[[bool, float], bool], timeout: float | None) -> bool
         slot.give_back()
     try:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        step = _SIGNAL_CHECK_INTERVAL if timeout is None else min(timeout, _SIGNAL_CHECK_INTERVAL)
+        longest = _SIGNAL_CHECK_INTERVAL if threading.get_ident() == threading.main_thread().ident else _A_DAY
+        step = longest if timeout is None else min(timeout, longest)
         while not acquire(True, step):
-            step = min(deadline - time.monotonic(), _SIGNAL_CHECK_INTERVAL)
+            step = min(deadline - time.monotonic(), longest)
             if step <= 0:
                 return False
         return True
