@@ -91,5 +91,5 @@ def test_torchs_spelling():
 
 
 def test_tls_files_must_exist(tmp_path):
-    with pytest.raises(ValueError, match="cert file .*missing.pem' does not exist"):
+    with pytest.raises(ValueError, match=r"cert file .*missing.pem' does not exist"):
         cudarpc.TlsOptions(tmp_path / "missing.pem", __file__, __file__)

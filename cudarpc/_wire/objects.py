@@ -20,6 +20,7 @@ from cudarpc._wire import device_values, main_module
 from cudarpc._wire.exceptions import describe, format_with_traceback, reduce_exception
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.tensors import (
+    NEXT_VIEW,
     Reduction,
     Shape,
     compact,
@@ -54,14 +55,14 @@ class Recipient(NamedTuple):
 class Encoded:
     """A pickled value. `buffers` are views of the value's own memory, valid while this object lives."""
 
-    __slots__ = ("buffers", "device_tensors", "export", "keep_alive", "pieces", "references")
+    __slots__ = ("buffers", "device_tensors", "export", "lent", "pieces", "references")
 
-    def __init__(self, pieces: list[Any], buffers: list[pickle.PickleBuffer]) -> None:
+    def __init__(self, pieces: list[Any], buffers: list[memoryview]) -> None:
         self.pieces = pieces
         self.buffers = buffers
         self.references: list[Any] = []
         self.device_tensors: list[torch.Tensor] = []
-        self.keep_alive: list[object] = []
+        self.lent: list[tuple[memoryview, object]] = []
         self.export: Any = None
         """Autograd's record of the tensors that stay attached."""
 
@@ -108,7 +109,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._attach, self._message = attach, message
         self.dump(value)
         encoded.pieces += self._pieces
-        encoded.buffers += self._buffers
+        if self._buffers:
+            lent = iter(encoded.lent)
+            encoded.buffers += [next(lent)[0] if each is NEXT_VIEW else each.raw() for each in self._buffers]
         # A new pickler costs as much as a small message. One whose memo has grown is slow to clear.
         small = len(self._pieces) == 1 and len(self._pieces[0]) < 4096
         if small and not (self.excuse or self.copied_main) and len(_spare_picklers) < 16:
@@ -121,7 +124,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is _Tensor and is_ordinary(obj) and not self._recipient.maps_cpu:
-            return reduce_host_tensor(obj, None, self.encoded.keep_alive)
+            return reduce_host_tensor(obj, None, self.encoded.lent)
         if issubclass(kind, _Tensor):
             reduction = reduce_tensor(obj, self._reduce_dense)
             if reduction is NotImplemented and not (obj.is_cpu or obj.is_meta):
@@ -149,7 +152,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_dense(self, tensor: torch.Tensor) -> Reduction:
         if tensor.is_cpu and not self._recipient.maps_cpu:
-            return reduce_host_tensor(*compact(tensor), self.encoded.keep_alive)
+            return reduce_host_tensor(*compact(tensor), self.encoded.lent)
         if not tensor.is_cpu:  # it is read on this stream, and the sender may free it at once
             recordable(tensor).record_stream(torch.accelerator.current_stream(tensor.device))
         dense, strides = compact(tensor)
@@ -179,7 +182,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._causes < _MAX_CAUSES:
                 encoded = encode(cause, self._recipient, self._causes + 1)
                 if not (encoded.references or encoded.device_tensors):
-                    buffers = [bytearray(buffer.raw()) for buffer in encoded.buffers]
+                    buffers = list(map(bytearray, encoded.buffers))
                     return _Call(_load_cause, b"".join(encoded.pieces), buffers, text)
         except Exception:
             pass

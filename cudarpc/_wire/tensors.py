@@ -13,6 +13,10 @@ from cudarpc._wire.memory import INLINE_BYTES, LARGE_PART, Buffer, bytes_at
 Reduction = tuple[Any, ...]
 Shape = tuple[int, ...]
 
+NEXT_VIEW = pickle.PickleBuffer(bytearray(1))
+"""Stands in the pickle for a tensor's bytes. A PickleBuffer of the memoryview itself would crash
+CPython if the two were ever collected as part of a cycle."""
+
 _FREED = "a tensor's storage has been freed or shrunk"
 _CPU = torch.device("cpu")
 _DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
@@ -120,8 +124,10 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
-def reduce_host_tensor(tensor: torch.Tensor, strides: Shape | None, keep_alive: list[object]) -> Reduction:
-    """For what `compact` returns."""
+def reduce_host_tensor(
+    tensor: torch.Tensor, strides: Shape | None, lent: list[tuple[memoryview, object]]
+) -> Reduction:
+    """For what `compact` returns. Each `NEXT_VIEW` in the pickle adds a view and its owner to `lent`."""
     size = tensor.nbytes
     storage, address = tensor.untyped_storage(), tensor.data_ptr()
     if size and (not address or address + size > storage.data_ptr() + storage.nbytes()):
@@ -131,8 +137,8 @@ def reduce_host_tensor(tensor: torch.Tensor, strides: Shape | None, keep_alive: 
     if size <= INLINE_BYTES:
         data = view.tobytes()
     else:
-        keep_alive.append(storage)
-        data = pickle.PickleBuffer(view)
+        lent.append((view, storage))
+        data = NEXT_VIEW
     return _rebuild_host_tensor, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
 
 
@@ -161,7 +167,7 @@ def reduce_array(array: np.ndarray[Any, Any]) -> Any:
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     flat = np.ascontiguousarray(array.T if order == "F" else array).reshape(-1).view(np.uint8)
     # From a read-only buffer, pickle would make a read-only array.
-    data = pickle.PickleBuffer((flat if flat.flags.writeable else flat.copy()).data)
+    data = pickle.PickleBuffer(flat if flat.flags.writeable else flat.copy())  # type: ignore[arg-type, unused-ignore]
     return _rebuild_array, (data, array.dtype, array.shape, order)
 
 

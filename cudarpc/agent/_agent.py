@@ -91,7 +91,7 @@ class Agent:
 
     def stop(self, goodbye: Goodbye) -> None:
         roster = self.roster
-        roster.stopping = True
+        roster.leave()
         roster.broadcast(Envelope(goodbye=goodbye))
         try:
             # A peer closes the lane when it reads the goodbye, and so has read all that came before.

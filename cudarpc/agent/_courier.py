@@ -1,6 +1,5 @@
 """Puts a value into a message and takes it out again, with its references and device tensors."""
 
-import pickle
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -95,8 +94,7 @@ class Courier:
         else:
             envelope.pickle_parts = len(pieces)
             parts, size = list(pieces), 0
-        if encoded.buffers:
-            parts += map(pickle.PickleBuffer.raw, encoded.buffers)
+        parts += encoded.buffers
         if parts:
             size += sum(map(len, parts))
         if encoded.device_tensors:

@@ -91,9 +91,9 @@ class Joining:
         for _ in self._until_deadline(self._describe_missing):
             self._read_store()
             self._dial_candidates()
+            self._raise_if_hopeless()
             if self._complete() and not self._roster.conflict:
                 break
-            self._raise_if_hopeless()
         self._roster.joined = True
         if self._me.world_size:
             # Until all have met, one that stopped at once could leave another waiting for it.
@@ -103,8 +103,6 @@ class Joining:
                     break
 
     def stop(self) -> None:
-        if self._me.world_size and self._roster.joined:
-            former_peers.update(peer.incarnation for peer in self._roster.latest.values())
         self._rendezvous.close()
 
     def _unformed(self) -> str:

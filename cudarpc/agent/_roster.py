@@ -71,6 +71,11 @@ class Roster:
     def knows(self, member: Member) -> bool:
         return self._membership.knows(member.incarnation)
 
+    def leave(self) -> None:
+        self.stopping = True
+        if self.me.world_size and self.joined:
+            former_peers.update(self.peers)
+
     def broadcast(self, envelope: Envelope) -> None:
         for peer in self.others():
             peer.lane.send(envelope)

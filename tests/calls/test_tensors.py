@@ -1,13 +1,16 @@
 import collections
 import dataclasses
+import gc
 import random
 import warnings
+import weakref
 
 import numpy as np
 import pytest
 import torch
 
 from cudarpc import rpc_sync
+from cudarpc._wire.objects import Recipient, encode
 from tests import handlers
 from tests.handlers import echo
 from tests.tensors import random_tensor
@@ -178,6 +181,15 @@ def test_a_small_tensor_does_not_share_memory_with_a_large_one():
     small, _ = round_trip((torch.ones(4096), torch.ones(1 << 22)))
     assert small.untyped_storage().nbytes() == 4096 * 4
     assert small.resize_(5000)[:4096].sum() == 4096
+
+
+def test_a_message_in_a_garbage_cycle_is_collected_safely():
+    cycle = [encode(torch.ones(10_000), Recipient({}))]
+    cycle.append(cycle)
+    storage = weakref.ref(cycle[0].lent[0][1])
+    del cycle
+    gc.collect()
+    assert storage() is None
 
 
 def test_sending_leaves_a_tensor_as_it_was():

@@ -194,7 +194,7 @@ def test_a_fast_sender_waits_for_a_slow_worker(stage, transport):
     def flood():
         rpc_async("slow", handlers.pass_gate, ("g",))
         futures = []
-        with pytest.raises(cudarpc.RpcTimeoutError, match="'slow' was not sent.*max_inflight_bytes"):
+        with pytest.raises(cudarpc.RpcTimeoutError, match=r"'slow' was not sent.*max_inflight_bytes"):
             for _ in range(100):
                 futures.append(
                     rpc_async("slow", len, (torch.ones(1 << 18),), timeout=0 if len(futures) < 7 else 0.3)
@@ -256,16 +256,18 @@ def test_too_many_waiting_handlers_are_refused_and_do_not_hang(stage):
         return handlers.kept["future"].wait()
 
     def flood():
-        futures = [rpc_async("y", wait_for_future) for _ in range(2100)]
-        with pytest.raises(cudarpc.RpcError, match="'y' has 2048 handlers waiting"):
+        futures = [rpc_async("y", wait_for_future) for _ in range(100)]
+        with pytest.raises(cudarpc.RpcError, match="'y' has 64 handlers waiting"):
             futures[-1].wait()
         handlers.keep("futures", futures)
 
     x, y = stage.group(["x", "y"])
+    for module in (cudarpc.agent._executor, cudarpc.agent._callee):
+        y.run(setattr, module, "MAX_WAITING_THREADS", 64)
     y.run(lambda: handlers.keep("future", cudarpc.CUDAFuture()))
     x.run(flood)
     y.run(lambda: handlers.kept["future"].set_result(1))
-    assert x.run(lambda: sum(wait_all(handlers.kept["futures"][:2000]))) == 2000
+    assert x.run(lambda: sum(wait_all(handlers.kept["futures"][:60]))) == 60
 
 
 @pytest.mark.parametrize(

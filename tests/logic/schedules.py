@@ -1,4 +1,4 @@
-"""Seeded schedules for the pure protocols: messages are delayed and reordered across links, never within one."""
+"""Seeded schedules for the pure protocols. Messages are reordered across links, never within one."""
 
 import os
 import random
