@@ -9,6 +9,7 @@ file, so that they can be measured in pieces, and `--plot` draws what that file 
 
 import argparse
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ PARTS = ("training", "traces", "scaling", "bookkeeping")
 PERCENTS = (70, 50, 30, 20)
 ROWS = ("checkpoint", "unlimited", *(f"{policy}:{n}" for policy in ("dtr", "coop") for n in PERCENTS))
 TITLES = {"resnet50": "ResNet-50, batch 8 x 3 x 128 x 128", "gpt2": "GPT-2, 8 layers of 192, 4 x 256 tokens"}
+DEFAULT, TUNED = "default allocator", "tuned allocator"
 MIB = 1 << 20
 
 
@@ -48,12 +50,17 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def allocator() -> str:
+    """The name under which training figures are kept. Eager and remat always run under the same settings."""
+    return TUNED if "MALLOC_TRIM_THRESHOLD_" in os.environ else DEFAULT
+
+
 def measure(options: argparse.Namespace, results: Results) -> None:
     parts = PARTS if options.part == "all" else (options.part,)
     if "training" in parts:  # first: it forks, which is safe only until this process has trained
         for model in options.models:
             rows = remat_training.measure(model, options.rows, options.steps)
-            results.setdefault("training", {}).setdefault(model, {}).update(rows)
+            results.setdefault(allocator(), {}).setdefault(model, {}).update(rows)
     if "traces" in parts:
         for model in options.models:
             results.setdefault("traces", {})[model] = remat_policies.in_one_arena(model, PERCENTS)
@@ -70,9 +77,11 @@ def share_of_activations(nbytes: int, rows: Results) -> float:
 
 def tables(results: Results) -> list[Table]:
     found = []
-    for model, rows in results.get("training", {}).items():
+    for setting, (model, rows) in (
+        (s, item) for s in (DEFAULT, TUNED) for item in results.get(s, {}).items()
+    ):
         eager = rows["eager"]
-        title = f"{TITLES[model]}: {eager['seconds']:.2f} s a step, {eager['static'] / MIB:.0f} MiB static"
+        title = f"{TITLES[model]}, {setting}: {eager['seconds']:.2f} s a step"
         headers = "time / eager", "range", "budget MiB", "accounted", "activations", "resident", "replays"
         found.append(table := Table("", *headers, title=title))
         for name, row in sorted(rows.items(), key=lambda item: (item[0][:3], -(item[1]["budget"] or 0))):
@@ -141,9 +150,9 @@ def main() -> None:
         options.results.write_text(json.dumps(results, indent=1) + "\n")
     Console(width=110).print(*tables(results))
     if options.plot:
-        if "training" not in results:
-            raise SystemExit("--plot needs the figures of the part 'training'")
-        plot(results["training"], options.plot)
+        if DEFAULT not in results:
+            raise SystemExit("--plot needs the figures of the part 'training', under the default allocator")
+        plot(results[DEFAULT], options.plot)
 
 
 if __name__ == "__main__":

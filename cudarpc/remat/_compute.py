@@ -10,11 +10,11 @@ from cudarpc.remat._engine import Engine
 from cudarpc.remat._estimates import Estimate, cost_of
 from cudarpc.remat._graph import Call, Value
 from cudarpc.remat._handle import Cell, Handle
-from cudarpc.remat._kernel import Kernel
+from cudarpc.remat._kernel import Kernel, run_into
 from cudarpc.remat._layout import Layout, copy_storage, is_dense, layout_of
 from cudarpc.remat._operators import Operator
 from cudarpc.remat._randomness import Draw, default_generator
-from cudarpc.remat._template import Scratch, Template, bind, invoke, map_tensors, split, tensors_in
+from cudarpc.remat._template import Scratch, Template, bind, invoke, replace_tensors, split, tensors_in
 
 _storage_of = attrgetter("data.storage")
 _backward_pass = torch._C._current_graph_task_id
@@ -85,53 +85,83 @@ class Invocation:
 
 
 def compute(cls: type[Handle], invocation: Invocation) -> Any:
-    operator, engine, handles = invocation.operator, invocation.engine, invocation.handles
-    pool, memory = engine.pool, engine.memory
+    operator, engine = invocation.operator, invocation.engine
     values, layouts = [], []
-    for handle in handles:
+    for handle in invocation.handles:
         values.append(handle._cell.value)
         layouts.append(handle._layout)
     engine.acquire()
     try:
+        if operator.keeps_shape and _update_constant(invocation, values, layouts):
+            return invocation.arguments[0]
         estimate = engine.estimates.lookup(operator, invocation.template, invocation.names)
         call = _plan(invocation, values, layouts, estimate)
-        outputs = pool.begin(call)
+        outputs = engine.pool.begin(call)
         try:
-            if operator.may_resize:
-                for value in call.writes:
-                    memory.make_resizable(value)
-            arguments = bind(invocation.template, map(memory.view, values, layouts))
-            kernel: Kernel | None = call.kernel
-            if kernel is None or kernel.draw is None:
-                result = invoke(operator.run, arguments, invocation.names)
-            else:
-                result = kernel.draw.first(arguments, invocation.names)
-
-            tensors = [result] if type(result) is torch.Tensor else tensors_in(result)
-            written = _written_operands(invocation, arguments) if invocation.targets else {}
-            made = _take_outputs(invocation, call, outputs, values, tensors, written)
-            if written and _follow_resizes(invocation, call, written):
-                pool.forgo_recipe(call)
-            if not operator.data_dependent:
-                estimate.sizes = call.sizes  # meta kernels know nothing of a library's workspace
-            if kernel is not None:
+            result, tensors, made = _run(invocation, call, outputs, values, layouts, estimate)
+            if call.kernel is not None:
                 if estimate.cost is None:
                     results = list(made.values()) or layouts[:1]
                     estimate.cost = cost_of(operator, invocation.template, layouts, results)
-                call.cost, kernel.results = estimate.cost, made
+                call.cost, call.kernel.results = estimate.cost, made
         except BaseException:
-            pool.abort(call, outputs)
+            engine.pool.abort(call, outputs)
             raise
-        pool.commit(call, outputs)
+        engine.pool.commit(call, outputs)
         for index, position in enumerate(made):
             tensors[position] = cls._on(Cell(outputs[index], engine), made[position])
     finally:
         engine.release()
+    return tensors[0] if type(result) is torch.Tensor else replace_tensors(result, iter(tensors))
 
-    if type(result) is torch.Tensor:
-        return tensors[0]
-    replacements = iter(tensors)
-    return map_tensors(lambda _: next(replacements), result)
+
+def _update_constant(invocation: Invocation, values: list[Value], layouts: list[Layout]) -> bool:
+    """The short way for what optimizers and gradient accumulation do, if this call is such."""
+    engine, target = invocation.engine, invocation.arguments[0]
+    if not isinstance(target, Handle):
+        return False
+    if not engine.pool.write_is_trivial(target._cell.value, values):
+        return False
+    arguments = bind(invocation.template, map(engine.memory.view, values, layouts))
+    invoke(invocation.operator.run, arguments, invocation.names)
+    return True
+
+
+def _run(
+    invocation: Invocation,
+    call: Call,
+    outputs: list[Value],
+    values: list[Value],
+    layouts: list[Layout],
+    estimate: Estimate,
+) -> tuple[Any, list[torch.Tensor], dict[int, Layout]]:
+    """Run the kernel and fill `outputs`. Gives its result, the tensors in that, and which became outputs."""
+    operator, memory = invocation.operator, invocation.engine.memory
+    if operator.may_resize:
+        for value in call.writes:
+            memory.make_resizable(value)
+    arguments = bind(invocation.template, map(memory.view, values, layouts))
+    if outputs:
+        if operator.into is not None and estimate.results and not invocation.plain:
+            out = memory.destination(outputs[0], estimate.results[0])
+            if out is not None:
+                return run_into(operator, arguments, invocation.names, out), [out], estimate.results
+        memory.before_allocation()
+
+    if call.kernel is None or call.kernel.draw is None:
+        result = invoke(operator.run, arguments, invocation.names)
+    else:
+        result = call.kernel.draw.first(arguments, invocation.names)
+
+    tensors = [result] if type(result) is torch.Tensor else tensors_in(result)
+    written = _written_operands(invocation, arguments) if invocation.targets else {}
+    made = _take_outputs(invocation, call, outputs, values, tensors, written)
+    if written and _follow_resizes(invocation, call, written):
+        invocation.engine.pool.forgo_recipe(call)
+    if not operator.data_dependent and all(map(is_dense, invocation.plain)):
+        # Meta kernels know nothing of a library's workspace.
+        estimate.sizes, estimate.results = call.sizes, made
+    return result, tensors, made
 
 
 def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], estimate: Estimate) -> Call:
@@ -147,7 +177,7 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
             if isinstance(target, Handle) and span > target._cell.value.nbytes:
                 sizes = [*sizes, span]
         if operator.batch_norm and invocation.replayable:
-            template, values, layouts = _without_statistics(invocation)
+            template, values, layouts = _without_statistics(invocation, values)
 
     call = Call(
         operator.name, values, sizes, writes, invocation.replayable, estimate.expensive, invocation.backward
@@ -158,15 +188,20 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
     return call
 
 
-def _without_statistics(invocation: Invocation) -> tuple[Template, list[Value], list[Layout]]:
+def _without_statistics(
+    invocation: Invocation, values: list[Value]
+) -> tuple[Template, list[Value], list[Layout]]:
     """A batch norm as its replay sees it: that must not update the running statistics a second time."""
-    arguments = list(invocation.arguments)
-    for index in invocation.written:
-        if arguments[index] is not None:
-            arguments[index] = Scratch(layout_of(arguments[index]))
-    handles: list[Handle] = []
-    template = split(arguments, handles, [])
-    return template, [handle._cell.value for handle in handles], [handle._layout for handle in handles]
+    template, inputs, layouts, operands = [], [], [], iter(values)
+    for index, item in enumerate(invocation.template):
+        value = next(operands) if type(item) is Layout else None
+        if index in invocation.written and item is not None:
+            item = Scratch(item.shape, item.dtype)
+        elif value is not None:
+            inputs.append(value)
+            layouts.append(item)
+        template.append(item)
+    return template, inputs, layouts
 
 
 _Written = dict[int, tuple[torch.Tensor, torch.Tensor]]
@@ -200,8 +235,8 @@ def _take_outputs(
         if id(tensor) in written:
             tensors[position] = written[id(tensor)][1]
         elif not is_dense(tensor):
-            if invocation.handles and operator.base_name.startswith(("_sparse_coo", "_sparse_c", "sparse_c")):
-                tensors[position] = tensor.clone()  # constructors adopt the memory of their inputs
+            if invocation.handles:  # it stays plain, and may have adopted the memory of an input
+                tensors[position] = tensor.clone()
         elif tensor.device == engine.device and position != operator.plain_result:
             layout, storage = layout_of(tensor), tensor.untyped_storage()
             if storage in taken or not operator.built_in:  # an alias that the schema does not admit to

@@ -1,6 +1,7 @@
 """Takes every operator that involves a remat tensor, below autograd, and sends it the right way."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from cudarpc.remat._template import map_tensors, tensors_in
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
-_SHAPE_ONLY = Kind.SHAPE_ONLY
+_VIEW, _SHAPE_ONLY = Kind.VIEW, Kind.SHAPE_ONLY  # looking a member up is slow
 _make_subclass = torch.Tensor._make_subclass
 
 
@@ -34,6 +35,12 @@ def dispatch(
             alias = _make_subclass(cls, args[0])
         alias._cell, alias._layout = args[0]._cell, args[0]._layout
         return alias
+
+    if args and type(args[0]) is cls:  # views are a third of all operators, and need none of the rest
+        operator = args[0]._cell.engine.operators[overload]
+        if operator.kind is _VIEW and not operator.composite:
+            with no_torch_function(), metadata_only():
+                return _view(cls, operator, args, kwargs)
 
     invocation = Invocation((*args, *kwargs.values()) if kwargs else args, tuple(kwargs))
     handles = invocation.handles
@@ -122,15 +129,17 @@ def _view(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs: Ma
     result = operator.run(*args, **kwargs)
     if not isinstance(base, Handle):
         return result
-
-    def share(view: torch.Tensor) -> Handle:
-        handle = _make_subclass(cls, view)
-        handle._cell, handle._layout = base._cell, layout_of(view)
-        return handle
-
     if operator.base_name in _ANY_STRIDES:
         _check_bounds(operator, base, result)
-    return share(result) if type(result) is torch.Tensor else map_tensors(share, result)
+    if type(result) is torch.Tensor:
+        return _share(cls, base, result)
+    return map_tensors(functools.partial(_share, cls, base), result)
+
+
+def _share(cls: type[Handle], base: Handle, view: torch.Tensor) -> Handle:
+    handle = _make_subclass(cls, view)
+    handle._cell, handle._layout = base._cell, layout_of(view)
+    return handle
 
 
 _ANY_STRIDES = frozenset({"as_strided", "_reshape_alias", "slice_inverse"})

@@ -12,7 +12,7 @@ from cudarpc.remat._estimates import Estimates, load_meta_kernels
 from cudarpc.remat._graph import Call, Value
 from cudarpc.remat._guards import bare_kernels, no_torch_function
 from cudarpc.remat._handle import Cell, Handle
-from cudarpc.remat._heap import HeapTrimmer
+from cudarpc.remat._heap import Heap
 from cudarpc.remat._layout import Layout, copy_storage, layout_of
 from cudarpc.remat._memory import Memory
 from cudarpc.remat._operators import Operators
@@ -76,13 +76,13 @@ class Engine:
         if budget is not None:
             load_meta_kernels()
         with self.exclusive() as pool:
-            outgoing = self.memory.trimmer
+            outgoing = self.memory.heap
             if self.device_type == "cpu":  # first, because a move to a new arena frees as much as it takes
-                self.memory.trimmer = HeapTrimmer(budget, lambda: pool.residence.nbytes) if budget else None
+                self.memory.heap = Heap(budget, lambda: pool.residence.nbytes) if budget else None
             try:
                 pool.set_budget(budget, policy)
             except BaseException:
-                self.memory.trimmer = outgoing
+                self.memory.heap = outgoing
                 raise
 
     def take_in(self, tensor: torch.Tensor) -> tuple[Cell, Layout]:
@@ -120,6 +120,7 @@ class Engine:
         self, nbytes: int, inputs: list[Value], make: Callable[[], torch.Tensor]
     ) -> tuple[Cell, Layout]:
         with self._running(Call("a copy in", inputs, [nbytes])) as (value,):
+            self.memory.before_allocation()
             tensor = make()
             layout = layout_of(tensor)
             self.memory.store(value, tensor, layout)

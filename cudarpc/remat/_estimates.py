@@ -15,6 +15,7 @@ from cudarpc.remat._operators import Operator
 from cudarpc.remat._template import Template, TensorList, invoke, tensors_in
 
 _CACHE_ENTRIES = 8192
+_NUMBERS = frozenset({int, float, bool, complex})
 
 _LAUNCH_COST = 100_000.0
 _COST_PER_MULTIPLY_ADD = 0.25
@@ -31,11 +32,12 @@ def load_meta_kernels() -> None:
 
 
 class Estimate:
-    __slots__ = ("cost", "expensive", "sizes", "written_spans")
+    __slots__ = ("cost", "expensive", "results", "sizes", "written_spans")
 
     def __init__(self, operator: Operator) -> None:
         self.sizes: Sequence[int] | None = None  # of the outputs
         self.written_spans: list[int] = []  # the storage that each resizable argument will need
+        self.results: dict[int, Layout] = {}  # of a real run: meta kernels may choose other strides
         self.cost: float | None = None
         name = operator.base_name
         self.expensive = name in _MATRIX_PRODUCTS or any(
@@ -51,8 +53,8 @@ class Estimates:
     def lookup(self, operator: Operator, template: Template, names: tuple[str, ...]) -> Estimate:
         # A learning rate changes at every step, and must not make every step a new signature.
         blind = operator.ignores_numbers
-        parts = [item if type(item) is Layout else _signature(item, blind) for item in template]
-        key = (operator, names, torch.get_default_dtype(), torch.is_grad_enabled(), *parts)
+        parts = _signature(template, blind)
+        key = (operator, names, torch.get_default_dtype(), torch.is_grad_enabled(), parts)
         try:
             estimate = self._cache.get(key)
         except TypeError:  # a custom operator can take anything
@@ -94,19 +96,26 @@ class Estimates:
         ]
 
 
-def _signature(item: Any, blind: bool) -> Hashable:
-    kind: type = type(item)
-    if kind in (int, float, bool, complex):
-        return kind if blind else (kind, item)  # 1, 1.0 and True are equal, but give other dtypes
-    if kind is list and not blind:
-        return tuple(item)
-    if kind is list or kind is TensorList:
-        return tuple([each if type(each) is Layout else _signature(each, blind) for each in item])
-    if kind is torch.Generator:
-        return kind
-    if isinstance(item, torch.Tensor):
-        return (layout_of(item), item.device) if is_dense(item) else (item.layout, item.dtype, item.numel())
-    return item  # type: ignore[no-any-return]
+def _signature(items: Sequence[Any], blind: bool) -> Hashable:
+    parts = []
+    for item in items:
+        kind = type(item)
+        if kind is Layout or item is None:
+            pass
+        elif kind in _NUMBERS:
+            item = kind if blind else (kind, item)  # 1, 1.0 and True are equal, but give other dtypes
+        elif kind is list:
+            item = tuple(map(type, item) if blind else item)
+        elif kind is TensorList:
+            item = _signature(item, blind)
+        elif kind is torch.Generator:
+            item = kind
+        elif isinstance(item, torch.Tensor):
+            item = (
+                (layout_of(item), item.device) if is_dense(item) else (item.layout, item.dtype, item.numel())
+            )
+        parts.append(item)
+    return tuple(parts)
 
 
 def _on_meta(item: Any) -> Any:

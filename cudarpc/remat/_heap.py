@@ -1,41 +1,82 @@
-"""Makes the process's resident memory follow a CPU budget.
+"""Makes the process's resident memory follow a CPU budget, at as few page faults as it can.
 
-glibc keeps what is freed, and evicted tensors leave holes that later ones do not fit. Giving pages back
-costs a fault when they are used again, so it is done only when the process has outgrown the budget.
+glibc keeps what is freed, and seldom fits an aligned block into the hole that one of the same size left.
+So the heap grows to what eager would take. Giving the holes back costs a fault for each page that is
+used again, so it is done only when the process has outgrown the budget, and freed storages are offered to
+the next operator before glibc gets them.
 """
 
 import ctypes
 import functools
 import math
 import mmap
+import os
 from collections.abc import Callable
 
-_SLACK = 0.2  # of the budget
-_CHECK_EVERY = 0.05  # of the budget, in bytes allocated
+import torch
+
+from cudarpc.remat._graph import SMALL_BYTES
+
+# Fractions of the budget.
+_SLACK = 0.2
+_CHECK_EVERY = 0.05  # in bytes allocated
+
 _MIN_CHECK_BYTES = 1 << 20
 
 
-class HeapTrimmer:
+class Heap:
     def __init__(self, budget: int, accounted_bytes: Callable[[], int]) -> None:
         self._budget = budget
         self._accounted_bytes = accounted_bytes
-        self._slack = budget * _SLACK
         self._interval = max(budget * _CHECK_EVERY, _MIN_CHECK_BYTES)
         self._unchecked = 0
         self._limit: float | None = None  # for the resident memory of the whole process
+        self._trim = None if _told_not_to_trim() else _malloc_trim()
+        self._spares: dict[int, list[torch.UntypedStorage]] = {}  # by size
+        self._spare_bytes = 0
+
+    def offer(self, storage: torch.UntypedStorage, nbytes: int) -> None:
+        """`storage` has left the accounts, where it took `nbytes`."""
+        if not self._accounted_bytes():
+            self.shed()
+        elif nbytes > SMALL_BYTES and storage.nbytes() == nbytes and _is_unshared(storage):
+            self._spares.setdefault(nbytes, []).append(storage)
+            self._spare_bytes += nbytes
+
+    def take(self, nbytes: int) -> torch.UntypedStorage | None:
+        if not self._spares.get(nbytes):
+            return None
+        self._spare_bytes -= nbytes
+        return self._spares[nbytes].pop()
+
+    def shed(self) -> None:
+        """Free the spares before a kernel allocates: it gets warm pages, and they never add to the peak."""
+        if self._spare_bytes:
+            self._spares, self._spare_bytes = {}, 0
 
     def note_allocation(self, nbytes: int) -> None:
         self._unchecked += nbytes
-        if self._unchecked < self._interval or (trim := _malloc_trim()) is None:
+        if self._unchecked < self._interval or self._trim is None:
             return
         self._unchecked = 0
-        resident = _resident_bytes()
+        self.shed()
+        slack, resident = self._budget * _SLACK, _resident_bytes()
         if self._limit is None or resident > self._limit:
-            trim(0)
+            self._trim(0)
             resident = _resident_bytes()
             # What a trim leaves is in use. If the rest of the process has grown, so must the limit.
-            self._limit = math.inf if self._limit is None else max(self._limit, resident + self._slack)
-        self._limit = min(self._limit, resident - self._accounted_bytes() + self._budget + self._slack)
+            self._limit = math.inf if self._limit is None else max(self._limit, resident + slack)
+        rest_of_process = resident - self._accounted_bytes()
+        self._limit = min(self._limit, rest_of_process + self._budget + slack)
+
+
+def _is_unshared(storage: torch.UntypedStorage) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # this object, and the tensor first laid on it
+
+
+def _told_not_to_trim() -> bool:
+    """Whoever tunes when glibc gives memory back has chosen between speed and memory already."""
+    return "MALLOC_TRIM_THRESHOLD_" in os.environ or "trim_threshold" in os.environ.get("GLIBC_TUNABLES", "")
 
 
 @functools.cache

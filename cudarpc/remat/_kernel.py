@@ -41,7 +41,9 @@ class Kernel:
         self.grad_enabled = torch.is_grad_enabled()
         self.default_dtype = torch.get_default_dtype()
 
-    def run(self, operands: Iterator[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+    def run(
+        self, operands: Iterator[torch.Tensor], device: torch.device, out: torch.Tensor | None = None
+    ) -> list[torch.Tensor]:
         arguments = bind(self.template, operands)
         if self.operator.batch_norm:
             arguments = [_materialize(item, device) for item in arguments]
@@ -50,6 +52,8 @@ class Kernel:
             torch.set_default_dtype(self.default_dtype)
         try:
             with torch.set_grad_enabled(self.grad_enabled):
+                if out is not None:
+                    return [run_into(self.operator, arguments, self.names, out)]
                 if self.draw is None:
                     return tensors_in(invoke(self.operator.run, arguments, self.names))
                 return tensors_in(self.draw.again(arguments, self.names))
@@ -58,7 +62,16 @@ class Kernel:
                 torch.set_default_dtype(default_dtype)
 
 
+def run_into(
+    operator: Operator, arguments: list[Any], names: tuple[str, ...], out: torch.Tensor
+) -> torch.Tensor:
+    assert operator.into is not None
+    function, out_name = operator.into
+    invoke(function, [*arguments, out], (*names, out_name))
+    return out
+
+
 def _materialize(item: Any, device: torch.device) -> Any:
     if isinstance(item, Scratch):
-        return torch.zeros(item.layout.shape, dtype=item.layout.dtype, device=device)
+        return torch.zeros(item.shape, dtype=item.dtype, device=device)
     return item

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from cudarpc.remat._graph import Call, Value
-from cudarpc.remat._heap import HeapTrimmer
+from cudarpc.remat._heap import Heap
 from cudarpc.remat._kernel import Kernel
 from cudarpc.remat._layout import Layout, copy_storage, layout_of, raw_bytes
 
@@ -30,7 +30,7 @@ class Buffer:
 class Memory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.trimmer: HeapTrimmer | None = None
+        self.heap: Heap | None = None
         self._stream: torch.Stream | None = None
         self._arena: Buffer | None = None
 
@@ -49,14 +49,29 @@ class Memory:
             return buffer.tensor.as_strided(layout.shape, layout.strides, layout.offset)
         return layout.on(buffer.storage)
 
+    def destination(self, value: Value, layout: Layout) -> torch.Tensor | None:
+        """Give `value` memory for a kernel to write into, if there is some that costs no allocation."""
+        if value.address is not None:
+            storage = self._block(value)
+        elif self.heap is None or (spare := self.heap.take(value.nbytes)) is None:
+            return None
+        else:
+            storage = spare
+        buffer = value.data = Buffer(layout.on(storage), layout, None)
+        return buffer.tensor
+
+    def before_allocation(self) -> None:
+        if self.heap is not None:
+            self.heap.shed()
+
     def store(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
         """Make the storage of `tensor`, which nothing else uses, the contents of `value`."""
         if value.address is None:
             value.data = Buffer(tensor, layout, self._stream)
         else:
             self._copy_in(value, tensor.untyped_storage(), layout)
-        if self.trimmer is not None:
-            self.trimmer.note_allocation(value.nbytes)
+        if self.heap is not None:
+            self.heap.note_allocation(value.nbytes)
 
     def restore(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
         """Like `store`, for a `tensor` on the storage of `value`, after a kernel has reshaped it."""
@@ -73,7 +88,14 @@ class Memory:
 
     def replay(self, call: Call, outputs: Sequence[Value | None]) -> None:
         kernel: Kernel = call.kernel
-        tensors = kernel.run(map(self.view, call.inputs, kernel.layouts), self.device)
+        operands = map(self.view, call.inputs, kernel.layouts)
+        if kernel.operator.into is not None and outputs[0] is not None:
+            out = self.destination(outputs[0], kernel.results[0])
+            if out is not None:
+                kernel.run(operands, self.device, out)
+                return
+        self.before_allocation()
+        tensors = kernel.run(operands, self.device)
         for output, (position, layout) in zip(outputs, kernel.results.items(), strict=True):
             if output is None:
                 continue
@@ -91,6 +113,7 @@ class Memory:
         kernel.run(map(self.view, inputs, kernel.layouts), self.device)
 
     def copy(self, source: Value, target: Value) -> None:
+        self.before_allocation()
         if target.address is None:
             target.data = self._own_copy(source.data)
         else:
@@ -104,9 +127,13 @@ class Memory:
         self.store(value, moved.tensor, moved.layout)
 
     def release(self, value: Value) -> None:
-        if self._stream is not None and value.data is not None:
-            self._delay_reuse(value.data)
-        value.data = None
+        buffer, value.data = value.data, None
+        if buffer is None:
+            return
+        if self._stream is not None:
+            self._delay_reuse(buffer)
+        elif self.heap is not None and self._arena is None and not value.resident and not value.exposed:
+            self.heap.offer(buffer.storage, value.nbytes)
 
     def use_arena(self, nbytes: int) -> None:
         arena = None
@@ -127,8 +154,11 @@ class Memory:
         return Buffer(buffer.layout.on(copy_storage(buffer.storage)), buffer.layout, self._stream)
 
     def _copy_in(self, value: Value, source: torch.UntypedStorage, layout: Layout) -> None:
-        assert self._arena is not None and value.address is not None
-        # A storage of its own, because some operators address a storage from its start.
-        block = self._arena.storage[value.address : value.address + value.nbytes]
+        block = self._block(value)
         block.copy_(source, True)
         value.data = Buffer(layout.on(block), layout, None)
+
+    def _block(self, value: Value) -> torch.UntypedStorage:
+        """A storage of its own, because some operators address a storage from its start."""
+        assert self._arena is not None and value.address is not None
+        return self._arena.storage[value.address : value.address + value.nbytes]  # type: ignore[no-any-return]

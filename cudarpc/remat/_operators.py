@@ -50,6 +50,11 @@ _UNREPEATABLE_ON_ACCELERATORS = frozenset({
     "bincount", "histc", "kthvalue", "median", "nanmedian", "_embedding_bag", "_cudnn_ctc_loss",
 })  # fmt: skip
 
+_FILL_ANY_OUTPUT = frozenset({
+    "mm", "addmm", "bmm", "baddbmm", "_softmax", "_log_softmax", "_softmax_backward_data",
+    "_log_softmax_backward_data", "gelu_backward", "threshold_backward", "empty_like",
+})  # fmt: skip
+
 # Torch's own code reads these results straight from memory, so they stay plain. By position.
 _PLAIN_RESULTS = {"_pack_padded_sequence": 1, "_pin_memory": 0}
 
@@ -70,6 +75,8 @@ class Operator:
         )
         self.makes_tensors = any(r.alias_info is None and "Tensor" in str(r.type) for r in schema.returns)
         self.in_place = len(self.writes) == 1 and not self.makes_tensors and not self.may_resize
+        elementwise = torch.Tag.pointwise in tags or self.base_name in ("zero_", "fill_", "copy_")
+        self.keeps_shape = self.in_place and elementwise and self.writes == ("self",)
         self.batch_norm = self.base_name in _BATCH_NORMS and "running_mean" in self.positions
         self.plain_result = _PLAIN_RESULTS.get(self.base_name)
 
@@ -95,6 +102,9 @@ class Operator:
         )
         self.autocasts = self.composite and _has_kernel(overload, f"Autocast{backend}")
         self.kind = self._classify()
+        fills = torch.Tag.pointwise in tags or self.base_name in _FILL_ANY_OUTPUT
+        self.into = _out_variant(overload) if fills and self.repeatable and not self.random else None
+        """A function that does the same into a given tensor, and the name of that argument."""
 
     def _classify(self) -> Kind:
         if self.base_name in _KINDS and not (self.may_resize and _KINDS[self.base_name] is not Kind.COMPUTE):
@@ -121,15 +131,31 @@ def _has_kernel(overload: OpOverload, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key))
 
 
+def _out_variant(overload: OpOverload) -> tuple[Callable[..., Any], str] | None:
+    if overload is torch.ops.aten.empty_like.default:
+        return lambda *_, **__: None, "out"
+    # Torch gives this key to structured operators, whose variants share one kernel. The others may
+    # round differently, and most allocate anyway.
+    structured = _has_kernel(overload, "CompositeExplicitAutogradNonFunctional")
+    if not structured or overload._schema.is_mutable or len(overload._schema.returns) != 1:
+        return None
+    packet = overload.overloadpacket
+    for candidate in (getattr(packet, name) for name in packet.overloads()):
+        *inputs, last = candidate._schema.arguments
+        if last.is_out and _signature(inputs) == _signature(overload._schema.arguments):
+            return candidate._op, last.name
+    return None
+
+
+def _signature(arguments: list[Any]) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in arguments if argument.name != "generator"]
+
+
 def _overload_with_generator(overload: OpOverload) -> OpOverload | None:
     """The overload that takes the same arguments and a generator."""
-
-    def parameters(candidate: OpOverload) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in candidate._schema.arguments if a.name != "generator"]
-
     packet = overload.overloadpacket
     for candidate in (overload, *(getattr(packet, name) for name in packet.overloads())):
         takes_one = any(argument.name == "generator" for argument in candidate._schema.arguments)
-        if takes_one and parameters(candidate) == parameters(overload):
+        if takes_one and _signature(candidate._schema.arguments) == _signature(overload._schema.arguments):
             return candidate
     return None

@@ -43,6 +43,18 @@ class Pool:
                 raise
         return self._prepare(call)
 
+    def write_is_trivial(self, target: Value, inputs: Sequence[Value]) -> bool:
+        """Whether a write with nothing to allocate may skip `begin` and `commit`. If so, it is noted."""
+        if target.recipe is not None or target.readers or self.observer is not None:
+            return False
+        for value in inputs:
+            if not value.resident:
+                return False
+        self.residence.clock += 1
+        for value in inputs:
+            value.last_used = self.residence.clock
+        return True
+
     def correct(self, call: Call, outputs: list[Value], sizes: Sequence[int]) -> None:
         """Replace `outputs`, because their sizes turned out not to be those that were reserved."""
         self._cancel(outputs)

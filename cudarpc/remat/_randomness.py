@@ -1,5 +1,6 @@
 """Runs a random operator so that it can be repeated, and leaves the generator as eager would."""
 
+import functools
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ def default_generator(device: torch.device) -> torch.Generator | None:
         return torch.default_generator
     generators = getattr(torch.get_device_module(device), "default_generators", ())
     return generators[device.index] if device.index < len(generators) else None
+
+
+@functools.cache
+def _private_generator(device: torch.device) -> torch.Generator:
+    """One is enough, since the device's engine runs one call at a time."""
+    return torch.Generator(device)
 
 
 class Draw:
@@ -35,7 +42,7 @@ class Draw:
         self._state = shared.get_state()
         if self._operator.with_generator is None:
             return invoke(self._operator.run, arguments, names)
-        private = self._private_generator()
+        private = self._rewound()
         result = self._run_with(private, arguments, names)
         if torch.equal(shared.get_state(), self._state):
             shared.set_state(private.get_state())
@@ -48,7 +55,7 @@ class Draw:
 
     def again(self, arguments: list[Any], names: tuple[str, ...]) -> Any:
         if self._operator.with_generator is not None:
-            return self._run_with(self._private_generator(), arguments, names)
+            return self._run_with(self._rewound(), arguments, names)
         shared = default_generator(self._device)
         assert shared is not None
         current = shared.get_state()
@@ -58,8 +65,8 @@ class Draw:
         finally:
             shared.set_state(current)
 
-    def _private_generator(self) -> torch.Generator:
-        return torch.Generator(self._device).set_state(self._state)
+    def _rewound(self) -> torch.Generator:
+        return _private_generator(self._device).set_state(self._state)
 
     def _run_with(self, generator: torch.Generator, arguments: list[Any], names: tuple[str, ...]) -> Any:
         overload = self._operator.with_generator

@@ -65,8 +65,7 @@ class Residence:
         del self.values[value]
         self.nbytes -= value.nbytes
         self._backend.release(value)
-        if self.policy is not None:
-            self.policy.update(value)
+        self.update(value)
 
     def evict(self, value: Value) -> None:
         self.evictions += 1

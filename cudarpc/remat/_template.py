@@ -1,7 +1,7 @@
 """The arguments of a call with the remat tensors taken out, so that it can be kept and run again."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,11 +13,11 @@ class TensorList(tuple[Any, ...]):
     """A list argument that holds tensors."""
 
 
-class Scratch:
+class Scratch(NamedTuple):
     """Stands for a tensor whose contents do not matter and that a replay may write."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    shape: Sequence[int]
+    dtype: torch.dtype
 
 
 Template = list[Any]
@@ -28,13 +28,15 @@ def split(arguments: Sequence[Any], handles: list[Handle], plain: list[torch.Ten
     """The template of `arguments`. Its tensors are added to `handles` and `plain`, in order."""
     template = []
     for argument in arguments:
-        if isinstance(argument, Handle):
+        if type(argument) in _ATOMS:
+            pass
+        elif isinstance(argument, Handle):
             handles.append(argument)
             argument = argument._layout
         elif type(argument) is list:
-            if argument and type(argument[0]) is not int:
+            if argument and type(argument[0]) not in (int, bool):
                 argument = TensorList(split(argument, handles, plain))
-        elif type(argument) not in _ATOMS and isinstance(argument, torch.Tensor):
+        elif isinstance(argument, torch.Tensor):
             plain.append(argument)
         template.append(argument)
     return template
@@ -63,11 +65,19 @@ def invoke(function: Callable[..., Any], arguments: list[Any], names: tuple[str,
 
 
 def tensors_in(item: Any) -> list[torch.Tensor]:
-    if isinstance(item, torch.Tensor):
-        return [item]
-    if isinstance(item, (list, tuple)):
-        return [tensor for each in item for tensor in tensors_in(each)]
-    return []
+    if not isinstance(item, (list, tuple)):
+        return [item] if isinstance(item, torch.Tensor) else []
+    tensors = []
+    for each in item:
+        if isinstance(each, torch.Tensor):
+            tensors.append(each)
+        elif isinstance(each, (list, tuple)):
+            tensors += tensors_in(each)
+    return tensors
+
+
+def replace_tensors(item: Any, replacements: Iterator[torch.Tensor]) -> Any:
+    return map_tensors(lambda _: next(replacements), item)
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], item: Any) -> Any:

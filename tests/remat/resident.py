@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import json
+import os
 import re
 from pathlib import Path
 
@@ -10,7 +11,6 @@ import torch
 from torch import nn
 
 from cudarpc import remat
-from cudarpc.remat._engine import engine_for
 
 MIB = 1 << 20
 BUDGET = 40 * MIB
@@ -27,9 +27,9 @@ def growth(model: nn.Module, policy: str, *, trim: bool = True) -> int:
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
     before = status("VmRSS") - remat.stats().resident_bytes
-    remat.set_budget(BUDGET, policy=policy)
     if not trim:
-        engine_for(torch.device("cpu")).memory.trimmer = None
+        os.environ["MALLOC_TRIM_THRESHOLD_"] = "-1"  # too late for glibc, but remat takes the hint
+    remat.set_budget(BUDGET, policy=policy)
     for rows in (ROWS, ROWS - 500):
         model(remat.to(torch.ones(rows, WIDTHS[0]), "cpu+remat")).sum().backward()
     return status("VmHWM") - before

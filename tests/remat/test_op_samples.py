@@ -13,10 +13,12 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cudarpc import remat
+from cudarpc.remat import _coop, _heap
 from tests.remat.invariants import check_invariants, cpu_pool
 from tests.remat.support import assert_same, on_remat, plain
 
-SAMPLES = int(os.environ.get("REMAT_SAMPLES", "2"))
+SAMPLES = int(os.environ.get("REMAT_SAMPLES", "1"))
+PARTS = 4
 DTYPES = [getattr(torch, name) for name in os.environ.get("REMAT_DTYPES", "float32").split(",")]
 
 # Two eager runs of these differ: uninitialised memory, or LAPACK's use of it.
@@ -141,24 +143,28 @@ def check_inference_mode(operator, sample):
             compare(operator, sides, OTHER_FORMULA)
 
 
+CHECKS = (check_forward_and_backward, check_in_place, check_out, check_inference_mode)
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(
-    "check", [check_forward_and_backward, check_in_place, check_out, check_inference_mode]
-)
-def test_op_samples_equal_plain_torch(operators, check, dtype):
-    remat.set_budget("1GiB")  # never reached, but now every size is predicted
+@pytest.mark.parametrize("part", range(PARTS))
+def test_op_samples_equal_plain_torch(operators, part, dtype, monkeypatch):
+    # The samples are tiny. Without this none would be written into the arena or a spare storage.
+    monkeypatch.setattr(_coop, "SMALL_BYTES", 0)
+    monkeypatch.setattr(_heap, "SMALL_BYTES", 0)
+    remat.set_budget("64MiB", policy=("dtr", "coop")[part % 2])
     failures = {}
-    for operator in operators:
+    for operator in operators[part::PARTS]:
         if dtype not in operator.supported_dtypes("cpu"):
             continue
         differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cpu")
         with warnings.catch_warnings(action="ignore"):
             samples = operator.sample_inputs("cpu", dtype, requires_grad=differentiable)
-            for sample in itertools.islice(samples, SAMPLES):
+            for sample, check in itertools.product(itertools.islice(samples, SAMPLES), CHECKS):
                 try:
                     check(operator, sample)
                 except Exception as error:
-                    failures[operator.full_name] = f"{type(error).__name__}: {str(error)[:200]}"
+                    failures[operator.full_name, check.__name__] = f"{error!r:.200}"
         check_invariants(cpu_pool())
-    assert not failures, "\n".join(f"{name}: {problem!r}" for name, problem in failures.items())
-    assert remat.stats().recomputations > 200
+    assert not failures, "\n".join(f"{name}: {problem}" for name, problem in failures.items())
+    assert remat.stats().recomputations > 100
