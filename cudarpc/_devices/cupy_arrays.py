@@ -1,6 +1,7 @@
 """CuPy: its arrays, and its current streams, which are apart from torch's. Only this file calls it."""
 
 import contextlib
+import functools
 import importlib
 import importlib.util
 import logging
@@ -45,7 +46,20 @@ def follows(streams: Sequence[torch.Stream]) -> bool:
     cupy = sys.modules.get("cupy")
     if cupy is None or not streams or streams[0].device.type != DEVICE_TYPE:
         return False
-    return not getattr(cupy.__spec__, "_initializing", False)  # another thread may be importing it
+    if getattr(cupy.__spec__, "_initializing", False):  # another thread is still importing it
+        return False
+    return _works()
+
+
+@functools.cache
+def _works() -> bool:
+    """A build for another CUDA version imports and then fails. It must not take torch's calls with it."""
+    try:
+        sys.modules["cupy"].cuda.get_current_stream(0)
+    except Exception as error:
+        _log.warning("CuPy does not work here, so its streams are left alone: %s", error)
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -56,7 +70,7 @@ def made_current(streams: Sequence[torch.Stream]) -> Iterator[None]:
         for stream in streams:
             # A wrapped stream belongs to whichever device is current. It is entered and not just
             # `use`d, because the end of a user's own `with stream:` returns to the last one entered.
-            wrapped = cuda.Stream.from_external(_native(stream))
+            wrapped = _wrap(cuda, stream)
             with cuda.Device(stream.device_index):
                 outer = cuda.get_current_stream()
                 wrapped.__enter__()
@@ -70,11 +84,13 @@ def _leave(device: Any, wrapped: Any, outer: Any) -> None:
         outer.use()
 
 
-def _native(stream: torch.Stream) -> Any:
-    """The same stream as a `torch.cuda.Stream`, which alone tells its handle."""
-    return torch.get_device_module(DEVICE_TYPE).Stream(
+def _wrap(cuda: Any, stream: torch.Stream) -> Any:
+    native = torch.get_device_module(DEVICE_TYPE).Stream(  # a `torch.Stream` does not tell its handle
         stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
     )
+    if hasattr(cuda.Stream, "from_external"):
+        return cuda.Stream.from_external(native)
+    return cuda.ExternalStream(native.__cuda_stream__()[1])  # CuPy 13 may be there for another package
 
 
 def _current_stream(index: int) -> tuple[torch.Stream, object]:

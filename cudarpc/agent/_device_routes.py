@@ -40,7 +40,7 @@ class DeviceRoutes:
         for name in self._maps:
             if me.world_size and name not in self._roster.latest:
                 raise ValueError(f"device_maps of worker {me.name!r} has {name!r}, which is not in the group")
-        for peer in self._roster.peers.values():
+        for peer in list(self._roster.latest.values()):  # one that saw the fault first has left already
             try:
                 self._route(peer, request=True)
                 self._route(peer, request=False)

@@ -6,11 +6,12 @@ queue `slow()` kernels ahead of the work that others have to wait for.
 
 import contextlib
 import logging
+import os
 import sys
 
 import torch
 
-from cudarpc._devices import slots
+from cudarpc._devices import cupy_arrays, slots
 from tests import puppets
 from tests.sim.streams import on
 
@@ -38,6 +39,7 @@ def prepare(kind, name, cupy=False):
     global sim, first, second
     logging.getLogger("cudarpc").setLevel(logging.INFO)
     slots.PINNED_SLOT_BYTES = slots.OUTBOX_SLOT_BYTES = SLOT_BYTES  # small tensors go round the rings
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"  # or a stalled stream holds up its hardware queue
     if kind == "sim":
         from tests import simdev as sim
         from tests.simdev import cupy as stand_in
@@ -124,6 +126,12 @@ def no_host_wait():
         before = sim.host_waits()
         yield
         assert sim.host_waits() == before, "this thread waited for the device"
+
+
+def release_freed_arrays():
+    """Now, and not when the product would next think of it."""
+    for _ in range(2):  # the simulator says no to a first poll
+        cupy_arrays.release_retired()
 
 
 def side_streams():

@@ -135,6 +135,19 @@ def a_freed_array_is_held_while_its_reader_is_stalled():
 
 
 @scenario
+def an_array_through_torchs_collect_all():
+    future = cudarpc.CUDAFuture(devices=[rig.first])
+    with own_stream():
+        future.set_result(filled(1))
+    (plain,) = torch.futures.collect_all([future]).wait()
+    with own_stream():
+        result = plain.wait() + 1
+        del future, plain
+        rig.release_freed_arrays()
+        check(result, 2)
+
+
+@scenario
 def handlers_and_callbacks_have_cupys_streams_set():
     def handler():
         assert_on_torchs_streams()

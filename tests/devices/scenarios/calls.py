@@ -127,9 +127,8 @@ def a_nested_call():
 @scenario
 def a_busy_stream_delays_no_other_call():
     cudarpc.rpc_sync("callee", echo, (rig.filled(0),))
-    with rig.side_streams():
-        resume = rig.stall(rig.first)
-        held = [cudarpc.rpc_async("callee", echo, (torch.ones(LONG, device=rig.first),)) for _ in range(10)]
+    resume = rig.stall(rig.first)
+    held = [cudarpc.rpc_async("callee", echo, (torch.ones(LONG, device=rig.first),)) for _ in range(10)]
     with rig.side_streams():
         rig.check(cudarpc.rpc_sync("callee", echo, (torch.full((8,), 2.0, device=rig.first),), timeout=5), 2)
     assert not any(future.done() for future in held)

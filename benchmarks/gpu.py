@@ -1,0 +1,186 @@
+"""Device tensors between two processes on one GPU, beside torch.distributed.rpc and a bare pinned copy.
+
+Latency is a small tensor there and back, until it is usable on the host's side. Bandwidth is a large
+tensor one way, until it is in the callee's device memory. Each round starts a fresh pair of processes
+for each contender in turn, and a figure is the median of the rounds.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import os
+import secrets
+import socket
+import statistics
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed.rpc as torch_rpc
+from rich.console import Console
+from rich.table import Table
+from rpc import median_seconds, show
+
+import cudarpc
+from cudarpc._sizes import format_size, parse_size
+
+SMALL_BYTES = 4 << 10
+STAGING, IPC, TORCH = "cudarpc, staging", "cudarpc, CUDA IPC", "torch RPC"
+NAMES = ("caller", "callee")
+
+
+class Figures(NamedTuple):
+    small: float
+    large: float
+    bare_copy: float
+    caveat: str
+
+
+def own_device() -> torch.device:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        raise SystemExit("This benchmark needs a GPU, and torch finds none.")
+    return torch.device(accelerator.type, 0)
+
+
+def echo(tensor: torch.Tensor, by_host: bool) -> torch.Tensor:
+    return tensor.to(own_device()).cpu() if by_host else tensor
+
+
+def last_byte(tensor: torch.Tensor, by_host: bool) -> float:
+    return (tensor.to(own_device()) if by_host else tensor)[-1].item()
+
+
+def bare_copy_seconds(large: torch.Tensor, duration: float) -> float:
+    """The slower of the two directions. Staging does both at once, so it cannot beat this."""
+    pinned = torch.empty(len(large), dtype=large.dtype, pin_memory=True)
+
+    def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+        target.copy_(source, non_blocking=True)
+        torch.accelerator.synchronize()
+
+    down = median_seconds(lambda: copy(pinned, large), duration)
+    return max(down, median_seconds(lambda: copy(large, pinned), duration))
+
+
+def time_calls(rpc: Any, by_host: bool, size: int, duration: float) -> tuple[float, float, float]:
+    device = own_device()
+    small = torch.rand(SMALL_BYTES // 4, device=device)
+    large = torch.full((size,), 7, dtype=torch.uint8, device=device)
+
+    def round_trip() -> torch.Tensor:
+        back = rpc.rpc_sync("callee", echo, (small.cpu() if by_host else small, by_host)).to(device)
+        torch.accelerator.current_stream(device).synchronize()
+        return back
+
+    def one_way() -> float:
+        return rpc.rpc_sync("callee", last_byte, (large.cpu() if by_host else large, by_host))
+
+    if not torch.equal(round_trip(), small) or one_way() != 7:
+        raise SystemExit("A tensor arrived with the wrong values.")
+    calls = median_seconds(round_trip, duration), median_seconds(one_way, duration)
+    return *calls, bare_copy_seconds(large, duration)
+
+
+class Caveats(logging.Handler):
+    """Hears if CUDA IPC has fallen back to staging, so that the table does not credit it."""
+
+    text = ""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.text = record.getMessage()
+
+
+def work(contender: str, rank: int, port: int, size: int, duration: float, results: Connection) -> None:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    logging.getLogger("cudarpc").addHandler(caveats := Caveats(logging.WARNING))
+    device = own_device()
+    rpc: Any = torch_rpc if contender == TORCH else cudarpc
+    by_host = contender == TORCH and device.type != "cuda"
+    if by_host:
+        caveats.text = f"it cannot send {device.type} tensors, so they were copied through the CPU"
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}")
+    if not by_host:
+        options.set_device_map(NAMES[1 - rank], {0: 0})
+    if contender == IPC:
+        options.cuda_ipc = True
+    rpc.init_rpc(NAMES[rank], rank=rank, world_size=2, rpc_backend_options=options)
+    if rank == 0:
+        results.send((*time_calls(rpc, by_host, size, duration), caveats.text))
+    rpc.shutdown()
+
+
+def measure(contender: str, size: int, duration: float) -> Figures | None:
+    """None if a process failed, which has then printed why."""
+    context = multiprocessing.get_context("forkserver")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    ours, theirs = context.Pipe(duplex=False)
+    arguments = (port, size, duration, theirs)
+    pair = [context.Process(target=work, args=(contender, rank, *arguments), daemon=True) for rank in (0, 1)]
+    for process in pair:
+        process.start()
+    theirs.close()
+    try:
+        ready = multiprocessing.connection.wait([ours, *(process.sentinel for process in pair)], 300)
+        return Figures(*ours.recv()) if ours in ready else None
+    except EOFError:
+        return None
+    finally:
+        for process in pair:
+            process.join(10)
+            process.kill()
+
+
+def report(samples: dict[str, list[Figures]], size: int, console: Console) -> None:
+    bare = statistics.median(each.bare_copy for rounds in samples.values() for each in rounds)
+    small = {name: statistics.median(each.small for each in rounds) for name, rounds in samples.items()}
+    columns = (f"echo {format_size(SMALL_BYTES)}", "times as fast as torch", f"send {format_size(size)}")
+    table = Table("", *columns, "of a bare copy", title=f"Two processes on {own_device()}")
+    for name, rounds in samples.items():
+        large = statistics.median(each.large for each in rounds)
+        speedup = f"{small[TORCH] / small[name]:.1f}" if TORCH in small else "unknown"
+        table.add_row(
+            name, show(small[name]), speedup, f"{size / large / 1e9:.3g} GB/s", f"{bare / large:.0%}"
+        )
+    table.add_row("bare pinned copy", "", "", f"{size / bare / 1e9:.3g} GB/s", "100%")
+    console.print(table)
+    console.print("The goals: twice as fast as torch on the echo, and 90% of a bare copy by staging.")
+    for name, rounds in samples.items():
+        for caveat in {each.caveat for each in rounds if each.caveat}:
+            console.print(f"{name}: {caveat}", markup=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.0, help="for each figure in each round")
+    parser.add_argument("--size", default="256MiB", help="of the large tensor")
+    arguments = parser.parse_args()
+    try:
+        size = parse_size(arguments.size, "--size")
+    except ValueError as error:
+        parser.error(str(error))
+    if arguments.rounds < 1 or size < 1:
+        parser.error("needs at least one round, and a size of at least one byte")
+    own_device()
+    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", CUDARPC_TOKEN=secrets.token_hex())
+    multiprocessing.set_forkserver_preload(["cudarpc", "torch.distributed.rpc", "rich.progress"])
+
+    contenders = [STAGING, IPC, TORCH]
+    samples: dict[str, list[Figures]] = {}
+    for contender in contenders * arguments.rounds:
+        if figures := measure(contender, size, arguments.seconds):
+            samples.setdefault(contender, []).append(figures)
+    if samples:
+        report(samples, size, Console())
+    if failed := [name for name in contenders if len(samples.get(name, ())) < arguments.rounds]:
+        raise SystemExit(f"Failed in some round: {'; '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

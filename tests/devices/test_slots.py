@@ -1,0 +1,45 @@
+"""The slot protocol, with no device."""
+
+import random
+
+import pytest
+import torch
+
+from cudarpc import RpcOptions
+from cudarpc._devices import cuda_ipc
+from cudarpc._devices.slots import OUTBOX_SLOTS, Outbox
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_lent_slot_is_not_written_until_it_is_given_back(seed):
+    generator, memory = random.Random(seed), torch.zeros(OUTBOX_SLOTS * 8, dtype=torch.uint8)
+    sender, receiver = Outbox(1, memory), Outbox(1, memory)
+    lent = {}
+    for number in range(200):
+        assert (sender.has_free(), sender.in_use()) == (len(lent) < OUTBOX_SLOTS, bool(lent))
+        if sender.has_free() and generator.random() < 0.6:
+            slot = sender.take()
+            sender.memory(slot).fill_(number)
+            lent[number] = slot
+        elif lent:
+            written = generator.choice(list(lent))
+            assert receiver.memory(lent[written]).tolist() == [written] * 8
+            sender.give_back(lent.pop(written))
+
+
+def test_a_slot_is_given_back_once():
+    outbox = Outbox(1, torch.zeros(OUTBOX_SLOTS, dtype=torch.uint8))
+    outbox.give_back(slot := outbox.take())
+    with pytest.raises(ValueError, match="not taken"):
+        outbox.give_back(slot)
+
+
+def test_ipc_is_off_unless_asked_for():
+    assert RpcOptions().cuda_ipc is False
+    with pytest.raises(TypeError, match="cuda_ipc must be True or False"):
+        RpcOptions(cuda_ipc="no")
+
+
+def test_only_cuda_memory_is_shared():
+    with pytest.raises(RuntimeError, match="not a CUDA device"):
+        cuda_ipc.share(torch.device("xpu", 0), 64)

@@ -1,0 +1,76 @@
+"""The scenarios of tests/devices on real CUDA, and what the simulated device cannot show."""
+
+import pytest
+import torch
+
+import cudarpc
+from tests import puppets
+from tests.devices import rig, scenarios
+from tests.devices.scenarios.common import echo
+from tests.devices.scripts import run_script
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
+
+
+def a_missing_wait_shows():
+    seen = set()
+    for _ in range(8):  # two streams may share a hardware queue
+        tensor = torch.full((8,), -1.0, device=rig.first)
+        torch.cuda.synchronize()
+        rig.slow(rig.first)
+        tensor.fill_(1)
+        with rig.side_streams():
+            seen.update(tensor.tolist())
+    assert -1 in seen, "the slow kernel exposes no race, so the other tests prove little"
+
+
+def test_the_slow_kernel_exposes_a_missing_wait(play):
+    play(a_missing_wait_shows)
+
+
+@pytest.mark.parametrize("name", scenarios.TORCH)
+def test_scenario(play, name):
+    play(scenarios.TORCH[name])
+
+
+@pytest.mark.usefixtures("_cupy")
+@pytest.mark.parametrize("name", scenarios.CUPY)
+def test_cupy_scenario(play, name):
+    play(scenarios.CUPY[name])
+
+
+def sparse_quantized_and_nested():
+    dense = torch.eye(4, device=rig.first)
+    sent = [dense.to_sparse(), dense.to_sparse_csr(), torch.quantize_per_tensor(dense, 0.5, 0, torch.qint8)]
+    nested = torch.nested.nested_tensor([dense, dense[:2]])
+    future = cudarpc.rpc_async("callee", echo, ([*sent, nested],))
+    coo, csr, quantized, received = future.then(lambda done: done.value()).wait()
+    for tensor in (coo.to_dense(), csr.to_dense(), quantized.dequantize(), received.unbind()[0]):
+        torch.testing.assert_close(tensor, dense, rtol=0, atol=0)
+
+
+def test_layouts_that_the_simulator_lacks(play):
+    play(sparse_quantized_and_nested)
+
+
+def ipc_is_in_use():
+    assert any(line.endswith("by CUDA IPC") for line in puppets.log_records), puppets.log_records
+
+
+def test_ipc_passes_its_probe(play):
+    play(ipc_is_in_use, cuda_ipc=True)
+
+
+@pytest.mark.parametrize("name", scenarios.TRANSFERS)
+def test_transfer_by_ipc(play, name):
+    play(scenarios.TRANSFERS[name], cuda_ipc=True)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "grpc"])
+def test_transfers_on_other_transports(play, transport):
+    for scenario in scenarios.TRANSFERS.values():
+        play(scenario, transport=transport)
+
+
+def test_the_example():
+    assert "The sum is 65536 on cuda:" in run_script("examples/cuda_callbacks.py")

@@ -1,0 +1,277 @@
+"""Device transfers under strain: bounded memory, stalls, lost peers, and devices that fail."""
+
+import signal
+import threading
+
+import pytest
+import torch
+
+import cudarpc
+from cudarpc._devices import cuda_ipc, slots
+from cudarpc.agent import _device_traffic
+from tests.devices import rig
+from tests.devices.scenarios.calls import LONG
+from tests.devices.scenarios.common import echo
+from tests.puppets import eventually, together
+
+PAIR = rig.WORKERS[:2]
+both_ways = pytest.mark.parametrize("cuda_ipc", [False, True], ids=["staging", "ipc"])
+
+
+def echo_long(to="callee"):
+    rig.check(cudarpc.rpc_sync(to, echo, (rig.filled(1, size=LONG),)), 1)
+
+
+def peak_pinned():
+    return rig.sim.peak_pinned_bytes()
+
+
+def all_memory_is_freed():
+    eventually(lambda: rig.sim.device_bytes() == 0, "that no device memory is held")
+
+
+def test_pinned_memory_is_bounded_and_copies_overlap_sending(stage, transport):
+    def scenario():
+        send, copies_at_each_send = _device_traffic._send_chunk, []
+
+        def count_copies(*args):
+            copies_at_each_send.append(len(cudarpc._api._current().agent.devices._sender._copying))
+            send(*args)
+
+        _device_traffic._send_chunk = count_copies
+        for future in [cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),)) for _ in range(3)]:
+            rig.check(future.wait(), 1)
+        assert max(copies_at_each_send) == slots.PINNED_SLOTS
+
+    group = rig.start(stage, "sim", PAIR, transport=transport)
+    rig.play(group, scenario)
+    for peak in together(group, peak_pinned):
+        assert 0 < peak <= 2 * slots.PINNED_SLOTS * rig.SLOT_BYTES
+    together(group, all_memory_is_freed)
+
+
+def test_ipc_pins_nothing(stage):
+    group = rig.start(stage, "sim", PAIR, cuda_ipc=True)
+    rig.play(group, echo_long)
+    assert together(group, peak_pinned) == [0, 0]
+
+
+@pytest.mark.parametrize("fault", ["cannot share", "cannot open", "opens other memory", "option is off"])
+def test_ipc_falls_back_to_staging(stage, fault):
+    def prepare():
+        def refuse(*_):
+            raise RuntimeError("not in this container")
+
+        rig.prepare("sim", "callee")
+        if fault == "cannot share":
+            cuda_ipc.share = refuse
+        elif fault != "option is off":
+            cuda_ipc.open_shared = refuse if fault == "cannot open" else lambda _: torch.zeros(64).byte()
+
+    caller, callee = group = [stage.puppet(), stage.puppet()]
+    caller.run(rig.prepare, "sim", "caller")
+    callee.run(prepare)
+    stage.joining("caller", 0, 2, caller, devices=[0], cuda_ipc=True)
+    stage.joined("callee", 1, 2, callee, devices=[2], cuda_ipc=fault != "option is off")
+    caller.result()
+    rig.play(group, echo_long)
+    assert caller.run(peak_pinned) > 0
+    warnings = [line for puppet in group for line in puppet.log() if "by staging, because CUDA IPC" in line]
+    assert len(warnings) == (fault != "option is off")
+
+
+def test_a_call_is_not_given_a_stream_that_another_has_made_busy(stage):
+    def scenario():
+        for worker in PAIR:
+            cudarpc.rpc_sync(worker, lambda: rig.sim.reuse_streams(True))
+        for _ in range(40):  # more than the pool holds
+            rig.check(cudarpc.rpc_sync("callee", echo, (rig.filled(1),), timeout=5), 1)
+        stalling = cudarpc.rpc_async("callee", lambda: rig.state.update(resume=rig.stall(rig.first)))
+        for _ in range(40):
+            rig.check(cudarpc.rpc_sync("callee", echo, (rig.filled(1),), timeout=5), 1)
+        assert not stalling.done()
+        cudarpc.rpc_sync("callee", lambda: rig.state["resume"]())
+        stalling.wait()
+
+    rig.play(rig.start(stage, "sim", PAIR, num_worker_threads=1), scenario)
+
+
+@both_ways
+def test_calls_that_end_early_leave_nothing_behind(stage, cuda_ipc):
+    def stalled_result():
+        rig.state["resume"] = rig.stall(rig.first)
+        return rig.filled(1, size=LONG)
+
+    def scenario():
+        with rig.stalled(rig.first):
+            cancelled = cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),))
+            assert cancelled.cancel()
+            with pytest.raises(cudarpc.RpcTimeoutError):
+                cudarpc.rpc_sync("callee", echo, (rig.filled(1, size=LONG),), timeout=0.05)
+        late = cudarpc.rpc_async("callee", stalled_result)
+        eventually(lambda: cudarpc.rpc_sync("callee", lambda: "resume" in rig.state))
+        assert late.cancel()
+        cudarpc.rpc_sync("callee", lambda: rig.state["resume"]())
+        echo_long()
+
+    group = rig.start(stage, "sim", PAIR, cuda_ipc=cuda_ipc)
+    rig.play(group, scenario)
+    together(group, all_memory_is_freed)
+    together(group, cudarpc.shutdown, timeout=20)
+
+
+@both_ways
+def test_the_receiver_runs_out_of_memory(stage, cuda_ipc):
+    def scenario():
+        cudarpc.rpc_sync("callee", lambda: rig.sim.limit_allocations(LONG))
+        for _ in range(2):
+            with pytest.raises(cudarpc.RpcError, match="did not reach worker 'callee': OutOfMemoryError"):
+                echo_long()
+        cudarpc.rpc_sync("callee", lambda: rig.sim.limit_allocations(8 * LONG))
+        echo_long()
+        rig.sim.limit_allocations(LONG)
+        with pytest.raises(cudarpc.RpcError, match="did not reach worker 'caller': OutOfMemoryError"):
+            cudarpc.rpc_sync("callee", lambda: rig.filled(1, size=LONG))
+
+    group = rig.start(stage, "sim", PAIR, cuda_ipc=cuda_ipc)
+    rig.play(group, scenario)
+    together(group, all_memory_is_freed)
+
+
+def test_no_memory_for_the_snapshot(stage):
+    def scenario():
+        tensor = rig.filled(1, size=LONG)
+        rig.sim.limit_allocations(LONG)
+        with pytest.raises(cudarpc.RpcError, match="OutOfMemoryError"):
+            cudarpc.rpc_async("callee", echo, (tensor,))
+        rig.check(cudarpc.rpc_sync("callee", echo, (tensor[:4],)), 1)
+
+    rig.play(rig.start(stage, "sim", PAIR), scenario)
+
+
+def test_a_failed_device_fails_calls_and_hangs_none(stage):
+    def scenario():
+        tensor = rig.filled(1)
+        for function in (lambda: rig.sim.fail() or rig.filled(1), lambda: 0):
+            with pytest.raises(cudarpc.RpcError, match="the simulated device has failed"):
+                cudarpc.rpc_sync("callee", function, timeout=10)
+        rig.sim.fail()
+        with pytest.raises(cudarpc.RpcError, match="the simulated device has failed"):
+            cudarpc.rpc_sync("third", echo, (tensor,), timeout=10)
+
+    rig.start(stage, "sim")[0].run(scenario)
+
+
+def stop_sending_after(count):
+    """Hold this worker's sender, for good, in the middle of a transfer."""
+    send, rig.state["held"] = _device_traffic._send_chunk, threading.Event()
+    numbers = iter(range(count))
+
+    def send_some(*args):
+        if next(numbers, None) is None:
+            rig.state["held"].set()
+            threading.Event().wait()
+        send(*args)
+
+    _device_traffic._send_chunk = send_some
+
+
+@both_ways
+def test_the_callee_dies_in_the_middle_of_a_reply(stage, cuda_ipc):
+    def call():
+        rig.state["future"] = cudarpc.rpc_async("callee", lambda: rig.filled(1, size=LONG))
+
+    def scenario():
+        with pytest.raises(cudarpc.WorkerLostError, match="callee"):
+            rig.state.pop("future").wait()
+        echo_long("third")
+        all_memory_is_freed()
+
+    caller, callee, third = rig.start(stage, "sim", cuda_ipc=cuda_ipc)
+    callee.run(stop_sending_after, 3)
+    caller.run(call)
+    assert callee.run(lambda: rig.state["held"].wait(30))
+    callee.kill()
+    rig.play([caller, third], scenario)
+
+
+@both_ways
+def test_the_caller_dies_in_the_middle_of_a_request(stage, cuda_ipc):
+    def call():
+        cudarpc.rpc_async("callee", lambda _: rig.state.update(ran=True), (rig.filled(1, size=LONG),))
+        return rig.state["held"].wait(30)
+
+    caller, *survivors = rig.start(stage, "sim", cuda_ipc=cuda_ipc)
+    caller.run(stop_sending_after, 3)
+    assert caller.run(call)
+    caller.kill()
+    rig.play(survivors, echo_long, "third")
+    together(survivors, all_memory_is_freed)
+    assert survivors[0].run(lambda: "ran" not in rig.state)
+    together(survivors, cudarpc.shutdown, timeout=20)
+
+
+@both_ways
+def test_the_receiver_dies_while_slots_are_lent(stage, cuda_ipc):
+    def call():
+        rig.state["future"] = cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),))
+
+    def scenario():
+        with pytest.raises(cudarpc.WorkerLostError):
+            rig.state.pop("future").wait()
+        echo_long("third")
+        all_memory_is_freed()
+
+    caller, callee, third = rig.start(stage, "sim", cuda_ipc=cuda_ipc)
+    callee.signal(signal.SIGSTOP)
+    caller.run(call)
+    caller.run(echo_long, "third")
+    callee.kill()
+    rig.play([caller, third], scenario)
+
+
+def test_a_reply_that_has_arrived_outlives_its_sender(stage):
+    def call():
+        receiver = cudarpc._api._current().agent.devices._receiver
+        step, rig.state["go"] = receiver._step, threading.Event()
+        receiver._step = lambda: rig.state["go"].wait() and step()
+        rig.state["future"] = cudarpc.rpc_async("callee", lambda: rig.filled(1))
+        eventually(receiver.busy)
+
+    def scenario():
+        eventually(lambda: len(cudarpc.workers()) == 1)
+        rig.state["go"].set()
+        rig.check(rig.state["future"].wait(), 1)
+
+    caller, callee = rig.start(stage, "sim", PAIR)
+    caller.run(call)
+    callee.kill()
+    rig.play([caller], scenario)
+
+
+def test_stopping_waits_for_copies_in_flight(stage):
+    def scenario():
+        sender = cudarpc._api._current().agent.devices._sender
+        sender._finish_copy = lambda: False
+        cudarpc.rpc_async("callee", echo, (rig.filled(1),)).add_done_callback(
+            lambda done: done._failure.observe()
+        )
+        eventually(lambda: sender._copying)
+        cudarpc.shutdown(graceful=False)
+        all_memory_is_freed()
+
+    rig.play(rig.start(stage, "sim", PAIR), scenario)
+
+
+def test_graceful_shutdown_waits_for_transfers(stage):
+    def call_and_shut_down():
+        resume = rig.stall(rig.first)
+        future = cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),))
+        threading.Timer(0.1, resume).start()
+        cudarpc.shutdown()
+        rig.check(future.wait(0), 1)
+
+    caller, callee = rig.start(stage, "sim", PAIR)
+    callee.start(cudarpc.shutdown)
+    caller.run(call_and_shut_down)
+    callee.result()
