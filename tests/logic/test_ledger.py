@@ -91,6 +91,7 @@ class World:
                 self.flush(worker)
             self.deliver()
             self.check()
+        self.check()
 
     def run(self):
         actions = [self.create, self.give, self.drop, self.flush, self.deliver, self.die]
