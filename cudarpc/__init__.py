@@ -3,7 +3,7 @@
 The names in `__all__`, here and in the modules that it lists, are the public interface.
 """
 
-from cudarpc import autograd, functions, futures, remat
+from cudarpc import autograd, functions, futures, nn, optim, remat
 from cudarpc._api import (
     actor,
     current_call,
@@ -64,7 +64,9 @@ __all__ = [
     "init_rpc",
     "is_available",
     "local_cluster",
+    "nn",
     "on_worker_change",
+    "optim",
     "remat",
     "remote",
     "rpc_async",

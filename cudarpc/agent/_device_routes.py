@@ -67,6 +67,14 @@ class DeviceRoutes:
             )
         return route[device]
 
+    def reaches(self, peer: Peer, device: torch.device, request: bool) -> bool:
+        """Whether `target` has an answer."""
+        try:
+            self.target(peer, device, request)
+        except DeviceError:
+            return False
+        return True
+
     def sources(self, peer: Peer) -> list[torch.device]:
         """Our devices from which tensors may go to a device of `peer`."""
         pairs: list[tuple[torch.device, torch.device]] = []

@@ -72,10 +72,6 @@ class DeviceTraffic(DeviceRoutes):
         envelope.transfer_id = transfer_id
         return transfer
 
-    def can_request(self, peer: Peer, device: torch.device) -> bool:
-        """Whether a request to `peer` may have a tensor on `device`."""
-        return device in self._route(peer, request=True)
-
     def send(self, transfer: Transfer) -> None:
         self._sender.add(transfer)
 

@@ -1,6 +1,7 @@
 """The public functions."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,11 +44,8 @@ def backward(context_id: int, roots: Sequence[torch.Tensor], retain_graph: bool 
         if root.numel() != 1:
             raise RuntimeError(f"Root {index} is not a scalar, all roots need to be scalar")
     gradients = [torch.ones_like(root) for root in roots]
-    token = opened_context.set(found)
-    try:
+    with in_context(context_id):
         run_backward(Job(roots, gradients, bool(retain_graph), context=found))
-    finally:
-        opened_context.reset(token)
 
 
 def get_gradients(context_id: int) -> dict[torch.Tensor, torch.Tensor]:
@@ -60,18 +58,26 @@ def is_available() -> bool:
     return True
 
 
+@contextlib.contextmanager
+def in_context(context_id: int | None) -> Iterator[None]:
+    """Make this thread's calls in that context, which another thread may have opened."""
+    chosen = opened_context.get() if context_id is None else current_engine().contexts.find(context_id)
+    token = opened_context.set(chosen)
+    try:
+        yield
+    finally:
+        opened_context.reset(token)
+
+
 def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
     """`RRef.backward`."""
     engine = current_engine()
-    token = opened_context.set(None if context_id == -1 else engine.contexts.find(context_id))
-    try:
+    with in_context(None if context_id == -1 else context_id):
         if reference.is_owner():
             _backward_on_owner(reference, context_id, retain_graph)
         else:
             owner = engine.keeper.owner_of(reference._share)
             engine.call(owner, _backward_on_owner, reference, context_id, retain_graph, timeout=0).wait()
-    finally:
-        opened_context.reset(token)
 
 
 def _backward_on_owner(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:

@@ -82,7 +82,9 @@ class Mailbox:
     def _send(self, link: Link, gradients: Gradients) -> None:
         agent, owner = self._agent, self._keeper.owner_of(link.export._share)
         for slot, gradient in gradients.items():
-            if not (gradient is None or gradient.is_cpu or agent.devices.can_request(owner, gradient.device)):
+            if not (
+                gradient is None or gradient.is_cpu or agent.devices.reaches(owner, gradient.device, True)
+            ):
                 gradients[slot] = gradient.cpu()  # it came by a map that only the sender has
         # Packed as a request, which does not wait for the work on our other devices as a reply does.
         note = BackwardNote(pass_id=self._pass_id, export=link.address.time)

@@ -1,0 +1,6 @@
+"""Modules whose weights or work are on other workers."""
+
+from cudarpc.nn._pipeline import Pipeline
+from cudarpc.nn._remote_module import RemoteModule
+
+__all__ = ["Pipeline", "RemoteModule"]

@@ -1,0 +1,155 @@
+"""RemoteModule."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, Self
+
+import torch
+
+from cudarpc._api import get_worker_info, rpc_sync
+from cudarpc._refs.requests import request_of
+from cudarpc._refs.rref import RRef
+from cudarpc.futures import CUDAFuture
+from cudarpc.nn._shard import Modes, Shard, adopt, build
+
+
+def _refusal(method: str, advice: str) -> Any:
+    def refuse(self: torch.nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError(f"Method ``{method}`` not supported for {type(self).__name__}. {advice}")
+
+    return refuse
+
+
+_USE_REFERENCES = "Please use ``remote_parameters`` instead."
+_DO_IT_THERE = "Its tensors are on another worker: use ``get_module_rref``, or do it in the constructor."
+
+
+class WeightsElsewhere(torch.nn.Module):
+    """Refuses what would quietly do nothing. A module that has this one as a child just passes it by."""
+
+    parameters = _refusal("parameters", _USE_REFERENCES)
+    named_parameters = _refusal("named_parameters", _USE_REFERENCES)
+    buffers = _refusal("buffers", _DO_IT_THERE)
+    named_buffers = _refusal("named_buffers", _DO_IT_THERE)
+    to = _refusal("to", _DO_IT_THERE)
+    cpu = _refusal("cpu", _DO_IT_THERE)
+    cuda = _refusal("cuda", _DO_IT_THERE)
+    type = _refusal("type", _DO_IT_THERE)
+    half = _refusal("half", _DO_IT_THERE)
+    bfloat16 = _refusal("bfloat16", _DO_IT_THERE)
+    float = _refusal("float", _DO_IT_THERE)
+    double = _refusal("double", _DO_IT_THERE)
+    apply = _refusal("apply", _DO_IT_THERE)
+    __deepcopy__ = _refusal("__deepcopy__", "Make another, and give it this one's ``state_dict``.")
+
+
+class RemoteModule(WeightsElsewhere):
+    """Builds `module_cls(*args, **kwargs)` on a worker, and stands in for it here.
+
+    `remote_device` is "worker/device", such as "worker1/cuda:0", "rank:2/cpu+remat", or "worker1" for
+    its CPU. With "+remat" the module runs under that worker's budget, and `offload` lets its weights be
+    evicted too. Inputs are moved to the device. Backward reaches the module through its outputs.
+    """
+
+    def __init__(
+        self,
+        remote_device: str,
+        module_cls: Callable[..., torch.nn.Module],
+        args: Iterable[Any] | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        offload: bool = False,
+    ) -> None:
+        super().__init__()
+        self.on, self.device = _parse(remote_device)
+        if offload and not self.device.endswith("+remat"):
+            raise ValueError(f"offload=True needs a remat device, such as '{self.on}/{self.device}+remat'")
+        if isinstance(module_cls, torch.nn.Module):
+            raise TypeError(
+                "module_cls must be a class or a function that builds the module, not an instance"
+            )
+        _, args, kwargs = request_of(module_cls, args, kwargs)
+        # Loading a large model may take longer than any call that `rpc_timeout` was meant for.
+        self._bind(
+            *rpc_sync(self.on, build, (module_cls, args, kwargs or {}, self.device, offload), timeout=0)
+        )
+
+    @staticmethod
+    def init_from_module_rref(remote_device: str, module_rref: RRef[torch.nn.Module]) -> "RemoteModule":
+        """A stand-in for a module that is on `remote_device` already."""
+        remote = RemoteModule.__new__(RemoteModule)
+        torch.nn.Module.__init__(remote)
+        remote.on, remote.device = _parse(remote_device)
+        if module_rref.owner_name() != remote.on:
+            raise ValueError(f"module_rref is owned by {module_rref.owner_name()!r}, not by {remote.on!r}")
+        remote._bind(*rpc_sync(remote.on, adopt, (module_rref, remote.device)))
+        return remote
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module on its worker, under this thread's grad mode and autocast."""
+        return self._shard.rpc_sync().forward(self._modes(), args, kwargs)
+
+    def forward_async(self, *args: Any, **kwargs: Any) -> CUDAFuture[Any]:
+        """A future for what `forward` returns."""
+        return self._shard.rpc_async().forward(self._modes(), args, kwargs)  # type: ignore[no-any-return]
+
+    def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
+        """References to the parameters, for a `DistributedOptimizer`."""
+        return self._shard.rpc_sync().parameters(recurse)  # type: ignore[no-any-return]
+
+    def get_module_rref(self) -> RRef[torch.nn.Module]:
+        """A reference to the module itself."""
+        return self.module_rref
+
+    def train(self, mode: bool = True) -> Self:
+        self._shard.rpc_sync().train(mode)
+        return super().train(mode)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._shard.rpc_sync().zero_grad(set_to_none)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._shard.rpc_sync().requires_grad(requires_grad)
+        return self
+
+    def extra_repr(self) -> str:
+        return repr(f"{self.on}/{self.device}")
+
+    def _bind(self, shard: RRef[Shard], module: RRef[torch.nn.Module], training: bool) -> None:
+        self._shard, self.module_rref, self.training = shard, module, training
+
+    def _modes(self) -> Modes:
+        return Modes.current(self.device.removesuffix("+remat").partition(":")[0])
+
+    # Through these two, torch's `state_dict` and `load_state_dict` work here and on any parent.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, value in self._shard.rpc_sync(timeout=0).state_dict().items():
+            destination[prefix + name] = value
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        with torch.no_grad():
+            missing, unexpected = self._shard.rpc_sync(timeout=0).load_state_dict(own)
+        missing_keys += [prefix + name for name in missing]
+        unexpected_keys += [prefix + name for name in unexpected]
+
+
+def _parse(remote_device: str) -> tuple[str, str]:
+    """The worker's name, and the device as text, which only that worker can judge."""
+    problem = f"remote_device must be 'worker/device', such as 'worker1/cuda:0+remat', not {remote_device!r}"
+    if not isinstance(remote_device, str):
+        raise TypeError(problem)
+    worker, *device = (part.strip() for part in remote_device.split("/"))
+    if not worker or len(device) > 1 or device == [""]:
+        raise ValueError(problem)
+    kind, _, rank = worker.partition(":")
+    info = get_worker_info(int(rank) if kind == "rank" and rank.isdecimal() else worker)
+    return info.name, device[0] if device else "cpu"

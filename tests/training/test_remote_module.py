@@ -1,0 +1,140 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import cudarpc
+from cudarpc import remat
+from cudarpc.nn import RemoteModule
+from cudarpc.optim import DistributedOptimizer
+from tests.puppets import eventually
+from tests.training.models import Function, batch, block, train
+from tests.training.remains import remains
+
+pytestmark = pytest.mark.usefixtures("group")
+
+
+@pytest.mark.parametrize("where", ["a", "a/cpu", "rank:2/cpu", "main/cpu", "a/cpu+remat"])
+def test_it_trains_as_the_module_does_locally(where):
+    remote, local = RemoteModule(where, block, (1,)), block(1)
+    optimizer = DistributedOptimizer(torch.optim.Adam, remote.remote_parameters(), lr=0.1)
+    expected = train(local, torch.optim.Adam(local.parameters(), lr=0.1), range(3))
+    assert_close(train(remote, optimizer, range(3)), expected)
+    state = remote.state_dict()
+    assert {type(value) for value in state.values()} == {torch.Tensor}
+    assert_close(state, local.state_dict())
+
+
+def test_a_remat_module_keeps_to_its_workers_budget():
+    def deep():
+        torch.manual_seed(0)
+        return nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(8, 8), nn.Tanh()))).double()
+
+    x, y = batch(0, 1024).requires_grad_(), batch(0, 1024).requires_grad_()
+    budget = 8 * x.nbytes
+    cudarpc.rpc_sync("b", remat.set_budget, (budget,))
+    try:
+        output = RemoteModule("b/cpu+remat", deep)(x)
+        output.sum().backward()
+        stats = cudarpc.rpc_sync("b", remat.stats)
+    finally:
+        cudarpc.rpc_sync("b", remat.set_budget, (None,))
+    deep()(y).sum().backward()
+    assert type(output) is type(x.grad) is torch.Tensor
+    assert_close(x.grad, y.grad)
+    assert stats.recomputations > 0 and stats.peak_bytes <= budget
+
+
+def test_inputs_are_placed_wherever_they_are_in_the_arguments():
+    def devices(first, rest):
+        return [remat.device_of(first), remat.device_of(rest["x"][0]), rest["x"][0] is rest["y"], rest["n"]]
+
+    x = torch.ones(2)
+    remote = RemoteModule("a/cpu+remat", Function, (devices,))
+    assert remote(x, rest={"x": [x], "y": x, "n": 3}) == ["cpu+remat", "cpu+remat", True, 3]
+
+
+def test_the_callers_grad_mode_and_autocast_apply():
+    remote = RemoteModule("a", Function, (lambda x: (x @ x, torch.is_grad_enabled()),))
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        future = remote.forward_async(x)
+    product, grad_enabled = future.wait()
+    assert (product.dtype, product.requires_grad, grad_enabled) == (torch.bfloat16, False, False)
+    product, grad_enabled = remote(x)
+    assert (product.dtype, product.requires_grad, grad_enabled) == (torch.float32, True, True)
+
+
+def test_an_output_that_is_the_input_stays_attached():
+    x = torch.ones(2, requires_grad=True)
+    RemoteModule("a", nn.Identity)(x).sum().backward()
+    assert x.grad.tolist() == [1, 1]
+
+
+def test_as_a_child_it_follows_its_parent():
+    model = nn.Sequential(block(0), RemoteModule("a", block, (1, nn.Dropout(1.0))))
+    twin = nn.Sequential(block(2), block(3, nn.Dropout(1.0)))
+    assert len(list(model.parameters())) == 2
+    model.load_state_dict(twin.state_dict())
+    assert_close(model.state_dict(), twin.state_dict())
+    assert not model(batch(0)).any()
+    assert_close(model.eval()(batch(0)), twin.eval()(batch(0)))
+
+
+def test_a_state_that_does_not_fit_is_refused():
+    remote = RemoteModule("a", nn.Linear, (2, 2))
+    odd = {"weight": torch.ones(2, 2), "extra": torch.ones(1)}
+    with pytest.raises(RuntimeError, match=r'(?s)Missing key.*"bias".*Unexpected key.*"extra"'):
+        remote.load_state_dict(odd)
+    assert tuple(remote.load_state_dict(odd, strict=False)) == (["bias"], ["extra"])
+    with pytest.raises(RuntimeError, match="size mismatch for weight"):
+        remote.load_state_dict(nn.Linear(3, 2).state_dict())
+
+
+def test_freezing_and_zero_grad_reach_the_worker():
+    remote = RemoteModule("a", block, (1,))
+
+    def has_grad():
+        weight = remote.remote_parameters()[0]
+        return cudarpc.rpc_sync("a", lambda: weight.local_value().grad is not None)
+
+    remote(batch(0)).sum().backward()
+    assert has_grad()
+    remote.zero_grad()
+    assert not has_grad()
+    assert not remote.requires_grad_(False)(batch(0)).requires_grad
+
+
+def test_another_worker_can_use_it():
+    remote = RemoteModule("a", block, (1,))
+    again = RemoteModule.init_from_module_rref("a/cpu", remote.get_module_rref())
+    assert_close(cudarpc.rpc_sync("b", lambda module: module(batch(0)), (again,)), block(1)(batch(0)))
+    eventually(lambda: not cudarpc.rpc_sync("a", remains).exports)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "text"),
+    [
+        (("", nn.ReLU), ValueError, "worker/device"),
+        (("a/cpu/0", nn.ReLU), ValueError, "worker/device"),
+        ((torch.device("cpu"), nn.ReLU), TypeError, "worker/device"),
+        (("nobody/cpu", nn.ReLU), cudarpc.UnknownWorkerError, "nobody"),
+        (("a/gpu", nn.ReLU), ValueError, "not 'gpu'"),
+        (("a/cuda:99+remat", nn.ReLU), ValueError, "cuda:99"),
+        (("a/cpu", dict), ValueError, "nn.Module"),
+        (("a/cpu", nn.ReLU()), TypeError, "not an instance"),
+        (("a/cpu", nn.Linear), TypeError, "in_features"),
+        (("a/cpu", nn.ReLU, None, None, True), ValueError, r"a/cpu\+remat"),
+    ],
+)
+def test_bad_arguments_fail_at_once(arguments, error, text):
+    with pytest.raises(error, match=text):
+        RemoteModule(*arguments)
+
+
+@pytest.mark.parametrize("misuse", [lambda m: m.parameters(), lambda m: m.to("cpu"), copy.deepcopy])
+def test_what_would_quietly_do_nothing_is_refused(misuse):
+    with pytest.raises(ValueError, match="not supported for RemoteModule"):
+        misuse(RemoteModule("a", nn.ReLU))
