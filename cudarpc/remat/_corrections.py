@@ -8,16 +8,20 @@ import torch
 from cudarpc.remat._handle import Handle
 
 Function = Callable[..., Any]
+Correction = Callable[[Function, Sequence[Any], Mapping[str, Any]], Any]
 
 
-def _with_plain_indices(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """It reads every argument but the first straight from memory."""
+def _with_plain(position: int, name: str) -> Correction:
+    """For a function that reads one of its arguments straight from memory."""
 
     def plain(item: Any) -> Any:
         return item._cell.engine.read(item, torch.clone) if isinstance(item, Handle) else item
 
-    named = {name: item if name == "input" else plain(item) for name, item in kwargs.items()}
-    return function(*args[:1], *map(plain, args[1:]), **named)
+    def call(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args = [plain(item) if index == position else item for index, item in enumerate(args)]
+        return function(*args, **{key: plain(item) if key == name else item for key, item in kwargs.items()})
+
+    return call
 
 
 def _then_copy_to_out(function: Function, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -27,8 +31,20 @@ def _then_copy_to_out(function: Function, args: Sequence[Any], kwargs: Mapping[s
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
-CORRECTIONS: dict[Function, Callable[[Function, Sequence[Any], Mapping[str, Any]], Any]] = {
-    torch.tensor_split: _with_plain_indices,
-    torch.Tensor.tensor_split: _with_plain_indices,
+CORRECTIONS: dict[Function, Correction] = {
+    torch.tensor_split: _with_plain(1, "tensor_indices_or_sections"),
+    torch.Tensor.tensor_split: _with_plain(1, "tensor_indices_or_sections"),
     torch.linalg.matrix_rank: _then_copy_to_out,
 }
+
+
+def _can_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+    """Makes `plain.data = remat_tensor` an error. It would leave a tensor without memory, and crash."""
+    if isinstance(source, Handle) and not isinstance(target, Handle):
+        return False
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+    return bool(check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source))
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _can_share_data, "PythonTLSSnapshot")

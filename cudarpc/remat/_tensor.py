@@ -32,6 +32,10 @@ def _unchecked(name: str) -> Any:
     return property(get)
 
 
+def _as_number(convert: Callable[[Any], Any]) -> Any:
+    return lambda tensor: tensor._cell.engine.read(tensor, convert)
+
+
 class RematTensor(Handle):
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -57,17 +61,23 @@ class RematTensor(Handle):
             return NotImplemented
         with _without_subclasses():
             arguments = (*args, *kwargs.values()) if kwargs else args
-            if (plain := find_plain(arguments)) is not None and (
-                remat := _first_remat(arguments)
-            ) is not None:
+            plain = find_plain(arguments)
+            if plain is not None and (remat := _first_remat(arguments)) is not None:
                 check_mixing(func, remat, plain)
             return call_function(func, args, kwargs or {})
 
-    # Metadata is asked for all the time. Skipping `__torch_function__` makes that three times as fast.
+    # Metadata is asked for all the time. It need not take the way through `__torch_function__`.
     shape = _unchecked("shape")
     dtype = _unchecked("dtype")
     device = _unchecked("device")
     grad_fn = _unchecked("grad_fn")
+
+    # `torch.tensor(losses)` calls these with the dispatcher's way to us turned off.
+    __bool__ = _as_number(bool)
+    __int__ = _as_number(int)
+    __index__ = _as_number(operator.index)
+    __float__ = _as_number(float)
+    __complex__ = _as_number(complex)
 
     @property
     def data(self) -> torch.Tensor:
@@ -237,9 +247,8 @@ def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torc
     remat = _first_remat(arguments)
     if remat is None or result.device != remat._cell.engine.device or not is_dense(result):
         return result
-    if getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE or any(
-        result is t for t in tensors_in(arguments)
-    ):
+    is_argument = any(result is tensor for tensor in tensors_in(arguments))
+    if is_argument or getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
         return result
     return transfer(result, result.device, remat=True)
 
@@ -252,17 +261,6 @@ _PLAIN_ON_PURPOSE = frozenset(
 def _first_remat(arguments: Sequence[Any]) -> Handle | None:
     return next((tensor for tensor in tensors_in(arguments) if isinstance(tensor, Handle)), None)
 
-
-def _can_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Makes `plain.data = remat_tensor` an error. It would leave a tensor without memory, and crash."""
-    if isinstance(source, Handle) and not isinstance(target, Handle):
-        return False
-    check = torch.ops.aten._has_compatible_shallow_copy_type.default
-    return bool(check._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source))
-
-
-_library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _can_share_data, "PythonTLSSnapshot")
 
 # So that optimizers and clipping choose the kernels that they would for plain tensors.
 _optimizer._foreach_supported_types.append(RematTensor)

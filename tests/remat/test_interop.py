@@ -57,6 +57,27 @@ def test_an_export_that_cannot_be_an_alias_says_so(gone):
         gone.requires_grad_().numpy()
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float32, torch.complex64])
+def test_a_list_of_scalars_makes_a_tensor(dtype):
+    values = torch.arange(3).to(dtype)
+    assert_same(torch.tensor([*evicted(on_remat(values).clone())]), values)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_a_sparse_tensor_made_of_remat_tensors_is_plain_and_its_own(gone):
+    sparse = torch.sparse_coo_tensor(on_remat(torch.arange(len(gone))[None]), gone, gone.shape)
+    evicted(gone).cos().neg()
+    assert_same(sparse.to_dense(), block().sin())
+
+
+def test_functions_that_torch_gets_wrong_on_a_subclass(gone):
+    cuts = on_remat(torch.tensor([2, 5]))
+    assert [len(part) for part in gone[:9].tensor_split(cuts)] == [2, 3, 4]
+    rank = on_remat(torch.tensor(0))
+    torch.linalg.matrix_rank(on_remat(torch.eye(3)), out=rank)
+    assert rank == 3
+
+
 def test_printing():
     x = on_remat(torch.tensor([1.0, 2.0]))
     assert repr(evicted(x * 2)) == f"{x * 2}" == "tensor([2., 4.], device='cpu+remat')"

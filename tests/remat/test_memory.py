@@ -131,6 +131,23 @@ def test_what_was_recomputed_only_on_the_way_is_freed():
     assert (remat.stats().recomputations, remat.stats().resident_bytes) == (3, 128 * KIB)
 
 
+def test_a_freed_storage_is_written_again_unless_somebody_has_it():
+    def storages():
+        return {value.data.storage._cdata for value in cpu_pool().residence.values}
+
+    remat.set_budget("1MiB")
+    x = on_remat(block())
+    y = x + 1
+    before = storages()
+    del y
+    y = x + 2
+    assert storages() == before
+    storage = y.untyped_storage()
+    del y
+    assert_same(x + 3, block() + 3)
+    assert_same(torch.empty(0).set_(storage), block() + 2)
+
+
 def test_a_copy_of_a_model_does_not_depend_on_the_original():
     model = on_remat(small_network())
     size = remat.stats().resident_bytes
