@@ -1,5 +1,6 @@
 """What remat adds to each operator: tensors so small that nothing else takes time, under a roomy budget."""
 
+import time
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -25,7 +26,8 @@ def added_per_operator(eager: Callable[[], object], ours: Callable[[], object]) 
         eager()
     number = max(1, 2000 // counter.count)
     rounds = [
-        [timeit.timeit(step, "gc.enable()", number=number) for step in (ours, eager)] for _ in range(15)
+        [timeit.timeit(step, "gc.enable()", time.process_time, number) for step in (ours, eager)]
+        for _ in range(15)
     ]
     best_ours, best_eager = (min(times) / number / counter.count * 1e6 for times in zip(*rounds, strict=True))
     return {"operators": counter.count, "eager_us": best_eager, "added_us": best_ours - best_eager}

@@ -55,9 +55,9 @@ class Watched:
         return getattr(self._policy, name)
 
     def choose_victims(self, nbytes: int, now: int) -> Sequence[Value]:
-        self._searching, start = True, time.perf_counter()
+        self._searching, start = True, time.thread_time()
         victims = self._policy.choose_victims(nbytes, now)
-        self.seconds += time.perf_counter() - start
+        self.seconds += time.thread_time() - start
         return victims
 
     def place(self, value: Value, expensive: bool) -> bool:

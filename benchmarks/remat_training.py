@@ -56,6 +56,8 @@ class Trainer:
 
 
 def _serve(contender: Contender, pipe: Connection) -> None:
+    # With one thread, user plus system time is the wall time of an idle machine, even on a busy one.
+    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
     pipe.recv()
     torch.manual_seed(0)
     workload = WORKLOADS[contender.model]()
@@ -72,11 +74,11 @@ def _serve(contender: Contender, pipe: Connection) -> None:
         while True:
             remat.reset_stats()
             torch.manual_seed(1)
-            start = time.perf_counter()
+            start = clock()
             loss = workload.step().item()
             pipe.send(
                 {
-                    "seconds": time.perf_counter() - start,
+                    "seconds": clock() - start,
                     "loss": loss,
                     "static": workload.static_bytes(),
                     "accounted": remat.stats().peak_bytes,
