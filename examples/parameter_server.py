@@ -41,9 +41,9 @@ class Settings:
     trainers: int = 2
     mode: str = "sync"
     staleness: int = 2
-    steps: int = 600
+    steps: int = 500
     batch_size: int = 32
-    learning_rate: float = 0.03
+    learning_rate: float = 0.08
     device: str = "cpu"
     checkpoint_every: int = 50
     seed: int = 0
@@ -74,11 +74,14 @@ def make_model(settings: Settings) -> nn.Module:
 
 
 def make_optimizer(parameters: list[torch.Tensor], settings: Settings) -> torch.optim.Optimizer:
-    # Asynchronous mode makes an update for each trainer, so each counts for its share. Stale gradients
-    # act as momentum of their own.
-    if settings.mode == "async":
-        return torch.optim.SGD(parameters, 4 * settings.learning_rate / settings.trainers, momentum=0.5)
-    return torch.optim.SGD(parameters, settings.learning_rate, momentum=0.9)
+    # Stale gradients act as a momentum of their own.
+    return torch.optim.SGD(parameters, momentum=0.9 if settings.mode == "sync" else 0.5)
+
+
+def learning_rate(step: int, settings: Settings) -> float:
+    rate = settings.learning_rate * 0.5 ** (step / 100)
+    # Asynchronous mode makes an update for each trainer, and has a fifth of the momentum's boost.
+    return rate if settings.mode == "sync" else 5 * rate / settings.trainers
 
 
 def batch_of(data: Data, trainer: int, step: int, settings: Settings) -> Data:
@@ -126,11 +129,11 @@ class Server:
     def advance(self) -> None:
         slowest = min(self.pushed.values(), default=self.step)
         if slowest > self.step:
-            self.step = slowest
             if batch := [self.gathered.pop(trainer) for trainer in sorted(self.gathered)]:
                 self.update(
                     {name: torch.stack([each[name] for each in batch]).mean(0) for name in self.parameters}
                 )
+            self.step = slowest
             self.save_if_due()
         bound = self.settings.staleness if self.settings.mode == "async" else 0
         waiting, self.waiting = self.waiting, []
@@ -144,6 +147,7 @@ class Server:
     def update(self, gradients: Tensors) -> None:
         for name, parameter in self.parameters.items():
             parameter.grad = gradients[name]
+        self.optimizer.param_groups[0]["lr"] = learning_rate(self.step, self.settings)
         self.optimizer.step()
 
     def save_if_due(self) -> None:
@@ -301,6 +305,8 @@ class Run:
         finally:
             for job in jobs:
                 job.cancel()
+            with contextlib.suppress(Exception):  # the first error is on its way up, and speaks for all
+                wait_all(jobs)
         shards = wait_all([server.rpc_async().pull() for server in self.servers])
         return {name: value for shard in shards for name, value in shard.items()}
 

@@ -84,7 +84,7 @@ def encode(
         return pickler.encode(value, recipient, causes, attach, message)
     except Exception as error:
         # The culprit may be a global of a function that the receiver has defined since we met.
-        if not (pickler.copied_main and recipient.main_definitions):
+        if not pickler.copied_main:
             raise
         pickler = _Pickler()
         pickler.excuse = f", and it could not be sent by value ({describe(error)})"

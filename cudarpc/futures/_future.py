@@ -1,4 +1,4 @@
-"""CUDAFuture. docs/futures.md states its rules."""
+"""CUDAFuture. docs/cuda.md states its rules."""
 
 import asyncio
 import contextlib

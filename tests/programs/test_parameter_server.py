@@ -42,6 +42,7 @@ def train_in_one_process(settings, data):
         images, labels = map(torch.cat, zip(*batches, strict=True))
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.param_groups[0]["lr"] = example.learning_rate(step, settings)
         optimizer.step()
     return dict(model.state_dict())
 
