@@ -1,0 +1,304 @@
+"""Plain backward across workers."""
+
+import concurrent.futures
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import cudarpc
+from cudarpc import remat, remote, rpc_async, rpc_sync
+from tests.puppets import PATIENCE, eventually
+from tests.training.remains import remains_everywhere
+
+pytestmark = pytest.mark.usefixtures("group")
+
+watched = weakref.WeakSet()
+
+
+def leaf(*values):
+    return torch.tensor(values or (1.0, 2.0), dtype=torch.float64, requires_grad=True)
+
+
+def grad_of(reference):
+    return rpc_sync(reference.owner(), lambda: reference.local_value().grad)
+
+
+def times(weight, x):
+    return weight.local_value() * x
+
+
+def nothing_remains():
+    return not any(any(each) for each in remains_everywhere())
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Explode(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise KeyError("no gradient today")
+
+
+def _double(x):
+    return x * 2
+
+
+async def double_in_coroutine(x):
+    return await rpc_async("b", _double, (x,))
+
+
+@cudarpc.functions.async_execution
+def double_in_callback(x):
+    return rpc_async("b", torch.clone, (x,)).then(lambda future: future.value() * 2)
+
+
+WAYS = {
+    "rpc_sync": lambda x: rpc_sync("a", _double, (x,)),
+    "rpc_async": lambda x: rpc_async("a", torch.clone, (x,)).then(lambda f: f.value() * 2).wait(),
+    "to itself": lambda x: rpc_sync("main", _double, kwargs={"x": x}),
+    "remote": lambda x: remote("a", _double, (x,)).to_here(),
+    "proxy": lambda x: remote("a", torch.clone, (x,)).remote().mul(2).to_here(),
+    "passed on": lambda x: rpc_sync("b", cudarpc.RRef.to_here, (remote("a", _double, (x,)),)),
+    "own reference": lambda x: rpc_sync("b", cudarpc.RRef.to_here, (cudarpc.RRef(x * 2),)),
+    "back to the caller": lambda x: rpc_sync("a", rpc_sync, ("main", _double, (x,))),
+    "coroutine": lambda x: rpc_sync("a", double_in_coroutine, (x,)),
+    "async_execution": lambda x: rpc_sync("a", double_in_callback, (x,)),
+    "in a closure": lambda x: rpc_sync("a", lambda: {"y": [x * 2]})["y"][0],
+    "twice in a message": lambda x: rpc_sync("a", torch.add, (x, x)),
+    "subclass": lambda x: rpc_sync("a", _double, (x.as_subclass(Tagged),)),
+    "remat": lambda x: rpc_sync("a", lambda t: remat.to(t, "cpu+remat") * 2, (remat.to(x, "cpu+remat"),)),
+    "sparse": lambda x: rpc_sync("a", _double, (x.to_sparse(),)).to_dense(),
+    "in place": lambda x: rpc_sync("a", torch.Tensor.mul_, (x * 1, 4)).div_(2),
+    "checkpoint": lambda x: checkpoint(lambda t: rpc_sync("a", _double, (t,)), x, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_gradient_reaches_the_callers_argument(way):
+    x = leaf()
+    WAYS[way](x).pow(2).sum().backward()
+    assert x.grad.tolist() == [8, 16]
+    eventually(nothing_remains)
+
+
+def test_the_callees_leaves_are_filled():
+    weight, x = remote("a", leaf, (3.0, 4.0)), leaf()
+    rpc_sync("a", times, (weight, x)).sum().backward()
+    assert (x.grad.tolist(), grad_of(weight).tolist()) == ([3, 4], [1, 2])
+
+
+def test_a_module_that_is_an_argument_gets_the_gradients_of_that_call():
+    module = nn.Linear(2, 1)
+    rpc_sync("a", module, (torch.ones(2),)).backward()
+    assert module.weight.grad.tolist() == [[1, 1]]
+
+
+def test_a_leaf_that_is_fetched_is_a_copy():
+    weight = remote("a", lambda: nn.Parameter(torch.ones(2)))
+    copy = weight.to_here()
+    copy.sum().backward()
+    assert (type(copy), copy.grad.tolist(), grad_of(weight)) == (nn.Parameter, [1, 1], None)
+
+
+def test_a_leaf_that_the_callee_keeps_is_its_own():
+    x = leaf()
+    kept = remote("a", lambda same: same, (x,))
+    rpc_sync("a", times, (kept, 3)).sum().backward()
+    assert (x.grad, grad_of(kept).tolist()) == (None, [3, 3])
+
+
+def test_a_leaf_that_the_callee_trains_is_its_own():
+    def train(copy):
+        rpc_sync("b", _double, (copy,)).sum().backward()
+        return copy.grad
+
+    x = leaf()
+    assert rpc_sync("a", train, (x,)).tolist() == [2, 2]
+    assert x.grad is None
+
+
+def test_a_callee_may_start_the_backward():
+    x = leaf()
+    rpc_sync("a", lambda y: y.sum().backward(), (x * 3,))
+    remote("a", lambda same: (same * 2).sum(), (x,)).backward()
+    assert x.grad.tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_nothing_is_attached_or_kept_without_grad_mode(mode):
+    def watch_and_square(x):
+        watched.add(saved := x * 1)
+        return saved * saved
+
+    x = leaf()
+    with mode():
+        futures = [rpc_async("a", watch_and_square, (x,)), remote("a", _double, (x,)).to_here_async()]
+        kept = remote("a", watch_and_square, (x,))
+    assert [each.requires_grad for each in (*cudarpc.futures.wait_all(futures), kept.to_here())] == [
+        False
+    ] * 3
+    assert nothing_remains()
+    eventually(lambda: rpc_sync("a", count_watched) == 0)
+
+
+def test_a_result_is_attached_whatever_the_mode_of_the_thread_that_waits():
+    x = leaf()
+    future = rpc_async("a", _double, (x,))
+    with torch.no_grad():
+        y = future.wait()
+    y.sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def test_an_unused_result_is_not_waited_for_and_its_graph_stays_whole():
+    x = leaf()
+    used, unused = rpc_sync("a", lambda t: (t.exp(), t.pow(2)), (x,))
+    also_unused = rpc_sync("b", torch.sin, (used,))
+    used.sum().backward()
+    x.grad = None
+    unused.sum().backward()
+    assert x.grad.tolist() == [2, 4] and also_unused.requires_grad
+
+
+def test_a_ladder_of_shared_results_takes_linear_time():
+    x = leaf(1.0)
+    left = right = x
+    for rung in range(40):
+        left, right = (rpc_sync("abc"[(rung + side) % 3], torch.lerp, (left, right, 0.5)) for side in (0, 1))
+    (left + right).backward()
+    assert x.grad.item() == 2
+
+
+def test_a_long_chain_between_other_workers():
+    y = x = leaf(1.0)
+    for step in range(300):
+        y = remote("ab"[step % 2], lambda t: t.to_here() + 1, (y if step else cudarpc.RRef(x * 1),))
+    y = y.to_here()
+    y.backward()
+    assert x.grad.item() == 1
+
+
+def test_a_sparse_gradient_stays_sparse():
+    here, there = nn.Embedding(5, 2, sparse=True), remote("a", nn.Embedding, (5, 2), {"sparse": True})
+    rows = torch.tensor([1, 3, 1])
+    (rpc_sync("b", here, (rows,)) + there.rpc_sync()(rows)).sum().backward()
+    for gradient in (here.weight.grad, rpc_sync("a", lambda: there.local_value().weight.grad)):
+        assert gradient.is_sparse and gradient.to_dense()[:, 0].tolist() == [0, 2, 0, 1, 0]
+
+
+def test_hooks_change_the_gradient_on_its_way():
+    def hooked(x):
+        x.register_hook(lambda gradient: gradient + 1)
+        return x * 1
+
+    x = leaf()
+    y = rpc_sync("a", hooked, (x,))
+    y.register_hook(lambda gradient: gradient * 10)
+    y.retain_grad()
+    y.sum().backward()
+    assert (y.grad.tolist(), x.grad.tolist()) == ([10, 10], [11, 11])
+
+
+def test_a_second_backward_needs_retain_graph():
+    loss = rpc_sync("a", lambda t: t.exp().sum(), (leaf(),))
+    loss.backward()
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        loss.backward()
+
+
+def test_a_write_to_a_saved_tensor_is_noticed():
+    y = remote("a", torch.exp, (leaf(),))
+    loss = y.to_here().sum()
+    y.rpc_sync().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("culprit", ["main", "a", "b"])
+def test_an_error_in_any_part_is_raised_and_frees_all_parts(culprit):
+    def fail():
+        y = x = leaf()
+        for worker in ("c", "b", "main", "a", "b", "c"):
+            y = rpc_sync(worker, Explode.apply if worker == culprit else torch.sin, (y,)) + x
+        with pytest.raises(KeyError, match="no gradient today"):
+            y.sum().backward()
+
+    fail()
+    eventually(nothing_remains)
+
+
+def test_grad_leaves_alone_what_it_was_not_asked_for():
+    weight, x, unused = remote("a", leaf, (3.0, 4.0)), leaf(), leaf()
+    y = rpc_sync("a", times, (weight, x))
+    assert torch.autograd.grad((y * 2).sum(), y)[0].tolist() == [2, 2]
+    with pytest.raises(RuntimeError, match="index 1 appears to not have been used"):
+        torch.autograd.grad(y.sum(), [x, unused], retain_graph=True)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 4]
+    assert x.grad is None and grad_of(weight) is None
+
+
+def test_torchs_own_gradient_checks_pass():
+    def function(x, y):
+        return rpc_sync("a", lambda p, q: rpc_sync("b", torch.mul, (p.sin(), q)) * p, (x, y))
+
+    assert torch.autograd.gradcheck(function, (leaf(), leaf(3.0, 4.0)))
+    assert torch.autograd.gradgradcheck(function, (leaf(), leaf(3.0, 4.0)))
+
+
+def test_backwards_run_side_by_side_through_one_graph():
+    x, barrier = leaf(), threading.Barrier(4)
+    shared = remote("a", torch.square, (x,))
+
+    def meet(_gradient):
+        barrier.wait(PATIENCE)
+
+    def work(scale):
+        y = rpc_sync("b", lambda: shared.to_here() * scale)
+        y.register_hook(meet)
+        y.sum().backward(retain_graph=True)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [1, 2, 3, 4]))
+    assert x.grad.tolist() == [20, 40]
+
+
+def count_watched():
+    return len(watched)
+
+
+def watched_sine(x):
+    watched.add(saved := x * 1)
+    return saved.sin()
+
+
+@pytest.mark.parametrize("with_backward", [False, True])
+def test_memory_is_flat_over_a_thousand_steps(with_backward):
+    x, most = leaf(), 0
+    for step in range(1000):
+        y = rpc_sync("a", watched_sine, (x,))
+        if with_backward:
+            y.sum().backward()
+        if step % 100 == 99:
+            most = max(most, *(each.exports for each in remains_everywhere()))
+    assert rpc_sync("a", count_watched) >= (not with_backward) and most < 300
+    del y
+    eventually(lambda: nothing_remains() and rpc_sync("a", count_watched) == 0)
+
+
+def test_a_call_without_gradients_leaves_torch_untouched(stage):
+    def call():
+        rpc_sync("two", torch.add, (torch.ones(2), 1))
+        return torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
+
+    one, two = stage.group(["one", "two"])
+    assert one.run(call) and two.run(call)

@@ -1,0 +1,107 @@
+"""A backward ends, on every worker, when one of them dies or its leader is interrupted."""
+
+import os
+import signal
+import threading
+
+import pytest
+import torch
+
+import cudarpc
+import cudarpc.autograd as dist_autograd
+from cudarpc import remote, rpc_sync
+from tests.puppets import PATIENCE, eventually, state
+from tests.training.remains import remains
+
+NAMES = ["leader", "first", "second"]
+reached, go_on = threading.Event(), threading.Event()
+
+
+def stalling(x):
+    def stall(_gradient):
+        reached.set()
+        go_on.wait(PATIENCE)
+
+    y = x.to_here().sin()
+    y.register_hook(stall)
+    return y
+
+
+def forward():
+    x = torch.ones(1, requires_grad=True)
+    return rpc_sync("second", stalling, (remote("first", torch.exp, (x,)),))
+
+
+def lead():
+    with dist_autograd.context() as context_id:
+        dist_autograd.backward(context_id, [forward()])
+
+
+def await_stall():
+    assert reached.wait(PATIENCE)
+
+
+def release():
+    go_on.set()
+
+
+@pytest.fixture
+def stalled(stage):
+    """The backward is stuck on "second", and the other two wait for it."""
+    group = stage.group(NAMES)
+    group[0].start(lead)
+    group[2].run(await_stall)
+    return group
+
+
+def assert_clean(*puppets):
+    for puppet in puppets:
+        eventually(lambda puppet=puppet: not any(puppet.run(remains)))
+
+
+@pytest.mark.parametrize("victim", ["first", "second"])
+def test_a_worker_dies(stalled, victim):
+    leader, first, second = stalled
+    (first if victim == "first" else second).kill()
+    if victim == "first":
+        second.run(release)
+    with pytest.raises(cudarpc.WorkerLostError, match=victim):
+        leader.result()
+    survivor = second if victim == "first" else first
+    eventually(lambda: survivor.run(remains)[2:] == (0, 0))
+
+
+def test_the_leader_dies(stalled):
+    leader, first, second = stalled
+    leader.kill()
+    eventually(lambda: first.run(remains)[2:] == (0, 0))
+    second.run(release)
+    assert_clean(first, second)
+
+
+def test_the_leader_is_interrupted(stalled):
+    leader, first, second = stalled
+    os.kill(leader.pid, signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        leader.result()
+    second.run(release)
+    eventually(lambda: first.run(remains)[2:] == second.run(remains)[2:] == (0, 0))
+    leader.run(lead)
+
+
+def keep_a_loss():
+    state["loss"] = forward()
+
+
+def finish():
+    state["loss"].backward()
+
+
+@pytest.mark.parametrize("victim", [1, 2])
+def test_a_worker_died_before_the_backward(stage, victim):
+    group = stage.group(NAMES)
+    group[0].run(keep_a_loss)
+    group[victim].kill()
+    group[3 - victim].run(release)
+    with pytest.raises(cudarpc.WorkerLostError, match=NAMES[victim]):
+        group[0].run(finish)
