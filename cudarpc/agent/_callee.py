@@ -268,7 +268,7 @@ class Callee:
             uninterrupted(peer.lane.send, Envelope(kind=_ERROR, call_id=call.id, error_text="cancelled"))
             return
         if call.keep is not None:
-            call.keep(result, error)
+            call.keep(self._courier.gradients.detached(result) if call.no_grad else result, error)
             result = error = call.keep = None
         if error is None:
             try:

@@ -24,6 +24,9 @@ class Gradients(Protocol):
     ) -> Reduction:
         """How to pickle a tensor that requires grad, given how to pickle it as a leaf."""
 
+    def detached(self, result: object) -> object:
+        """What to keep of the result of a `remote` call that was made with gradients turned off."""
+
     def join(self, peer: Peer, context_id: int) -> AutogradContext:
         """Called as a request that was made in a context arrives, in order."""
 

@@ -65,6 +65,14 @@ class Engine:
             return (_arrive_as_leaf, (*arguments, envelope.autograd_context), *by_value[2:])
         return (_arrive, arguments, *by_value[2:])
 
+    def detached(self, result: Any) -> Any:
+        kind = type(result)
+        if kind is dict and any(map(_has_graph, result.values())):
+            return {key: _without_graph(value) for key, value in result.items()}
+        if (kind is tuple or kind is list) and any(map(_has_graph, result)):
+            return kind(map(_without_graph, result))
+        return _without_graph(result)
+
     def link(self, export: RRef[Export], time: int, slot: int) -> Link:
         self._tick(time)
         self._on_link()
@@ -110,6 +118,14 @@ class Engine:
 
 def lost_in_backward(peer: Peer) -> WorkerLostError:
     return WorkerLostError(f"The backward failed: worker {peer.name!r} is gone, because {peer.departure}")
+
+
+def _has_graph(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.grad_fn is not None
+
+
+def _without_graph(value: Any) -> Any:
+    return value.detach() if _has_graph(value) else value
 
 
 Rebuild = Callable[..., torch.Tensor]

@@ -74,7 +74,10 @@ class Mailbox:
         except queue.Empty:
             return False
         if isinstance(news, Exception):
-            raise news
+            try:
+                raise news
+            finally:
+                del news  # its traceback holds this frame
         if news is not None:
             self._unopened[news.envelope.backward_note.export] = news
         return True

@@ -111,6 +111,9 @@ class Part:
             # On this thread alone. A device's one autograd thread must never wait for another worker.
             with torch.autograd.set_multithreading_enabled(False):
                 return run_locally(job, graph, ends)
+        except BaseException:
+            _drop_queued_nodes()
+            raise
         finally:
             running.exchange = outer
             for hook in hooks:
@@ -119,3 +122,11 @@ class Part:
     def _pass_on(self, link: Link, gradient: torch.Tensor | None) -> None:
         if running.exchange is self.mailbox:  # another backward may be going through the same leaf
             self.mailbox.put(link, gradient)
+
+
+def _drop_queued_nodes() -> None:
+    """After an error torch leaves nodes, and so graphs, in this thread's queue until its next backward."""
+    leaf = new_token().requires_grad_()
+    _engine_run_backward(
+        (leaf,), (new_token(),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )

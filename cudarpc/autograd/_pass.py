@@ -10,7 +10,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from cudarpc._errors import OwnerLostError
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
@@ -54,23 +54,24 @@ class _Pass:
         self._calls: list[CUDAFuture[Any]] = []
 
     def lead(self) -> Results:
+        # No frame here keeps a call or its error in a variable: through the traceback that would be a
+        # cycle, and the graphs on all workers would live until the next collection.
         try:
             self._explore()
             if self._selective:
                 self._select()
             return self._run()
+        except AbandonedError:
+            _raise_first(self._abandon(wait=True))
         except BaseException as error:
-            cause = self._abandon(error)
-            if cause is error:
-                raise
-            raise cause from cause.__cause__
+            self._abandon(wait=isinstance(error, Exception))
+            raise
         finally:
             self._engine.parts.pop(self._id, None)
             self._calls.clear()
-            cause = None  # type: ignore[assignment]  # its traceback holds this frame
 
     def _explore(self) -> None:
-        self._engine.keeper.check([link.export for link, _ in self._part.graph.sinks.values()])
+        _require_owners(self._engine, self._part, self._part.graph.sinks)
         found = [(self._me, list(self._part.graph.sinks))]
         while found:
             for holder, addresses in found:
@@ -99,12 +100,15 @@ class _Pass:
             )
         if own:
             yield self._me, list(map(Address._make, step(self._id, self._selective, own)))
-        for worker, call in zip(grouped, self._calls, strict=True):
-            yield worker, list(map(Address._make, call.wait()))
+        for index, worker in enumerate(grouped):
+            yield worker, list(map(Address._make, self._calls[index].wait()))
 
     def _peer(self, worker: bytes) -> Peer:
         if worker not in self._others:
-            peer = self._engine.agent.roster.peers.get(worker)
+            roster = self._engine.agent.roster
+            # One that is gone will do, since the call then fails with its name.
+            known = (peer for peer in list(roster.latest.values()) if peer.incarnation == worker)
+            peer = roster.peers.get(worker) or next(known, None)
             if peer is None:
                 raise OwnerLostError("The backward failed: a worker that has part of the graph is gone")
             self._others[worker] = peer
@@ -116,41 +120,46 @@ class _Pass:
         self._calls.clear()
         for peer in self._others.values():
             # A part takes as long as its computation does, as it would here.
-            self._calls.append(call := self._engine.call(peer, _run_part, self._id, *manner, timeout=0))
-            call._watch(functools.partial(_report, call, self._part))
+            self._calls.append(self._engine.call(peer, _run_part, self._id, *manner, timeout=0))
+            self._calls[-1]._watch(functools.partial(_report, self._calls[-1], self._part))
         results = self._part.run(job)
         self._part.mailbox.wait_until(lambda: all(call.done() for call in self._calls))
-        for call in self._calls:
-            call.wait()
+        if any(call._failure for call in self._calls):
+            raise AbandonedError
         return results
 
-    def _abandon(self, error: BaseException) -> BaseException:
-        """Stop all the parts, and return what went wrong first."""
+    def _abandon(self, wait: bool) -> list[BaseException]:
+        """Stop all the parts, and return their errors."""
         for peer in self._others.values():
             uninterrupted(peer.lane.send, Envelope(backward_note=BackwardNote(pass_id=self._id)))
-        if not isinstance(error, Exception):
-            for call in self._calls:
+        for call in self._calls:
+            if wait:  # so that no gradient is written after this backward has raised
+                call._await_completion(None)
+            else:
                 call.cancel()
-            return error
-        for call in self._calls:  # so that no gradient is written after this backward has raised
-            try:
-                call.wait()
-            except Exception as failure:
-                if isinstance(error, AbandonedError):
-                    error = failure
-        return error
+        return [call._failure.observe() for call in self._calls if call._failure is not None]
+
+
+def _raise_first(errors: list[BaseException]) -> NoReturn:
+    cause = errors[0].__cause__
+    raise errors.pop(0) from cause
 
 
 def _report(call: CUDAFuture[Any], part: Part) -> None:
     part.mailbox.deliver(None if call._failure is None else AbandonedError())
 
 
+def _require_owners(engine: Engine, part: Part, sinks: Iterable[Address]) -> None:
+    """Raise, with its name, if a worker has been restarted since the forward pass."""
+    for address in sinks:
+        engine.keeper.owner_of(part.graph.sinks[address][0].export._share)
+
+
 def _explore_part(pass_id: bytes, selective: bool, addresses: _Plain) -> _Plain:
     engine = current_engine()
     part = engine.parts.get(pass_id) or engine.new_part(pass_id, Graph(selective), selective)
     found = part.explore(engine.exports_at(map(Address._make, addresses)))
-    for address in found:
-        engine.keeper.owner_of(part.graph.sinks[address][0].export._share)
+    _require_owners(engine, part, found)
     return [address[:] for address in found]
 
 

@@ -1,6 +1,5 @@
 """A backward ends, on every worker, when one of them dies or its leader is interrupted."""
 
-import os
 import signal
 import threading
 
@@ -81,7 +80,7 @@ def test_the_leader_dies(stalled):
 
 def test_the_leader_is_interrupted(stalled):
     leader, first, second = stalled
-    os.kill(leader.pid, signal.SIGINT)
+    leader.signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         leader.result()
     second.run(release)
