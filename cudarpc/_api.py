@@ -25,7 +25,7 @@ Args = tuple[Any, ...] | list[Any] | None
 Kwargs = dict[str, Any] | None
 
 _worker: Worker | None = None
-_changing = threading.Lock()
+_joining = threading.Lock()
 _forked_from_worker = False
 _FORKED = (
     "This process was forked from a cudarpc worker, and cannot use RPC. "
@@ -72,7 +72,7 @@ def start(
 ) -> Worker:
     """`check` is called while waiting for the group, and raises to give up."""
     global _worker
-    with _changing:
+    with _joining:
         require_no_worker()
         worker = Worker(name, rank, world_size, options)
         if check is not None:
@@ -101,22 +101,21 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
     Gracefully, it first serves until every live worker has called `shutdown` and no call or callback is
     under way anywhere. In a group with no `world_size` it waits only for its own. After `timeout`
-    seconds, unless that is 0, it stops anyway and raises `RpcTimeoutError`.
+    seconds, unless that is 0, it stops anyway and raises `RpcTimeoutError`. A non-graceful
+    shutdown, from a signal handler or another thread, cuts a graceful one short.
     """
     global _worker
     worker = _current()
     seconds = seconds_of(timeout, 0)
     if this_thread.slot is not None or running_call.get() is not None:
         raise RpcError("shutdown() cannot be called from a handler or a callback, which it would wait for")
-    with _changing:
-        if worker is not _worker:
-            return
-        try:
-            if graceful:
-                worker.shut_down(seconds)
-            else:
-                worker.stop("it called shutdown(graceful=False)")
-        finally:
+    try:
+        if graceful:
+            worker.shut_down(seconds)
+        else:
+            worker.stop("it called shutdown(graceful=False)")
+    finally:
+        if _worker is worker:
             _worker = None
 
 
@@ -200,15 +199,15 @@ def current_call() -> CallContext:
 
 @atexit.register
 def _stop_at_exit() -> None:
-    if _worker is not None and not _worker.agent.roster.stopping:
+    if _worker is not None:
         _worker.stop("its process exited without calling shutdown")
 
 
 def _after_fork_in_child() -> None:
-    global _worker, _forked_from_worker, _changing
+    global _worker, _forked_from_worker, _joining
     if _worker is not None:
         disown(_worker)
-        _worker, _forked_from_worker, _changing = None, True, threading.Lock()
+        _worker, _forked_from_worker, _joining = None, True, threading.Lock()
 
 
 os.register_at_fork(after_in_child=_after_fork_in_child)

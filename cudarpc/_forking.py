@@ -15,9 +15,11 @@ def disown(worker: Worker) -> None:
     """In the child: let go of the worker's sockets, so that its death is noticed while the child lives."""
     _disowned.append(worker)  # freeing it would run finalizers that wait for threads which are not here
     agent = worker.agent
-    agent.caller.disable("This process was forked from a cudarpc worker, and cannot use its references")
-    members = [peer.member for peer in agent.roster.peers.values()]
-    ports = {member.port for member in members} | {agent.direct.data_port}
+    agent.caller.disable(
+        "This process was forked from a cudarpc worker, and cannot use its references or futures"
+    )
+    members = [agent.roster.me, *(peer.member for peer in agent.roster.others())]
+    ports = {member.port for member in members} | {agent.direct.data_port, worker.meeting.port}
     ours = set(agent.direct.descriptors())
     for peer in agent.roster.peers.values():
         ours.update(peer.lane.descriptors())

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import threading
 
 import torch
 
@@ -41,6 +42,9 @@ class Worker:
         require_present(tuple(options.devices))
         meeting = Meeting.parse(options.init_method, rank, world_size)
         _set_remat_budget(options)
+        self.meeting = meeting
+        self._stopping = threading.RLock()
+        self._stopped = False
         self.agent = Agent(name, meeting, options)
         if infer_devices:
             self.agent.devices.infer_bounds()
@@ -69,10 +73,14 @@ class Worker:
         self._stop(Goodbye.MANNER_ABRUPT, reason)
 
     def _stop(self, manner: Goodbye.Manner, reason: str) -> None:
-        try:
-            self.agent.stop(Goodbye(manner=manner, detail=reason))
-        finally:
-            self.keeper.stop()
+        with self._stopping:  # a second thread waits for the first; a signal handler must not
+            if self._stopped:
+                return
+            self._stopped = True
+            try:
+                self.agent.stop(Goodbye(manner=manner, detail=reason))
+            finally:
+                self.keeper.stop()
 
 
 def _mapped_sources(options: RpcOptions) -> list[torch.device]:

@@ -68,6 +68,7 @@ class _PendingCall:
             uninterrupted(self.peer.lane.send, Envelope(cancel=Cancel(call_id=self.id, timed_out=timed_out)))
 
     def collect(self) -> None:
+        self.caller.require_enabled()
         # With more calls in flight, or torch in a mode that would shape the result, leave it to the pool.
         if len(self.peer.outstanding) > 1 or _inference_mode() or _dispatch_modes() or _function_modes():
             return
@@ -104,8 +105,7 @@ class Caller:
         self, peer: Peer, request: tuple[Any, Any, Any], timeout: float, envelope: Envelope | None = None
     ) -> CUDAFuture[Any]:
         """Send (function, args, kwargs). Raises if it cannot be sent, unless the peer is gone."""
-        if self._disabled:
-            raise RpcError(self._disabled)
+        self.require_enabled()
         self.started = call_id = next(self._ids)
         call = _PendingCall(self, peer, call_id, request[0], timeout)
         if envelope is None:
@@ -140,8 +140,6 @@ class Caller:
 
     def collect(self, call: _PendingCall) -> None:
         answers: list[Delivery] = []
-        if self._disabled:
-            return
         try:
             call.collector = (threading.get_ident(), answers)
             try:
@@ -161,6 +159,10 @@ class Caller:
                     self._executor.replies, functools.partial(self._complete, call, answers[0])
                 )
             raise
+
+    def require_enabled(self) -> None:
+        if self._disabled:
+            raise RpcError(self._disabled)
 
     def disable(self, reason: str) -> None:
         self._disabled = reason

@@ -14,6 +14,10 @@ from cudarpc.agent._termination import TerminationDetector
 _LONGEST_PAUSE = 0.05
 
 
+class _Overtaken(Exception):
+    """The worker has been stopped meanwhile."""
+
+
 class GracefulShutdown:
     def __init__(self, roster: Roster, activity: Callable[[], int | None]) -> None:
         """`activity()` is None while this worker is busy, else a count that changes when it has been."""
@@ -31,6 +35,12 @@ class GracefulShutdown:
 
     def wait(self, timeout: float) -> Goodbye.Manner:
         """Serve until it is time to stop, and return how to say so."""
+        try:
+            return self._wait(timeout)
+        except _Overtaken:
+            return Goodbye.MANNER_ABRUPT
+
+    def _wait(self, timeout: float) -> Goodbye.Manner:
         self._deadline = time.monotonic() + (timeout or float("inf"))
         self._timeout = timeout
         if not self._roster.me.world_size:
@@ -46,6 +56,8 @@ class GracefulShutdown:
                     self._pause(1)
                     continue
             self._ask_everyone()
+            if self._roster.stopping:
+                raise _Overtaken
             if self._detector.finished() and self._our_turn_to_ask():
                 break
             if not self._detector.all_idle():
@@ -69,6 +81,8 @@ class GracefulShutdown:
                 self._pause(1)
 
     def _pause(self, seconds: float) -> None:
+        if self._roster.stopping:
+            raise _Overtaken
         left = self._deadline - time.monotonic()
         if left <= 0:
             late = sorted(peer.name for peer in self._roster.others() if not peer.ready_to_stop)

@@ -344,13 +344,16 @@ def childs_report():
     [
         lambda: rpc_sync("y", int),
         lambda: handlers.kept["rref"].to_here(),
+        lambda: handlers.kept["call"].wait(),
         lambda: cudarpc.init_rpc("child", None, 0, 1),
     ],
 )
 def test_rpc_in_a_forked_child_is_a_clear_error_and_the_parent_goes_on(stage, transport, misuse):
     x, y = stage.group(["x", "y"], transport=transport)
     x.run(lambda: handlers.keep("rref", remote("y", int)))
+    x.run(lambda: handlers.keep("call", rpc_async("y", handlers.pass_gate, ("g",))))
     x.run(fork_a_child, misuse)
+    y.run(handlers.open_gate, "g")
     assert "forked from a cudarpc worker" in x.run(childs_report)
     assert [x.run(lambda: handlers.kept["rref"].to_here()), y.run(rpc_sync, "x", int)] == [0, 0]
     together([x, y], cudarpc.shutdown)

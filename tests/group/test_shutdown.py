@@ -72,6 +72,16 @@ def test_ctrl_c_in_shutdown(stage):
         x.result()
 
 
+def test_a_signal_handler_cuts_a_graceful_shutdown_short(stage):
+    x, y = stage.group(["x", "y"])
+    x.run(lambda: signal.signal(signal.SIGTERM, lambda *_: cudarpc.shutdown(graceful=False)) and None)
+    x.start(cudarpc.shutdown)
+    y.run(lambda: eventually(lambda: is_ready_to_stop("x")))
+    x.signal(signal.SIGTERM)
+    x.result()
+    y.run(cudarpc.shutdown)
+
+
 def test_an_abrupt_shutdown_fails_the_calls_in_both_directions(stage, transport):
     x, y = stage.group(["x", "y"], transport=transport)
     for caller, callee in ((x, "y"), (y, "x")):

@@ -43,6 +43,13 @@ def _free_pages(memory: mmap.mmap, offset: int, size: int) -> None:
             memory.madvise(mmap.MADV_REMOVE, offset, size)
 
 
+def _map(fd: int) -> mmap.mmap:
+    memory = mmap.mmap(fd, ARENA_BYTES)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would read all 128 GiB
+    return memory
+
+
 def new_arena_file() -> int:
     fd = os.memfd_create("cudarpc", os.MFD_CLOEXEC)
     try:
@@ -55,7 +62,7 @@ def new_arena_file() -> int:
 
 class SendArena:
     def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, ARENA_BYTES)
+        self._memory = _map(fd)
         self._view = memoryview(self._memory)
         self._ring = self._view[:_RING_BYTES].cast("Q")
         self._ring_position = 0
@@ -118,7 +125,7 @@ class SendArena:
 
 class ReceiveArena:
     def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, ARENA_BYTES)
+        self._memory = _map(fd)
         self._ring = memoryview(self._memory)[:_RING_BYTES].cast("Q")
         self._ring_positions = itertools.count()
         self._held: dict[int, tuple[int, weakref.ref[object]]] = {}
