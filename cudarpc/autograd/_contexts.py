@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from cudarpc._devices.streams import Fence
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._interrupts import uninterrupted
@@ -25,6 +26,7 @@ class Context:
         self._ended = False
         self._callees: set[Peer] = set()
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
+        self._fences: dict[torch.Tensor, Fence] = {}
         self._lock = threading.Lock()
         self._adding = threading.Lock()
 
@@ -41,12 +43,14 @@ class Context:
                 return
             self._ended = True
         self._table.pop(self.id, None)
-        self._gradients, self.held = {}, []
+        self._gradients, self._fences, self.held = {}, {}, []
         self._tell(self._callees)
 
     def add(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
         with self._adding:
             earlier = self._gradients.get(leaf)
+            if fence := self._fences.get(leaf):
+                fence.order_current_streams()
             if earlier is not None:
                 total = gradient + earlier if earlier.is_sparse else earlier + gradient
             elif gradient.layout is torch.strided and leaf.layout is torch.strided:
@@ -55,9 +59,14 @@ class Context:
             else:
                 total = gradient.clone()
             self._gradients[leaf] = total
+            if not total.is_cpu:
+                self._fences[leaf] = Fence.after(total, (total.device,))
 
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
+        """They are safe on the current streams."""
         with self._adding:
+            for fence in self._fences.values():
+                fence.order_current_streams()
             return dict(self._gradients)
 
     def _tell(self, peers: Iterable[Peer]) -> None:
