@@ -104,6 +104,15 @@ class Fence:
             )
         return cls(use.devices, use.tensors, use.arrays)
 
+    @classmethod
+    def after_error(cls, error: BaseException, bounds: Devices) -> "Fence | None":
+        """A fence for the tensors that `error` carries, if any. It never raises, which would lose `error`."""
+        try:
+            fence = cls.after(error, bounds)
+        except Exception:
+            return None
+        return fence if fence._events else None
+
     def order_current_streams(self) -> None:
         """Make the tensors safe to use on this thread's current streams. The host does not wait."""
         streams = {index: torch.accelerator.current_stream(index) for index in self._events}

@@ -31,11 +31,11 @@ class Owned:
 
     def complete(self, value: Any, error: BaseException | None, seen: bool = False) -> None:
         """Set the value, with the streams current that made it. Only the first outcome counts."""
+        self._future._devices = self._devices.bounds  # an inferred set may have grown
         if error is not None:
             self._future._try_set_exception(error, seen=seen)
         elif not self._future.done():
             self._mark_work()
-            self._future._devices = self._devices.bounds
             self._future._try_set_result(value)
         self._start_waiting_calls()
 

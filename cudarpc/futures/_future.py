@@ -201,6 +201,8 @@ class CUDAFuture(torch.futures.Future[T]):
         self, value: Any, failure: Failure | None, fence: Fence | None, cancelled: bool = False
     ) -> bool:
         """Store the outcome and wake the waiters, unless there is one already."""
+        if failure is not None and self._devices:
+            fence = Fence.after_error(failure.error, self._devices)
         with self._lock:
             if self._done:
                 if failure is not None:

@@ -1,5 +1,6 @@
 """Arguments, results and callbacks."""
 
+import pytest
 import torch
 
 import cudarpc
@@ -152,13 +153,16 @@ def the_next_call_does_not_overtake_a_handlers_writes():
 @scenario
 def an_exception_carries_a_tensor():
     def fail(tensor):
-        raise KeyError(add(tensor, 1))
+        error = KeyError()
+        error.tensor = add(tensor, 1)  # printing an argument would wait for it, and hide a race
+        raise error
 
-    future = cudarpc.rpc_async("callee", fail, (rig.filled(1),))
-    with rig.side_streams():
-        try:
-            future.wait()
-        except KeyError as error:
-            rig.check(error.args[0], 2)
-        else:
-            raise AssertionError("the call did not fail")
+    for fetch in (
+        cudarpc.rpc_async("callee", fail, (rig.filled(1),)).wait,
+        cudarpc.rpc_async("callee", echo, (rig.filled(1),)).then(lambda done: fail(done.value())).wait,
+        cudarpc.remote("callee", fail, (rig.filled(1),)).to_here,
+    ):
+        with rig.side_streams():
+            with pytest.raises(KeyError) as raised:
+                fetch()
+            rig.check(raised.value.tensor, 2)

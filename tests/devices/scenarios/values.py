@@ -1,10 +1,10 @@
 """The shapes and kinds that device tensors come in."""
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 import cudarpc
 from tests.devices import rig
+from tests.sim.future_values import Wrapper
 
 from .calls import LONG
 from .common import echo, registry
@@ -82,17 +82,6 @@ class Tagged(torch.Tensor):
 class SelfPickling(torch.Tensor):
     def __reduce_ex__(self, protocol):
         return super().__reduce_ex__(protocol)
-
-
-class Wrapper(torch.Tensor):
-    def __new__(cls, inner):
-        wrapper = cls._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype, device=inner.device)
-        wrapper.inner = inner
-        return wrapper
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        return func(*tree_map_only(cls, lambda each: each.inner, args), **kwargs or {})
 
 
 @scenario
