@@ -253,8 +253,9 @@ class CUDAFuture(torch.futures.Future[T]):
         """Run one callback on pool streams, and say whether that settled `child`."""
         if child is not None and child._done:
             return False
+        streams = self._callback_streams()
         try:
-            with self._callback_streams():
+            with streams:
                 if self._fence is not None:
                     self._fence.order_current_streams()
                 result = callback(self)
@@ -266,7 +267,8 @@ class CUDAFuture(torch.futures.Future[T]):
             elif not isinstance(error, Exception):
                 raise
             if child is not None:
-                return child._settle(None, Failure(error), None)
+                with streams:  # the error may carry tensors that were made on them
+                    return child._settle(None, Failure(error), None)
             _log.exception("A callback given to add_done_callback raised")
             return False
 

@@ -65,14 +65,14 @@ MISTAKES = {
     ),
     "wait orders nothing": Mistake(
         FUTURE,
-        "self._fence.order_current_streams()\n        return self.value()",
-        "pass\n        return self.value()",
+        "self._fence.order_current_streams()\n        try:",
+        "pass\n        try:",
         "wait_orders_the_current_stream_of_every_used_device",
     ),
     "only the first wait orders": Mistake(
         FUTURE,
-        "        return self.value()\n",
-        "        self._fence = None\n        return self.value()\n",
+        "            return self.value()\n",
+        "            self._fence = None\n            return self.value()\n",
         "every_wait_orders_anew",
     ),
     "await orders nothing": Mistake(
