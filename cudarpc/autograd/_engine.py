@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from cudarpc._errors import WorkerLostError
+from cudarpc._errors import OwnerLostError, WorkerLostError
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._refs.keeper import Keeper
 from cudarpc._refs.rref import RRef, wrap
@@ -17,11 +17,14 @@ from cudarpc._wire.tensors import Reduction
 from cudarpc.agent._callee import running_call
 from cudarpc.agent._peer import Peer
 from cudarpc.autograd._contexts import Context, Contexts
-from cudarpc.autograd._graph import Graph
-from cudarpc.autograd._links import Address, Export, Link, attach, attach_leaf
+from cudarpc.autograd._graph import look_onward
+from cudarpc.autograd._links import Address, Export, Link, Onward, attach, attach_leaf
 from cudarpc.autograd._mailbox import AbandonedError, Mailbox
-from cudarpc.autograd._part import Part
+from cudarpc.autograd._part import Job, Manner, Part
 from cudarpc.futures import CUDAFuture
+
+PART_LOST = "The backward failed: a worker that had part of the graph is gone"
+_FORETOLD_TENSORS = 8  # in one result. Each costs a walk through its graph
 
 
 def current_engine() -> "Engine":
@@ -34,7 +37,7 @@ class Engine:
         self.keeper = keeper
         self.agent = agent = keeper.agent
         self.contexts = Contexts(agent.roster)
-        self.parts: dict[bytes, Part] = {}
+        self.parts: dict[bytes, tuple[Part, Mailbox]] = {}
         self._on_link = on_link
         self._exports: weakref.WeakValueDictionary[int, Export] = weakref.WeakValueDictionary()
         self._time = 0
@@ -63,7 +66,9 @@ class Engine:
         arguments = (*by_value[:2], reference, export.time, export.add(tensor))
         if is_leaf:
             return (_arrive_as_leaf, (*arguments, envelope.autograd_context), *by_value[2:])
-        return (_arrive, arguments, *by_value[2:])
+        is_foretold = envelope.kind == Envelope.KIND_RESULT and len(export.tokens) <= _FORETOLD_TENSORS
+        onward = look_onward(tensor.grad_fn, peer.incarnation) if is_foretold else None
+        return (_arrive, (*arguments, onward), *by_value[2:])
 
     def detached(self, result: Any) -> Any:
         kind = type(result)
@@ -73,17 +78,25 @@ class Engine:
             return kind(map(_without_graph, result))
         return _without_graph(result)
 
-    def link(self, export: RRef[Export], time: int, slot: int) -> Link:
+    def link(self, export: RRef[Export], time: int, slot: int, onward: Onward = None) -> Link:
         self._tick(time)
         self._on_link()
-        return Link(export, time, slot)
+        return Link(export, time, slot, onward)
 
-    def new_part(self, pass_id: bytes, graph: Graph, selective: bool) -> Part:
-        part = self.parts[pass_id] = Part(graph, Mailbox(self.keeper, pass_id), selective)
-        return part
+    def enrol(self, pass_id: bytes, part: Part) -> tuple[Part, Mailbox]:
+        entry = self.parts[pass_id] = part, Mailbox(self.keeper, pass_id)
+        return entry
+
+    def job_for(self, manner: Manner) -> Job:
+        keep_graph, create_graph, accumulate, context_id = manner
+        context = None if context_id is None else self.contexts.find(context_id)
+        return Job((), (), keep_graph, create_graph, (), accumulate, context)
 
     def exports_at(self, addresses: Iterable[Address]) -> list[tuple[Address, Export]]:
-        return [(address, self._exports[address.time]) for address in addresses]
+        try:
+            return [(address, self._exports[address.time]) for address in addresses]
+        except KeyError:  # only the death of its holder frees an export that can be reached
+            raise OwnerLostError(PART_LOST) from None
 
     def call(
         self, peer: Peer, function: Callable[..., Any], *args: object, timeout: float | None = None
@@ -101,17 +114,17 @@ class Engine:
         note = envelope.backward_note
         if not note.export:
             self._abandon(note.pass_id)
-        elif part := self.parts.get(note.pass_id):
-            part.mailbox.deliver(delivery)
+        elif entry := self.parts.get(note.pass_id):
+            entry[1].deliver(delivery)
 
     def _abandon(self, pass_id: bytes) -> None:
-        if part := self.parts.pop(pass_id, None):
-            part.mailbox.deliver(AbandonedError())
+        if entry := self.parts.pop(pass_id, None):
+            entry[1].deliver(AbandonedError())
 
     def _on_loss(self, peer: Peer) -> None:
-        for pass_id, part in list(self.parts.items()):
+        for pass_id, (part, mailbox) in list(self.parts.items()):
             if peer.incarnation in part.senders or pass_id.startswith(peer.incarnation):
-                part.mailbox.deliver(lost_in_backward(peer))
+                mailbox.deliver(lost_in_backward(peer))
             if pass_id.startswith(peer.incarnation):
                 self._abandon(pass_id)
 
@@ -131,8 +144,10 @@ def _without_graph(value: Any) -> Any:
 Rebuild = Callable[..., torch.Tensor]
 
 
-def _arrive(rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int) -> torch.Tensor:
-    return attach(rebuild(*args), current_engine().link(export, time, slot))
+def _arrive(
+    rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int, onward: Onward
+) -> torch.Tensor:
+    return attach(rebuild(*args), current_engine().link(export, time, slot, onward))
 
 
 def _arrive_detached(rebuild: Rebuild, args: Any) -> torch.Tensor:

@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cudarpc.autograd._links import LEAF_NODE, RECEIVE_NODE, Address, Link, Node, link_of_leaf
+from cudarpc.autograd._links import END_NODES, Address, Link, Node, Onward, link_of
 
 _ABOVE_SENDS = 1 << 62
+_SMALL_GRAPH = 200  # nodes. Beside the backward of a larger one, a round trip hardly counts
 
 
 class Graph:
     def __init__(self, selective: bool) -> None:
-        """`selective` prepares for `leading_to`."""
+        """A `selective` backward computes only what leads to the `inputs` that it was given."""
+        self.selective = selective
         self.sinks: dict[Address, tuple[Link, Node]] = {}
         """The nodes whose gradients go on to other workers."""
         self.leaves: list[Node] = []
@@ -29,10 +31,9 @@ class Graph:
             if node is None or node in nodes:
                 continue
             nodes.add(node)
-            kind = type(node)
-            if kind is RECEIVE_NODE or kind is LEAF_NODE:
-                link = node.link if kind is RECEIVE_NODE else link_of_leaf(node)
-                if link is None:
+            if type(node) in END_NODES:
+                link = link_of(node)
+                if link is None or not link.is_open():
                     self.leaves.append(node)
                 else:
                     self.sinks[link.address] = link, node
@@ -67,3 +68,21 @@ class Graph:
             number = node._sequence_nr()
             if number < _ABOVE_SENDS:
                 node._set_sequence_nr(number + _ABOVE_SENDS)
+
+
+def look_onward(start: Node, receiver: bytes) -> Onward:
+    """The tensors of `receiver` on which `start` depends, if its graph is small and leads nowhere else."""
+    onward, seen, stack = [], set(), [start]
+    while stack:
+        node = stack.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        link = link_of(node)
+        if len(seen) > _SMALL_GRAPH or (link and not (link.address.worker == receiver and link.is_open())):
+            return None
+        if link is None:
+            stack += [child for child, _ in node.next_functions]
+        else:
+            onward.append(link.address[1:])
+    return onward

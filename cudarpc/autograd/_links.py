@@ -16,6 +16,8 @@ from cudarpc._refs.rref import RRef
 from cudarpc.agent._peer import Peer
 
 Node = Any
+Onward = list[tuple[int, int]] | None
+"""If a result is known to depend on no worker but its sender and us: the times and slots of our tensors."""
 
 _LINK = "cudarpc link"
 _CPU = torch.device("cpu")
@@ -51,9 +53,10 @@ live_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 class Link:
     """Where the gradient of a tensor that was received must go."""
 
-    __slots__ = ("__weakref__", "address", "call", "export")
+    __slots__ = ("__weakref__", "address", "call", "export", "onward")
 
-    def __init__(self, export: RRef[Export], time: int, slot: int) -> None:
+    def __init__(self, export: RRef[Export], time: int, slot: int, onward: Onward = None) -> None:
+        self.onward = onward
         self.export = export
         self.address = Address(export._share.owner.incarnation, time, slot)
         self.call: tuple[Peer, int] | None = None
@@ -112,8 +115,9 @@ class Receive(torch.autograd.Function):
         return None, None, None
 
 
-RECEIVE_NODE = Receive._backward_cls
+_RECEIVE_NODE = Receive._backward_cls
 LEAF_NODE = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+END_NODES = frozenset({_RECEIVE_NODE, LEAF_NODE})
 
 
 def new_token() -> torch.Tensor:
@@ -132,9 +136,9 @@ def attach_leaf(leaf: torch.Tensor, link: Link) -> Node:
     return node
 
 
-def link_of_leaf(node: Node) -> Link | None:
-    link: Link | None = node.metadata.get(_LINK)
-    return link if link is not None and link.is_open() else None
+def link_of(node: Node) -> Link | None:
+    kind = type(node)
+    return node.link if kind is _RECEIVE_NODE else node.metadata.get(_LINK) if kind is LEAF_NODE else None  # type: ignore[no-any-return]
 
 
 def node_of(start: Any) -> Node:

@@ -11,9 +11,11 @@ from torch.autograd.graph import GradientEdge, _engine_run_backward
 from cudarpc.autograd._contexts import Context
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import LEAF_NODE, Address, Export, Link, Node, new_token, node_of, running
-from cudarpc.autograd._mailbox import Mailbox
+from cudarpc.autograd._outbox import Outbox
 
 Results = tuple[torch.Tensor | None, ...]
+Manner = tuple[bool, bool, bool, int | None]
+"""What the other workers need of a job: keep_graph, create_graph, accumulate, and the context's id."""
 
 
 @dataclasses.dataclass
@@ -27,6 +29,9 @@ class Job:
     inputs: Sequence[Any] = ()
     accumulate: bool = True
     context: Context | None = None
+
+    def manner(self) -> Manner:
+        return self.keep_graph, self.create_graph, not self.inputs, self.context.id if self.context else None
 
 
 def run_locally(job: Job, graph: Graph, more_inputs: Sequence[Any] = ()) -> Results:
@@ -57,13 +62,11 @@ def run_locally(job: Job, graph: Graph, more_inputs: Sequence[Any] = ()) -> Resu
 
 
 class Part:
-    def __init__(self, graph: Graph, mailbox: Mailbox, selective: bool) -> None:
-        """A `selective` backward computes only what leads to the `inputs` that it was given."""
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.mailbox = mailbox
         self.senders: set[bytes] = set()
         """The workers that gradients are to come from."""
-        self._selective = selective
+        self._selective = graph.selective
         self._sends: dict[Node, tuple[Address, torch.Tensor]] = {}
         self._wanted_sends: list[Node] = []
         self._wanted_sinks: list[Address] = []
@@ -86,7 +89,7 @@ class Part:
         self._wanted_sends += sends
         return [self._sends[node][0] for node in sends]
 
-    def run(self, job: Job) -> Results:
+    def run(self, job: Job, outbox: Outbox) -> Results:
         graph = self.graph
         owed = self._wanted_sinks if self._selective else graph.sinks
         tokens = [self._sends[node][1] for node in (self._wanted_sends if self._selective else self._sends)]
@@ -94,16 +97,15 @@ class Part:
             return ()
         if len(tokens) + bool(job.roots) > 1:
             graph.put_sends_last(self._sends)
-        job = dataclasses.replace(
-            job, roots=[*job.roots, *tokens], gradients=[*job.gradients, *[new_token()] * len(tokens)]
-        )
-        self.mailbox.owe(owed)
+        roots, gradients = [*job.roots, *tokens], [*job.gradients, *[new_token()] * len(tokens)]
+        job = Job(roots, gradients, job.keep_graph, job.create_graph, job.inputs, job.accumulate, job.context)
+        outbox.owe(owed)
         ends, hooks = [], []
-        outer, running.exchange = running.exchange, self.mailbox
+        outer, running.exchange = running.exchange, outbox
         try:
             for link, node in map(graph.sinks.__getitem__, owed):
                 if type(node) is LEAF_NODE:
-                    hooks.append(node.variable.register_hook(functools.partial(self._pass_on, link)))
+                    hooks.append(node.variable.register_hook(functools.partial(_pass_on, outbox, link)))
                 if self._selective or job.context is not None:
                     ends.append(
                         GradientEdge(node if type(node) is LEAF_NODE else node.next_functions[0][0], 0)
@@ -119,9 +121,10 @@ class Part:
             for hook in hooks:
                 hook.remove()
 
-    def _pass_on(self, link: Link, gradient: torch.Tensor | None) -> None:
-        if running.exchange is self.mailbox:  # another backward may be going through the same leaf
-            self.mailbox.put(link, gradient)
+
+def _pass_on(outbox: Outbox, link: Link, gradient: torch.Tensor | None) -> None:
+    if running.exchange is outbox:  # another backward may be going through the same leaf
+        outbox.put(link, gradient)
 
 
 def _drop_queued_nodes() -> None:

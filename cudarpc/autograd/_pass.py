@@ -16,11 +16,12 @@ from cudarpc._errors import OwnerLostError
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
 from cudarpc.agent._interrupts import uninterrupted
 from cudarpc.agent._peer import Peer
-from cudarpc.autograd._engine import Engine, current_engine
+from cudarpc.autograd._direct import Calls, end_calls, plan
+from cudarpc.autograd._engine import PART_LOST, Engine, current_engine
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import Address, node_of
-from cudarpc.autograd._mailbox import AbandonedError
-from cudarpc.autograd._part import Job, Part, Results, run_locally
+from cudarpc.autograd._mailbox import AbandonedError, Mailbox
+from cudarpc.autograd._part import Job, Manner, Part, Results, run_locally
 from cudarpc.futures import CUDAFuture
 
 _Plain = list[tuple[bytes, int, int]]
@@ -37,18 +38,21 @@ def run_backward(job: Job, graph: Graph | None = None) -> Results:
     graph = graph or explore_roots(job)
     if not graph.sinks:
         return run_locally(job, graph)
-    engine = current_engine()
-    return _Pass(engine, job, graph).lead()
+    engine, part = current_engine(), Part(graph)
+    _require_owners(engine, part, graph.sinks)
+    if not graph.selective and (holders := plan(engine, part)) is not None:
+        return Calls(engine, job, holders).lead(part)
+    return _Pass(engine, job, part).lead()
 
 
 class _Pass:
-    def __init__(self, engine: Engine, job: Job, graph: Graph) -> None:
+    def __init__(self, engine: Engine, job: Job, part: Part) -> None:
         self._engine = engine
         self._job = job
-        self._selective = bool(job.inputs)
+        self._selective = part.graph.selective
         self._id = engine.keeper.new_id()
         self._me = engine.agent.roster.me.incarnation
-        self._part = engine.new_part(self._id, graph, self._selective)
+        self._part, self._mailbox = engine.enrol(self._id, part)
         self._others: dict[bytes, Peer] = {}
         self._holders: dict[Address, bytes] = {}
         self._calls: list[CUDAFuture[Any]] = []
@@ -71,7 +75,6 @@ class _Pass:
             self._calls.clear()
 
     def _explore(self) -> None:
-        _require_owners(self._engine, self._part, self._part.graph.sinks)
         found = [(self._me, list(self._part.graph.sinks))]
         while found:
             for holder, addresses in found:
@@ -110,20 +113,19 @@ class _Pass:
             known = (peer for peer in list(roster.latest.values()) if peer.incarnation == worker)
             peer = roster.peers.get(worker) or next(known, None)
             if peer is None:
-                raise OwnerLostError("The backward failed: a worker that has part of the graph is gone")
+                raise OwnerLostError(PART_LOST)
             self._others[worker] = peer
         return self._others[worker]
 
     def _run(self) -> Results:
-        job = self._job
-        manner = (job.keep_graph, job.create_graph, self._selective, job.context.id if job.context else None)
+        manner = self._job.manner()
         self._calls.clear()
         for peer in self._others.values():
             # A part takes as long as its computation does, as it would here.
-            self._calls.append(self._engine.call(peer, _run_part, self._id, *manner, timeout=0))
-            self._calls[-1]._watch(functools.partial(_report, self._calls[-1], self._part))
-        results = self._part.run(job)
-        self._part.mailbox.wait_until(lambda: all(call.done() for call in self._calls))
+            self._calls.append(self._engine.call(peer, _run_part, self._id, manner, timeout=0))
+            self._calls[-1]._watch(functools.partial(_report, self._calls[-1], self._mailbox))
+        results = self._part.run(self._job, self._mailbox)
+        self._mailbox.wait_until(lambda: all(call.done() for call in self._calls))
         if any(call._failure for call in self._calls):
             raise AbandonedError
         return results
@@ -132,12 +134,7 @@ class _Pass:
         """Stop all the parts, and return their errors."""
         for peer in self._others.values():
             uninterrupted(peer.lane.send, Envelope(backward_note=BackwardNote(pass_id=self._id)))
-        for call in self._calls:
-            if wait:  # so that no gradient is written after this backward has raised
-                call._await_completion(None)
-            else:
-                call.cancel()
-        return [call._failure.observe() for call in self._calls if call._failure is not None]
+        return end_calls(self._calls, wait)
 
 
 def _raise_first(errors: list[BaseException]) -> NoReturn:
@@ -145,8 +142,8 @@ def _raise_first(errors: list[BaseException]) -> NoReturn:
     raise errors.pop(0) from cause
 
 
-def _report(call: CUDAFuture[Any], part: Part) -> None:
-    part.mailbox.deliver(None if call._failure is None else AbandonedError())
+def _report(call: CUDAFuture[Any], mailbox: Mailbox) -> None:
+    mailbox.deliver(None if call._failure is None else AbandonedError())
 
 
 def _require_owners(engine: Engine, part: Part, sinks: Iterable[Address]) -> None:
@@ -157,26 +154,23 @@ def _require_owners(engine: Engine, part: Part, sinks: Iterable[Address]) -> Non
 
 def _explore_part(pass_id: bytes, selective: bool, addresses: _Plain) -> _Plain:
     engine = current_engine()
-    part = engine.parts.get(pass_id) or engine.new_part(pass_id, Graph(selective), selective)
+    part, _ = engine.parts.get(pass_id) or engine.enrol(pass_id, Part(Graph(selective)))
     found = part.explore(engine.exports_at(map(Address._make, addresses)))
     _require_owners(engine, part, found)
     return [address[:] for address in found]
 
 
 def _select_in_part(pass_id: bytes, _selective: bool, addresses: _Plain) -> _Plain:
-    return [
-        address[:] for address in current_engine().parts[pass_id].want(list(map(Address._make, addresses)))
-    ]
+    part, _ = current_engine().parts[pass_id]
+    return [address[:] for address in part.want(list(map(Address._make, addresses)))]
 
 
-def _run_part(
-    pass_id: bytes, keep_graph: bool, create_graph: bool, selective: bool, context_id: int | None
-) -> None:
+def _run_part(pass_id: bytes, manner: Manner) -> None:
     engine = current_engine()
     try:
-        if part := engine.parts.get(pass_id):
-            context = None if context_id is None else engine.contexts.find(context_id)
+        if entry := engine.parts.get(pass_id):
+            part, mailbox = entry
             with contextlib.suppress(AbandonedError):
-                part.run(Job((), (), keep_graph, create_graph, accumulate=not selective, context=context))
+                part.run(engine.job_for(manner), mailbox)
     finally:
         engine.parts.pop(pass_id, None)

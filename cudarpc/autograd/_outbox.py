@@ -1,0 +1,58 @@
+"""Gathers the gradients that a worker owes, so that those of one export leave together."""
+
+from collections.abc import Iterable
+
+import torch
+
+from cudarpc._devices.streams import Fence
+from cudarpc._refs.keeper import Keeper
+from cudarpc.agent._peer import Peer
+from cudarpc.autograd._links import Address, Link
+
+Gradients = dict[int, torch.Tensor | None]
+"""Those of one export, by slot."""
+
+
+class Outbox:
+    """A subclass says how gradients leave, and how they come."""
+
+    _in_requests = True
+
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._owed: dict[tuple[bytes, int], int] = {}
+        self._gathered: dict[tuple[bytes, int], tuple[Gradients, list[Fence]]] = {}
+
+    def take(self, time: int, slot: int) -> torch.Tensor | None:
+        """Wait for a gradient, and make it safe on the current streams."""
+        raise NotImplementedError
+
+    def _send(self, owner: Peer, time: int, gradients: Gradients) -> None:
+        raise NotImplementedError
+
+    def owe(self, addresses: Iterable[Address]) -> None:
+        for worker, time, _ in addresses:
+            self._owed[worker, time] = self._owed.get((worker, time), 0) + 1
+
+    def put(self, link: Link, gradient: torch.Tensor | None) -> None:
+        worker, time, slot = link.address
+        owner = self._keeper.owner_of(link.export._share)
+        gradients, fences = self._gathered.setdefault((worker, time), ({}, []))
+        gradients[slot] = gradient = None if gradient is None else self._fit_to_travel(gradient, owner)
+        if len(gradients) == self._owed[worker, time]:
+            del self._gathered[worker, time]
+            for fence in fences:
+                fence.order_current_streams()
+            self._send(owner, time, gradients)
+        elif gradient is not None and not gradient.is_cpu:  # the last one may come on another stream
+            fences.append(Fence.after(gradient, (gradient.device,)))
+
+    def _fit_to_travel(self, gradient: torch.Tensor, owner: Peer) -> torch.Tensor:
+        if gradient.requires_grad:
+            if not torch.is_grad_enabled():
+                gradient = gradient.detach()
+            elif gradient.is_leaf:  # with create_graph, and a leaf would travel by value
+                gradient = gradient.clone()
+        if gradient.is_cpu or self._keeper.agent.devices.reaches(owner, gradient.device, self._in_requests):
+            return gradient
+        return gradient.cpu()  # its tensor came by a map that goes one way
