@@ -1,0 +1,101 @@
+"""One member's c10d backends. They are not registered with torch, so a user's process groups never see them."""
+
+import contextlib
+import hashlib
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+FOR_EVER = timedelta(days=365)
+"""The timeout that c10d gets. The group keeps the real one, and gives it a typed error."""
+
+_CALL_BYTES = 192
+_DATA_TAG, _SENDER_TAG, _RECEIVER_TAG, _UNUSED_TAG = range(4)
+
+
+class Route(NamedTuple):
+    """From one rank to another. Operations on a route run in order, and apart from those on any other."""
+
+    source: int
+    target: int
+
+
+EVERYONE = Route(-1, -1)
+
+
+def carrier_of(device: torch.device) -> torch.device:
+    """Where a tensor must be to travel. Without NCCL, a device's tensors go through the host."""
+    return device if device.type == "cuda" and dist.is_nccl_available() else torch.device("cpu")
+
+
+class Backends:
+    """Every method but `abort` blocks until the other members have done their part."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        self.rank, self.size = rank, size
+        self._store = store
+        self._gloo: Any = None
+        self._nccl: dict[Route, Any] = {}
+
+    @property
+    def connected(self) -> bool:
+        return self._gloo is not None
+
+    def connect(self, host: str, timeout: float) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=host, lazy_init=False)]
+        options._threads = 1
+        options._timeout = timedelta(seconds=timeout) if timeout else FOR_EVER
+        self._gloo = gloo(dist.PrefixStore("gloo", self._store), self.rank, self.size, options)
+        self._gloo._set_default_timeout(FOR_EVER)
+
+    def of(self, tensor: torch.Tensor, route: Route = EVERYONE) -> Any:
+        if tensor.is_cpu:
+            return self._gloo
+        if route not in self._nccl:  # one each, because a communicator runs its operations in order
+            nccl: Any = dist.ProcessGroupNCCL
+            options = nccl.Options()
+            options._timeout = FOR_EVER
+            rank, size = (self.rank, self.size) if route == EVERYONE else (route.index(self.rank), 2)
+            self._nccl[route] = nccl(dist.PrefixStore(f"nccl{tuple(route)}", self._store), rank, size, options)
+        return self._nccl[route]
+
+    def transfer(self, tensor: torch.Tensor, route: Route, tag: int = _DATA_TAG) -> None:
+        backend = self.of(tensor, route)
+        source, target = route if tensor.is_cpu else (0, 1)
+        sending = route.source == self.rank
+        work = backend.send([tensor], target, tag) if sending else backend.recv([tensor], source, tag)
+        if tensor.is_cpu:
+            work.wait(FOR_EVER)  # the default is the timeout for connecting
+        else:
+            work.wait()
+
+    def compare_calls(self, call: str, route: Route) -> dict[int, str]:
+        """What each rank on `route` is about to do. If they differ, Gloo would abort or mix up the data."""
+        text = call.encode()
+        if len(text) > _CALL_BYTES:
+            text = text[: _CALL_BYTES - 20] + b"... " + hashlib.sha256(text).hexdigest()[:16].encode()
+        ours = torch.frombuffer(bytearray(text.ljust(_CALL_BYTES)), dtype=torch.uint8)
+        if route == EVERYONE:
+            calls = {rank: torch.empty_like(ours) for rank in range(self.size)}
+            self._gloo.allgather([list(calls.values())], [ours]).wait()
+        else:
+            calls = {rank: ours if rank == self.rank else torch.empty_like(ours) for rank in route}
+            self.transfer(calls[route.source], route, _SENDER_TAG)
+            self.transfer(calls[route.target], Route(route.target, route.source), _RECEIVER_TAG)
+        return {rank: each.numpy().tobytes().decode(errors="replace").rstrip() for rank, each in calls.items()}
+
+    def abort(self) -> None:
+        """Close every connection, which ends the operations that are blocked on one."""
+        communicators, self._nccl = self._nccl, {}
+        for communicator in communicators.values():
+            communicator.abort()
+        gloo, self._gloo = self._gloo, None
+        for rank in range(self.size if gloo is not None else 0):
+            if rank != self.rank:
+                # Gloo's own `abort` does nothing, but it closes all connections when a wait times out.
+                with contextlib.suppress(RuntimeError):
+                    gloo.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -1,0 +1,209 @@
+"""Group: the operations, as users call them."""
+
+import operator
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from cudarpc import remat
+from cudarpc._api import To, _current
+from cudarpc._refs.requests import seconds_of
+from cudarpc.agent._addresses import is_loopback
+from cudarpc.agent._membership import WorkerInfo
+from cudarpc.collectives._backends import EVERYONE, Backends, Route
+from cudarpc.collectives._member import Member
+from cudarpc.collectives._staging import (
+    Reduction,
+    as_bytes,
+    as_numbers,
+    bounds_of,
+    describe,
+    require_writable,
+    snapshot,
+    stage,
+    write_back,
+)
+from cudarpc.futures import CUDAFuture
+
+_DEFAULT_TIMEOUT = 1800.0
+
+
+class Group:
+    """Workers that run collectives together. Each of them makes it, and that returns when all have.
+
+    All members must call the same collectives in the same order. `src` and `dst` are a member's name or
+    its rank, which is its position in `workers`. Joining or an operation that takes over `timeout`
+    seconds (0 is no limit) ends the group, and so does the loss of a member.
+    """
+
+    def __init__(self, workers: Iterable[To], *, timeout: float = _DEFAULT_TIMEOUT) -> None:
+        if isinstance(workers, str) or not isinstance(workers, Iterable):
+            raise TypeError(f"workers must be a list of workers, such as ['a', 'b'], not {workers!r}")
+        agent = _current().agent
+        me = agent.roster.me
+        peers = [agent.roster.find(worker) for worker in workers]
+        names = [peer.name for peer in peers]
+        if len(set(names)) < len(names):
+            raise ValueError(f"A group lists each worker once, unlike {names}")
+        if me.name not in names:
+            raise ValueError(f"A group is made on each of its members, and {me.name!r} is not one of {names}")
+        if me.tls and not is_loopback(me.host):
+            warnings.warn("Collectives run on Gloo or NCCL, which the option tls does not cover", stacklevel=2)
+        self._member = Member(agent, peers, seconds_of(timeout, _DEFAULT_TIMEOUT))
+        self._member.join()
+        weakref.finalize(self, self._member.drop).atexit = False
+
+    @property
+    def workers(self) -> tuple[str, ...]:
+        """The members' names, by rank."""
+        return tuple(self._member.names)
+
+    @property
+    def rank(self) -> int:
+        """This worker's position in `workers`."""
+        return self._member.rank
+
+    @property
+    def size(self) -> int:
+        """The number of members."""
+        return len(self._member.names)
+
+    def broadcast(self, tensor: torch.Tensor, src: To = 0) -> CUDAFuture[torch.Tensor]:
+        """Overwrite `tensor` with that of `src`. The future's value is `tensor`."""
+        return self._broadcast(tensor, self._rank_of(src, "src"), "")
+
+    def all_reduce(self, tensor: torch.Tensor, op: Any = "sum") -> CUDAFuture[torch.Tensor]:
+        """Overwrite `tensor` with the "sum", "avg", "product", "min" or "max" of all members' tensors.
+
+        `op` may also be torch's `ReduceOp`. The future's value is `tensor`.
+        """
+        return self._all_reduce(tensor, op, "")
+
+    def all_gather(self, tensor: torch.Tensor) -> CUDAFuture[list[torch.Tensor]]:
+        """A future for every member's `tensor`, by rank."""
+        call = f"all_gather({describe(tensor)})"
+        ours, device = snapshot(tensor), remat.device_of(tensor)
+
+        def run(backends: Backends) -> list[torch.Tensor]:
+            staged = stage(ours)
+            gathered = [torch.empty_like(staged) for _ in range(backends.size)]
+            if staged.numel():
+                backends.of(staged).allgather([list(map(as_bytes, gathered))], [as_bytes(staged)]).wait()
+            return [remat.to(each, device) for each in gathered]
+
+        return self._submit(call, run, tensor)
+
+    def reduce_scatter(
+        self, tensors: torch.Tensor | Sequence[torch.Tensor], op: Any = "sum"
+    ) -> CUDAFuture[torch.Tensor]:
+        """A future for the reduction of every member's `tensors[rank]`.
+
+        One tensor stands for its `tensor_split` along axis 0.
+        """
+        parts = self._one_for_each(tensors)
+        described = ", ".join(dict.fromkeys(map(describe, parts)))
+        if len({(part.dtype, part.device) for part in parts}) > 1:
+            raise ValueError("The tensors of reduce_scatter must have one dtype and one device")
+        reduction = Reduction(op, parts[0].dtype)
+        call = f"reduce_scatter({described}, {reduction.name}) of sizes {[part.numel() for part in parts]}"
+        ours, device = list(map(snapshot, parts)), remat.device_of(parts[0])
+
+        def run(backends: Backends) -> torch.Tensor:
+            staged = list(map(stage, ours))
+            total = torch.empty_like(staged[backends.rank])
+            options = reduction.configure(dist.ReduceScatterOptions())
+            backends.of(total).reduce_scatter([as_numbers(total)], [list(map(as_numbers, staged))], options).wait()
+            return remat.to(reduction.finish(total, backends.size), device)
+
+        return self._submit(call, run, parts[0])
+
+    def send(self, tensor: torch.Tensor, dst: To) -> CUDAFuture[None]:
+        """Send `tensor` to the next `recv` that `dst` calls for this worker."""
+        route = self._route(self.rank, self._rank_of(dst, "dst"))
+        call = f"send or recv({describe(tensor)})"
+        ours = snapshot(tensor)
+        return self._submit(call, lambda backends: backends.transfer(as_bytes(stage(ours)), route), tensor, route)
+
+    def recv(self, tensor: torch.Tensor, src: To) -> CUDAFuture[torch.Tensor]:
+        """Overwrite `tensor` with the next that `src` sends to this worker. The future's value is `tensor`."""
+        route = self._route(self._rank_of(src, "src"), self.rank)
+        call = f"send or recv({describe(tensor)})"
+        require_writable(tensor)
+
+        def run(backends: Backends) -> torch.Tensor:
+            staged = stage(tensor)
+            backends.transfer(as_bytes(staged), route)
+            return write_back(tensor, staged)
+
+        return self._submit(call, run, tensor, route)
+
+    def barrier(self) -> CUDAFuture[None]:
+        """A future that completes when all members have called this, and earlier collectives are done."""
+        return self._member.submit("barrier()", lambda _: None, (), EVERYONE)  # comparing calls is a barrier
+
+    def __repr__(self) -> str:
+        return f"Group({self._member.names})"
+
+    def __deepcopy__(self, memo: object) -> "Group":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A Group cannot be pickled or sent. Make it on each of its members")
+
+    def _broadcast(self, tensor: torch.Tensor, root: int, purpose: str) -> CUDAFuture[torch.Tensor]:
+        call = f"broadcast({describe(tensor)}, src={root}){purpose}"
+        if root != self.rank:
+            require_writable(tensor)
+
+        def run(backends: Backends) -> torch.Tensor:
+            staged = stage(tensor)
+            options = dist.BroadcastOptions()
+            options.rootRank = root
+            backends.of(staged).broadcast([as_bytes(staged)], options).wait()
+            return tensor if backends.rank == root else write_back(tensor, staged)
+
+        return self._submit(call, run, tensor)
+
+    def _all_reduce(self, tensor: torch.Tensor, op: Any, purpose: str) -> CUDAFuture[torch.Tensor]:
+        described = describe(tensor)
+        reduction = Reduction(op, tensor.dtype)
+        require_writable(tensor)
+
+        def run(backends: Backends) -> torch.Tensor:
+            staged = stage(tensor)
+            options = reduction.configure(dist.AllreduceOptions())
+            backends.of(staged).allreduce([as_numbers(staged)], options).wait()
+            return write_back(tensor, reduction.finish(staged, backends.size))
+
+        return self._submit(f"all_reduce({described}, {reduction.name}){purpose}", run, tensor)
+
+    def _submit(
+        self, call: str, run: Callable[[Backends], Any], like: torch.Tensor, route: Route = EVERYONE
+    ) -> CUDAFuture[Any]:
+        if like.is_inference():
+            run = torch.inference_mode()(run)
+        return self._member.submit(call, run, bounds_of(like), route)
+
+    def _rank_of(self, member: To, what: str) -> int:
+        name = member.name if isinstance(member, WorkerInfo) else member
+        if name in self._member.names:
+            return self._member.names.index(str(name))
+        if hasattr(name, "__index__") and not isinstance(name, bool) and 0 <= int(name) < self.size:
+            return operator.index(name)
+        raise ValueError(f"{what} must be a member of {self._member} or a rank below {self.size}, not {member!r}")
+
+    def _route(self, source: int, target: int) -> Route:
+        if source == target:
+            raise ValueError(f"Worker {self.workers[source]!r} cannot send to itself or receive from itself")
+        return Route(source, target)
+
+    def _one_for_each(self, tensors: torch.Tensor | Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if isinstance(tensors, torch.Tensor) and tensors.dim():
+            return tensors.tensor_split(self.size)
+        if not isinstance(tensors, Sequence) or len(tensors) != self.size:
+            raise ValueError(f"reduce_scatter takes a list of {self.size} tensors, or one with an axis to split")
+        return tensors

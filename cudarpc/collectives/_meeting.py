@@ -1,0 +1,55 @@
+"""How the members of a new group find each other: all call on the one whose name sorts first.
+
+Nothing is numbered, so an attempt that was given up leaves no trace in the next.
+"""
+
+import threading
+from dataclasses import dataclass, field
+
+from cudarpc._api import current_call
+from cudarpc.agent._callee import CallContext
+from cudarpc.functions import async_execution
+from cudarpc.futures import CUDAFuture
+
+
+@dataclass
+class _Arrival:
+    names: list[str]
+    address: bytes
+    call: CallContext
+    addresses: CUDAFuture[list[bytes]] = field(default_factory=CUDAFuture)
+
+
+_lock = threading.Lock()
+_waiting: dict[frozenset[bytes], dict[str, list[_Arrival]]] = {}
+"""By the members' incarnations, then by name."""
+
+
+@async_execution
+def arrive(
+    incarnations: frozenset[bytes], names: list[str], name: str, address: bytes
+) -> CUDAFuture[list[bytes]]:
+    """Answers with every member's address, in the order of `names`, once all have come."""
+    arrival = _Arrival(names, address, current_call())
+    with _lock:
+        lines = _waiting.setdefault(incarnations, {each: [] for each in names})
+        for line in lines.values():
+            line[:] = [earlier for earlier in line if not earlier.call.cancelled]
+        lines[name].append(arrival)
+        if not all(lines.values()):
+            return arrival.addresses
+        met = {each: line.pop(0) for each, line in lines.items()}
+        if not any(lines.values()):
+            del _waiting[incarnations]
+    dissenter = next((each for each in names if met[each].names != names), None)
+    for member in met.values():
+        if dissenter is None:
+            member.addresses.set_result([met[each].address for each in names])
+        else:
+            member.addresses.set_exception(
+                ValueError(
+                    f"Every member must list a group's workers in the same order, but {name!r} has "
+                    f"{names} and {dissenter!r} has {met[dissenter].names}"
+                )
+            )
+    return arrival.addresses

@@ -1,0 +1,300 @@
+"""This worker's part in one group: it runs operations in order, and ends them when a member is lost."""
+
+import atexit
+import contextlib
+import copy
+import functools
+import os
+import secrets
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cudarpc._devices.bounds import Devices
+from cudarpc._devices.streams import Fence, StreamGuard, pool_streams
+from cudarpc._errors import RpcError, RpcTimeoutError, WorkerLostError
+from cudarpc.agent._agent import Agent
+from cudarpc.agent._peer import Peer
+from cudarpc.collectives._backends import EVERYONE, Backends, Route
+from cudarpc.collectives._meeting import arrive
+from cudarpc.collectives._store import MirroredStore
+from cudarpc.futures._future import CUDAFuture, bounded_future
+
+_THREAD_NAME = "cudarpc-collectives"
+
+_members: dict[bytes, "Member"] = {}
+"""By address. One stays until all have dropped the group, because closing could cut off data in flight."""
+
+
+@dataclass
+class _Operation:
+    call: str
+    run: Callable[[Backends], Any]
+    future: CUDAFuture[Any]
+    number: int
+    inputs_ready: Fence | None
+
+
+class Member:
+    def __init__(self, agent: Agent, peers: list[Peer], timeout: float) -> None:
+        self.names = [peer.name for peer in peers]
+        self.rank = self.names.index(agent.roster.me.name)
+        self._agent, self._peers, self._timeout = agent, peers, timeout
+        self._pid = os.getpid()
+        self._address = secrets.token_bytes(16)
+        self._addresses: list[bytes] = []
+        self._store = MirroredStore(functools.partial(self._tell_others, "_on_value"))
+        self._backends = Backends(self._store, self.rank, len(peers))
+        self._lock = threading.RLock()
+        self._queues: dict[Route, deque[_Operation]] = {}
+        """A route has a thread for as long as it has a queue. The first in a queue is running."""
+        self._issued: Counter[Route] = Counter()
+        self._dropped: dict[int, Counter[Route]] = {}
+        """The ranks that have dropped the group, and how many operations each had issued."""
+        self._meeting: CUDAFuture[list[bytes]] | None = None
+        self._error: Exception | None = None
+        self._ended = threading.Event()
+
+    def __str__(self) -> str:
+        return f"the group {self.names}"
+
+    def join(self) -> None:
+        _members[self._address] = self
+        with self._agent.roster._lock:
+            if _on_loss not in self._agent.roster.on_loss:
+                self._agent.roster.on_loss.append(_on_loss)
+        try:
+            self.submit("", self._connect, (), EVERYONE).wait()
+        except BaseException:
+            self._end(RpcError(f"Worker {self.names[self.rank]!r} gave up joining {self}"), tell=True)
+            raise
+
+    def submit(
+        self, call: str, run: Callable[[Backends], Any], devices: Devices, route: Route
+    ) -> CUDAFuture[Any]:
+        """Queue `run`, which starts once everyone on `route` has submitted the same `call`."""
+        if os.getpid() != self._pid:
+            raise RpcError(f"This process was forked from a member of {self}, and cannot use it")
+        future = bounded_future(devices)
+        inputs_ready = Fence(devices) if devices else None
+        with self._lock:
+            operation = _Operation(call, run, future, self._issued[route], inputs_ready)
+            self._issued[route] += 1
+            if error := self._error or self._loss(route) or self._desertion(operation, route):
+                future.set_exception(copy.copy(error))
+            elif route in self._queues:
+                self._queues[route].append(operation)
+            else:
+                self._queues[route] = deque([operation])
+                _spawn(self._serve, route)
+        return future
+
+    def drop(self) -> None:
+        """For a finalizer, which may run anywhere: so it takes no lock. Pending operations still finish."""
+        if os.getpid() == self._pid and self._error is None:
+            _spawn(self._announce_drop)
+
+    def _connect(self, backends: Backends) -> None:
+        incarnations = frozenset(peer.incarnation for peer in self._peers)
+        request = arrive, (incarnations, self.names, self.names[self.rank], self._address), None
+        self._meeting = self._agent.caller.call(min(self._peers, key=lambda peer: peer.name), request, 0)
+        if self._error is not None:
+            self._meeting.cancel()
+        self._addresses = self._meeting.wait()
+        host = self._agent.roster.me.host
+        try:
+            backends.connect(host, self._timeout)
+        except RuntimeError as error:
+            raise RuntimeError(f"Gloo cannot listen on {host} or reach the others: {error}") from None
+
+    def _serve(self, route: Route) -> None:
+        queue = self._queues[route]
+        while True:
+            if self._is_wanted(queue[0], route):
+                self._run(queue[0], route)
+            with self._lock:
+                queue.popleft()
+                if not queue:
+                    del self._queues[route]
+                    break
+        if self._error is not None:
+            self._backends.abort()  # again, for one that was still connecting when the group ended
+        self._end_if_all_dropped()
+
+    def _is_wanted(self, operation: _Operation, route: Route) -> bool:
+        """One that was cancelled still is, because the other members count on it."""
+        with self._lock:
+            return self._error is None and self._desertion(operation, route) is None
+
+    def _run(self, operation: _Operation, route: Route) -> None:
+        expire = functools.partial(self._expire, operation.call or "Joining", route)
+        timer = self._agent.timers.after(self._timeout, expire) if self._timeout else {}
+        try:
+            calls = self._backends.compare_calls(operation.call, route) if operation.call else {}
+            if len(set(calls.values())) > 1:
+                self._fail(operation, self._disagreement(calls))
+            else:
+                self._perform(operation)
+        except Exception as error:
+            if self._is_wanted(operation, route):
+                self._explain(error, operation.call or "Joining")
+        finally:
+            timer.pop(expire, None)
+
+    def _perform(self, operation: _Operation) -> None:
+        streams = pool_streams(operation.future.devices)
+        with StreamGuard(streams, streams[0].device_index) if streams else contextlib.nullcontext():
+            if operation.inputs_ready is not None:
+                operation.inputs_ready.order_current_streams()
+            try:
+                result = operation.run(self._backends)
+            finally:
+                for stream in streams:  # until NCCL has finished, a member's loss could still spoil the result
+                    stream.synchronize()
+            if self._error is None and operation.future._settle_with(result):
+                self._in_pool(operation.future._run_callbacks)
+
+    def _fail(self, operation: _Operation, error: Exception) -> None:
+        self._in_pool(functools.partial(operation.future._try_set_exception, error))
+
+    def _in_pool(self, job: Callable[[], object]) -> None:
+        """Callbacks never run on a route's thread, so one may wait for a later operation."""
+        if self._agent.roster.stopping:
+            _spawn(job)
+        else:
+            self._agent.executor.submit(self._agent.executor.callbacks, job)
+
+    def _disagreement(self, calls: dict[int, str]) -> ValueError:
+        (first, call), *others = calls.items()
+        rank, other = next((rank, other) for rank, other in others if other != call)
+        return ValueError(
+            f"The members of {self} disagree: {self.names[first]!r} called {call}, "
+            f"but {self.names[rank]!r} called {other}"
+        )
+
+    def _ranks(self, route: Route) -> range | Route:
+        return range(len(self.names)) if route == EVERYONE else route
+
+    def _loss(self, route: Route = EVERYONE) -> WorkerLostError | None:
+        for peer in (self._peers[rank] for rank in self._ranks(route)):
+            if peer.departure is not None:
+                return WorkerLostError(f"Worker {peer.name!r} of {self} is lost, because {peer.departure}")
+        return None
+
+    def _desertion(self, operation: _Operation, route: Route) -> RpcError | None:
+        for rank, issued in self._dropped.items():
+            if rank in self._ranks(route) and operation.number >= issued[route]:
+                return RpcError(f"Worker {self.names[rank]!r} dropped {self} without calling {operation.call}")
+        return None
+
+    def _expire(self, call: str, route: Route) -> None:
+        others = [self.names[rank] for rank in self._ranks(route) if rank != self.rank]
+        text = f"{call} in {self} took over {self._timeout:g} s on {self.names[self.rank]!r}"
+        self._end(RpcTimeoutError(f"{text}. Did all of {others} call it?"), tell=True)
+
+    def _explain(self, error: Exception, call: str) -> None:
+        """A broken connection is a symptom. The cause, a loss or another member's error, arrives by RPC."""
+        if self._addresses or isinstance(error, RpcError):
+            if self._loss() is None and _is_broken_connection(error):
+                self._ended.wait(self._agent.options.dead_after)
+            error = self._loss() or RpcError(f"{call} in {self} failed on {self.names[self.rank]!r}: {error}")
+        self._end(error, tell=True)
+
+    def _end(self, error: Exception, *, tell: bool) -> None:
+        """Fail all operations, now and later. It does not block."""
+        with self._lock:
+            if self._error is not None:
+                return
+            self._error = error
+            pending = [operation for queue in self._queues.values() for operation in queue]
+        _members.pop(self._address, None)
+        _spawn(self._tear_down, error, pending, tell)
+
+    def _tear_down(self, error: Exception, pending: list[_Operation], tell: bool) -> None:
+        if self._meeting is not None:
+            self._meeting.cancel()
+        if tell:
+            self._tell_others("_on_failure", error)
+        self._store.close()
+        self._ended.set()
+        self._backends.abort()  # first, so that nothing arrives in a tensor whose future has failed
+        for operation in pending:
+            self._fail(operation, copy.copy(error))
+
+    def _announce_drop(self) -> None:
+        self._tell_others("_on_drop", self.rank, self._issued)
+        self._on_drop(self.rank, self._issued)
+
+    def _end_if_all_dropped(self) -> None:
+        with self._lock:
+            if len(self._dropped) == len(self.names) and not self._queues:
+                self._end(RpcError(f"All have dropped {self}"), tell=False)
+
+    def _tell_others(self, method: str, *args: object) -> None:
+        for peer, address in zip(self._peers, self._addresses, strict=False):
+            if address != self._address and peer.departure is None:
+                with contextlib.suppress(RpcError):
+                    told = self._agent.caller.call(peer, (_hear, (address, method, args), None), 0)
+                    told.add_done_callback(_ignore_outcome)
+
+    def _on_value(self, key: str, value: bytes) -> None:
+        self._store.receive(key, value)
+
+    def _on_failure(self, error: Exception) -> None:
+        self._end(error, tell=False)
+
+    def _on_drop(self, rank: int, issued: Counter[Route]) -> None:
+        with self._lock:
+            self._dropped[rank] = issued
+            for route, queue in self._queues.items():
+                for operation in queue:
+                    if error := self._desertion(operation, route):
+                        self._fail(operation, error)
+        self._end_if_all_dropped()
+
+    def _on_loss(self, peer: Peer) -> None:
+        if peer not in self._peers:
+            return
+        if peer is self._peers[self.rank] or self._agent.roster.stopping:
+            self._end(RpcError(f"Worker {self.names[self.rank]!r} has shut down, and left {self}"), tell=False)
+        elif peer.goodbye is None or not self._backends.connected:
+            self._end(self._loss() or WorkerLostError(peer.name), tell=True)
+        # One that said goodbye may have done its part. If not, Gloo sees its connections close.
+
+
+def _is_broken_connection(error: Exception) -> bool:
+    return "gloo/transport" in str(error) or "NCCL" in str(error)
+
+
+def _spawn(job: Callable[..., object], *args: object) -> None:
+    threading.Thread(target=job, args=args, name=_THREAD_NAME, daemon=True).start()
+
+
+def _ignore_outcome(told: CUDAFuture[None]) -> None:
+    with contextlib.suppress(RpcError):
+        told.value()
+
+
+def _hear(address: bytes, method: str, args: tuple[object, ...]) -> None:
+    if member := _members.get(address):
+        getattr(member, method)(*args)
+
+
+def _on_loss(peer: Peer) -> None:
+    for member in list(_members.values()):
+        member._on_loss(peer)
+
+
+@atexit.register
+def _end_all() -> None:
+    """A thread that comes back from c10d while the interpreter is finalizing would abort the process."""
+    for member in list(_members.values()):
+        if member._pid == os.getpid():
+            member._end(RpcError(f"This process is exiting, and has left {member}"), tell=False)
+    deadline = time.monotonic() + 2
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(0.0, deadline - time.monotonic()))
