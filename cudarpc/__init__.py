@@ -3,7 +3,7 @@
 The names in `__all__`, here and in the modules that it lists, are the public interface.
 """
 
-from cudarpc import autograd, functions, futures, nn, optim, remat
+from cudarpc import autograd, collectives, functions, futures, nn, optim, remat
 from cudarpc._api import (
     actor,
     current_call,
@@ -56,6 +56,7 @@ __all__ = [
     "WorkerLostError",
     "actor",
     "autograd",
+    "collectives",
     "current_call",
     "functions",
     "futures",

@@ -2,7 +2,9 @@
 
 import itertools
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import torch
 
@@ -14,6 +16,15 @@ from cudarpc.agent._peer import Peer
 from cudarpc.agent._roster import Roster
 
 _RANK_SHIFT = 48  # as in torch
+
+
+class ContextListener(Protocol):
+    def on_context_backward(self, context: "Context", leaves: Iterable[torch.Tensor]) -> None:
+        """This worker's part of a backward has added the gradients of `leaves` to `context`."""
+
+
+context_listeners: "weakref.WeakKeyDictionary[ContextListener, None]" = weakref.WeakKeyDictionary()
+"""In the order in which they were added."""
 
 
 class Context:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge, _engine_run_backward
 
-from cudarpc.autograd._contexts import Context
+from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import LEAF_NODE, Address, Export, Link, Node, new_token, node_of, running
 from cudarpc.autograd._outbox import Outbox
@@ -58,6 +58,8 @@ def run_locally(job: Job, graph: Graph, more_inputs: Sequence[Any] = ()) -> Resu
                 leaf, gradient = pending.pop()
                 if gradient is not None:
                     job.context.add(leaf.variable, gradient)
+            for listener in list(context_listeners):
+                listener.on_context_backward(job.context, (leaf.variable for leaf in graph.leaves))
     return results[: len(job.inputs)] if results else ()
 
 

@@ -1,4 +1,4 @@
-"""One member's c10d backends. They are not registered with torch, so a user's process groups never see them."""
+"""One member's c10d backends. They are not registered with torch, so the user's groups are left alone."""
 
 import contextlib
 import hashlib
@@ -60,7 +60,9 @@ class Backends:
             options = nccl.Options()
             options._timeout = FOR_EVER
             rank, size = (self.rank, self.size) if route == EVERYONE else (route.index(self.rank), 2)
-            self._nccl[route] = nccl(dist.PrefixStore(f"nccl{tuple(route)}", self._store), rank, size, options)
+            self._nccl[route] = nccl(
+                dist.PrefixStore(f"nccl{tuple(route)}", self._store), rank, size, options
+            )
         return self._nccl[route]
 
     def transfer(self, tensor: torch.Tensor, route: Route, tag: int = _DATA_TAG) -> None:
@@ -86,7 +88,9 @@ class Backends:
             calls = {rank: ours if rank == self.rank else torch.empty_like(ours) for rank in route}
             self.transfer(calls[route.source], route, _SENDER_TAG)
             self.transfer(calls[route.target], Route(route.target, route.source), _RECEIVER_TAG)
-        return {rank: each.numpy().tobytes().decode(errors="replace").rstrip() for rank, each in calls.items()}
+        return {
+            rank: each.numpy().tobytes().decode(errors="replace").rstrip() for rank, each in calls.items()
+        }
 
     def abort(self) -> None:
         """Close every connection, which ends the operations that are blocked on one."""
@@ -98,4 +102,6 @@ class Backends:
             if rank != self.rank:
                 # Gloo's own `abort` does nothing, but it closes all connections when a wait times out.
                 with contextlib.suppress(RuntimeError):
-                    gloo.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                    gloo.recv([torch.empty(1, device="cpu")], rank, _UNUSED_TAG).wait(
+                        timedelta(milliseconds=1)
+                    )

@@ -52,7 +52,9 @@ class Group:
         if me.name not in names:
             raise ValueError(f"A group is made on each of its members, and {me.name!r} is not one of {names}")
         if me.tls and not is_loopback(me.host):
-            warnings.warn("Collectives run on Gloo or NCCL, which the option tls does not cover", stacklevel=2)
+            warnings.warn(
+                "Collectives run on Gloo or NCCL, which the option tls does not cover", stacklevel=2
+            )
         self._member = Member(agent, peers, seconds_of(timeout, _DEFAULT_TIMEOUT))
         self._member.join()
         weakref.finalize(self, self._member.drop).atexit = False
@@ -116,7 +118,9 @@ class Group:
             staged = list(map(stage, ours))
             total = torch.empty_like(staged[backends.rank])
             options = reduction.configure(dist.ReduceScatterOptions())
-            backends.of(total).reduce_scatter([as_numbers(total)], [list(map(as_numbers, staged))], options).wait()
+            backends.of(total).reduce_scatter(
+                [as_numbers(total)], [list(map(as_numbers, staged))], options
+            ).wait()
             return remat.to(reduction.finish(total, backends.size), device)
 
         return self._submit(call, run, parts[0])
@@ -126,10 +130,12 @@ class Group:
         route = self._route(self.rank, self._rank_of(dst, "dst"))
         call = f"send or recv({describe(tensor)})"
         ours = snapshot(tensor)
-        return self._submit(call, lambda backends: backends.transfer(as_bytes(stage(ours)), route), tensor, route)
+        return self._submit(
+            call, lambda backends: backends.transfer(as_bytes(stage(ours)), route), tensor, route
+        )
 
     def recv(self, tensor: torch.Tensor, src: To) -> CUDAFuture[torch.Tensor]:
-        """Overwrite `tensor` with the next that `src` sends to this worker. The future's value is `tensor`."""
+        """Overwrite `tensor` with the next that `src` sends here. The future's value is `tensor`."""
         route = self._route(self._rank_of(src, "src"), self.rank)
         call = f"send or recv({describe(tensor)})"
         require_writable(tensor)
@@ -194,7 +200,9 @@ class Group:
             return self._member.names.index(str(name))
         if hasattr(name, "__index__") and not isinstance(name, bool) and 0 <= int(name) < self.size:
             return operator.index(name)
-        raise ValueError(f"{what} must be a member of {self._member} or a rank below {self.size}, not {member!r}")
+        raise ValueError(
+            f"{what} must be a member of {self._member} or a rank below {self.size}, not {member!r}"
+        )
 
     def _route(self, source: int, target: int) -> Route:
         if source == target:
@@ -205,5 +213,7 @@ class Group:
         if isinstance(tensors, torch.Tensor) and tensors.dim():
             return tensors.tensor_split(self.size)
         if not isinstance(tensors, Sequence) or len(tensors) != self.size:
-            raise ValueError(f"reduce_scatter takes a list of {self.size} tensors, or one with an axis to split")
+            raise ValueError(
+                f"reduce_scatter takes a list of {self.size} tensors, or one with an axis to split"
+            )
         return tensors

@@ -26,7 +26,7 @@ from cudarpc.futures._future import CUDAFuture, bounded_future
 _THREAD_NAME = "cudarpc-collectives"
 
 _members: dict[bytes, "Member"] = {}
-"""By address. One stays until all have dropped the group, because closing could cut off data in flight."""
+"""By address. One stays until all have finished with it, because closing could cut off data in flight."""
 
 
 @dataclass
@@ -54,6 +54,8 @@ class Member:
         self._issued: Counter[Route] = Counter()
         self._dropped: dict[int, Counter[Route]] = {}
         """The ranks that have dropped the group, and how many operations each had issued."""
+        self._finished: set[int] = set()
+        """Those of them that have no operation left."""
         self._meeting: CUDAFuture[list[bytes]] | None = None
         self._error: Exception | None = None
         self._ended = threading.Event()
@@ -112,17 +114,17 @@ class Member:
 
     def _serve(self, route: Route) -> None:
         queue = self._queues[route]
-        while True:
+        idle = False
+        while not idle:
             if self._is_wanted(queue[0], route):
                 self._run(queue[0], route)
             with self._lock:
                 queue.popleft()
-                if not queue:
+                if idle := not queue:
                     del self._queues[route]
-                    break
+            self._announce_if_finished()
         if self._error is not None:
             self._backends.abort()  # again, for one that was still connecting when the group ended
-        self._end_if_all_dropped()
 
     def _is_wanted(self, operation: _Operation, route: Route) -> bool:
         """One that was cancelled still is, because the other members count on it."""
@@ -130,7 +132,7 @@ class Member:
             return self._error is None and self._desertion(operation, route) is None
 
     def _run(self, operation: _Operation, route: Route) -> None:
-        expire = functools.partial(self._expire, operation.call or "Joining", route)
+        expire = functools.partial(self._expire, operation, route)
         timer = self._agent.timers.after(self._timeout, expire) if self._timeout else {}
         try:
             calls = self._backends.compare_calls(operation.call, route) if operation.call else {}
@@ -152,7 +154,9 @@ class Member:
             try:
                 result = operation.run(self._backends)
             finally:
-                for stream in streams:  # until NCCL has finished, a member's loss could still spoil the result
+                for (
+                    stream
+                ) in streams:  # until NCCL has finished, a member's loss could still spoil the result
                     stream.synchronize()
             if self._error is None and operation.future._settle_with(result):
                 self._in_pool(operation.future._run_callbacks)
@@ -187,10 +191,15 @@ class Member:
     def _desertion(self, operation: _Operation, route: Route) -> RpcError | None:
         for rank, issued in self._dropped.items():
             if rank in self._ranks(route) and operation.number >= issued[route]:
-                return RpcError(f"Worker {self.names[rank]!r} dropped {self} without calling {operation.call}")
+                return RpcError(
+                    f"Worker {self.names[rank]!r} dropped {self} without calling {operation.call}"
+                )
         return None
 
-    def _expire(self, call: str, route: Route) -> None:
+    def _expire(self, operation: _Operation, route: Route) -> None:
+        if not self._is_wanted(operation, route):
+            return
+        call = operation.call or "Joining"
         others = [self.names[rank] for rank in self._ranks(route) if rank != self.rank]
         text = f"{call} in {self} took over {self._timeout:g} s on {self.names[self.rank]!r}"
         self._end(RpcTimeoutError(f"{text}. Did all of {others} call it?"), tell=True)
@@ -228,10 +237,15 @@ class Member:
         self._tell_others("_on_drop", self.rank, self._issued)
         self._on_drop(self.rank, self._issued)
 
-    def _end_if_all_dropped(self) -> None:
+    def _announce_if_finished(self) -> None:
         with self._lock:
-            if len(self._dropped) == len(self.names) and not self._queues:
-                self._end(RpcError(f"All have dropped {self}"), tell=False)
+            if self.rank not in self._dropped or self.rank in self._finished:
+                return
+            if any(self._is_wanted(queue[0], route) for route, queue in self._queues.items()):
+                return
+            self._finished.add(self.rank)
+        self._tell_others("_on_finish", self.rank)
+        self._on_finish(self.rank)
 
     def _tell_others(self, method: str, *args: object) -> None:
         for peer, address in zip(self._peers, self._addresses, strict=False):
@@ -253,13 +267,20 @@ class Member:
                 for operation in queue:
                     if error := self._desertion(operation, route):
                         self._fail(operation, error)
-        self._end_if_all_dropped()
+        self._announce_if_finished()
+
+    def _on_finish(self, rank: int) -> None:
+        self._finished.add(rank)
+        if len(self._finished) == len(self.names):
+            self._end(RpcError(f"All have dropped {self}"), tell=False)
 
     def _on_loss(self, peer: Peer) -> None:
         if peer not in self._peers:
             return
         if peer is self._peers[self.rank] or self._agent.roster.stopping:
-            self._end(RpcError(f"Worker {self.names[self.rank]!r} has shut down, and left {self}"), tell=False)
+            self._end(
+                RpcError(f"Worker {self.names[self.rank]!r} has shut down, and left {self}"), tell=False
+            )
         elif peer.goodbye is None or not self._backends.connected:
             self._end(self._loss() or WorkerLostError(peer.name), tell=True)
         # One that said goodbye may have done its part. If not, Gloo sees its connections close.

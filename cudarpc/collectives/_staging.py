@@ -50,12 +50,16 @@ def describe(tensor: torch.Tensor) -> str:
         raise TypeError(f"A collective takes a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise TypeError("A collective takes dense tensors: not sparse, nested, quantized or meta ones")
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} by {carrier_of(tensor.device).type}"
+    return (
+        f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} by {carrier_of(tensor.device).type}"
+    )
 
 
 def require_writable(tensor: torch.Tensor) -> None:
     if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
-        raise ValueError("The result cannot be written to an expanded tensor, whose elements overlap. Clone it")
+        raise ValueError(
+            "The result cannot be written to an expanded tensor, whose elements overlap. Clone it"
+        )
 
 
 def bounds_of(tensor: torch.Tensor) -> Devices:
@@ -76,7 +80,12 @@ def stage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def write_back(tensor: torch.Tensor, staged: torch.Tensor) -> torch.Tensor:
-    if remat.is_remat(tensor) or tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() != staged.data_ptr():
+    if (
+        remat.is_remat(tensor)
+        or tensor.is_conj()
+        or tensor.is_neg()
+        or tensor.data_ptr() != staged.data_ptr()
+    ):
         tensor.detach().copy_(staged)
     else:
         torch.autograd.graph.increment_version(tensor)

@@ -103,7 +103,9 @@ def test_gloo_listens_where_the_worker_does(stage):
         for fd in os.listdir("/proc/self/fd"):
             if "socket" in os.path.realpath(f"/proc/self/fd/{fd}"):
                 with socket.socket(fileno=os.dup(int(fd))) as sock:
-                    if sock.family != socket.AF_UNIX and sock.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                    if sock.family != socket.AF_UNIX and sock.getsockopt(
+                        socket.SOL_SOCKET, socket.SO_ACCEPTCONN
+                    ):
                         hosts.append(sock.getsockname()[0])
         return hosts
 

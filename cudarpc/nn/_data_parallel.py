@@ -1,0 +1,65 @@
+"""DistributedDataParallel."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from cudarpc._api import To, workers
+from cudarpc.collectives import Group
+from cudarpc.nn._data_parallel_gradients import Averager
+from cudarpc.nn._data_parallel_state import copy_from_first, require_same_layout
+
+
+class DistributedDataParallel(torch.nn.Module):
+    """One replica of `module`. Each member of `group` makes its own, and backward averages their gradients.
+
+    `group` is a `Group` or a list of workers, by default all. Every replica starts with the parameters and
+    buffers of rank 0, and with `broadcast_buffers` takes its buffers again before each forward.
+    """
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        group: Group | Iterable[To] | None = None,
+        broadcast_buffers: bool = True,
+    ) -> None:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+        super().__init__()
+        self.module = module
+        self.group = group if isinstance(group, Group) else Group(workers() if group is None else group)
+        self.broadcast_buffers = broadcast_buffers
+        self._synchronizing = True
+        require_same_layout(module, self.group)
+        copy_from_first([*module.parameters(), *module.buffers()], self.group, "the initial state")
+        self._averager: Averager | None = None
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the module. If it has buffers to broadcast, every replica must call this."""
+        if self.broadcast_buffers:
+            copy_from_first(self.module.buffers(), self.group, "the buffers before a forward")
+        if not torch.is_grad_enabled():
+            return self.module(*args, **kwargs)
+        trained = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
+        if self._averager is None or not self._averager.serves(trained):
+            if self._averager is not None:
+                self._averager.retire()
+            self._averager = Averager(trained, self.group)
+        output = self.module(*args, **kwargs)
+        self._averager.after_forward(output, self._synchronizing)
+        return output
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """The gradients of a forward made in this block stay local, until one is made outside it."""
+        outer, self._synchronizing = self._synchronizing, False
+        try:
+            yield
+        finally:
+            self._synchronizing = outer
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_averager": None}  # a copy has other parameters

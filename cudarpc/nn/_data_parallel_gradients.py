@@ -1,0 +1,208 @@
+"""Averages gradients in buckets while backward runs.
+
+Torch's own reducer is not used: it hands a gradient's memory to c10d, which a remat tensor may not have,
+and it waits inside C++, where the loss of a member cannot reach it.
+"""
+
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from cudarpc import remat
+from cudarpc.autograd._contexts import Context, context_listeners
+from cudarpc.collectives import Group
+from cudarpc.futures import CUDAFuture, wait_all
+from cudarpc.nn._data_parallel_state import in_buckets, views_of
+
+_FIRST_BUCKET_BYTES = 1 << 20
+"""Small, so that sending starts early."""
+
+Gradients = Callable[[torch.Tensor], torch.Tensor | None]
+
+
+class _Bucket:
+    def __init__(self, indices: list[int], parameters: Sequence[torch.Tensor], purpose: str) -> None:
+        self.indices, self.purpose = indices, purpose
+        members = [parameters[index] for index in indices]
+        size = sum(each.numel() for each in members)
+        self.flat = torch.empty(size, dtype=members[0].dtype, device=members[0].device)
+        self.views = dict(zip(indices, views_of(self.flat, members), strict=True))
+
+
+@dataclasses.dataclass
+class _Round:
+    """One backward. Buckets are sent in order, so that all replicas agree whatever order autograd takes."""
+
+    filled: set[int] = dataclasses.field(default_factory=set)
+    sent: list[CUDAFuture[torch.Tensor]] = dataclasses.field(default_factory=list)
+    outdated: set[int] = dataclasses.field(default_factory=set)
+    """Buckets with a gradient that grew after they were sent, as reentrant checkpoints can make one."""
+
+
+class Averager:
+    def __init__(self, parameters: Mapping[str, torch.Tensor], group: Group) -> None:
+        self._group = group
+        self._signature = _signature(parameters)
+        self._names = list(parameters)[::-1]  # roughly the order in which their gradients come
+        self._parameters = [parameters[name] for name in self._names]
+        self._make_buckets()
+        self._lock = threading.Lock()  # each device has an autograd thread of its own
+        self._round: _Round | None = None
+        self._used: set[int] = set()
+        """The parameters that have got a gradient since the last average."""
+        self._synchronizing = self._expecting = False
+        on_gradient = weakref.WeakMethod(self._on_gradient)
+        hooks = [
+            parameter.register_post_accumulate_grad_hook(functools.partial(_call_weakly, on_gradient, index))
+            for index, parameter in enumerate(self._parameters)
+        ]
+        self._remove_hooks = weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+        context_listeners[self] = None
+
+    def serves(self, parameters: Mapping[str, torch.Tensor]) -> bool:
+        return _signature(parameters) == self._signature
+
+    def retire(self) -> None:
+        self._remove_hooks()
+        context_listeners.pop(self, None)
+
+    def after_forward(self, output: object, synchronizing: bool) -> None:
+        if self._round is not None and torch._C._current_graph_task_id() == -1:
+            self._round = None  # its backward raised
+            self._make_buckets()  # and may still be writing to the old ones
+        self._synchronizing = self._expecting = synchronizing
+        if synchronizing:
+            on_output = functools.partial(_call_weakly, weakref.WeakMethod(self._on_output))
+            for tensor in _attached_tensors(output):
+                tensor.register_hook(on_output)
+
+    def on_context_backward(self, context: Context, leaves: Iterable[torch.Tensor]) -> None:
+        """Gradients that go to a context never reach `.grad`, so they are averaged when all are there."""
+        reached = set(map(id, leaves))
+        used = {index for index, each in enumerate(self._parameters) if id(each) in reached}
+        if used and self._synchronizing:
+            gradients = context.gradients()
+            used = {index for index, each in enumerate(self._parameters) if each in gradients}
+            for parameter, average in self._average(_Round(), used, gradients.get):
+                if (gradient := gradients.get(parameter)) is None:
+                    context.add(parameter, _stored(average, parameter, None))
+                else:
+                    _stored(average, parameter, gradient)
+
+    def _make_buckets(self) -> None:
+        self._buckets = [
+            _Bucket(indices, self._parameters, f" for the gradients from {self._names[indices[0]]!r}")
+            for indices in in_buckets(self._parameters, _FIRST_BUCKET_BYTES)
+        ]
+        self._number_of = {index: n for n, bucket in enumerate(self._buckets) for index in bucket.indices}
+
+    def _on_output(self, _gradient: torch.Tensor) -> None:
+        """Starting here ties the round to the whole backward, not to one that a checkpoint nests in it."""
+        if torch.autograd._is_checkpoint_valid():  # false if only some gradients are wanted, as in `grad()`
+            with self._lock:
+                self._start_round()
+
+    def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
+        with self._lock, torch.no_grad():
+            self._used.add(index)
+            if self._round is None and not self._expecting:
+                return
+            current = self._start_round()
+            number = self._number_of[index]
+            if number < len(current.sent):
+                current.outdated.add(number)
+                return
+            self._fill(index, parameter.grad)
+            current.filled.add(index)
+            for bucket in self._buckets[len(current.sent) :]:
+                if bucket.indices[-1] not in current.filled or not current.filled.issuperset(bucket.indices):
+                    break
+                current.sent.append(self._send(bucket))
+
+    def _start_round(self) -> _Round:
+        if self._round is None:
+            self._round = _Round()
+            torch.autograd.Variable._execution_engine.queue_callback(self._finish_round)
+        return self._round
+
+    def _finish_round(self) -> None:
+        assert self._round is not None
+        with torch.no_grad():
+            for parameter, average in self._average(self._round, self._used, lambda each: each.grad):
+                parameter.grad = _stored(average, parameter, parameter.grad)
+        self._round, self._used, self._expecting = None, set(), False
+
+    def _average(
+        self, current: _Round, used: set[int], gradient_of: Gradients
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Send what is left, and yield each parameter that any replica used with its average gradient."""
+
+        def send(bucket: _Bucket, filled: Iterable[int]) -> CUDAFuture[torch.Tensor]:
+            for index in set(bucket.indices).difference(filled):
+                self._fill(index, gradient_of(self._parameters[index]))
+            return self._send(bucket)
+
+        current.sent += [send(bucket, current.filled) for bucket in self._buckets[len(current.sent) :]]
+        count = len(self._parameters)
+        flags = [index in used for index in range(count)]
+        flags += [number in current.outdated for number in range(len(self._buckets))]
+        agreed = self._group._all_reduce(
+            torch.tensor(flags, device="cpu"), "max", " at the end of a backward"
+        )
+        flags = wait_all([*current.sent, agreed])[-1].tolist()
+        wait_all(
+            [send(bucket, ()) for bucket, again in zip(self._buckets, flags[count:], strict=True) if again]
+        )
+        for bucket in self._buckets:
+            yield from (
+                (self._parameters[index], view) for index, view in bucket.views.items() if flags[index]
+            )
+
+    def _fill(self, index: int, gradient: torch.Tensor | None) -> None:
+        view, share = self._buckets[self._number_of[index]].views[index], 1 / self._group.size
+        if gradient is None:
+            view.zero_()
+        elif gradient.is_sparse:
+            view.zero_().add_(gradient, alpha=share)
+        elif remat.is_remat(gradient):
+            view.copy_(gradient).mul_(share)
+        else:
+            torch.mul(
+                gradient, share, out=view
+            )  # before the sum, as torch does, so that halves do not overflow
+
+    def _send(self, bucket: _Bucket) -> CUDAFuture[torch.Tensor]:
+        return self._group._all_reduce(bucket.flat, "sum", bucket.purpose)
+
+
+def _stored(average: torch.Tensor, parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
+    if gradient is None:
+        gradient = torch.empty_like(parameter)
+    return gradient.copy_(average.to_sparse(gradient.sparse_dim()) if gradient.is_sparse else average)
+
+
+def _signature(parameters: Mapping[str, torch.Tensor]) -> list[object]:
+    return [(id(each), type(each), each.shape, each.dtype, each.device) for each in parameters.values()]
+
+
+def _call_weakly(method: "weakref.WeakMethod[Any]", *args: object) -> None:
+    if (bound := method()) is not None:
+        bound(*args)
+
+
+def _attached_tensors(output: object) -> Iterator[torch.Tensor]:
+    if isinstance(output, torch.Tensor):
+        if output.grad_fn is not None:
+            yield output
+    elif isinstance(output, Mapping | list | tuple):
+        for each in output.values() if isinstance(output, Mapping) else output:
+            yield from _attached_tensors(each)
+    elif dataclasses.is_dataclass(output):
+        yield from _attached_tensors(
+            [getattr(output, each.name, None) for each in dataclasses.fields(output)]
+        )
