@@ -4,6 +4,7 @@
 
 It takes some minutes, so it is run by hand. PATTERN picks removals by file, line and text.
 They are found in the syntax tree, so a new wait joins the sweep by itself. It works on a copy.
+Read the failure under each removal: one that has nothing to do with it proves nothing.
 """
 
 import ast
@@ -66,13 +67,15 @@ def first_failure(copy, about_cupy):
     command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-p", "no:cacheprovider", *suites]
     command += ["-k", "cupy"] if about_cupy else []
     done = subprocess.run(
-        command, cwd=copy, env=os.environ | {"PYTHONPATH": copy}, capture_output=True, text=True
+        command,
+        cwd=copy,
+        env=os.environ | {"PYTHONPATH": copy, "COLUMNS": "300"},
+        capture_output=True,
+        text=True,
     )
     if done.returncode not in (0, 1):
         raise SystemExit(done.stdout + done.stderr)
-    return next(
-        (line.split()[1] for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))), None
-    )
+    return next((line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))), None)
 
 
 def main(wanted=""):
