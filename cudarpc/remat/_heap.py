@@ -65,7 +65,8 @@ class Heap:
             self._trim(0)
             resident = _resident_bytes()
             # What a trim leaves is in use. If the rest of the process has grown, so must the limit.
-            self._limit = math.inf if self._limit is None else max(self._limit, resident + slack)
+            # The new storage does not count, since it may be about to be freed in favour of an arena.
+            self._limit = math.inf if self._limit is None else max(self._limit, resident - nbytes + slack)
         rest_of_process = resident - self._accounted_bytes()
         self._limit = min(self._limit, rest_of_process + self._budget + slack)
 
