@@ -103,7 +103,10 @@ class GracefulShutdown:
 
     def _on_loss(self, peer: Peer) -> None:
         with self._changed:
-            self.finished |= peer.finished_with_group()
+            # Across a partial partition, it may not have seen a worker that still needs this one.
+            self.finished |= peer.finished_with_group() and all(
+                other.ready_to_stop for other in self._roster.others()
+            )
             self._detector.lose(peer.incarnation)
             self._changed.notify()
 
