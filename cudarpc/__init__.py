@@ -3,7 +3,7 @@
 The names in `__all__`, here and in the modules that it lists, are the public interface.
 """
 
-from cudarpc import autograd, collectives, functions, futures, nn, optim, remat
+from cudarpc import autograd, collectives, functions, futures, nn, optim, remat, testing
 from cudarpc._api import (
     actor,
     current_call,
@@ -73,5 +73,6 @@ __all__ = [
     "rpc_async",
     "rpc_sync",
     "shutdown",
+    "testing",
     "workers",
 ]

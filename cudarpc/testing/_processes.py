@@ -1,0 +1,41 @@
+"""Faults of a `local_cluster`'s processes."""
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+from cudarpc import _api
+from cudarpc._cluster import LocalCluster
+
+
+@contextlib.contextmanager
+def killed(cluster: LocalCluster, name: str) -> Iterator[None]:
+    """Kill a worker. The block begins once this worker has missed it.
+
+    Unless the block raises, the worker is then restarted, as a new incarnation with none of its old state.
+    """
+    process = cluster._process(name)
+    peer = _api._current().agent.roster.find(name)
+    process.kill()
+    while peer.departure is None:
+        time.sleep(0.002)
+    yield
+    cluster.restart(name)
+
+
+@contextlib.contextmanager
+def frozen(cluster: LocalCluster, name: str) -> Iterator[None]:
+    """Stop every thread of a worker for the length of the block.
+
+    If that is less than `dead_after`, it carries on where it was. Otherwise the others declare it dead.
+    """
+    process = cluster._process(name)
+    process.send_signal(signal.SIGSTOP)
+    try:
+        if process.returncode is None:  # a signal takes a moment to reach every thread
+            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        yield
+    finally:
+        process.send_signal(signal.SIGCONT)

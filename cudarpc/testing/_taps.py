@@ -1,0 +1,50 @@
+"""Puts a function between this worker and one peer, and takes it out again without a trace."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._wire.memory import Buffer
+from cudarpc.agent._peer import Peer
+from cudarpc.agent._roster import Receiver, Roster
+
+Tap = Callable[[Envelope, Sequence[Buffer], Callable[[], None]], None]
+"""Is given each message, and a function that sends it on its way."""
+
+
+def sent_to(peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
+    onward = peer.lane.send
+
+    def send(envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
+        copies = [bytes(part) for part in parts]  # the sender may change its tensors once this returns
+        tap(envelope, copies, functools.partial(onward, envelope, copies))
+
+    return _replaced(peer.lane, "send", send)
+
+
+def received_from(roster: Roster, peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
+    def receive(onward: Receiver, sender: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        if sender is peer:
+            tap(envelope, parts, functools.partial(onward, sender, envelope, parts))
+        else:
+            onward(sender, envelope, parts)
+
+    tapped = {kind: functools.partial(receive, onward) for kind, onward in roster.receivers.items()}
+    return _replaced(roster, "receivers", tapped)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    before = attributes.get(name)
+    attributes[name] = value
+    try:
+        yield
+    finally:
+        if attributes.get(name) is value:  # else a later tap leads through this one, which now passes all
+            if before is None:
+                del attributes[name]
+            else:
+                attributes[name] = before
