@@ -6,7 +6,7 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 READY := $(VENV)/.ready
 READY_TO_TEST := $(VENV)/.ready-to-test
 
-.PHONY: demo test lint bench protos format
+.PHONY: demo test lint bench chaos soak protos format
 
 demo: $(READY)
 	$(BIN)/python examples/parameter_server.py
@@ -25,6 +25,13 @@ lint: $(READY_TO_TEST)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/rpc.py
+
+# Needs root, iproute2 and nftables.
+chaos: $(READY)
+	$(BIN)/python -m tools.chaos
+
+soak: $(READY_TO_TEST)
+	$(BIN)/python -m tools.soak
 
 protos: $(READY_TO_TEST)
 	$(BIN)/python tools/generate_protos.py

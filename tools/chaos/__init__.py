@@ -1,0 +1,1 @@
+"""Real workers on several hosts, under kills, freezes and partitions. Run: python -m tools.chaos"""
