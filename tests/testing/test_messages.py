@@ -29,9 +29,9 @@ def test_held_requests_go_in_order_with_what_they_held_when_sent(transport):
         assert rpc_sync("x", handlers.noted) == list(range(20))
 
 
-def test_held_replies_leave_other_workers_and_earlier_kinds_alone(transport):
+def test_held_replies_leave_other_workers_and_other_kinds_alone(transport):
     with hosting(["x", "y"], transport=transport):
-        with testing.held(sender="x", kind="control"):
+        with testing.held(sender="x", kind="request"):
             assert rpc_sync("x", echo, (1,)) == 1
         with testing.held(sender="x", kind="reply"):
             late = rpc_async("x", lambda: (handlers.note("ran"), torch.ones(100_000))[1])

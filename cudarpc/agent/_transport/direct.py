@@ -69,12 +69,16 @@ class DirectLanes:
 
     @contextlib.contextmanager
     def expecting(self, key: Key) -> Iterator[asyncio.Future[SocketLane]]:
-        """Let the dialler of the session with this key open a lane."""
+        """Let the dialler of the session with this key open a lane, which is closed if the block raises."""
         session_id = key.prove(b"id")
         lane: asyncio.Future[SocketLane] = self._loop.loop.create_future()
         self._expected[session_id] = (key, lane)
         try:
             yield lane
+        except BaseException:
+            if lane.done() and not lane.cancelled():
+                lane.result().close("the handshake failed")
+            raise
         finally:
             del self._expected[session_id]
 

@@ -61,6 +61,7 @@ def _channel_options(dead_after: float) -> list[tuple[str, int]]:
         ("grpc.service_config_disable_resolution", 1),
         ("grpc.use_local_subchannel_pool", 1),  # or a new dial would inherit an old one's backoff
         ("grpc.enable_retries", 0),
+        ("grpc.max_concurrent_streams", 1),  # or one stranger's connection could hold many packets
         ("grpc.keepalive_time_ms", silence_ms // 5),
         ("grpc.keepalive_timeout_ms", silence_ms),
         ("grpc.http2.ping_timeout_ms", silence_ms),
@@ -221,6 +222,8 @@ class Sessions:
                 await handshake.send_introduction(self._introduction(member))
                 choice = (await handshake.receive("lane_choice")).lane_choice
                 if choice.lane == LaneChoice.LANE_GRPC:
+                    if opened.done():  # our last word on it came too late for the dialler
+                        opened.result().close("the dialler gave up on it")
                     return None
                 return await asyncio.wait_for(opened, HANDSHAKE_SECONDS)
         finally:

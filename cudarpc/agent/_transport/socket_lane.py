@@ -70,8 +70,7 @@ class SocketLane(Lane):
         self._reason = reason
         self._writer.open = False
         if not self._started:
-            self._writer.release()
-            self._pipe.close()
+            self._release()
             return
         with contextlib.suppress(OSError):
             self._pipe.shutdown(socket.SHUT_RDWR)  # the reader gets what has arrived, then the end
@@ -146,10 +145,11 @@ class SocketLane(Lane):
 
     def _release(self) -> None:
         self._writer.release()
-        self._executor.unwatch(self._read_fd)
+        if self._started:
+            self._executor.unwatch(self._read_fd)
+            del self._reader
         self._pipe.close()
         self._read_fd = -1
-        del self._reader
 
 
 class SharedMemoryLane(SocketLane):

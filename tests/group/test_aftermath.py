@@ -1,0 +1,84 @@
+"""What a death leaves behind: no wait, and nothing held."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+import cudarpc
+from cudarpc import rpc_async, rpc_sync
+from cudarpc.agent._transport.handshake import Handshake
+from tests import handlers
+from tests.group.test_shutdown import resources
+from tests.handlers import echo
+from tests.puppets import eventually, together
+
+
+def stall_in_backward(tensor):
+    result = tensor * 2
+    result.register_hook(lambda gradient: handlers.pass_gate("backward", gradient))
+    return result
+
+
+def backward_through_y():
+    leaf = torch.ones(4, requires_grad=True)
+    rpc_sync("y", rpc_sync, ("victim", stall_in_backward, (leaf,))).sum().backward()
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_pending_backward_fails_by_name(stage, transport, fault):
+    dead_after = 1 if fault == signal.SIGSTOP else 1000
+    x, y, victim = stage.group(["x", "y", "victim"], transport=transport, dead_after=dead_after)
+    x.start(backward_through_y)
+    y.run(handlers.await_event, "victim", "at backward")
+    victim.signal(fault)
+    with pytest.raises(cudarpc.WorkerLostError, match="'victim'"):
+        x.result()
+    together([x, y], cudarpc.shutdown)
+
+
+def test_a_killed_worker_leaves_nothing_on_the_survivor_or_the_host(stage, transport):
+    def held():
+        return {kind: count for kind, count in resources().items() if kind != "threads"}
+
+    def exchange():
+        load = torch.ones(1 << 18)
+        assert torch.equal(rpc_sync("victim", echo, (load,)), load)
+        rpc_async("victim", handlers.pass_gate, ("g", load))
+
+    survivor = stage.puppet()
+    at_first = survivor.run(resources)
+    stage.joined("survivor", 0, None, survivor, transport=transport)
+    alone = survivor.run(held)
+    for _ in range(2):
+        victim = stage.joined("victim", 1, None, transport=transport)
+        survivor.run(exchange)
+        with open(f"/proc/{victim.pid}/maps") as maps:
+            assert "/dev/shm" not in maps.read()  # only such memory could outlive it
+        victim.kill()
+        eventually(lambda: survivor.run(held) == alone)
+    survivor.run(cudarpc.shutdown)
+    assert survivor.run(resources) == at_first
+
+
+def die_before_naming_the_lane():
+    send = Handshake.send
+
+    async def send_or_die(self, packet):
+        if packet.HasField("lane_choice"):
+            os._exit(1)
+        await send(self, packet)
+
+    Handshake.send = send_or_die
+
+
+@pytest.mark.parametrize("lanes", ["auto", "tcp"])
+def test_a_worker_that_dies_in_its_handshake_leaves_nothing(stage, lanes):
+    survivor = stage.joined("survivor", 0, None, transport=lanes)
+    before = survivor.run(resources)["sockets"]
+    victim = stage.puppet()
+    victim.run(die_before_naming_the_lane)
+    with pytest.raises((EOFError, ConnectionError)):
+        stage.joined("victim", 1, None, victim, transport=lanes)
+    eventually(lambda: survivor.run(resources)["sockets"] == before)
