@@ -150,7 +150,7 @@ def main() -> None:
         seconds = time.perf_counter() - start
     console.print(f"The last episodes lasted {learner.mean_length():.0f} of at most {LONGEST_EPISODE} steps.")
     console.print(
-        f"{steps * arguments.actors} questions were answered in {learner.batches} batches, in {seconds:.1f} s."
+        f"{steps * arguments.actors} questions answered in {learner.batches} batches ({seconds:.1f} s)."
     )
 
 

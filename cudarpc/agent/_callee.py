@@ -22,7 +22,7 @@ from cudarpc.agent._coroutines import CoroutineRunner
 from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
 from cudarpc.agent._executor import MAX_WAITING_THREADS, Executor
 from cudarpc.agent._flow import channel_of
-from cudarpc.agent._gradients import AutogradContext
+from cudarpc.agent._gradients import AutogradContext, Loan
 from cudarpc.agent._interrupts import uninterrupted
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.agent._peer import Peer
@@ -71,8 +71,7 @@ class IncomingCall:
     on_cancel: Callable[[], object] | None = None
     name = "a function"
     context: AutogradContext | None = None
-    held: object = None
-    """Kept alive until the function has a result."""
+    loan: Loan | None = None
 
     def __init__(self, callee: "Callee", peer: Peer, delivery: Delivery) -> None:
         envelope = delivery.envelope
@@ -263,10 +262,12 @@ class Callee:
         peer = call.peer
         if peer.serving.pop(call.id, None) is None:
             return
-        call.on_cancel = call.held = None
+        call.on_cancel = None
         if call.cancelled:
             uninterrupted(peer.lane.send, Envelope(kind=_ERROR, call_id=call.id, error_text="cancelled"))
             return
+        if call.loan is not None:
+            call.loan.settle(result)
         if call.keep is not None:
             call.keep(self._courier.gradients.detached(result) if call.no_grad else result, error)
             result = error = call.keep = None

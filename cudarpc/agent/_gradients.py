@@ -18,6 +18,13 @@ class AutogradContext(Protocol):
         """A call made in this context has been sent to `peer`."""
 
 
+class Loan(Protocol):
+    """The arguments of a call that are leaves and require grad."""
+
+    def settle(self, result: object) -> None:
+        """Called before anybody else sees the call's result."""
+
+
 class Gradients(Protocol):
     def reduce(
         self, message: tuple[Peer, Envelope], encoded: Encoded, tensor: torch.Tensor, by_value: Reduction

@@ -19,6 +19,7 @@ from cudarpc.agent._peer import Peer
 from cudarpc.autograd._contexts import Context, Contexts
 from cudarpc.autograd._graph import look_onward
 from cudarpc.autograd._links import Address, Export, Link, Onward, attach, attach_leaf
+from cudarpc.autograd._loans import Loan
 from cudarpc.autograd._mailbox import AbandonedError, Mailbox
 from cudarpc.autograd._part import Job, Manner, Part
 from cudarpc.futures import CUDAFuture
@@ -72,9 +73,9 @@ class Engine:
 
     def detached(self, result: Any) -> Any:
         kind = type(result)
-        if kind is dict and any(map(_has_graph, result.values())):
+        if kind is dict and any(map(_is_computed, result.values())):
             return {key: _without_graph(value) for key, value in result.items()}
-        if (kind is tuple or kind is list) and any(map(_has_graph, result)):
+        if (kind is tuple or kind is list) and any(map(_is_computed, result)):
             return kind(map(_without_graph, result))
         return _without_graph(result)
 
@@ -133,12 +134,12 @@ def lost_in_backward(peer: Peer) -> WorkerLostError:
     return WorkerLostError(f"The backward failed: worker {peer.name!r} is gone, because {peer.departure}")
 
 
-def _has_graph(value: object) -> bool:
+def _is_computed(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.grad_fn is not None
 
 
 def _without_graph(value: Any) -> Any:
-    return value.detach() if _has_graph(value) else value
+    return value.detach() if _is_computed(value) else value
 
 
 Rebuild = Callable[..., torch.Tensor]
@@ -164,6 +165,6 @@ def _arrive_as_leaf(
         if context := engine.contexts.live.get(context_id):
             context.held.append(attach_leaf(leaf, link))
     elif (call := running_call.get()) is not None:
-        link.call = call.peer, call.id
-        call.held = attach_leaf(leaf, link), call.held
+        call.loan = loan = cast(Loan | None, call.loan) or Loan()
+        loan.add(leaf, link)
     return leaf

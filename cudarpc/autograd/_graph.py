@@ -33,7 +33,7 @@ class Graph:
             nodes.add(node)
             if type(node) in END_NODES:
                 link = link_of(node)
-                if link is None or not link.is_open():
+                if link is None or not link.is_open:
                     self.leaves.append(node)
                 else:
                     self.sinks[link.address] = link, node
@@ -79,7 +79,7 @@ def look_onward(start: Node, receiver: bytes) -> Onward:
             continue
         seen.add(node)
         link = link_of(node)
-        if len(seen) > _SMALL_GRAPH or (link and not (link.address.worker == receiver and link.is_open())):
+        if len(seen) > _SMALL_GRAPH or (link and not (link.address.worker == receiver and link.is_open)):
             return None
         if link is None:
             stack += [child for child, _ in node.next_functions]

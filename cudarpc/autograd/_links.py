@@ -53,18 +53,15 @@ live_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 class Link:
     """Where the gradient of a tensor that was received must go."""
 
-    __slots__ = ("__weakref__", "address", "call", "export", "onward")
+    __slots__ = ("__weakref__", "address", "export", "is_open", "onward")
 
     def __init__(self, export: RRef[Export], time: int, slot: int, onward: Onward = None) -> None:
         self.onward = onward
         self.export = export
         self.address = Address(export._share.owner.incarnation, time, slot)
-        self.call: tuple[Peer, int] | None = None
-        """The call whose leaf argument this is. Until it has returned, the leaf is the callee's own."""
+        self.is_open = True
+        """Whether gradients go through. See `Loan`."""
         live_links.add(self)
-
-    def is_open(self) -> bool:
-        return self.call is None or self.call[1] not in self.call[0].serving
 
 
 class Exchange(Protocol):

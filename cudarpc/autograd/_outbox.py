@@ -20,7 +20,7 @@ class Outbox:
 
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._owed: dict[tuple[bytes, int], int] = {}
+        self._owed: dict[tuple[bytes, int], set[int]] = {}
         self._gathered: dict[tuple[bytes, int], tuple[Gradients, list[Fence]]] = {}
 
     def take(self, time: int, slot: int) -> torch.Tensor | None:
@@ -31,15 +31,18 @@ class Outbox:
         raise NotImplementedError
 
     def owe(self, addresses: Iterable[Address]) -> None:
-        for worker, time, _ in addresses:
-            self._owed[worker, time] = self._owed.get((worker, time), 0) + 1
+        for worker, time, slot in addresses:
+            self._owed.setdefault((worker, time), set()).add(slot)
 
     def put(self, link: Link, gradient: torch.Tensor | None) -> None:
         worker, time, slot = link.address
+        owed = self._owed.get((worker, time), ())
+        if slot not in owed:  # `backward(inputs=y)` runs the node of `y`, and wants nothing beyond it
+            return
         owner = self._keeper.owner_of(link.export._share)
         gradients, fences = self._gathered.setdefault((worker, time), ({}, []))
         gradients[slot] = gradient = None if gradient is None else self._fit_to_travel(gradient, owner)
-        if len(gradients) == self._owed[worker, time]:
+        if len(gradients) == len(owed):
             del self._gathered[worker, time]
             for fence in fences:
                 fence.order_current_streams()

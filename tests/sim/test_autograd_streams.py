@@ -45,6 +45,17 @@ def back_and_forth():
         rig.check(torch.autograd.grad(y.sum(), x)[0], 8)
 
 
+def with_one_call_to_each():
+    with rig.side_streams():
+        x, other = leaf(2), leaf(5, rig.second)
+        y, z = rpc_sync("callee", lambda t, u: (t * t, u * u), (x * 1, other))
+        y = rpc_sync("third", torch.neg, (y,))
+        with rig.no_host_wait():
+            torch.autograd.backward([y.sum(), z.sum()])
+        rig.check(x.grad, -4)
+        rig.check(other.grad, 10, rig.second)
+
+
 def in_a_context():
     with rig.side_streams(), dist_autograd.context() as context_id:
         there, here = remote("callee", leaf, (3,)), leaf(2)
@@ -71,7 +82,7 @@ def a_pipeline(suffix):
 
 def test_gradients_are_ordered_on_every_stream(stage):
     group = rig.start(stage, "sim")
-    for scenario in (through_calls_and_references, back_and_forth, in_a_context):
+    for scenario in (through_calls_and_references, back_and_forth, with_one_call_to_each, in_a_context):
         rig.play(group, scenario)
     for suffix in ("", "+remat"):
         rig.play(group, a_pipeline, suffix)

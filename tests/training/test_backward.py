@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import threading
+import types
 import weakref
 
 import pytest
@@ -70,6 +71,9 @@ WAYS = {
     "proxy": lambda x: remote("a", torch.clone, (x,)).remote().mul(2).to_here(),
     "passed on": lambda x: rpc_sync("b", cudarpc.RRef.to_here, (remote("a", _double, (x,)),)),
     "own reference": lambda x: rpc_sync("b", cudarpc.RRef.to_here, (cudarpc.RRef(x * 2),)),
+    "returned reference": lambda x: rpc_sync("a", lambda t: cudarpc.RRef(t * 2), (x,)).to_here(),
+    "returned remote": lambda x: rpc_sync("a", remote, ("b", _double, (x,))).to_here(),
+    "in an object": lambda x: remote("a", lambda t: types.SimpleNamespace(y=t * 2), (x,)).to_here().y,
     "back to the caller": lambda x: rpc_sync("a", rpc_sync, ("main", _double, (x,))),
     "coroutine": lambda x: rpc_sync("a", double_in_coroutine, (x,)),
     "async_execution": lambda x: rpc_sync("a", double_in_callback, (x,)),
@@ -124,6 +128,22 @@ def test_a_leaf_that_the_callee_trains_is_its_own():
 
     x = leaf()
     assert rpc_sync("a", train, (x,)).tolist() == [2, 2]
+    assert x.grad is None
+
+
+class Trainer:
+    def __init__(self, weight):
+        self.weight = weight
+        self.node = torch.autograd.graph.get_gradient_edge(weight).node  # as DistributedDataParallel does
+
+    def step(self):
+        self.weight.sum().backward()
+        return self.weight.grad
+
+
+def test_a_leaf_is_the_callees_own_even_if_it_keeps_the_node():
+    x = leaf()
+    assert remote("a", Trainer, (x,)).rpc_sync().step().tolist() == [1, 1]
     assert x.grad is None
 
 
@@ -224,12 +244,15 @@ def test_a_write_to_a_saved_tensor_is_noticed():
         loss.backward()
 
 
+@pytest.mark.parametrize("route", [("c", "b", "main", "a", "b", "c"), ("b", "a", "c")], ids=["long", "short"])
 @pytest.mark.parametrize("culprit", ["main", "a", "b"])
-def test_an_error_in_any_part_is_raised_and_frees_all_parts(culprit):
+def test_an_error_in_any_part_is_raised_and_frees_all_parts(culprit, route):
     def fail():
         y = x = leaf()
-        for worker in ("c", "b", "main", "a", "b", "c"):
+        for worker in route:
             y = rpc_sync(worker, Explode.apply if worker == culprit else torch.sin, (y,)) + x
+            if (culprit, worker) == ("main", "a"):
+                y = Explode.apply(y)
         with pytest.raises(KeyError, match="no gradient today"):
             y.sum().backward()
 
@@ -241,6 +264,8 @@ def test_grad_leaves_alone_what_it_was_not_asked_for():
     weight, x, unused = remote("a", leaf, (3.0, 4.0)), leaf(), leaf()
     y = rpc_sync("a", times, (weight, x))
     assert torch.autograd.grad((y * 2).sum(), y)[0].tolist() == [2, 2]
+    (y * 5).sum().backward(inputs=[y])
+    assert y.grad.tolist() == [5, 5]
     with pytest.raises(RuntimeError, match="index 1 appears to not have been used"):
         torch.autograd.grad(y.sum(), [x, unused], retain_graph=True)
     assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 4]
