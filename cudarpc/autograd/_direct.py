@@ -22,7 +22,8 @@ from cudarpc.futures import CUDAFuture
 def plan(engine: Engine, part: Part) -> dict[int, bytes] | None:
     """For each of our exports that is reached, who has it. None if this backward needs the long way."""
     me = engine.agent.roster.me.incarnation
-    times, holders = {me: 0}, {}
+    times = {me: 0}  # no export has time 0, so a call to ourselves takes the long way
+    holders: dict[int, bytes] = {}
     pending = list(part.graph.sinks)
     while pending:
         worker, time, _ = address = pending.pop()

@@ -134,8 +134,10 @@ def attach_leaf(leaf: torch.Tensor, link: Link) -> Node:
 
 
 def link_of(node: Node) -> Link | None:
-    kind = type(node)
-    return node.link if kind is _RECEIVE_NODE else node.metadata.get(_LINK) if kind is LEAF_NODE else None  # type: ignore[no-any-return]
+    if type(node) not in END_NODES:
+        return None
+    link: Link | None = node.metadata.get(_LINK) if type(node) is LEAF_NODE else node.link
+    return link
 
 
 def node_of(start: Any) -> Node:

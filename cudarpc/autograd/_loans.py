@@ -37,7 +37,8 @@ class Loan:
 
 def _has_graph(result: object) -> bool:
     """Searches breadth first, and not for ever: a kept object may lead to the whole heap."""
-    pending, seen = deque([result]), set()
+    pending = deque([result])
+    seen: set[int] = set()
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
         if isinstance(value, torch.Tensor):

@@ -4,6 +4,8 @@
    worker learns which of its exports will get a gradient. One that nobody reaches is never waited for.
 2. Select, if only some `inputs` are wanted: the same in the other direction, from those inputs.
 3. Run: all run their parts at once, and send gradients straight to each other.
+
+`_direct` has a shorter way for simple graphs.
 """
 
 import contextlib

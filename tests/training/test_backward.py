@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cudarpc
 from cudarpc import remat, remote, rpc_async, rpc_sync
-from tests.puppets import PATIENCE, eventually
+from tests.puppets import PATIENCE, eventually, together
 from tests.training.remains import remains_everywhere
 
 pytestmark = pytest.mark.usefixtures("group")
@@ -327,3 +327,15 @@ def test_a_call_without_gradients_leaves_torch_untouched(stage):
 
     one, two = stage.group(["one", "two"])
     assert one.run(call) and two.run(call)
+
+
+def test_one_handler_slot_is_enough(stage):
+    def back_and_forth():
+        y = x = leaf(1.0)
+        for _ in range(3):
+            y = rpc_sync("two", rpc_sync, ("one", _double, (y,)))
+        y.backward()
+        return x.grad.item()
+
+    group = stage.group(["one", "two"], num_worker_threads=1)
+    assert together(group, back_and_forth) == [8, 8]
