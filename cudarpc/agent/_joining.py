@@ -184,7 +184,7 @@ class Joining:
         if self._me.world_size and not any(peer.introduction.joined for peer in others):
             return False
         # The group is running, or has no fixed size: it is whoever answers or is vouched for.
-        if not others and (self._store_fault or self._strangers) and self._me.rank:
+        if not others and (self._store_fault or (self._strangers and self._me.rank)):
             return False
         if self._rendezvous.gaps and time.monotonic() < self._started + _PATIENCE:
             return False

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TypeVar
 from urllib.parse import parse_qsl, urlparse
@@ -19,7 +19,9 @@ from google.protobuf.message import DecodeError
 from cudarpc._errors import RpcError
 from cudarpc._proto.worker_pb2 import Member, Whereabouts
 from cudarpc.agent._auth import PROOF_BYTES, Key
+from cudarpc.agent._errands import Errands
 
+_T = TypeVar("_T")
 _Entry = TypeVar("_Entry", Member, Whereabouts)
 
 _STORE_TIMEOUT = timedelta(seconds=5)
@@ -113,6 +115,8 @@ class Rendezvous:
         self.meeting = meeting
         self._key = key
         self._name = name
+        # torch's client waits for ever for a store that is frozen or cut off.
+        self._errands = Errands("cudarpc-store-client", patience=1)
         self._store: dist.Store | None = None
         self._whereabouts: dict[int, Whereabouts] = {}
         self._ticket = 0
@@ -122,6 +126,22 @@ class Rendezvous:
 
     def exchange_whereabouts(self, ours: Whereabouts) -> dict[int, Whereabouts]:
         """Publish ours and return those that are known so far, by rank."""
+        return self._ask("whereabouts", lambda: self._exchange_whereabouts(ours))
+
+    def exchange_listings(self, me: Member) -> list[Listing]:
+        """Publish `me` if need be, and return the entries that are new since the last call."""
+        return self._ask("listings", lambda: self._exchange_listings(me))
+
+    def close(self) -> None:
+        self._errands.finish_with(self._disconnect)
+
+    def _ask(self, name: str, exchange: Callable[[], _T]) -> _T:
+        try:
+            return self._errands.run(name, exchange)
+        except TimeoutError:
+            raise StoreUnavailable("it does not answer") from None
+
+    def _exchange_whereabouts(self, ours: Whereabouts) -> dict[int, Whereabouts]:
         with self._open() as store:
             if self.meeting.rank not in self._whereabouts:
                 store.set(f"whereabouts/{self.meeting.rank}", self._sign(ours))
@@ -130,10 +150,9 @@ class Rendezvous:
                     theirs, signed = self._unpack(Whereabouts, store.get(f"whereabouts/{rank}"))
                     # A stranger must not talk us into listening more widely.
                     self._whereabouts[rank] = theirs if signed else ours
-            return self._whereabouts
+            return dict(self._whereabouts)
 
-    def exchange_listings(self, me: Member) -> list[Listing]:
-        """Publish `me` if need be, and return the entries that are new since the last call."""
+    def _exchange_listings(self, me: Member) -> list[Listing]:
         with self._open() as store:
             if not self._ticket:
                 self._ticket = store.add("tickets", 1)
@@ -141,7 +160,7 @@ class Rendezvous:
                 self._read = {self._ticket}
             last = store.add("tickets", 0)
             listings = []
-            self.gaps = 0
+            gaps = 0
             for ticket in range(max(1, last - _MAX_ENTRIES), last + 1):
                 if ticket in self._read:
                     continue
@@ -150,10 +169,11 @@ class Rendezvous:
                     member, signed = self._unpack(Member, store.get(f"member/{ticket}"))
                     listings.append(Listing(member, signed, ticket < self._ticket))
                 else:
-                    self.gaps += ticket < self._ticket
+                    gaps += ticket < self._ticket
+            self.gaps = gaps
             return listings
 
-    def close(self) -> None:
+    def _disconnect(self) -> None:
         self._store = None
         self._ticket = 0
         self._whereabouts = {}
@@ -167,7 +187,7 @@ class Rendezvous:
         except RpcError:
             raise
         except (OSError, RuntimeError) as error:
-            self.close()
+            self._disconnect()
             raise StoreUnavailable(str(error).partition("\n")[0]) from None
 
     def _connect(self) -> dist.Store:
@@ -177,7 +197,7 @@ class Rendezvous:
         if not meeting.host:
             return self._connect_by_custom_scheme()
         if not meeting.hosts_store:
-            # torch's client would retry in C++, where it is deaf to Ctrl-C, and log every failure.
+            # torch's client would retry in C++ for seconds, and log every failure.
             socket.create_connection((meeting.host, meeting.port), timeout=1).close()
             return dist.TCPStore(meeting.host, meeting.port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
         try:

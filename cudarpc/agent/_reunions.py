@@ -64,7 +64,7 @@ class Reunions:
             self._loop.call(lambda: self._loop.spawn(dial()))
 
     def _on_loss(self, peer: Peer) -> None:
-        if self._roster.stopping or not self._roster.joined:
+        if self._roster.stopping or not self._roster.joined or peer.finished_with_group():
             return
         if peer.goodbye is None:
             self._loop.call(lambda: self._loop.spawn(self._ask_whether_expelled(peer)))

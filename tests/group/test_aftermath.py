@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -82,3 +83,28 @@ def test_a_worker_that_dies_in_its_handshake_leaves_nothing(stage, lanes):
     with pytest.raises((EOFError, ConnectionError)):
         stage.joined("victim", 1, None, victim, transport=lanes)
     eventually(lambda: survivor.run(resources)["sockets"] == before)
+
+
+def shut_down_slowly():
+    """Returns the threads that were running between the group's end and this worker's."""
+    agent = cudarpc._api._current().agent
+    stop, running = agent.stop, []
+
+    def look_and_stop(goodbye):
+        eventually(lambda: not agent.roster.others())
+        with agent.roster._lock:  # held until the loss has been dealt with
+            running.extend(thread.name for thread in threading.enumerate())
+        stop(goodbye)
+
+    agent.stop = look_and_stop
+    cudarpc.shutdown()
+    return running
+
+
+def test_nobody_goes_back_to_the_store_of_a_group_that_has_finished(stage):
+    """torch prints pages of C++ frames if the store closes while a client is connecting."""
+    first, slow = stage.group(["first", "slow"])
+    first.start(cudarpc.shutdown)
+    running = slow.run(shut_down_slowly)
+    assert "cudarpc-timers" in running
+    assert "cudarpc-store" not in running
