@@ -1,4 +1,4 @@
-"""A million calls, after which memory and descriptors must be where they were after the first fifth."""
+"""A million calls, after which memory and descriptors must be where they were early on."""
 
 import contextlib
 import time
@@ -12,7 +12,7 @@ from tests.puppets import Stage, together
 from tools.soak.usage import usage_of
 
 _CALLS, _LEGS, _BATCH = 1_000_000, 10, 100
-_SLACK_MIB = 8  # a leak of 11 bytes a call would exceed it
+_SLACK_MIB = 4  # a leak of 8 bytes a call would exceed it
 
 
 def _refuse(number: int) -> None:
@@ -56,6 +56,7 @@ def run(transport: str) -> Iterator[str]:
     for name, history in zip(names, zip(*samples, strict=True), strict=True):
         print(f"  {name} MiB after each tenth:", *(f"{each.mebibytes:.1f}" for each in history))
         print(f"  {name} descriptors:", *(each.descriptors for each in history))
-        warm, last = history[1], history[-1]
+        # Pooled buffers come and go, so compare the low points.
+        warm, last = (min(some, key=lambda each: each.mebibytes) for some in (history[1:4], history[-3:]))
         if last.mebibytes > warm.mebibytes + _SLACK_MIB or last.descriptors > warm.descriptors:
             yield f"the {name} grew from {warm} to {last}"
