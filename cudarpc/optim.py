@@ -138,6 +138,11 @@ class _LocalOptimizer:
         with _stepping:
             # Torch would keep the caller's tensors, and this worker may be the caller.
             self._optimizer.load_state_dict(tree_map_only(torch.Tensor, torch.clone, state))
+            for parameter in filter(remat.is_remat, self._parameters):  # so that the budget covers it
+                kept = self._optimizer.state.get(parameter, {})
+                for name, value in kept.items():
+                    if isinstance(value, torch.Tensor) and value.dim() and not value.is_sparse:
+                        kept[name] = remat.to(value, remat.device_of(parameter))
             for parameter in filter(remat.is_remat, self._parameters):
                 own = self._optimizer.state.get(parameter, {})
                 for name, value in own.items():

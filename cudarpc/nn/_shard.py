@@ -100,8 +100,7 @@ def build(
             f"but it returns an instance of {type(module)}."
         )
     if device.endswith("+remat"):
-        options: dict[str, Any] = {"offload": True} if offload else {}
-        remat.to(module, device, **options)
+        remat.to(module, device, offload)
     else:
         module.to(device)
     return adopt(RRef(module), device)

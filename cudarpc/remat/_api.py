@@ -1,11 +1,13 @@
 """The public functions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar, overload
 
 import torch
 
 from cudarpc._sizes import parse_size
+from cudarpc.remat._checkpoints import Files, contents_for
 from cudarpc.remat._coop import Coop
 from cudarpc.remat._dtr import Dtr
 from cudarpc.remat._engine import Engine, engine_for
@@ -30,6 +32,10 @@ class Stats:
     peak_bytes: int
     evictions: int
     recomputations: int
+    offloaded_bytes: int
+    """What is in host memory or on disk, and not resident."""
+    offload_writes: int
+    offload_reads: int
 
 
 def set_budget(
@@ -55,21 +61,42 @@ def get_budget(device: Device = "cpu") -> int | None:
 
 
 @overload
-def to(tensor_or_module: torch.Tensor, device: Device) -> torch.Tensor: ...
+def to(tensor_or_module: torch.Tensor, device: Device, offload: bool = False) -> torch.Tensor: ...
 @overload
-def to(tensor_or_module: ModuleT, device: Device) -> ModuleT: ...
-def to(tensor_or_module: torch.Tensor | ModuleT, device: Device) -> torch.Tensor | ModuleT:
+def to(tensor_or_module: ModuleT, device: Device, offload: bool = False) -> ModuleT: ...
+def to(
+    tensor_or_module: torch.Tensor | ModuleT, device: Device, offload: bool = False
+) -> torch.Tensor | ModuleT:
     """Move to a device such as "cpu+remat" or "cuda:1+remat", or back to a plain one such as "cpu".
 
-    As with `.to()`, a module moves in place and a tensor is copied, differentiably.
+    As with `.to()`, a module moves in place and a tensor is copied, differentiably. With `offload`, its
+    weights, gradients and optimizer state may leave for host memory or disk when the budget is full.
     """
-    target, remat = _parse_device(device)
+    target, remat = _parse_target(device, offload)
     if isinstance(tensor_or_module, torch.Tensor):
-        return transfer(tensor_or_module, target, remat=remat)
+        moved = transfer(tensor_or_module, target, remat=remat)
+        if offload and isinstance(moved, Handle):
+            moved._cell.engine.mark_weight(moved._cell, offload)
+        return moved
     if isinstance(tensor_or_module, torch.nn.Module):
-        move_module(tensor_or_module, target, remat=remat)
+        move_module(tensor_or_module, target, remat=remat, offload=offload, contents={})
         return tensor_or_module
     raise TypeError(f"remat.to() takes a tensor or a module, not {type(tensor_or_module).__name__}")
+
+
+def load(
+    module: ModuleT, files: Files, device: Device, offload: bool = False, rename: Callable[[str], str] = str
+) -> ModuleT:
+    """As `to`, for a module built on the meta device, whose tensors are read from safetensors `files`.
+
+    They are read one at a time, so with `offload` the module is never whole in memory. `files` is a file,
+    a directory, or several. `rename` turns a name of the module's into the files' name for it.
+    """
+    target, remat = _parse_target(device, offload)
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"remat.load() takes a module, not {type(module).__name__}")
+    move_module(module, target, remat=remat, offload=offload, contents=contents_for(module, files, rename))
+    return module
 
 
 def is_remat(t: object) -> bool:
@@ -91,12 +118,14 @@ def is_resident(t: torch.Tensor) -> bool:
 def evict(t: torch.Tensor) -> bool:
     """Free the memory of `t` and its views until their next use.
 
-    Returns False, and does nothing, if it is pinned or has no recipe.
+    Returns False, and does nothing, if it is pinned, or has no recipe and cannot be offloaded.
     """
     cell = _require_remat(t, "evict")._cell
     with cell.engine.exclusive() as pool:
         if cell.value.evictable:
             pool.residence.evict(cell.value)
+        elif pool.residence.offloading.may_leave(cell.value):
+            pool.residence.offload(cell.value)
         return not cell.value.resident
 
 
@@ -124,6 +153,9 @@ def stats(device: Device = "cpu") -> Stats:
             peak_bytes=residence.peak_bytes,
             evictions=residence.evictions,
             recomputations=pool.replayer.recomputations,
+            offloaded_bytes=residence.offloading.offloaded_bytes,
+            offload_writes=residence.offloading.writes,
+            offload_reads=residence.offloading.reads,
         )
 
 
@@ -132,10 +164,18 @@ def reset_stats(device: Device = "cpu") -> None:
     with _engine(device).exclusive() as pool:
         pool.residence.peak_bytes = pool.residence.nbytes
         pool.residence.evictions = pool.replayer.recomputations = 0
+        pool.residence.offloading.writes = pool.residence.offloading.reads = 0
 
 
 def _engine(device: Device) -> Engine:
     return engine_for(_parse_device(device)[0])
+
+
+def _parse_target(device: Device, offload: bool) -> tuple[torch.device, bool]:
+    target, remat = _parse_device(device)
+    if offload and not remat:
+        raise ValueError(f"offload=True needs a remat device, such as '{device}+remat'")
+    return target, remat
 
 
 def _parse_device(device: Device) -> tuple[torch.device, bool]:

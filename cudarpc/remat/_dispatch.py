@@ -54,6 +54,8 @@ def dispatch(
     operator = engine.operators[overload]
     if operator.composite:
         return _decompose(operator, args, kwargs)
+    if engine.pool.residence.offloading.active and _works_on_many(operator, args):
+        return _one_at_a_time(cls, overload, args, kwargs, engine)
 
     with no_torch_function():
         if operator.kind in _WITHOUT_DATA:
@@ -78,6 +80,33 @@ def _decompose(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
     autocast = torch._C._DisableAutocast() if operator.autocasts else contextlib.nullcontext()
     with no_torch_function(), torch.overrides.enable_reentrant_dispatch(), autocast:
         return operator.overload._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _works_on_many(operator: Operator, args: Sequence[Any]) -> bool:
+    for_optimizers = operator.base_name.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_foreach_"))
+    return for_optimizers and type(args[0]) is list and len(args[0]) > 1
+
+
+def _one_at_a_time(
+    cls: type[Handle], overload: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], engine: Engine
+) -> Any:
+    """An optimizer's kernel wants all the weights at once, and offloaded ones do not all fit."""
+
+    def share(argument: Any, index: int) -> Any:
+        has_one_each = isinstance(argument, torch.Tensor) and argument.shape == (len(args[0]),)
+        return argument[index : index + 1] if type(argument) is list or has_one_each else argument
+
+    results = []
+    for index in range(len(args[0])):
+        own_args = [share(each, index) for each in args]
+        own_kwargs = {name: share(each, index) for name, each in kwargs.items()}
+        if any(isinstance(each, Handle) for each in tensors_in([*own_args, *own_kwargs.values()])):
+            results.append(dispatch(cls, overload, own_args, own_kwargs, engine))
+        else:
+            results.append(overload(*own_args, **own_kwargs))
+    if type(results[0]) is tuple:
+        return tuple([tensor for part in parts for tensor in part] for parts in zip(*results, strict=True))
+    return [tensor for part in results for tensor in part] if type(results[0]) is list else None
 
 
 def _engine_among(invocation: Invocation, overload: OpOverload) -> Engine:

@@ -85,6 +85,13 @@ class Engine:
                 self.memory.heap = outgoing
                 raise
 
+    def mark_weight(self, cell: Cell, offload: bool) -> None:
+        with self.exclusive() as pool:
+            if offload:
+                pool.residence.offloading.add_weight(cell.value)
+            elif cell.value not in pool.residence.offloading.weights:
+                cell.value.anchored = True
+
     def take_in(self, tensor: torch.Tensor) -> tuple[Cell, Layout]:
         """A compact copy of a plain tensor, as a constant. The original may be written by anyone."""
         nbytes = tensor.numel() * tensor.element_size()
@@ -95,7 +102,10 @@ class Engine:
 
     def duplicate(self, cell: Cell) -> Cell:
         value = cell.value
-        return self._make_constant(value.nbytes, [value], lambda: self._copied(value.data.storage))[0]
+        twin = self._make_constant(value.nbytes, [value], lambda: self._copied(value.data.storage))[0]
+        if value.anchored or value in self.pool.residence.offloading.weights:
+            self.mark_weight(twin, offload=not value.anchored)
+        return twin
 
     def read(self, handle: Handle, reader: Callable[[torch.Tensor], T]) -> T:
         """Call `reader` on the real tensor behind `handle`. It must neither keep nor write it."""

@@ -1,7 +1,8 @@
 """The record of which call made which value. Pure: sizes and costs, but no tensors.
 
 A value is *held* while some tensor of the user's shows it. A value that is not held is *history*, and
-exists only while a recipe reads it. A value without a recipe is a *constant*, and is always resident.
+exists only while a recipe reads it. A value without a recipe is a *constant*, and is resident unless it
+has been offloaded.
 """
 
 import itertools
@@ -18,8 +19,8 @@ class Value:
     """One version of the contents of one storage."""
 
     __slots__ = (
-        "address", "birth", "data", "exposed", "gradient", "held", "last_used", "locks", "nbytes",
-        "pinned", "readers", "recipe", "resident",
+        "address", "anchored", "backing", "birth", "data", "exposed", "gradient", "held", "last_used",
+        "locks", "nbytes", "pinned", "readers", "recipe", "resident",
     )  # fmt: skip
 
     def __init__(self, nbytes: int) -> None:
@@ -32,6 +33,8 @@ class Value:
         self.pinned = False
         self.gradient = False  # made by a backward pass
         self.exposed = False  # its address is known outside, so it must never move
+        self.anchored = False  # a weight that did not ask to be offloaded
+        self.backing: Any = None  # the backend's copy of a constant, outside the budget
         self.locks = 0
         self.last_used = 0
         self.address: int | None = None  # the policy's: where in the arena, if there

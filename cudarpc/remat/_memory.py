@@ -9,10 +9,12 @@ from collections.abc import Sequence
 
 import torch
 
+from cudarpc._devices.streams import StreamGuard
 from cudarpc.remat._graph import Call, Value
 from cudarpc.remat._heap import Heap
 from cudarpc.remat._kernel import Kernel
 from cudarpc.remat._layout import Layout, copy_storage, layout_of, raw_bytes
+from cudarpc.remat._tiers import Backing, OnDisk, Tiers
 
 
 class Buffer:
@@ -33,6 +35,8 @@ class Memory:
         self.heap: Heap | None = None
         self._stream: torch.Stream | None = None
         self._arena: Buffer | None = None
+        self._tiers = Tiers(device)
+        self._staged: tuple[torch.Tensor, torch.Stream] | None = None
 
     def follow_current_stream(self) -> None:
         stream = torch.accelerator.current_stream(self.device)
@@ -144,6 +148,42 @@ class Memory:
         if self._arena is not None:
             self._delay_reuse(self._arena)
         self._arena = arena
+
+    def back_up(self, value: Value) -> Backing:
+        return self._tiers.write(raw_bytes(value.nbytes).on(value.data.storage), value.data.layout)
+
+    def load(self, value: Value) -> None:
+        backing: Backing = value.backing
+        if self._staged is not None:
+            flat = self._staged[0]
+            self.stage(None)
+        elif self.destination(value, backing.layout) is not None:
+            backing.read_into(raw_bytes(value.nbytes).on(value.data.storage))
+            return
+        else:
+            self.before_allocation()
+            backing.read_into(flat := torch.empty(value.nbytes, dtype=torch.uint8, device=self.device))
+        self.store(value, backing.layout.on(flat.untyped_storage()), backing.layout)
+
+    def read_ahead(self, value: Value) -> bool:
+        if isinstance(value.backing, OnDisk):
+            value.backing.read_ahead()
+            return False
+        return True
+
+    def stage(self, value: Value | None) -> None:
+        """The copy runs on a stream of its own, beside the chain, which takes it in again here."""
+        if self._staged is not None and self._stream is not None:
+            (flat, side), self._staged = self._staged, None
+            self._stream.wait_stream(side)
+            flat.record_stream(self._stream)  # the chain may have moved to another stream since
+        if value is not None and self._stream is not None:
+            flat = torch.empty(value.nbytes, dtype=torch.uint8, device=self.device)
+            side = torch.Stream(self.device)
+            side.wait_stream(self._stream)
+            with StreamGuard([side]):
+                value.backing.read_into(flat)
+            self._staged = flat, side
 
     def _delay_reuse(self, buffer: Buffer) -> None:
         """Every use of `buffer` is ordered before the end of the chain, so that stream stands for all."""

@@ -1,6 +1,7 @@
 """Moves a module in place. Parameters keep their identity, so tied weights and optimizers hold."""
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -10,9 +11,14 @@ from cudarpc.remat._layout import is_dense, layout_of
 from cudarpc.remat._scope import ScopedCall
 from cudarpc.remat._tensor import RematTensor, leaf_like, require_ordinary, transfer
 
+Contents = Mapping[int, Callable[[], torch.Tensor]]
+"""By the id of a module's tensor, a way to read what it should hold instead."""
 
-def move_module(module: torch.nn.Module, device: torch.device, *, remat: bool) -> None:
-    mover = _Mover(module, device, remat)
+
+def move_module(
+    module: torch.nn.Module, device: torch.device, *, remat: bool, offload: bool, contents: Contents
+) -> None:
+    mover = _Mover(module, device, remat, offload, contents)
     with torch.no_grad():
         module._apply(mover.move)  # modules override this to refresh their own references
     for each in module.modules():
@@ -26,7 +32,11 @@ def move_module(module: torch.nn.Module, device: torch.device, *, remat: bool) -
 
 
 class _Mover:
-    def __init__(self, module: torch.nn.Module, device: torch.device, remat: bool) -> None:
+    def __init__(
+        self, module: torch.nn.Module, device: torch.device, remat: bool, offload: bool, contents: Contents
+    ) -> None:
+        self._offload = offload
+        self._contents = contents
         self._device = device
         self._remat = remat
         self._buffers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the original keeps its id taken
@@ -37,25 +47,26 @@ class _Mover:
         tensors += [p.grad for p in module.parameters() if p.grad is not None]
         tensors = [tensor for tensor in tensors if self._must_move(tensor)]
         # Refuse now rather than leave the module half moved.
-        for tensor in tensors if remat else ():
+        copied = [tensor for tensor in tensors if id(tensor) not in contents]
+        for tensor in copied if remat else ():
             require_ordinary(tensor)
-        storages = Counter(_storage_id(tensor) for tensor in tensors if not isinstance(tensor, Handle))
+        storages = Counter(_storage_id(tensor) for tensor in copied if not isinstance(tensor, Handle))
         self._shared = {storage for storage, users in storages.items() if users > 1}
         if remat:
             self._require_room(tensors)
 
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._must_move(tensor) or id(tensor) in self.replaced:
-            return tensor
+            return self._marked(tensor) if isinstance(tensor, torch.nn.Parameter) or self._offload else tensor
         if isinstance(tensor, torch.nn.Parameter):
             self._move_parameter(tensor)
             return tensor
         if id(tensor) not in self._buffers:
-            self._buffers[id(tensor)] = tensor, self._copy(tensor)
+            self._buffers[id(tensor)] = tensor, self._marked(self._copy(tensor))
         return self._buffers[id(tensor)][1]
 
     def _move_parameter(self, parameter: torch.Tensor) -> None:
-        moved = leaf_like(parameter, self._copy(parameter))
+        moved = leaf_like(parameter, self._marked(self._copy(parameter)))
         grad, parameter.grad = parameter.grad, None
         hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
         try:
@@ -69,7 +80,14 @@ class _Mover:
         if grad is not None:
             parameter.grad = self._copy(grad) if is_dense(grad) else grad.to(self._device)
 
+    def _marked(self, weight: torch.Tensor) -> torch.Tensor:
+        if isinstance(weight, Handle):
+            weight._cell.engine.mark_weight(weight._cell, self._offload)
+        return weight
+
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_meta and id(tensor) in self._contents:
+            return transfer(self._contents[id(tensor)](), self._device, remat=self._remat)
         if self._remat and not isinstance(tensor, Handle) and (key := _storage_id(tensor)) in self._shared:
             if key not in self._cells:
                 self._cells[key] = engine_for(self._device).take_in_storage(tensor.untyped_storage())
@@ -89,7 +107,12 @@ class _Mover:
                 sizes[id(tensor)] = tensor.numel() * tensor.element_size()
         with engine_for(self._device).exclusive() as pool:
             if pool.residence.budget is not None:
-                pool.require(sum(sizes.values()), pool.residence.budget, "the weights of this module")
+                if self._offload:
+                    pool.require(
+                        max(sizes.values(), default=0), pool.residence.budget, "this module's largest weight"
+                    )
+                else:
+                    pool.require(sum(sizes.values()), pool.residence.budget, "the weights of this module")
 
 
 def _storage_id(tensor: torch.Tensor) -> int:

@@ -51,6 +51,7 @@ class Pool:
             if not value.resident:
                 return False
         self.residence.clock += 1
+        target.backing = None
         for value in inputs:
             value.last_used = self.residence.clock
         return True
@@ -67,7 +68,7 @@ class Pool:
         value.nbytes = nbytes
         try:
             self.residence.admit(value)
-        except NoRoomError:  # its size depended on the data, and the write cannot be taken back
+        except (NoRoomError, OSError):  # its size depended on the data, and the write cannot be taken back
             self.residence.count_in(value)
 
     def commit(self, call: Call, outputs: list[Value]) -> None:
@@ -106,7 +107,8 @@ class Pool:
         """The user's last tensor on `value` is gone."""
         if self.observer is not None:
             self.observer.dropped(value)
-        value.held = value.pinned = False
+        value.held = value.pinned = value.anchored = False
+        self.residence.offloading.remove_weight(value)
         if not value.readers:
             self._forget(value)
             return
@@ -124,6 +126,7 @@ class Pool:
     def set_budget(self, budget: int | None, policy: Policy | None) -> None:
         if budget is not None:
             self.require(0, budget, "a new budget")
+        self.residence.offload_down_to(self.residence.nbytes if budget is None else budget)
         self.residence.switch(budget, policy)
         for value in self.history.values:
             self.residence.update(value)
@@ -153,6 +156,7 @@ class Pool:
             unlock(operands)
             raise
         for value in call.writes:
+            value.backing = None
             if value.recipe is not None:
                 self._retire_recipe(call, value)
         return outputs
@@ -176,6 +180,12 @@ class Pool:
 
     def _copy_on_write(self, call: Call, value: Value) -> None:
         """Keep the contents of a constant for the recipes that read it."""
+        if value.backing is not None:  # that is a copy already
+            past = supersede(value)
+            past.backing, value.backing = value.backing, None
+            self.residence.offloading.offloaded_bytes += past.nbytes
+            self.history.add(past)
+            return
         room = Value(value.nbytes)
         try:
             self.residence.admit(room, True)
@@ -214,6 +224,8 @@ class Pool:
             if value in self.history.values:
                 self.history.remove(value)
             stack += self._cut(value)
+            if value.backing is not None:
+                self.residence.discard_backing(value)
             if value.resident:
                 self.residence.release(value)
             else:
@@ -270,7 +282,9 @@ class Pool:
         operands = {*call.inputs, *call.writes}
         copies = sum(value.nbytes for value in _read_constants(call.writes))
         others = (value for value in self.residence.values if value not in operands)
-        return working_set(call) + copies, sum(value.nbytes for value in others if not value.evictable)
+        return working_set(call) + copies, sum(
+            value.nbytes for value in others if self.residence.must_stay(value)
+        )
 
     def _budget_error(self, problem: str, needed: int, pinned: int) -> BudgetError:
         assert self.residence.budget is not None

@@ -1,10 +1,13 @@
 """Brings evicted values back. Pure, given a pure backend."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
+from typing import TypeVar
 
 from cudarpc.remat._graph import Call, Value
 from cudarpc.remat._residence import Backend, NoRoomError, Residence
+
+T = TypeVar("T")
 
 # With too little room, inputs evict each other and the number of replays is exponential.
 _REPLAYS_PER_CALL = 16
@@ -52,10 +55,6 @@ class _Frame:
 _birth = attrgetter("birth")
 
 
-def _would_help(value: Value) -> bool:
-    return value.resident and value.recipe is not None
-
-
 def lock(values: Iterable[Value], now: int) -> None:
     for value in values:
         value.locks += 1
@@ -95,8 +94,10 @@ class Replayer:
             while stack:
                 missing = stack[-1].next_missing(self._residence.clock)
                 if missing is not None:
-                    assert missing.recipe is not None
-                    stack.append(_Frame(missing, missing.recipe.inputs))
+                    if missing.recipe is None:
+                        self._somehow(self._load, missing, stack[:-1])
+                    else:
+                        stack.append(_Frame(missing, missing.recipe.inputs))
                     continue
                 frame = stack.pop()
                 frame.let_go()
@@ -106,7 +107,7 @@ class Replayer:
                     replayed[call] = None
                     if self.recomputations - first > _REPLAYS_PER_CALL * len(replayed):
                         raise ReplayError(call, self._bytes_to_keep_all(replayed), thrashing=True)
-                    self._replay_somehow(call, stack)
+                    self._somehow(self._replay, call, stack)
         finally:
             for frame in stack:
                 frame.let_go()
@@ -114,16 +115,26 @@ class Replayer:
             self._free_spent(replayed)
             unlock(values)
 
-    def _replay_somehow(self, call: Call, waiting: list[_Frame]) -> None:
+    def _somehow(self, bring_back: Callable[[T], None], what: T, waiting: list[_Frame]) -> None:
         """For want of room, give up what the waiting frames have gathered, the last to run first."""
-        holders = (frame for frame in waiting if frame.locked and any(map(_would_help, frame.inputs)))
+        holders = (frame for frame in waiting if frame.locked and any(map(self._would_help, frame.inputs)))
         while True:
             try:
-                return self._replay(call)
+                return bring_back(what)
             except ReplayError:
                 if (frame := next(holders, None)) is None:
                     raise
                 frame.let_go()
+
+    def _would_help(self, value: Value) -> bool:
+        return value.resident and (value.recipe is not None or self._residence.offloading.active)
+
+    def _load(self, value: Value) -> None:
+        try:
+            self._residence.load(value)
+        except NoRoomError:
+            needed = self._residence.unevictable_bytes() + value.nbytes
+            raise ReplayError(Call("an offloaded tensor", [value]), needed, thrashing=False) from None
 
     def _replay(self, call: Call) -> None:
         residence = self._residence

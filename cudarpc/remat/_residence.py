@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from cudarpc.remat._graph import Call, Value
+from cudarpc.remat._graph import SMALL_BYTES, Call, Value
+from cudarpc.remat._offload import STALE_AFTER, Offloading
 from cudarpc.remat._policy import Policy
 
 
@@ -28,6 +29,18 @@ class Backend(Protocol):
     def use_arena(self, nbytes: int) -> None:
         """From now on, addresses refer to a new arena of this size."""
 
+    def back_up(self, value: Value) -> object:
+        """A copy of `value` outside the budget."""
+
+    def load(self, value: Value) -> None:
+        """Fill `value` from its backing."""
+
+    def read_ahead(self, value: Value) -> bool:
+        """Start to bring the backing of `value` closer. True if `stage` would bring it closer still."""
+
+    def stage(self, value: Value | None) -> None:
+        """Start to copy the backing of `value` to the device, in place of any other, for `load` to use."""
+
 
 class NoRoomError(Exception):
     """Everything evictable is gone, and it was not enough."""
@@ -42,6 +55,8 @@ class Residence:
         self.nbytes = 0
         self.peak_bytes = 0
         self.evictions = 0
+        self.offloading = Offloading()
+        self._staged: tuple[Value, Value] | None = None  # a value on its way in, and the room that it takes
         self.clock = 0  # counts calls: real time would make runs differ
 
     def admit(self, value: Value, expensive: bool = False) -> None:
@@ -71,6 +86,72 @@ class Residence:
         self.evictions += 1
         self.release(value)
 
+    def offload(self, value: Value) -> None:
+        if value.backing is None:
+            value.backing = self._backend.back_up(value)  # if this fails, nothing has changed
+            self.offloading.writes += 1
+        self.offloading.offloaded_bytes += value.nbytes
+        self.evict(value)
+
+    def load(self, value: Value) -> None:
+        """Bring an offloaded value back, and start on the one that is likely to follow it."""
+        self.unstage(keep_bytes_of=value)
+        try:
+            self.admit(value, True)
+            self._backend.load(value)
+        except BaseException:
+            if value.resident:
+                self.release(value)
+            raise
+        finally:
+            self._backend.stage(None)
+        self.offloading.offloaded_bytes -= value.nbytes
+        self.offloading.reads += 1
+        upcoming = self.offloading.next_after(value)
+        if upcoming is not None and self._backend.read_ahead(upcoming):
+            self._stage(upcoming)
+
+    def unstage(self, keep_bytes_of: Value | None = None) -> None:
+        if self._staged is not None:
+            (value, room), self._staged = self._staged, None
+            self.release(room)
+            if value is not keep_bytes_of:
+                self._backend.stage(None)
+
+    def discard_backing(self, value: Value) -> None:
+        if self._staged is not None and self._staged[0] is value:
+            self.unstage()
+        if not value.resident:
+            self.offloading.offloaded_bytes -= value.nbytes
+        value.backing = None
+
+    def offload_down_to(self, nbytes: int) -> None:
+        """Offload until recomputable values are all that stands between the rest and `nbytes`."""
+        self.unstage()
+        excess = sum(value.nbytes for value in self.values if not value.evictable) - nbytes
+        while excess > 0 and (victim := self.offloading.choose(self.values)):
+            self.offload(victim)
+            excess -= victim.nbytes
+
+    def _stage(self, value: Value) -> None:
+        """Only into room that costs nothing: free, or held by stale weights that are unchanged."""
+        if self.budget is None or (self.policy is not None and self.policy.arena_bytes):
+            return  # an arena has taken the whole budget, and a staged copy would lie outside it
+        while self.nbytes + value.nbytes > self.budget:
+            victim = self.offloading.choose(self.values)
+            if victim is None or victim.backing is None or not self._is_stale(victim):
+                return
+            self.offload(victim)
+        self._backend.stage(value)
+        room = Value(value.nbytes)
+        room.anchored = True
+        self.count_in(room)
+        self._staged = value, room
+
+    def _is_stale(self, value: Value) -> bool:
+        patience = STALE_AFTER if value.backing is None else 1  # an unchanged one costs no write
+        return value.nbytes > SMALL_BYTES and self.clock - value.last_used > patience
+
     def hand_over(self, old: Value, new: Value) -> None:
         """Give the memory of `old` to `new`, which an in-place call computes from it."""
         if self.policy is not None:
@@ -84,7 +165,11 @@ class Residence:
             self.policy.update(value)
 
     def unevictable_bytes(self) -> int:
-        return sum(value.nbytes for value in self.values if not value.evictable)
+        return sum(value.nbytes for value in self.values if self.must_stay(value))
+
+    def must_stay(self, value: Value) -> bool:
+        is_staging = self._staged is not None and value is self._staged[1]
+        return not (value.evictable or self.offloading.may_leave(value) or is_staging)
 
     def switch(self, budget: int | None, policy: Policy | None) -> None:
         """Adopt a new budget and policy. What cannot be evicted must fit."""
@@ -110,10 +195,20 @@ class Residence:
         if value.nbytes > self.budget:
             raise NoRoomError
         while self.nbytes + value.nbytes > self.budget or not policy.place(value, expensive):
+            constant = self.offloading.choose(self.values) if self.offloading.active else None
+            if constant is not None and self._is_stale(constant):
+                self.offload(constant)
+                continue
+            if self._staged is not None:
+                self.unstage()
+                continue
             victims = policy.choose_victims(value.nbytes, self.clock)
             for victim in victims:
                 self.evict(victim)
             if victims:
+                continue
+            if constant is not None and self.nbytes + value.nbytes > self.budget:
+                self.offload(constant)
                 continue
             if self.nbytes + value.nbytes > self.budget:
                 raise NoRoomError

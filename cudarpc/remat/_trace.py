@@ -80,6 +80,16 @@ class _NoBytes:
 
     def use_arena(self, nbytes: int) -> None: ...
 
+    def back_up(self, value: Value) -> object:
+        return True
+
+    def load(self, value: Value) -> None: ...
+
+    def read_ahead(self, value: Value) -> bool:
+        return False
+
+    def stage(self, value: Value | None) -> None: ...
+
 
 class Simulation:
     """A pool without tensors. `pool` has the counts, and `values` every value by its number."""

@@ -181,3 +181,31 @@ def test_handlers_with_a_stream_each_share_a_model(policy):
             step(thread)
     for seed in range(4):
         assert_same(grads[seed], gradient(reference.to("sim:0"), block(16, seed).to("sim:0")))
+
+
+@pytest.mark.parametrize("host_bytes", [1 << 30, 256 * KIB, 0])
+@pytest.mark.parametrize("policy", ["dtr", "coop"])
+def test_offloading_goes_to_pinned_memory_and_then_to_disk(monkeypatch, host_bytes, policy):
+    monkeypatch.setenv("CUDARPC_OFFLOAD_HOST_BYTES", str(host_bytes))
+    staged, stage = [], Memory.stage
+    monkeypatch.setattr(
+        Memory, "stage", lambda self, value: (staged.append(value is not None), stage(self, value))
+    )
+    torch.manual_seed(0)
+    expected, x = nn.Sequential(*(nn.Linear(128, 128) for _ in range(32))), torch.randn(4, 128)
+    remat.set_budget(512 * KIB, "sim:0", policy)
+    pinned = simdev.pinned_bytes()
+    model = remat.to(copy.deepcopy(expected), "sim:0+remat", offload=True)
+    assert min(host_bytes, 1536 * KIB) <= simdev.pinned_bytes() - pinned <= host_bytes
+    data = on_sim(x)
+    waits = simdev.host_waits()
+    with new_stream():
+        loss = model(data).sum()
+        with new_stream():
+            assert (simdev.host_waits() == waits) == (host_bytes == 1 << 30)
+            loss.backward()
+            gradient = remat.to(model[0].weight.grad, "cpu")
+    expected(x).sum().backward()
+    torch.testing.assert_close(gradient, expected[0].weight.grad)
+    assert remat.stats("sim:0").peak_bytes <= 512 * KIB
+    assert host_bytes < 1 << 30 or any(staged) == (policy == "dtr")
