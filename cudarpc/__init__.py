@@ -3,7 +3,7 @@
 The names in `__all__`, here and in the modules that it lists, are the public interface.
 """
 
-from cudarpc import autograd, collectives, functions, futures, nn, optim, remat, testing
+from cudarpc import autograd, collectives, functions, futures, nn, optim, remat, sharding, testing
 from cudarpc._api import (
     actor,
     current_call,
@@ -72,6 +72,7 @@ __all__ = [
     "remote",
     "rpc_async",
     "rpc_sync",
+    "sharding",
     "shutdown",
     "testing",
     "workers",
