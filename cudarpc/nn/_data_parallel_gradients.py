@@ -6,6 +6,7 @@ and it waits inside C++, where the loss of a member cannot reach it.
 
 import dataclasses
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ from cudarpc.nn._data_parallel_state import in_buckets, views_of
 
 _FIRST_BUCKET_BYTES = 1 << 20
 """Small, so that sending starts early."""
+_UNUSED, _DENSE = -1, 1 << 16
+"""Kinds of gradient. Those between are the numbers of sparse axes, and the replicas' greatest wins."""
 
 Gradients = Callable[[torch.Tensor], torch.Tensor | None]
 
@@ -42,6 +45,7 @@ class _Round:
     sent: list[CUDAFuture[torch.Tensor]] = dataclasses.field(default_factory=list)
     outdated: set[int] = dataclasses.field(default_factory=set)
     """Buckets with a gradient that grew after they were sent, as reentrant checkpoints can make one."""
+    ended: threading.Event = dataclasses.field(default_factory=threading.Event)
 
 
 class Averager:
@@ -72,9 +76,7 @@ class Averager:
         context_listeners.pop(self, None)
 
     def after_forward(self, output: object, synchronizing: bool) -> None:
-        if self._round is not None and torch._C._current_graph_task_id() == -1:
-            self._round = None  # its backward raised
-            self._make_buckets()  # and may still be writing to the old ones
+        self._forget_failed_round(no_backward_runs=torch._C._current_graph_task_id() == -1)
         self._synchronizing = self._expecting = synchronizing
         if synchronizing:
             on_output = functools.partial(_call_weakly, weakref.WeakMethod(self._on_output))
@@ -89,10 +91,7 @@ class Averager:
             gradients = context.gradients()
             used = {index for index, each in enumerate(self._parameters) if each in gradients}
             for parameter, average in self._average(_Round(), used, gradients.get):
-                if (gradient := gradients.get(parameter)) is None:
-                    context.add(parameter, _stored(average, parameter, None))
-                else:
-                    _stored(average, parameter, gradient)
+                context.replace(parameter, _stored(average, parameter, gradients.get(parameter)))
 
     def _make_buckets(self) -> None:
         self._buckets = [
@@ -105,11 +104,13 @@ class Averager:
         """Starting here ties the round to the whole backward, not to one that a checkpoint nests in it."""
         if torch.autograd._is_checkpoint_valid():  # false if only some gradients are wanted, as in `grad()`
             with self._lock:
+                self._forget_failed_round()
                 self._start_round()
 
     def _on_gradient(self, index: int, parameter: torch.Tensor) -> None:
         with self._lock, torch.no_grad():
             self._used.add(index)
+            self._forget_failed_round()
             if self._round is None and not self._expecting:
                 return
             current = self._start_round()
@@ -127,14 +128,24 @@ class Averager:
     def _start_round(self) -> _Round:
         if self._round is None:
             self._round = _Round()
-            torch.autograd.Variable._execution_engine.queue_callback(self._finish_round)
+            finish = functools.partial(self._finish_round, self._round)
+            # Autograd drops the callback of a backward that fails, and tells of it in no other way.
+            weakref.finalize(finish, self._round.ended.set).atexit = False
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
         return self._round
 
-    def _finish_round(self) -> None:
-        assert self._round is not None
-        with torch.no_grad():
-            for parameter, average in self._average(self._round, self._used, lambda each: each.grad):
-                parameter.grad = _stored(average, parameter, parameter.grad)
+    def _forget_failed_round(self, *, no_backward_runs: bool = False) -> None:
+        if self._round is not None and (no_backward_runs or self._round.ended.is_set()):
+            self._round = None
+            self._make_buckets()  # it may still be writing to the old ones
+
+    def _finish_round(self, current: _Round) -> None:
+        try:
+            with torch.no_grad():
+                for parameter, average in self._average(current, self._used, lambda each: each.grad):
+                    parameter.grad = _stored(average, parameter, parameter.grad)
+        finally:
+            current.ended.set()
         self._round, self._used, self._expecting = None, set(), False
 
     def _average(
@@ -148,22 +159,19 @@ class Averager:
             return self._send(bucket)
 
         current.sent += [send(bucket, current.filled) for bucket in self._buckets[len(current.sent) :]]
-        count = len(self._parameters)
-        flags = [index in used for index in range(count)]
-        flags += [number in current.outdated for number in range(len(self._buckets))]
-        agreed = self._group._all_reduce(
-            torch.tensor(flags, device="cpu"), "max", " at the end of a backward"
-        )
+        ours = [_kind(gradient_of(each)) if i in used else _UNUSED for i, each in enumerate(self._parameters)]
+        ours += [number in current.outdated for number in range(len(self._buckets))]
+        agreed = self._group._all_reduce(torch.tensor(ours, device="cpu"), "max", " after a backward")
         flags = wait_all([*current.sent, agreed])[-1].tolist()
-        wait_all(
-            [send(bucket, ()) for bucket, again in zip(self._buckets, flags[count:], strict=True) if again]
-        )
+        kinds, outdated = flags[: len(self._parameters)], flags[len(self._parameters) :]
+        wait_all([send(bucket, ()) for bucket in itertools.compress(self._buckets, outdated)])
         for bucket in self._buckets:
-            yield from (
-                (self._parameters[index], view) for index, view in bucket.views.items() if flags[index]
-            )
+            for index, view in bucket.views.items():
+                if (kind := kinds[index]) != _UNUSED:
+                    yield self._parameters[index], view if kind == _DENSE else view.to_sparse(kind)
 
     def _fill(self, index: int, gradient: torch.Tensor | None) -> None:
+        """Divides before the sum, as torch does, so that half precision does not overflow."""
         view, share = self._buckets[self._number_of[index]].views[index], 1 / self._group.size
         if gradient is None:
             view.zero_()
@@ -172,18 +180,23 @@ class Averager:
         elif remat.is_remat(gradient):
             view.copy_(gradient).mul_(share)
         else:
-            torch.mul(
-                gradient, share, out=view
-            )  # before the sum, as torch does, so that halves do not overflow
+            torch.mul(gradient, share, out=view)
 
     def _send(self, bucket: _Bucket) -> CUDAFuture[torch.Tensor]:
         return self._group._all_reduce(bucket.flat, "sum", bucket.purpose)
 
 
+def _kind(gradient: torch.Tensor | None) -> int:
+    return _UNUSED if gradient is None else gradient.sparse_dim() if gradient.is_sparse else _DENSE
+
+
 def _stored(average: torch.Tensor, parameter: torch.Tensor, gradient: torch.Tensor | None) -> torch.Tensor:
-    if gradient is None:
+    """`average` as a gradient that is not part of a bucket, in the memory of `gradient` if that can be."""
+    if average.is_sparse:
+        return average
+    if gradient is None or gradient.is_sparse:
         gradient = torch.empty_like(parameter)
-    return gradient.copy_(average.to_sparse(gradient.sparse_dim()) if gradient.is_sparse else average)
+    return gradient.copy_(average)
 
 
 def _signature(parameters: Mapping[str, torch.Tensor]) -> list[object]:

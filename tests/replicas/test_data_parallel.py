@@ -123,7 +123,8 @@ class Branches(nn.Module):
         self.wide = nn.Parameter(torch.randn(70_000, 4) / 300)
 
     def forward(self, seed, checkpointed=False):
-        x = self.tied(self.frozen(self.first(self.table(torch.tensor([seed % 5])))))
+        x = self.table(torch.tensor([seed % 5])) if seed else torch.ones(1, 4)
+        x = self.tied(self.frozen(self.first(x)))
         x = (self.sometimes(x) if seed == 1 else x) * self.scale.float()
         for _ in range(2):
             x = checkpoint(self.widen, x, use_reentrant=True) if checkpointed else self.widen(x)
@@ -174,16 +175,17 @@ def test_no_sync_accumulates_locally_until_the_next_average(g):
 @on_each_member
 def test_a_bucket_is_sent_while_backward_runs_and_a_failed_backward_leaves_no_trace(g):
     replica = DistributedDataParallel(nn.Sequential(nn.Linear(1, 520), nn.Linear(520, 520)), g)
+    loss = replica(torch.ones(1)).sum() * g.rank
     if g.rank == 0:
         hook = replica.module[0].weight.register_hook(lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
-            replica(torch.ones(1)).sum().backward()
+            loss.backward(retain_graph=True)
         hook.remove()
     else:  # that backward never ended, so what meets this barrier was sent during it
         with pytest.raises(ValueError, match=r"'a' called all_reduce.*gradients from '1.bias'"):
             g.barrier().wait()
     replica.zero_grad()
-    (replica(torch.ones(1)).sum() * g.rank).backward()
+    loss.backward()
     torch.testing.assert_close(replica.module[1].bias.grad, torch.ones(520))
 
 
