@@ -69,9 +69,16 @@ class Context:
                 total = torch.empty_like(leaf).copy_(gradient)
             else:
                 total = gradient.clone()
-            self._gradients[leaf] = total
-            if not total.is_cpu:
-                self._fences[leaf] = Fence.after(total, (total.device,))
+            self._keep(leaf, total)
+
+    def replace(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        with self._adding:
+            self._keep(leaf, gradient)
+
+    def _keep(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
+        self._gradients[leaf] = gradient
+        if not gradient.is_cpu:
+            self._fences[leaf] = Fence.after(gradient, (gradient.device,))
 
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
         """They are safe on the current streams."""

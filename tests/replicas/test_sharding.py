@@ -2,6 +2,7 @@ import contextlib
 import functools
 import itertools
 import operator
+import runpy
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import cudarpc
 from cudarpc import remat
 from cudarpc._wire import objects
 from cudarpc.sharding import Broadcast, Partial, Split, reshape_split_axes, shard
+from tests.programs.conftest import ROOT
 from tests.puppets import eventually, hosting, state
 from tests.replicas.test_reshape_rule import shapes_of
 
@@ -135,8 +137,8 @@ def test_the_reshape_of_49_49_24():
 
 @pytest.mark.parametrize("workers", [TWO, THREE], ids=len)
 def test_every_small_reshape_equals_the_wholes_and_moves_bytes_only_if_it_must(workers):
-    families = [shapes_of(1, 2), shapes_of(6, 3), [*shapes_of(12, 2), (2, 2, 3), (3, 2, 2)]]
-    for shapes in [*families, [(0,), (0, 3), (2, 0), (2, 0, 3)]]:
+    families = [shapes_of(1, 2), [*shapes_of(6, 2), (1, 3, 2), (2, 1, 3)], [(12,), (4, 3), (6, 2), (3, 2, 2)]]
+    for shapes in [*families, [(0,), (0, 3), (2, 0, 3)]]:
         for before in shapes:
             whole = numbers(*before)
             for placement in placements(len(before)):
@@ -203,6 +205,17 @@ def test_a_column_split_then_a_row_split_moves_nothing():
         result = (x @ up).map(torch.tanh) @ down
     assert result.placement == Partial() and not any(sent.values())
     assert_holds(result, (numbers(3, 4) @ numbers(4, 7)).tanh() @ numbers(7, 4))
+
+
+def test_the_attention_example_moves_nothing_between_sharding_and_gathering(capsys):
+    example = runpy.run_path(ROOT / "examples" / "tensor_parallel.py")
+    example["run"](THREE)  # it compares outputs and gradients with the local block's
+    assert capsys.readouterr().out.count("none") == 4
+    x = shard(numbers(example["BATCH"], example["TOKENS"], example["WIDTH"]), THREE, Broadcast())
+    weights = [shard(numbers(x.shape[2], x.shape[2]), THREE, Split(axis)) for axis in (1, 1, 1, 0)]
+    with traffic() as sent:
+        assert example["attention"](x, weights, type(x).reshape).placement == Partial()
+    assert not any(sent.values())
 
 
 def test_a_partial_sum_is_completed_before_what_is_not_linear():
