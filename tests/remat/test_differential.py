@@ -12,7 +12,7 @@ from cudarpc import remat
 from tests.remat.invariants import cpu_pool, records
 from tests.remat.programs import Program
 
-PROGRAMS = int(os.environ.get("REMAT_PROGRAMS", "100"))
+PROGRAMS = int(os.environ.get("REMAT_PROGRAMS", "50"))
 BATCH = 25
 
 

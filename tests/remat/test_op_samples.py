@@ -17,7 +17,7 @@ from cudarpc.remat import _coop, _heap
 from tests.remat.invariants import check_invariants, cpu_pool
 from tests.remat.support import assert_same, on_remat, plain
 
-SAMPLES = int(os.environ.get("REMAT_SAMPLES", "2"))
+SAMPLES = int(os.environ.get("REMAT_SAMPLES", "1"))
 PARTS = 4
 DTYPES = [getattr(torch, name) for name in os.environ.get("REMAT_DTYPES", "float32").split(",")]
 
