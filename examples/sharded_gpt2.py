@@ -121,15 +121,17 @@ def fine_tune_in_one_process(
 
 
 @torch.no_grad()
-def generate(model: Pipeline, tokens: list[int], count: int) -> list[int]:
+def generate(model: Pipeline, tokens: list[int], count: int, top_k: int) -> list[int]:
+    generator = torch.Generator().manual_seed(0)
     whole = Pipeline(model.stages)  # one row cannot be cut into micro-batches
     for _ in range(count):
-        tokens = [*tokens, int(whole(torch.tensor([tokens])).argmax())]
+        logits, likeliest = whole(torch.tensor([tokens]))[0].cpu().topk(top_k)
+        tokens = [*tokens, int(likeliest[torch.multinomial(logits.softmax(0), 1, generator=generator)])]
     return tokens
 
 
 def memory_table(model: Pipeline, device: str) -> Table:
-    table = Table("worker", "weights", "budget", "peak", "evictions", "recomputations", "offloaded now")
+    table = Table("worker", "weights", "budget", "peak", "evictions", "recomputed", "offloaded")
     for stage in model.stages:
         weights = cudarpc.rpc_sync(stage.on, bytes_of_weights, (stage.get_module_rref(),))
         stats = cudarpc.rpc_sync(stage.on, remat.stats, (device,))
@@ -199,7 +201,7 @@ def main() -> None:
         losses = list(track(steps, "Fine-tuning", total=len(batches), console=console))
         console.print("losses:", *(f"{loss:.3f}" for loss in losses))
         with console.status("Generating"):
-            generated = tokenizer.decode(generate(model, prompt, 20))
+            generated = tokenizer.decode(generate(model, prompt, 20, top_k=20))
         console.print(repr(generated))
         console.print(memory_table(model, device))
     if arguments.check:

@@ -21,7 +21,7 @@ def test_a_small_random_gpt2_in_shards_trains_as_in_one_process(stage, tmp_path)
 
     def train():
         model = example.shard(tmp_path, 8, ["first", "last"])
-        generated = example.generate(model, [5, 6], 4)
+        generated = example.generate(model, [5, 6], 4, top_k=1)
         batches = example.batches_of(torch.arange(200), steps=3, rows=4, length=16)
         losses = list(example.fine_tune(model, batches, 1e-3))
         assert example.memory_table(model, "cpu").row_count == 2
