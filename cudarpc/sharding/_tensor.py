@@ -36,7 +36,7 @@ def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[
             return NotImplemented
         operands = (other, self._layout) if reflected else (self._layout, other)
         if function is operator.matmul:
-            return ShardedTensor(_operations.matmul(*operands))  # type: ignore[arg-type]
+            return ShardedTensor(_operations.matmul(*operands))
         return ShardedTensor(_operations.elementwise(function, *operands))
 
     return method
