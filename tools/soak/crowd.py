@@ -14,7 +14,7 @@ from tools.soak.usage import usage_of
 
 _FEW, _MANY = 4, 32
 _SETTLE_SECONDS, _IDLE_SECONDS = 20, 10
-_SLACK_THREADS = 4
+_SLACK_THREADS = 2
 _IDLE_PERCENT = 1
 
 

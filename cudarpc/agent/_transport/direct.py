@@ -11,7 +11,8 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from cudarpc._proto.worker_pb2 import Introduction
 from cudarpc.agent._auth import NONCE_BYTES, PROOF_BYTES, Key, new_nonce
@@ -42,6 +43,7 @@ class DirectLanes:
         self._listeners: dict[socket.socket, asyncio.Task[None]] = {}
         self._expected: dict[bytes, tuple[Key, asyncio.Future[SocketLane]]] = {}
         self._strangers: dict[asyncio.Task[None], None] = {}
+        self._resolving = asyncio.Lock()
         self.unix_socket = ""
         self.data_port = 0
 
@@ -92,12 +94,19 @@ class DirectLanes:
             with _logging_failure(
                 logging.INFO, f"No TCP lane to {peer.member.name!r}, so gRPC carries calls"
             ):
-                found = await self._loop.loop.getaddrinfo(host, peer.data_port, type=socket.SOCK_STREAM)
+                found = await self._resolve(host, peer.data_port)
                 for family, _, _, _, address in found[:-1]:
                     with contextlib.suppress(OSError):
                         return await self._dial(family, address, host, key)
                 return await self._dial(found[-1][0], found[-1][4], host, key)
         return None
+
+    async def _resolve(self, host: str, port: int) -> Sequence[Any]:
+        """asyncio starts a thread for each look-up that overlaps another, and keeps them all."""
+        with contextlib.suppress(socket.gaierror):
+            return socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=socket.AI_NUMERICHOST)
+        async with self._resolving:
+            return await self._loop.loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
     async def _dial(
         self, family: int, address: str | tuple[object, ...], host: str | None, key: Key
