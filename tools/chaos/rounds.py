@@ -166,13 +166,13 @@ class Round:
             time.sleep(0.02)
 
     def _view_of(self, name: str) -> Any:
-        self._connections[name].send("view")
+        self._tell(name, "view")
         return self._hear(name, "list the workers")
 
     def _finish(self) -> collections.Counter[str]:
         total: collections.Counter[str] = collections.Counter()
-        for connection in self._connections.values():
-            connection.send("finish")
+        for name in NAMES:
+            self._tell(name, "finish")
         for name in NAMES:
             outcomes, blamed, problems = self._hear(name, "shut down")
             for involved in blamed:
@@ -184,6 +184,12 @@ class Round:
                 raise Violation(f"{len(problems)} problems on {name}: {'; '.join(problems[:5])}")
             total += outcomes
         return total
+
+    def _tell(self, name: str, order: str) -> None:
+        try:
+            self._connections[name].send(order)
+        except ConnectionError:
+            raise Violation(f"{name} crashed") from None
 
     def _hear(self, name: str, doing: str) -> Any:
         with contextlib.suppress(EOFError, ConnectionError):

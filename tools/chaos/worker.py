@@ -19,6 +19,7 @@ _PATIENCE = 30
 def serve(control: str, names: list[str], seed: str, options: dict[str, Any]) -> None:
     rank = int(os.environ["RANK"])
     logging.basicConfig(level=logging.INFO, format=f"%(asctime)s {seed} %(message)s", force=True)
+    faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     with Client(control) as driver:
         driver.send((rank, os.getpid()))

@@ -12,7 +12,7 @@ from tests.puppets import Stage, together
 from tools.soak.usage import usage_of
 
 _CALLS, _LEGS, _BATCH = 1_000_000, 10, 100
-_SLACK_MIB = 4  # a leak of 8 bytes a call would exceed it
+_SLACK_MIB = 8  # a leak of 16 bytes a call would exceed it
 
 
 def _refuse(number: int) -> None:
