@@ -1,5 +1,6 @@
 """Pickles any value, leaving tensors' bytes, references and device tensors outside the pickle."""
 
+import gc
 import io
 import pickle
 import sys
@@ -117,7 +118,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if small and not (self.excuse or self.copied_main) and len(_spare_picklers) < 16:
             del self.encoded, self._attach, self._message, self._pieces[:], self._buffers[:]
             self.globals_ref.clear()
+            # `clear_memo` frees entries while the collector can still reach them, and so would crash it.
+            entries = gc.get_referents(self)
             self.clear_memo()
+            del entries
             _spare_picklers.append(self)
         return encoded
 

@@ -9,6 +9,7 @@ waits for a future gives its slot back. It takes it again without waiting, even 
 the jobs that hold the slots might be waiting for a lock of its own.
 """
 
+import gc
 import logging
 import os
 import select
@@ -161,12 +162,9 @@ class Executor:
         if not any(queue.jobs and queue.free_slots <= 0 for queue in self._queues):
             return
         self._note_starvation()
-        frames = sys._current_frames()
+        modules = _innermost_modules()
         for thread, slot in list(self._threads.items()):
-            frame = frames.get(thread.ident or 0)
-            if frame is not None and frame.f_globals.get("__name__") == "threading":
-                frame = frame.f_back
-            if slot.held and (slot.calls or (frame and frame.f_globals.get("__name__") in _FOREIGN_WAITS)):
+            if slot.held and (slot.calls or modules.get(thread.ident or 0) in _FOREIGN_WAITS):
                 self.release(slot)
 
     def stop(self) -> None:
@@ -295,3 +293,19 @@ class Executor:
         if queue.jobs and queue.free_slots <= 0:
             self._note_starvation()
         return job
+
+
+def _innermost_modules() -> dict[int, object]:
+    """By thread, the module that it is running, looking through one frame of `threading`."""
+    # On Python 3.11, a collection in here lets other threads return from the frames that we are reading.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        modules = {}
+        for ident, frame in sys._current_frames().items():
+            caller = frame.f_back if frame.f_globals.get("__name__") == "threading" else None
+            modules[ident] = (caller or frame).f_globals.get("__name__")
+        return modules
+    finally:
+        if collecting:
+            gc.enable()
