@@ -1,6 +1,7 @@
-"""Byte counts as people type and read them."""
+"""Byte counts: as people type and read them, and as pools round them."""
 
 import math
+import mmap
 import operator
 import re
 from decimal import Decimal
@@ -35,3 +36,9 @@ def format_size(nbytes: int) -> str:
         if nbytes >= 1 << power:
             return f"{nbytes / (1 << power):.4g} {unit}"
     return f"{nbytes} B"
+
+
+def size_class(size: int) -> int:
+    """`size` rounded up to whole pages, and by at most a quarter, so that blocks can be reused."""
+    step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 3))
+    return -(-size // step) * step

@@ -150,5 +150,9 @@ def wrap(share: Share, creation: CUDAFuture[None] | None = None) -> RRef[Any]:
 def create(keeper: Keeper, owner: Peer, request: Request, timeout: float, envelope: Envelope) -> RRef[Any]:
     """Have `owner` run `request` and keep the result."""
     envelope.creates = keeper.new_id()
-    creation = keeper.agent.caller.call(owner, request, timeout, envelope)
+    try:
+        creation = keeper.agent.caller.call(owner, request, timeout, envelope)
+    except (KeyboardInterrupt, SystemExit):  # held back until the request had gone, so drop what it makes
+        keeper.share_of_created(envelope.creates, owner.member)
+        raise
     return wrap(keeper.share_of_created(envelope.creates, owner.member), creation)

@@ -19,7 +19,7 @@ from typing import Any
 MAIN_NAMES = ("__main__", "__mp_main__")  # multiprocessing gives the script the second
 
 _log = logging.getLogger("cudarpc")
-_digests: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
+_digests: weakref.WeakKeyDictionary[Any, tuple[list[types.CodeType], bytes]] = weakref.WeakKeyDictionary()
 
 
 def definitions() -> dict[str, bytes]:
@@ -103,11 +103,13 @@ def _fill_copy(definition: Any, packed: tuple[Callable[[Any, Any], None], Any]) 
 
 
 def _digest(definition: Any) -> bytes:
-    digest = _digests.get(definition)
-    if digest is None:
+    members = vars(definition).values() if isinstance(definition, type) else (definition,)
+    code = [member.__code__ for member in members if isinstance(member, types.FunctionType)]
+    known = _digests.get(definition)
+    if known is None or known[0] != code:  # it may have been patched since
         digest = hashlib.sha256(repr(list(_fingerprint(definition, set()))).encode()).digest()[:16]
-        _digests[definition] = digest
-    return digest
+        known = _digests[definition] = code, digest
+    return known[1]
 
 
 def _fingerprint(item: Any, seen: set[int]) -> Iterator[object]:

@@ -6,6 +6,7 @@ import pickle
 import sys
 import threading
 import types
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ from cudarpc._wire.tensors import (
 _MAX_CAUSES = 16
 _ATOMS = frozenset({type(None), bool, int, float})
 _spare_picklers: list["_Pickler"] = []
+_original_classes: weakref.WeakSet[type] = weakref.WeakSet()
+_copied_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _Tensor = torch.Tensor
 _Function = types.FunctionType
 
@@ -170,7 +173,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             importable = getattr(sys.modules.get(module or ""), definition.__qualname__, None) is definition
             if importable and not cloudpickle.list_registry_pickle_by_value():
                 return NotImplemented  # cloudpickle would say the same, slowly
-            return super().reducer_override(definition)
+            return _reduce_by_value(self, definition)
         named = main_module.is_named(definition)
         if named and (self.excuse or main_module.peer_has(definition, self._recipient.main_definitions)):
             return main_module.reduce_by_name(definition, self.excuse)
@@ -197,7 +200,21 @@ def _reduce_by_value(pickler: cloudpickle.Pickler, definition: Any) -> Any:
     # cloudpickle takes `__mp_main__` for an importable module.
     if definition.__module__ == "__mp_main__" and "__mp_main__" in sys.modules:
         cloudpickle.register_pickle_by_value(sys.modules["__mp_main__"])
-    return cloudpickle.Pickler.reducer_override(pickler, definition)
+    reduction = cloudpickle.Pickler.reducer_override(pickler, definition)
+    if not isinstance(definition, type) or reduction is NotImplemented or len(reduction) < 6:
+        return reduction
+    # A class that comes home is recognised, and cloudpickle would then overwrite its methods with copies.
+    if definition not in _copied_classes:
+        _original_classes.add(definition)
+    make, arguments, state, _, _, set_state = reduction
+    return make, arguments, (set_state, state), None, None, _fill_class
+
+
+def _fill_class(definition: type, packed: tuple[Any, Any]) -> None:
+    if definition not in _original_classes:
+        _copied_classes.add(definition)
+        set_state, state = packed
+        set_state(definition, state)
 
 
 def _code_in_file(filename: str, make: Any, arguments: tuple[Any, ...]) -> object:

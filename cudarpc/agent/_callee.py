@@ -182,6 +182,8 @@ class Callee:
             running_call.reset(token)
             if not torch.is_grad_enabled():  # one handler's switch must not reach the next on this thread
                 torch.set_grad_enabled(True)
+            if torch._C._len_torch_function_stack():
+                torch.set_default_device(None)
         self._executor.linger(call.peer.lane.read_here)
 
     def _run(self, call: IncomingCall) -> None:

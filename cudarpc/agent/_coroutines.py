@@ -57,13 +57,12 @@ class CoroutineRunner:
 
 
 class _Handler:
-    """Torch keeps streams and the grad mode by thread. This gives a handler its own back at each step."""
+    """Handlers share a thread, so each gets its own state of torch back at every step."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, Any], finish: Finish, devices: Devices) -> None:
         self._coroutine = coroutine
         self._finish = finish
-        self._devices = devices
-        self._save()
+        self._state = _ThreadState(devices)
 
     async def run(self) -> None:
         await self
@@ -71,7 +70,7 @@ class _Handler:
     def __await__(self) -> Generator[Any, Any, None]:
         interruption: BaseException | None = None
         while True:
-            with self._own_state():
+            with self._state.applied():
                 try:
                     awaited = (
                         self._coroutine.throw(interruption) if interruption else self._coroutine.send(None)
@@ -86,15 +85,41 @@ class _Handler:
             except BaseException as error:
                 interruption = error
 
+
+class _ThreadState:
+    """What torch keeps by thread: streams, grad and inference mode, autocast, and the default device."""
+
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+        self._device_types = {"cpu", *(device.type for device in devices)}
+        self._function_modes: list[Any] = []
+        self._save()
+
     def _save(self) -> None:
-        self._grad_enabled = torch.is_grad_enabled()
+        self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._autocast = {
+            kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in self._device_types
+        }
         self._guard: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if self._devices:
             streams = [torch.accelerator.current_stream(device) for device in self._devices]
             self._guard = StreamGuard(streams, torch.accelerator.current_device_index())
 
     @contextlib.contextmanager
-    def _own_state(self) -> Iterator[None]:
-        with self._guard, torch.set_grad_enabled(self._grad_enabled):
-            yield
-            self._save()
+    def applied(self) -> Iterator[None]:
+        # On leaving, `inference_mode` puts the thread's grad, inference and autocast switches back.
+        with self._guard, torch.inference_mode(self._inference):
+            torch.set_grad_enabled(self._grad)
+            for kind, (enabled, dtype) in self._autocast.items():
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, dtype)
+            while self._function_modes:
+                torch._C._push_on_torch_function_stack(self._function_modes.pop())
+            try:
+                yield
+            finally:
+                self._save()
+                torch.clear_autocast_cache()  # else overlapping handlers would keep stale weights in it
+                while torch._C._len_torch_function_stack():
+                    self._function_modes.append(torch._C._pop_torch_function_stack())

@@ -28,6 +28,13 @@ def contents_for(module: torch.nn.Module, files: Files, rename: Callable[[str], 
             unfilled[id(tensor)] = tensor
     if not unfilled:
         raise ValueError("remat.load() fills a module that was built under `with torch.device('meta'):`")
+    for prefix, each in module.named_modules():
+        for name in each._non_persistent_buffers_set:
+            if id(each._buffers[name]) in unfilled and not stored.keys() & names[id(each._buffers[name])]:
+                raise ValueError(
+                    f"The buffer {f'{prefix}.{name}'.lstrip('.')!r} is not persistent, so no file has it. "
+                    "Give it its value, off the meta device, before remat.load()"
+                )
     contents = {}
     missing: list[str] = []
     for key, tensor in unfilled.items():

@@ -12,7 +12,7 @@ from typing import IO, Protocol
 
 import torch
 
-from cudarpc._sizes import format_size, parse_size
+from cudarpc._sizes import format_size, parse_size, size_class
 from cudarpc.remat._layout import Layout
 
 DIRECTORY_VARIABLE = "CUDARPC_OFFLOAD_DIR"
@@ -47,7 +47,7 @@ class _SpillFile:
         with self.explaining("make a file"):
             self.file: IO[bytes] = tempfile.TemporaryFile(buffering=0, dir=self.directory)  # noqa: SIM115
         self.end = 0
-        self.vacant: defaultdict[int, list[int]] = defaultdict(list)  # training repeats its sizes
+        self.vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by size class
         self.pid = os.getpid()
         weakref.finalize(self, self.file.close)
 
@@ -68,9 +68,10 @@ class OnDisk:
         self.layout = layout
         self._spill = spill
         self._size = size = len(source)
-        self._offset = spill.vacant[size].pop() if spill.vacant[size] else spill.end
-        spill.end = max(spill.end, self._offset + size)
-        weakref.finalize(self, spill.vacant[size].append, self._offset).atexit = False
+        room = size_class(size)
+        self._offset = spill.vacant[room].pop() if spill.vacant[room] else spill.end
+        spill.end = max(spill.end, self._offset + room)
+        weakref.finalize(self, spill.vacant[room].append, self._offset).atexit = False
         with spill.explaining(f"write {format_size(size)}"):
             for offset, piece in self._pieces(source):
                 view = _bytes_of(staged := piece.cpu())

@@ -155,10 +155,23 @@ def test_a_handler_knows_its_call():
         cudarpc.current_call()
 
 
-def test_one_handlers_grad_mode_does_not_reach_the_next():
+def test_a_class_that_comes_home_is_unchanged(to):
+    seen = []
+
+    class Local:
+        def note(self, value):
+            seen.append(value)
+
+    rpc_sync(to, echo, (Local(),)).note(1)
+    assert seen == [1]
+
+
+def test_one_handlers_modes_do_not_reach_the_next():
     for _ in range(20):
         rpc_sync("a", lambda: torch.set_grad_enabled(False) and None)
         assert rpc_sync("a", torch.is_grad_enabled)
+        rpc_sync("a", torch.set_default_device, ("meta",))
+        assert rpc_sync("a", torch.ones, (1,)).is_cpu
 
 
 def test_results_do_not_depend_on_the_waiting_threads_mode():

@@ -142,20 +142,40 @@ def test_an_async_def_handler_that_raises(error, kind):
     assert rpc_sync("a", relay, (1,)) == (1, "main")
 
 
-def test_async_def_handlers_keep_their_own_grad_mode():
-    async def without_grad():
-        with torch.no_grad():
-            await rpc_async("main", handlers.pass_gate, ("g",))
-            return torch.is_grad_enabled()
+MODES = {
+    "no_grad": torch.no_grad,
+    "inference": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.float16),
+    "device": lambda: torch.device("meta"),
+}
 
-    async def with_grad():
-        return torch.is_grad_enabled()
 
-    suspended = rpc_async("a", without_grad)
-    handlers.await_event("main", "at g")
-    assert rpc_sync("a", with_grad)
-    handlers.open_gate("g")
-    assert not suspended.wait()
+async def current_modes():
+    weight = torch.ones(2, 2, requires_grad=True)
+    product = weight @ weight
+    return product.requires_grad, product.is_inference(), product.dtype, product.device
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_async_def_handlers_keep_their_own_modes(mode):
+    async def in_mode(gate):
+        with MODES[mode]():
+            await rpc_async("main", handlers.pass_gate, (gate,))
+            inside = await current_modes()
+        return inside, await current_modes()
+
+    plain = await current_modes()
+    with MODES[mode]():
+        changed = await current_modes()
+    suspended = {}
+    for gate in ("first", "second"):
+        suspended[gate] = rpc_async("a", in_mode, (gate,))
+        handlers.await_event("main", f"at {gate}")
+    for gate, call in suspended.items():  # they leave in the order in which they entered
+        assert rpc_sync("a", current_modes) == plain != changed
+        handlers.open_gate(gate)
+        assert call.wait() == (changed, plain)
+    assert rpc_sync("a", current_modes) == plain
 
 
 def until_cancelled():

@@ -316,6 +316,23 @@ def test_ctrl_c_at_any_moment_of_a_call_leaves_the_lane_sound(stage, transport):
     together([x, y], cudarpc.shutdown)
 
 
+def test_ctrl_c_during_remote_leaks_no_value(stage):
+    def interrupted_remote():
+        lane = cudarpc._api._current().agent.roster.find("y").lane
+        send = lane.send
+        lane.send = lambda *message: (
+            signal.raise_signal(signal.SIGINT),
+            delattr(lane, "send"),
+            send(*message),
+        )
+        with pytest.raises(KeyboardInterrupt):
+            remote("y", lambda: (Tracked("v"), handlers.note("made")))
+
+    x, y = stage.group(["x", "y"])
+    x.run(interrupted_remote)
+    eventually(lambda: y.run(handlers.noted) and not y.run(handlers.is_alive, "v"))
+
+
 def fork_a_child(work):
     """The child runs `work` when the parent says so, and reports what it returned."""
     go, report = os.pipe(), os.pipe()

@@ -33,6 +33,8 @@ PORTED = """
         rpc.rpc_sync("worker1", add, args=(1,))
         theirs, tally = rpc.remote("worker1", Tally).rpc_sync().add(torch.tensor(2))
         print("result", int(theirs), total, type(tally) is Tally, rpc.rpc_sync("worker1", lambda: "lambda"))
+        Tally.add = lambda self, amount: "patched"
+        print(rpc.rpc_sync("worker1", Tally().add, args=(1,)))
 
     def run(rank):
         options = rpc.TensorPipeRpcBackendOptions(num_worker_threads=4, rpc_timeout=30)
@@ -64,7 +66,7 @@ def test_one_script_under_every_launcher(python, launcher):
         f"--master-port={port}",
     ]
     command = [*(torchrun if launcher == "torchrun" else ()), python.write("ported.py", PORTED), launcher]
-    assert python.run(*command) == ["result 3 0 True lambda"]
+    assert python.run(*command) == ["result 3 0 True lambda", "patched"]
     assert launcher == "torchrun" or python.stderr == ""
 
 

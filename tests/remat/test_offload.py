@@ -99,14 +99,14 @@ def test_memory_and_the_file_are_flat_over_steps_and_all_is_freed(tmp_path, monk
     monkeypatch.setenv("CUDARPC_OFFLOAD_DIR", str(tmp_path))
     model, x, losses, totals = offloaded_network(), on_remat(inputs()), [], []
     optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(8):
+    for step in range(8):
         optimizer.zero_grad()
-        losses.append(model(x).sum())
+        losses.append(model(x := on_remat(torch.ones(113 + step, WIDTH))).sum())  # no size comes twice
         losses[-1].backward()
         optimizer.step()
         stats = remat.stats()
         totals.append((stats.resident_bytes + stats.offloaded_bytes, cpu_pool()._backend._tiers._spill().end))
-    assert all(late <= 1.05 * early for early, late in zip(totals[2], totals[-1], strict=True))
+    assert all(late <= 1.1 * early for early, late in zip(totals[2], totals[-1], strict=True))
     assert len(spill_files(tmp_path)) == 1
     assert list(tmp_path.iterdir()) == []  # it has no name, so even a killed process leaves nothing
     del model, x, losses, optimizer
@@ -199,6 +199,12 @@ def tied():
     return model.append(nn.BatchNorm1d(WIDTH))
 
 
+def with_a_computed_buffer():
+    model = tied()
+    model[0].register_buffer("table", torch.arange(3), persistent=False)
+    return model
+
+
 def on_meta(build):
     with torch.device("meta"):
         return build()
@@ -233,6 +239,7 @@ def test_files_that_do_not_fit_change_nothing(checkpoint):
         (model, checkpoint / "absent", "no safetensors file"),
         (on_meta(lambda: network(width=8, depth=3)), checkpoint, r"of shape \(128"),
         (tied(), checkpoint, "meta"),
+        (on_meta(with_a_computed_buffer), checkpoint, "'0.table' is not persistent"),
     ]:
         with pytest.raises((ValueError, FileNotFoundError), match=text):
             remat.load(module, files, "cpu+remat", rename=rename)

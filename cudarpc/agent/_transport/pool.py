@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from cudarpc._sizes import size_class
 from cudarpc._wire.memory import Buffer, copy_into
 
 _Block = TypeVar("_Block")
@@ -16,12 +17,6 @@ _Block = TypeVar("_Block")
 _POOLED_FROM = 64 << 10
 _IDLE_SECONDS = 5.0
 _MAX_IDLE_BYTES = 1 << 30
-
-
-def size_class(size: int) -> int:
-    """`size` rounded up to whole pages, and by at most a quarter, so that blocks can be reused."""
-    step = max(mmap.PAGESIZE, 1 << max(0, size.bit_length() - 3))
-    return -(-size // step) * step
 
 
 def lease(memory: Any, offset: int, size: int, returned: Callable[..., object], *args: object) -> memoryview:

@@ -17,9 +17,10 @@ import threading
 import weakref
 from collections import defaultdict
 
+from cudarpc._sizes import size_class
 from cudarpc._wire.memory import Buffer, copy_into
 from cudarpc.agent._transport.framing import FramingError
-from cudarpc.agent._transport.pool import IdleBlocks, lease, size_class
+from cudarpc.agent._transport.pool import IdleBlocks, lease
 
 ARENA_BYTES = 128 << 30  # address space, not memory
 _RING_ENTRIES = 1 << 16
