@@ -31,7 +31,10 @@ class Timers:
 
     def at(self, deadline: float, action: Action) -> Bucket:
         """Schedule `action`. To cancel it, pop it from the bucket that this returns."""
-        tick = int(min(deadline, _NEVER) * _TICKS_PER_SECOND) + 1
+        deadline = min(deadline, _NEVER)
+        # A far deadline is rounded by up to 1% more, or a busy worker would keep thousands of buckets.
+        stride = 1 << (int(abs(deadline - time.monotonic()) * _TICKS_PER_SECOND) >> 8).bit_length()
+        tick = (int(deadline * _TICKS_PER_SECOND) // stride + 1) * stride
         with self._lock:
             bucket = self._buckets.get(tick)
             if bucket is None:
