@@ -21,11 +21,12 @@ from cudarpc._wire.memory import Buffer
 from cudarpc.agent._coroutines import CoroutineRunner
 from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
 from cudarpc.agent._executor import MAX_WAITING_THREADS, Executor
-from cudarpc.agent._flow import channel_of
+from cudarpc.agent._flow import REQUEST_OVERHEAD, channel_of
 from cudarpc.agent._gradients import AutogradContext, Loan
 from cudarpc.agent._interrupts import uninterrupted
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.agent._peer import Peer
+from cudarpc.agent._probe import Probe, Stage
 from cudarpc.agent._roster import Roster
 from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 
@@ -102,6 +103,7 @@ class Callee:
     """The upper layer's look at each request that concerns a reference, in order of arrival."""
 
     def __init__(self, roster: Roster, courier: Courier, executor: Executor) -> None:
+        self.probe: Probe | None = None
         self._name = roster.me.name
         self._courier = courier
         self._executor = executor
@@ -130,6 +132,9 @@ class Callee:
         self._coroutines.stop()
 
     def _on_request(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        if self.probe:
+            self.probe(Stage.REQUEST_ARRIVED, peer, envelope.call_id, None)
+        peer.calls_received += 1
         delivery = self._courier.accept(peer, envelope, parts)
         peer.serving[envelope.call_id] = call = IncomingCall(self, peer, delivery)
         if not (envelope.target or envelope.creates or envelope.transfer_id):
@@ -212,6 +217,8 @@ class Callee:
         delivery = self._dequeue(call)
         if delivery is None:
             return None
+        if self.probe:
+            self.probe(Stage.REQUEST_DEQUEUED, call.peer, call.id, None)
         if self._executor.overloaded():
             raise RpcError(
                 f"Worker {self._name!r} has {MAX_WAITING_THREADS} handlers waiting, each on a thread, and "
@@ -226,6 +233,8 @@ class Callee:
         if call.bind is not None:
             function = call.bind(function)
         call.name = getattr(function, "__name__", "a function")
+        if self.probe:
+            self.probe(Stage.HANDLER_STARTED, call.peer, call.id, call.name)
         return function, args, kwargs
 
     def _defer(self, call: IncomingCall, future: Any) -> None:
@@ -265,6 +274,8 @@ class Callee:
         if peer.serving.pop(call.id, None) is None:
             return
         call.on_cancel = None
+        if self.probe:
+            self.probe(Stage.HANDLER_ENDED, peer, call.id, error)
         if call.cancelled:
             uninterrupted(peer.lane.send, Envelope(kind=_ERROR, call_id=call.id, error_text="cancelled"))
             return
@@ -279,8 +290,7 @@ class Callee:
                 if call.no_grad or call.context is not None:
                     envelope.no_grad = call.no_grad
                     envelope.autograd_context = call.context.id if call.context else 0
-                parcel = self._courier.pack(peer, envelope, result)
-                uninterrupted(self._courier.ship, peer, parcel)
+                self._send_answer(call, self._courier.pack(peer, envelope, result))
             except BaseException as cause:
                 what = f"The result of {call.name}() on worker {self._name!r}"
                 # In no variable, because the traceback holds this frame and with it the result.
@@ -291,7 +301,14 @@ class Callee:
             self._send_error(call, error)
 
     def _send_error(self, call: IncomingCall, error: BaseException) -> None:
-        uninterrupted(self._courier.ship, call.peer, self._pack_error(call, error))
+        self._send_answer(call, self._pack_error(call, error))
+
+    def _send_answer(self, call: IncomingCall, parcel: Parcel) -> None:
+        if probe := self.probe:
+            probe(Stage.ANSWER_PACKED, call.peer, call.id, parcel.size - REQUEST_OVERHEAD)
+        uninterrupted(self._courier.ship, call.peer, parcel)
+        if probe:
+            probe(Stage.ANSWER_SENT, call.peer, call.id, None)
 
     def _pack_error(self, call: IncomingCall, error: BaseException) -> Parcel:
         text = format_with_traceback(error)

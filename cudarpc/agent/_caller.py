@@ -16,10 +16,11 @@ from cudarpc._wire.memory import Buffer
 from cudarpc.agent._callee import running_call
 from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
 from cudarpc.agent._executor import Executor
-from cudarpc.agent._flow import channel_of
+from cudarpc.agent._flow import REQUEST_OVERHEAD, channel_of
 from cudarpc.agent._gradients import opened_context
 from cudarpc.agent._interrupts import uninterrupted
 from cudarpc.agent._peer import Peer
+from cudarpc.agent._probe import Probe, Stage
 from cudarpc.agent._roster import Roster
 from cudarpc.agent._timers import Bucket, Timers
 from cudarpc.futures._blocking import this_thread
@@ -95,6 +96,7 @@ class Caller:
         self._devices = courier.devices
         self._ids = itertools.count(1)
         self._disabled = ""
+        self.probe: Probe | None = None
         self.started = 0
         """Changes whenever a call is made."""
         roster.receivers[_RESULT] = roster.receivers[Envelope.KIND_ERROR] = self._on_answer
@@ -108,6 +110,8 @@ class Caller:
         self.require_enabled()
         self.started = call_id = next(self._ids)
         call = _PendingCall(self, peer, call_id, request[0], timeout)
+        if probe := self.probe:
+            probe(Stage.CALLED, peer, call_id, call.name)
         if envelope is None:
             envelope = Envelope(kind=_REQUEST, call_id=call_id, timeout=timeout)
         else:
@@ -127,13 +131,20 @@ class Caller:
             parcel = self._courier.pack(peer, envelope, request)
         except Exception as error:
             raise explain(error, str(call), "pickled") from error
+        if probe:
+            probe(Stage.REQUEST_PACKED, peer, call_id, parcel.size - REQUEST_OVERHEAD)
         if not peer.take_credit(channel_of(call.on_reference, envelope.depth), parcel.size, timeout):
             raise RpcTimeoutError(
                 f"{call} was not sent: earlier requests have filled max_inflight_bytes for {timeout:g} s"
             )
         call.future = future = bounded_future(self._devices.bounds)
         future._call = call
+        if probe:
+            probe(Stage.REQUEST_ADMITTED, peer, call_id, None)
+        peer.calls_made += 1
         uninterrupted(self._send, call, parcel, deadline)
+        if probe:
+            probe(Stage.REQUEST_SENT, peer, call_id, None)
         if context is not None:
             context.reached(peer)
         return future
@@ -170,7 +181,12 @@ class Caller:
     def fail(self, call: _PendingCall, error: Exception) -> None:
         """Waiters hear at once. Callbacks are user code, so they go to the pool."""
         future = call.take_future()
-        if future is not None and future._settle(None, Failure(error, seen=call.quiet), None):
+        if future is None:
+            return
+        call.peer.calls_failed += 1
+        if self.probe:
+            self.probe(Stage.COMPLETED, call.peer, call.id, error)
+        if future._settle(None, Failure(error, seen=call.quiet), None):
             self._executor.submit(self._executor.replies, functools.partial(self._run_callbacks, future))
 
     def _send(self, call: _PendingCall, parcel: Parcel, deadline: float) -> None:
@@ -205,6 +221,8 @@ class Caller:
         call.peer.outstanding.pop(call.id, None)
 
     def _on_answer(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+        if self.probe:
+            self.probe(Stage.ANSWER_ARRIVED, peer, envelope.call_id, None)
         delivery = self._courier.accept(peer, envelope, parts)
         if delivery.device_bytes is None:
             self._queue_answer(peer, delivery)
@@ -230,6 +248,8 @@ class Caller:
         peer.outstanding.pop(call.id, None)  # last, so that this worker never looks idle in between
 
     def _complete(self, call: _PendingCall, delivery: Delivery) -> None:
+        if self.probe:
+            self.probe(Stage.ANSWER_DEQUEUED, call.peer, call.id, None)
         if devices := self._devices.bounds:
             with StreamGuard([idle_stream(device) for device in devices], devices[0].index):
                 uninterrupted(self._settle, call, *_outcome(call, delivery))
@@ -241,7 +261,12 @@ class Caller:
         if future is None:
             if failure is not None:
                 failure.observe()
-        elif future._settle_with(value) if failure is None else future._settle(None, failure, None):
+            return
+        if failure is not None:
+            call.peer.calls_failed += 1
+        if self.probe:
+            self.probe(Stage.COMPLETED, call.peer, call.id, failure and failure.error)
+        if future._settle_with(value) if failure is None else future._settle(None, failure, None):
             self._run_callbacks(future)
 
     def _run_callbacks(self, future: CUDAFuture[Any]) -> None:

@@ -116,6 +116,7 @@ class Courier:
     def ship(self, peer: Peer, parcel: Parcel) -> None:
         if parcel.encoded.references:
             parcel.envelope.forks.extend(self.references.export(parcel.encoded.references, peer))
+        peer.bytes_sent += parcel.size - REQUEST_OVERHEAD
         peer.lane.send(parcel.envelope, parcel.parts)
         if parcel.transfer is not None:
             self.devices.send(parcel.transfer)
@@ -126,6 +127,7 @@ class Courier:
             delivery.references = self.references.adopt(envelope.forks)
         if envelope.transfer_id:
             delivery.device_bytes = self.devices.expect(peer, envelope)
+        peer.bytes_received += delivery.size() - REQUEST_OVERHEAD
         return delivery
 
 

@@ -31,6 +31,9 @@ class Peer:
         """Our calls that it has not answered, those that we gave up on included."""
         self.serving: dict[int, Any] = {}
         """Its calls that we have not answered."""
+        self.calls_made = self.calls_failed = self.calls_received = 0
+        self.bytes_sent = self.bytes_received = 0
+        """Of the payloads of requests and answers."""
         self.formed: bool = introduction.joined
         self.ready_to_stop = False
         self.goodbye: Goodbye | None = None
