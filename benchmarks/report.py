@@ -1,0 +1,48 @@
+"""One row of `make bench`, and the table of them."""
+
+from dataclasses import dataclass
+
+from rich.table import Table
+from rich.text import Text
+
+
+@dataclass
+class Figure:
+    group: str
+    name: str
+    value: float
+    """What the target is about: usually a ratio to a peer in the same run."""
+    target: float | None
+    higher_is_better: bool = True
+    unit: str = "x"
+    measured: str = ""
+    """The raw measurements, ours first."""
+    floor: str = ""
+    """What the same work costs with no framework, in the same run."""
+
+    @property
+    def met(self) -> bool:
+        if self.target is None:
+            return True
+        return self.value >= self.target if self.higher_is_better else self.value <= self.target
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
+
+
+def table_of(figures: list[Figure]) -> Table:
+    table = Table("", "result", "target", "", "measured", "floor", box=None, pad_edge=False)
+    group = None
+    for figure in figures:
+        if figure.group != group:
+            group = figure.group
+            table.add_row(Text(group, "bold"))
+        sign = "≥" if figure.higher_is_better else "≤"
+        target = "" if figure.target is None else f"{sign} {figure.target:g}{figure.unit}"
+        verdict = Text(
+            "" if not target else "met" if figure.met else "missed", "green" if figure.met else "red"
+        )
+        cells = (f"  {figure.name}", f"{figure.value:.3g}{figure.unit}", target)
+        table.add_row(*map(Text, cells), verdict, Text(figure.measured), Text(figure.floor))
+    return table
