@@ -1,0 +1,42 @@
+"""How the command fails: one line on stderr, and an exit code."""
+
+import argparse
+import sys
+from typing import Any, NoReturn
+
+from cudarpc._errors import RpcError
+
+OK, FAILURE, USAGE, INTERRUPTED = 0, 1, 2, 130
+
+
+class CommandError(Exception):
+    """The command failed, and the message says all that the user needs."""
+
+
+class UsageError(CommandError):
+    """The command line is wrong in a way that argparse cannot see."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a flag is added.
+        super().__init__(**{"allow_abbrev": False, **options})
+
+    def error(self, message: str) -> NoReturn:
+        report(self.prog, f"{message}. See `{self.prog} --help`")
+        sys.exit(USAGE)
+
+
+def describe(error: BaseException) -> str:
+    speaks_for_itself = isinstance(error, CommandError | RpcError | ValueError | OSError) and str(error)
+    return str(error) if speaks_for_itself else f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def printable(text: str) -> str:
+    """`text` on one line, with anything that a terminal would act on spelled out."""
+    line = " ".join(part.strip() for part in text.splitlines())
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+
+
+def report(command: str, message: str) -> None:
+    print(f"{command}: error: {printable(message)}", file=sys.stderr)
