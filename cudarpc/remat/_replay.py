@@ -120,6 +120,8 @@ class Replayer:
         holders = (frame for frame in waiting if frame.locked and any(map(self._would_help, frame.inputs)))
         while True:
             try:
+                if (watcher := self._residence.watcher) is not None:
+                    return watcher.bring_back(self._residence, bring_back, what)
                 return bring_back(what)
             except ReplayError:
                 if (frame := next(holders, None)) is None:

@@ -1,11 +1,13 @@
 """Which values are in memory: the accounts, and making room. Pure, given a pure backend."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import ClassVar, Protocol, TypeVar
 
 from cudarpc.remat._graph import SMALL_BYTES, Call, Value
 from cudarpc.remat._offload import STALE_AFTER, Offloading
 from cudarpc.remat._policy import Policy
+
+T = TypeVar("T")
 
 
 class Backend(Protocol):
@@ -42,11 +44,26 @@ class Backend(Protocol):
         """Start to copy the backing of `value` to the device, in place of any other, for `load` to use."""
 
 
+class Watcher(Protocol):
+    """A tracer. It is called under the device's lock, and must neither block nor raise."""
+
+    def resized(self, residence: "Residence") -> None:
+        """The resident bytes or the budget have changed."""
+
+    def evicted(self, residence: "Residence", value: Value) -> None:
+        """`value` is about to leave. It has been offloaded if it has a backing."""
+
+    def bring_back(self, residence: "Residence", how: Callable[[T], None], what: T) -> None:
+        """Call `how(what)`, which replays a call or loads an offloaded value, and may raise."""
+
+
 class NoRoomError(Exception):
     """Everything evictable is gone, and it was not enough."""
 
 
 class Residence:
+    watcher: ClassVar[Watcher | None] = None
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self.budget: int | None = None
@@ -72,6 +89,8 @@ class Residence:
         self.nbytes += value.nbytes
         if self.nbytes > self.peak_bytes:
             self.peak_bytes = self.nbytes
+        if self.watcher is not None:
+            self.watcher.resized(self)
         if value.recipe is not None:
             self.update(value)
 
@@ -79,11 +98,15 @@ class Residence:
         value.resident = False
         del self.values[value]
         self.nbytes -= value.nbytes
+        if self.watcher is not None:
+            self.watcher.resized(self)
         self._backend.release(value)
         self.update(value)
 
     def evict(self, value: Value) -> None:
         self.evictions += 1
+        if self.watcher is not None:
+            self.watcher.evicted(self, value)
         self.release(value)
 
     def offload(self, value: Value) -> None:
@@ -177,6 +200,8 @@ class Residence:
         for value in displaced:
             value.address = None
         self.budget, self.policy = budget, policy
+        if self.watcher is not None:
+            self.watcher.resized(self)
         if budget is not None and policy is not None:
             for value in self.values:
                 policy.update(value)
