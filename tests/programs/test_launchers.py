@@ -72,7 +72,7 @@ def test_one_script_under_every_launcher(python, launcher):
 
 def test_the_readmes_first_example(python):
     code, output = re.search(
-        r"```python\n(.*?# (tensor[^\n]*).*?)```", (ROOT / "README.md").read_text(), re.S
+        r"```python\n(.*?# -> (tensor[^\n]*).*?)```", (ROOT / "README.md").read_text(), re.S
     ).groups()
     assert python.run(python.write("first.py", code))[0] == output
     assert python.stderr == ""
