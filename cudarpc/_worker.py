@@ -12,6 +12,7 @@ from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Goodbye
 from cudarpc._refs.keeper import Keeper
 from cudarpc._refs.rref import wrap
+from cudarpc._serving.door import Door
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._joining import MisconfiguredError
 from cudarpc.agent._rendezvous import Meeting
@@ -50,6 +51,7 @@ class Worker:
             self.agent.devices.infer_bounds()
         self.keeper = Keeper(self.agent, wrap)
         self.autograd = Engine(self.keeper, take_over_backward)
+        self.door = Door(self.agent)
 
     def join(self) -> None:
         try:

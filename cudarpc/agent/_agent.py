@@ -9,7 +9,7 @@ from cudarpc._errors import RpcError
 from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
 from cudarpc.agent._addresses import bound_socket
-from cudarpc.agent._auth import group_key
+from cudarpc.agent._auth import group_key, group_token
 from cudarpc.agent._callee import Callee
 from cudarpc.agent._caller import Caller
 from cudarpc.agent._changes import Changes
@@ -38,7 +38,8 @@ class Agent:
 
     def __init__(self, name: str, meeting: Meeting, options: RpcOptions) -> None:
         self.options = options
-        key = group_key(options.token)
+        self.token = group_token(options.token)
+        key = group_key(self.token)
         tls = Tls(options.tls) if options.tls else None
         me = Member(
             name=name,
@@ -59,11 +60,11 @@ class Agent:
         self._pool = BufferPool()
         self._loop = LoopThread("cudarpc-grpc")
         self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, tls)
-        self._sessions = Sessions(self.roster, key, options, self._loop, self.direct, self._pool, tls)
+        self.sessions = Sessions(self.roster, key, options, self._loop, self.direct, self._pool, tls)
         self.joining = Joining(
-            self.roster, Rendezvous(meeting, key, name), self._sessions, self._loop, options
+            self.roster, Rendezvous(meeting, key, name), self.sessions, self._loop, options
         )
-        self._reunions = Reunions(self.roster, Rendezvous(meeting, key, name), self._sessions, self._loop)
+        self._reunions = Reunions(self.roster, Rendezvous(meeting, key, name), self.sessions, self._loop)
 
     def join(self) -> None:
         """Join the group. Calls that arrive wait until `executor.open()`."""
@@ -83,7 +84,7 @@ class Agent:
             self.direct.listen_unix()
         bound_socket(host, options.port, me.name, "port").close()  # gRPC does not say why it cannot bind
         try:
-            me.port = await self._sessions.listen(host, options.port)
+            me.port = await self.sessions.listen(host, options.port)
         except RuntimeError as error:
             raise RpcError(
                 f"Worker {me.name!r} cannot listen on {host} port {options.port}: {error}"
@@ -120,7 +121,7 @@ class Agent:
 
     async def _stop_listening(self) -> None:
         await self.direct.stop()
-        await self._sessions.stop()
+        await self.sessions.stop()
 
     def _await_no_others(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds

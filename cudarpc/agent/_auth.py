@@ -35,8 +35,12 @@ def new_nonce() -> bytes:
     return secrets.token_bytes(NONCE_BYTES)
 
 
-def group_key(token: str | None) -> Key:
-    token = token or os.environ.get("CUDARPC_TOKEN", "").strip() or _token_from_file()
+def group_token(token: str | None) -> str:
+    """`token` if it is given, else the variable's or the file's."""
+    return token or os.environ.get("CUDARPC_TOKEN", "").strip() or _token_from_file()
+
+
+def group_key(token: str) -> Key:
     # Signed entries in the store are there for anyone to guess against, so make each guess slow.
     return Key(hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"cudarpc", 50_000))
 
@@ -46,6 +50,13 @@ def _token_from_file() -> str:
     try:
         if not path.exists():
             _create_token_file(path)
+    except OSError as error:
+        raise AuthError(f"Cannot make the token file {path}: {error.strerror}. {TOKEN_ADVICE}") from None
+    return read_token_file(path)
+
+
+def read_token_file(path: Path) -> str:
+    try:
         if path.stat().st_mode & 0o077:
             raise AuthError(f"Other users can read or write the token file. Run: chmod 600 {path}")
         data = path.read_bytes()

@@ -28,6 +28,7 @@ from cudarpc.agent._transport.direct import HANDSHAKE_SECONDS, DirectLanes
 from cudarpc.agent._transport.grpc_lane import GrpcLane
 from cudarpc.agent._transport.handshake import Handshake, Refused, refuse
 from cudarpc.agent._transport.lane import Lane
+from cudarpc.agent._transport.lobby import Crowded, Lobby
 from cudarpc.agent._transport.pool import BufferPool
 from cudarpc.agent._transport.tls import Tls
 
@@ -35,6 +36,7 @@ _log = logging.getLogger("cudarpc")
 
 _SERVICE, _METHOD = "cudarpc.v1.Worker", "Session"
 _CONNECT_SECONDS = 5.0
+_STREAMS_OF_A_CONNECTION = 100
 # Between hosts, a dying worker's last reply may arrive just after its session has ended.
 _DRAIN_SECONDS = 0.1
 
@@ -61,7 +63,9 @@ def _channel_options(dead_after: float) -> list[tuple[str, int]]:
         ("grpc.service_config_disable_resolution", 1),
         ("grpc.use_local_subchannel_pool", 1),  # or a new dial would inherit an old one's backoff
         ("grpc.enable_retries", 0),
-        ("grpc.max_concurrent_streams", 1),  # or one stranger's connection could hold many packets
+        ("grpc.max_concurrent_streams", _STREAMS_OF_A_CONNECTION),
+        ("grpc.http.overload_protection", 0),  # or a client that keeps to that limit is refused at times
+        ("grpc.compression_enabled_algorithms_bitset", 1),  # none, or a small message could unpack to GiBs
         ("grpc.keepalive_time_ms", silence_ms // 5),
         ("grpc.keepalive_timeout_ms", silence_ms),
         ("grpc.http2.ping_timeout_ms", silence_ms),
@@ -69,12 +73,12 @@ def _channel_options(dead_after: float) -> list[tuple[str, int]]:
         ("grpc.http2.max_ping_strikes", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 10),
         ("grpc.server_handshake_timeout_ms", int(HANDSHAKE_SECONDS * 1000)),
-        ("grpc.max_connection_idle_ms", int(HANDSHAKE_SECONDS * 1000)),  # only a stranger's has no stream
+        ("grpc.max_connection_idle_ms", int(HANDSHAKE_SECONDS * 1000)),  # a client reconnects by itself
     ]
 
 
 class Sessions:
-    """Everything but the constructor runs on the loop."""
+    """Everything but the constructor and `add_service` runs on the loop."""
 
     def __init__(
         self,
@@ -97,11 +101,18 @@ class Sessions:
         self._dialling: set[bytes] = set()
         self._accepting: set[bytes] = set()
         self._dialled: set[asyncio.Task[None]] = set()
+        self._services: list[grpc.GenericRpcHandler] = []
+        self.lobby = Lobby()
+        handler: Any = grpc.stream_stream_rpc_method_handler(self._accept, _parse, Packet.SerializeToString)
+        self.add_service(_SERVICE, {_METHOD: handler})
+
+    def add_service(self, name: str, methods: dict[str, Any]) -> None:
+        """Before `listen`. Anyone can reach `methods`, which are gRPC's method handlers."""
+        self._services.append(grpc.method_handlers_generic_handler(name, methods))
 
     async def listen(self, host: str, port: int) -> int:
         self._server = server = grpc.aio.server(options=_channel_options(self._options.dead_after))
-        handler: Any = grpc.stream_stream_rpc_method_handler(self._accept, _parse, Packet.SerializeToString)
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, {_METHOD: handler})])
+        server.add_generic_rpc_handlers(self._services)
         address = endpoint(host, port)
         port = (
             server.add_secure_port(address, self._tls.grpc_server)
@@ -191,13 +202,13 @@ class Sessions:
     async def _accept(self, _requests: object, stream: Any) -> None:
         handshake = Handshake(stream, self._key, dialler=False)
         try:
-            async with asyncio.timeout(HANDSHAKE_SECONDS):
+            async with self.lobby.waiting(stream.peer()):
                 peer = await self._authenticate_dialler(handshake)
             lane = await self._agree_on_lane(handshake, peer.member)
         except Refused as refused:
             _log.debug("Refused a session: %s", refused)
             await refuse(stream, refused)
-        except (TimeoutError, grpc.aio.BaseError):
+        except (TimeoutError, Crowded, grpc.aio.BaseError):
             _log.debug("A connection ended or went silent in its handshake")
         else:
             await self._run(stream, peer, lane, None)

@@ -1,0 +1,1 @@
+"""The gRPC services that a worker offers to clients outside its group. Nothing here unpickles."""
