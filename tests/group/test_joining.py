@@ -1,6 +1,7 @@
 """Forming a group, and each way in which that can fail."""
 
 import os
+import resource
 import signal
 import socket
 
@@ -276,3 +277,32 @@ def test_use_before_init_and_a_second_init(stage):
     with pytest.raises(RuntimeError, match="already initialized"):
         stage.joined("y", 0, 1, puppet)
     assert puppet.run(rpc_sync, "x", handlers.echo, (1,)) == 1
+
+
+def be_condas_python():
+    vars(os).pop("memfd_create", None)
+    vars(os).pop("MFD_CLOEXEC", None)
+
+
+def limit(kind):
+    resource.setrlimit(kind, (100 << 30, 100 << 30))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(
+    ("handicap", "lane"),
+    [
+        (be_condas_python, "shm"),
+        (lambda: limit(resource.RLIMIT_AS), "tcp"),
+        (lambda: limit(resource.RLIMIT_FSIZE), "tcp"),
+    ],
+    ids=["conda", "ulimit -v", "ulimit -f"],
+)
+def test_the_lane_of_a_worker_that_lacks_something(stage, handicap, lane, rank):
+    puppets = [stage.puppet(), stage.puppet()]
+    puppets[rank].run(handicap)
+    for number, puppet in enumerate(puppets):
+        stage.joining(f"w{number}", number, 2, puppet)
+    for puppet in puppets:
+        puppet.result()
+    assert [puppets[0].run(lane_to, "w1"), puppets[1].run(lane_to, "w0")] == [lane] * 2

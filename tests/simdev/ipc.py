@@ -9,6 +9,8 @@ import os
 
 import torch
 
+from cudarpc.agent._transport.shared_memory import new_memory_file
+
 from . import _library
 
 _mapped = []  # registered as pinned for good, so never unmapped
@@ -21,7 +23,7 @@ def install() -> None:
 
 
 def share(device, size):
-    descriptor = os.memfd_create(f"outbox of {device}")
+    descriptor = new_memory_file(f"outbox of {device}")
     os.ftruncate(descriptor, size)
     return _map(descriptor), f"/proc/{os.getpid()}/fd/{descriptor}".encode()
 

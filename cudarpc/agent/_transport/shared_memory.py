@@ -26,7 +26,8 @@ ARENA_BYTES = 128 << 30  # address space, not memory
 _RING_ENTRIES = 1 << 16
 _RING_BYTES = _RING_ENTRIES * 8
 
-_libc_mmap = ctypes.CDLL(None, use_errno=True).mmap
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc_mmap = _libc.mmap
 _libc_mmap.argtypes = (
     ctypes.c_void_p,
     ctypes.c_size_t,
@@ -36,6 +37,7 @@ _libc_mmap.argtypes = (
     ctypes.c_long,
 )
 _MAP_FIXED = 0x10
+_MFD_CLOEXEC = 1
 
 
 def _free_pages(memory: mmap.mmap, offset: int, size: int) -> None:
@@ -51,8 +53,16 @@ def _map(fd: int) -> mmap.mmap:
     return memory
 
 
+def new_memory_file(name: str) -> int:
+    """Conda's Pythons are built for a glibc so old that they have no `os.memfd_create`."""
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return fd
+
+
 def new_arena_file() -> int:
-    fd = os.memfd_create("cudarpc", os.MFD_CLOEXEC)
+    fd = new_memory_file("cudarpc")
     try:
         os.ftruncate(fd, ARENA_BYTES)
     except OSError:
