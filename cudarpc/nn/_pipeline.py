@@ -60,10 +60,12 @@ class Pipeline(WeightsElsewhere):
         return [each for stage in dict.fromkeys(self.stages) for each in stage.remote_parameters(recurse)]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset `.grad` of every stage's parameters."""
         for stage in self.stages:
             stage.zero_grad(set_to_none)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze every stage's parameters."""
         for stage in self.stages:
             stage.requires_grad_(requires_grad)
         return self

@@ -16,6 +16,7 @@ def _refusal(method: str, advice: str) -> Any:
     def refuse(self: torch.nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(f"Method ``{method}`` not supported for {type(self).__name__}. {advice}")
 
+    refuse.__doc__ = f"Raises `ValueError`. {advice}"
     return refuse
 
 
@@ -100,17 +101,21 @@ class RemoteModule(WeightsElsewhere):
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:
+        """Set the training mode of the module on its worker."""
         self._shard.rpc_sync().train(mode)
         return super().train(mode)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset `.grad` of the parameters on their worker."""
         self._shard.rpc_sync().zero_grad(set_to_none)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze or unfreeze the parameters on their worker."""
         self._shard.rpc_sync().requires_grad(requires_grad)
         return self
 
     def extra_repr(self) -> str:
+        """Where the module is, for `repr`."""
         return repr(f"{self.on}/{self.device}")
 
     def _bind(self, shard: RRef[Shard], module: RRef[torch.nn.Module], training: bool) -> None:

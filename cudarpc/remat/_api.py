@@ -100,6 +100,7 @@ def load(
 
 
 def is_remat(t: object) -> bool:
+    """Whether `t` is a tensor on a remat device."""
     return isinstance(t, Handle)
 
 
@@ -137,12 +138,14 @@ def pin(t: torch.Tensor) -> None:
 
 
 def unpin(t: torch.Tensor) -> None:
+    """Let `t` and its views be evicted again."""
     cell = _require_remat(t, "unpin")._cell
     with cell.engine.exclusive() as pool:
         pool.set_pinned(cell.value, False)
 
 
 def stats(device: Device = "cpu") -> Stats:
+    """The accounts of `device` as they are now."""
     with _engine(device).exclusive() as pool:
         residence = pool.residence
         return Stats(

@@ -46,6 +46,11 @@ class Spare:
     def poll(self):
         return self._process.exitcode
 
+    returncode = property(poll)
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
     def wait(self, timeout=None):
         self._process.join(timeout)
         return self.poll()
