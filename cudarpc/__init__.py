@@ -33,6 +33,7 @@ from cudarpc._errors import (
 )
 from cudarpc._options import BackendType, RpcOptions, TensorPipeRpcBackendOptions, TlsOptions
 from cudarpc._refs.rref import RRef
+from cudarpc._serving.registry import expose
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.futures import CUDAFuture
 
@@ -58,6 +59,7 @@ __all__ = [
     "autograd",
     "collectives",
     "current_call",
+    "expose",
     "functions",
     "futures",
     "get_rpc_timeout",

@@ -16,6 +16,7 @@ from cudarpc._refs.rref import RRef, create
 from cudarpc._worker import Worker
 from cudarpc.agent._callee import CallContext, running_call
 from cudarpc.agent._caller import result_or_cancel
+from cudarpc.agent._clients import served_client
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import this_thread
@@ -80,6 +81,7 @@ def start(
         worker.join()
         _worker = worker
         worker.agent.executor.open()
+        worker.serving.open()
     return worker
 
 
@@ -107,7 +109,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     global _worker
     worker = _current()
     seconds = seconds_of(timeout, 0)
-    if this_thread.slot is not None or running_call.get() is not None:
+    if this_thread.slot is not None or running_call.get() or served_client.get():
         raise RpcError("shutdown() cannot be called from a handler or a callback, which it would wait for")
     try:
         if graceful:
@@ -191,7 +193,7 @@ def is_available() -> bool:
 
 def current_call() -> CallContext:
     """Inside a handler: who is calling, until when, and whether the answer is still wanted."""
-    call = running_call.get()
+    call = running_call.get() or served_client.get()
     if call is None:
         raise RpcError("current_call() works only inside a function that a call is running")
     return CallContext(call)

@@ -59,6 +59,7 @@ class RpcOptions:
     dead_after: float
     token: str | None
     tls: TlsOptions | None
+    exposed_only: bool
     max_inflight_bytes: int
     max_message_bytes: int
     remat_budget: int | dict[torch.device, int] | None
@@ -81,6 +82,7 @@ class RpcOptions:
         dead_after: float = 10,
         token: str | None = None,
         tls: TlsOptions | None = None,
+        exposed_only: bool = False,
         max_inflight_bytes: Size = "256MiB",
         max_message_bytes: Size = "64GiB",
         remat_budget: Size | Mapping[Any, Size] | None = None,
@@ -241,6 +243,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "dead_after": _seconds(0.1),
     "token": lambda value, name: None if value is None else _text(value, name),
     "tls": _tls,
+    "exposed_only": _flag,
     "max_inflight_bytes": _message_size,
     "max_message_bytes": _message_size,
     "remat_budget": _remat_budget,

@@ -13,6 +13,7 @@ from cudarpc._proto.worker_pb2 import Goodbye
 from cudarpc._refs.keeper import Keeper
 from cudarpc._refs.rref import wrap
 from cudarpc._serving.door import Door
+from cudarpc._serving.serving import Serving
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._joining import MisconfiguredError
 from cudarpc.agent._rendezvous import Meeting
@@ -41,8 +42,8 @@ class Worker:
         if infer_devices:
             options.set_devices(device for device in _mapped_sources(options) if device.type != "cpu")
         require_present(tuple(options.devices))
-        meeting = Meeting.parse(options.init_method, rank, world_size)
-        _set_remat_budget(options)
+        meeting = meeting_of(options, rank, world_size)
+        set_remat_budget(options)
         self.meeting = meeting
         self._stopping = threading.RLock()
         self._stopped = False
@@ -52,6 +53,7 @@ class Worker:
         self.keeper = Keeper(self.agent, wrap)
         self.autograd = Engine(self.keeper, take_over_backward)
         self.door = Door(self.agent)
+        self.serving = Serving(self.agent, self.door)
 
     def join(self) -> None:
         try:
@@ -71,6 +73,10 @@ class Worker:
         finally:
             self._stop(manner, "it has shut down")
 
+    def leave(self, reason: str) -> None:
+        """Stop an idle worker once its answers have been read. The group goes on without it."""
+        self._stop(Goodbye.MANNER_LEAVING, reason)
+
     def stop(self, reason: str) -> None:
         self._stop(Goodbye.MANNER_ABRUPT, reason)
 
@@ -80,16 +86,25 @@ class Worker:
                 return
             self._stopped = True
             try:
+                self.serving.drain()
                 self.agent.stop(Goodbye(manner=manner, detail=reason))
             finally:
                 self.keeper.stop()
+
+
+def meeting_of(options: RpcOptions, rank: int, world_size: int | None) -> Meeting:
+    if not options.exposed_only:
+        return Meeting.parse(options.init_method, rank, world_size)
+    if world_size not in (None, -1, 1) or rank not in (-1, 0):
+        raise ValueError("A worker with exposed_only joins no group, so leave out rank and world_size")
+    return Meeting("", 0, None)
 
 
 def _mapped_sources(options: RpcOptions) -> list[torch.device]:
     return [device for device_map in options.device_maps.values() for device in device_map]
 
 
-def _set_remat_budget(options: RpcOptions) -> None:
+def set_remat_budget(options: RpcOptions) -> None:
     """One size applies to each declared device, or with none declared to the CPU."""
     budget = options.remat_budget
     if budget is None:

@@ -18,7 +18,12 @@ def generate() -> dict[str, str]:
             ["protoc", f"-I{ROOT / 'protos'}", f"--python_out={out}", f"--pyi_out={out}", *sources]
         ):
             sys.exit("protoc failed")
-        return {path.name: path.read_text() for path in Path(out).rglob("*_pb2.py*")}
+        generated = {path.name: path.read_text() for path in Path(out).rglob("*_pb2.py*")}
+    # Users generate stubs of their own from this file. In the default pool, the two would clash.
+    generated["functions_pb2.py"] = generated["functions_pb2.py"].replace(
+        "_descriptor_pool.Default()", "_descriptor_pool.DescriptorPool()"
+    )
+    return generated
 
 
 def main() -> None:

@@ -12,9 +12,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from cudarpc._cli import worker
 from cudarpc._cli.errors import FAILURE, INTERRUPTED, USAGE, Parser, UsageError, describe, report
 
-_SUBCOMMANDS: list[ModuleType] = []
+_SUBCOMMANDS: list[ModuleType] = [worker]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

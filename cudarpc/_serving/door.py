@@ -9,7 +9,7 @@ import contextlib
 import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
@@ -63,10 +63,6 @@ class Exchange:
         async with self._impatient("read"):
             await self._context.write(response.SerializeToString())
 
-    async def abort(self, code: grpc.StatusCode, details: str = "") -> NoReturn:
-        """As on gRPC's own context, for its standard servicers."""
-        raise StatusError(code, details)
-
     async def __aiter__(self) -> AsyncIterator[Any]:
         while (request := await self.read()) is not None:
             yield request
@@ -99,14 +95,17 @@ class Door:
         self._check = BearerCheck(agent.token, tls=agent.options.tls is not None)
         self._patience = agent.options.rpc_timeout or None
 
-    def add(self, service: ServiceDescriptor, methods: dict[str, Method], public: bool = False) -> None:
+    def add(
+        self, service: ServiceDescriptor, methods: dict[str, Method], public: bool = False, alias: str = ""
+    ) -> None:
         """The methods of a `public` service need no token, and each takes one small request."""
         self.services[service.full_name] = service
         handlers: dict[str, Any] = {}
         for name, method in methods.items():
             serve: Any = functools.partial(self._serve, service.methods_by_name[name], method, public)
             handlers[name] = grpc.stream_stream_rpc_method_handler(serve)
-        self._sessions.add_service(service.full_name, handlers)
+        for name in filter(None, (service.full_name, alias)):
+            self._sessions.add_service(name, handlers)
 
     async def _serve(
         self, descriptor: MethodDescriptor, method: Method, public: bool, _requests: object, context: Any

@@ -3,12 +3,13 @@
 import contextlib
 import secrets
 import time
+from collections.abc import Callable
 
 from cudarpc._devices import cupy_arrays
 from cudarpc._errors import RpcError
 from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
-from cudarpc.agent._addresses import bound_socket
+from cudarpc.agent._addresses import LOOPBACK, bound_socket
 from cudarpc.agent._auth import group_key, group_token
 from cudarpc.agent._callee import Callee
 from cudarpc.agent._caller import Caller
@@ -55,7 +56,9 @@ class Agent:
         self.courier = Courier(self.devices)
         self.caller = Caller(self.roster, self.courier, self.executor, self.timers)
         self.callee = Callee(self.roster, self.courier, self.executor)
-        self.shutdown = GracefulShutdown(self.roster, self._activity)
+        self.shutdown = GracefulShutdown(self.roster, self.wind_down)
+        self.drains: list[Callable[[], bool]] = []
+        """Each turns away work from outside the group, and returns whether some is still under way."""
         self.changes = Changes(self.roster, self.executor)
         self._pool = BufferPool()
         self._loop = LoopThread("cudarpc-grpc")
@@ -69,18 +72,23 @@ class Agent:
     def join(self) -> None:
         """Join the group. Calls that arrive wait until `executor.open()`."""
         me = self.roster.me
-        bind_host, me.host = self.joining.choose_hosts()
+        if self.options.exposed_only:  # it meets nobody
+            bind_host = self.options.bind_host or LOOPBACK
+            me.host = self.options.advertise_host or bind_host
+        else:
+            bind_host, me.host = self.joining.choose_hosts()
         self._loop.run(self._listen(bind_host)).result()
         self._housekeeping()
-        self.joining.join()
+        if not self.options.exposed_only:
+            self.joining.join()
         self.devices.finish_joining()
 
     async def _listen(self, host: str) -> None:
         me, options = self.roster.me, self.options
         self.roster.link(self.roster.introduction(me), LoopbackLane(self._pool), lambda: None)
-        if options.transport != "grpc":
+        if options.transport != "grpc" and not options.exposed_only:
             self.direct.listen_tcp(bound_socket(host, options.data_port, me.name, "data_port"))
-        if options.transport == "auto":
+        if options.transport == "auto" and not options.exposed_only:
             self.direct.listen_unix()
         bound_socket(host, options.port, me.name, "port").close()  # gRPC does not say why it cannot bind
         try:
@@ -128,10 +136,12 @@ class Agent:
         while self.roster.others() and time.monotonic() < deadline:
             time.sleep(0.002)
 
-    def _activity(self) -> int | None:
+    def wind_down(self) -> int | None:
+        """Drain. Returns None while this worker is busy, else a count that changes when it has been."""
         before = self.caller.started + self.executor.started
         busy = (
-            any(peer.outstanding or peer.serving for peer in self.roster.peers.values())
+            sum(drain() for drain in self.drains)
+            or any(peer.outstanding or peer.serving for peer in self.roster.peers.values())
             or self.executor.busy()
             or self.callee.busy()
             or self.devices.busy()

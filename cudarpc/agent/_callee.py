@@ -18,6 +18,7 @@ from cudarpc._errors import CallCancelledError, RpcError, RpcTimeoutError
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import format_with_traceback
 from cudarpc._wire.memory import Buffer
+from cudarpc.agent._clients import Client
 from cudarpc.agent._coroutines import CoroutineRunner
 from cudarpc.agent._courier import Courier, Delivery, Parcel, explain
 from cudarpc.agent._executor import MAX_WAITING_THREADS, Executor
@@ -38,13 +39,13 @@ _RESULT, _ERROR = Envelope.KIND_RESULT, Envelope.KIND_ERROR
 class CallContext:
     """What a handler can know of the call that it serves."""
 
-    def __init__(self, call: "IncomingCall") -> None:
+    def __init__(self, call: "IncomingCall | Client") -> None:
         self._call = call
 
     @property
-    def caller(self) -> WorkerInfo:
-        """The worker that made the call."""
-        return self._call.peer.info
+    def caller(self) -> WorkerInfo | None:
+        """The worker that made the call. None if a gRPC client has called an exposed function."""
+        return None if isinstance(self._call, Client) else self._call.peer.info
 
     @property
     def deadline(self) -> float | None:
@@ -108,7 +109,7 @@ class Callee:
         self._courier = courier
         self._executor = executor
         self._devices = courier.devices
-        self._coroutines = CoroutineRunner()
+        self.coroutines = CoroutineRunner()
         self._holds_lock = threading.Lock()
         roster.receivers[Envelope.KIND_REQUEST] = self._on_request
         roster.receivers["cancel"] = self._on_cancel
@@ -126,10 +127,10 @@ class Callee:
         self._executor.submit(self._executor.handlers, call)
 
     def busy(self) -> bool:
-        return self._coroutines.busy()
+        return self.coroutines.busy()
 
     def stop(self) -> None:
-        self._coroutines.stop()
+        self.coroutines.stop()
 
     def _on_request(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         if self.probe:
@@ -202,7 +203,7 @@ class Callee:
             deferred = hasattr(function, "_wrapped_async_rpc_function")
             if type(result) is types.CoroutineType:
                 finish = functools.partial(self._finish, call)
-                call.on_cancel = self._coroutines.start(result, finish, self._devices.bounds)
+                call.on_cancel = self.coroutines.start(result, finish, self._devices.bounds)
             elif deferred:
                 self._defer(call, result)
             else:

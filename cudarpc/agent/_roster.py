@@ -117,7 +117,8 @@ class Roster:
             lane.start(functools.partial(self._receive, peer), functools.partial(self._unlink, peer, ended))
             for listener in self.on_link:
                 listener(peer)
-        _log.info("%r is connected to %r by the %s lane", self.me.name, peer.name, lane.name)
+        if peer.incarnation != self.me.incarnation:
+            _log.info("%r is connected to %r by the %s lane", self.me.name, peer.name, lane.name)
 
     def _receive(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         self.receivers[envelope.kind or envelope.WhichOneof("control")](peer, envelope, parts)
@@ -142,4 +143,5 @@ class Roster:
         ended()
         expected = self.stopping or (peer.goodbye and peer.goodbye.manner != Goodbye.MANNER_ABRUPT)
         level = logging.INFO if expected else logging.WARNING
-        _log.log(level, "Worker %r has lost worker %r, because %s", self.me.name, peer.name, reason)
+        if peer.incarnation != self.me.incarnation:
+            _log.log(level, "Worker %r has lost worker %r, because %s", self.me.name, peer.name, reason)

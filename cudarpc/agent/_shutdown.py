@@ -20,7 +20,10 @@ class _Overtaken(Exception):
 
 class GracefulShutdown:
     def __init__(self, roster: Roster, activity: Callable[[], int | None]) -> None:
-        """`activity()` is None while this worker is busy, else a count that changes when it has been."""
+        """`activity()` is None while this worker is busy, else a count that changes when it has been.
+
+        It is first called when every live worker is ready to stop.
+        """
         self._roster = roster
         self._activity = activity
         self._detector = TerminationDetector()

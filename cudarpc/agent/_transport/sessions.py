@@ -103,8 +103,10 @@ class Sessions:
         self._dialled: set[asyncio.Task[None]] = set()
         self._services: list[grpc.GenericRpcHandler] = []
         self.lobby = Lobby()
-        handler: Any = grpc.stream_stream_rpc_method_handler(self._accept, _parse, Packet.SerializeToString)
-        self.add_service(_SERVICE, {_METHOD: handler})
+        if not options.exposed_only:
+            accept: Any = self._accept
+            handler = grpc.stream_stream_rpc_method_handler(accept, _parse, Packet.SerializeToString)
+            self.add_service(_SERVICE, {_METHOD: handler})
 
     def add_service(self, name: str, methods: dict[str, Any]) -> None:
         """Before `listen`. Anyone can reach `methods`, which are gRPC's method handlers."""

@@ -1,0 +1,103 @@
+"""The life of `cudarpc worker`: it joins, serves, and drains."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from typing import NoReturn
+
+from cudarpc import _api
+from cudarpc._cli.errors import FAILURE, INTERRUPTED, OK, report
+from cudarpc._options import RpcOptions
+from cudarpc._serving import registry
+from cudarpc._worker import Worker
+from cudarpc.agent._addresses import is_loopback
+from cudarpc.agent._transport.sessions import endpoint
+
+_log = logging.getLogger("cudarpc")
+
+_SERVING_POLL_SECONDS = 0.05
+_DRAINING_POLL_SECONDS = 0.005
+
+
+class _Signalled(Exception):
+    """A signal came while the worker was waiting for its group."""
+
+
+class _Signals:
+    def __init__(self) -> None:
+        self.received: list[int] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda number, _frame: self.received.append(number))
+
+    def check(self) -> None:
+        if self.received:
+            raise _Signalled
+
+    def exit_code(self, otherwise: int) -> int:
+        return INTERRUPTED if signal.SIGINT in self.received else otherwise
+
+
+def serve(name: str, rank: int, world_size: int | None, options: RpcOptions, drain_timeout: float) -> int:
+    signals = _Signals()
+    if not options.exposed_only:
+        _log.info("%r is joining the group at %s", name, options.init_method)
+    try:
+        worker = _api.start(name, rank, world_size, options, signals.check)
+    except _Signalled:
+        return signals.exit_code(OK)
+    _announce(worker)
+    if not _serve_until_end(worker, signals):
+        _drain(worker, signals, drain_timeout)
+    return signals.exit_code(OK)
+
+
+def _announce(worker: Worker) -> None:
+    me, options, names = worker.agent.roster.me, worker.agent.options, list(registry.exposed())
+    if names and not options.tls and not is_loopback(options.bind_host or me.host):
+        _log.warning("Without TLS, only clients that connect by loopback can call the exposed functions")
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    exposing = f", exposing {listed}" if names else ""
+    # One write, or the lines of a launcher's workers would mix.
+    sys.stdout.write(f"{me.name} is ready at {endpoint(me.host, me.port)}{exposing}\n")
+    sys.stdout.flush()
+
+
+def _serve_until_end(worker: Worker, signals: _Signals) -> bool:
+    """True if the group has finished, False at a signal.
+
+    It calls `shutdown` once another has. Sooner, a group of none but such workers would end at once.
+    """
+    roster = worker.agent.roster
+    finishing: threading.Thread | None = None
+    while not signals.received:
+        if finishing is None and any(peer.ready_to_stop for peer in roster.others()):
+            finishing = threading.Thread(target=worker.shut_down, args=(0,), daemon=True)
+            finishing.start()
+        elif finishing is not None and not finishing.is_alive():
+            return True
+        time.sleep(_SERVING_POLL_SECONDS)
+    return False
+
+
+def _drain(worker: Worker, signals: _Signals, timeout: float) -> None:
+    _log.info("%r is draining", worker.agent.roster.me.name)
+    deadline = time.monotonic() + (timeout or float("inf"))
+    while worker.agent.wind_down() is None:
+        if len(signals.received) > 1:
+            _abandon(worker, "a second signal", signals)
+        if time.monotonic() > deadline:
+            _abandon(worker, f"--drain-timeout of {timeout:g} s", signals)
+        time.sleep(_DRAINING_POLL_SECONDS)
+    worker.leave("it was told to stop, and has drained")
+
+
+def _abandon(worker: Worker, cause: str, signals: _Signals) -> NoReturn:
+    worker.stop("it was stopped while it drained")
+    report("cudarpc worker", f"Calls were still under way, and were cut off by {cause}")
+    sys.stdout.flush()
+    # A handler that is still inside torch can hang or crash Python's own exit.
+    os._exit(signals.exit_code(FAILURE))

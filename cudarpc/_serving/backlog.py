@@ -1,0 +1,80 @@
+"""Bounds the calls that clients have under way, and the bytes of those that have not started."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import grpc
+
+from cudarpc._serving.status import StatusError, exhausted
+
+MAX_CALLS = 1024
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._closed = False
+
+    @contextlib.contextmanager
+    def admitted(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise StatusError(grpc.StatusCode.UNAVAILABLE, "The worker is shutting down")
+            if self._calls >= MAX_CALLS:
+                raise exhausted(f"The worker has {MAX_CALLS} calls under way, and takes no more. Try later")
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._calls -= 1
+
+    def close(self) -> bool:
+        """Admit no more. Returns whether some are still under way."""
+        with self._lock:
+            self._closed = True
+            return self._calls > 0
+
+
+class Window:
+    """Credit in bytes, which is taken on the loop and given back from any thread.
+
+    A request that is larger than the whole window may have it alone.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._taken = 0
+        self._lock = threading.Lock()
+        self._turn = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    def try_take(self, size: int) -> Callable[[], None] | None:
+        """Returns what gives the credit back, which may be called more than once."""
+        with self._lock:
+            if self._taken and self._taken + size > self._size:
+                return None
+            self._taken += size
+        loop = asyncio.get_running_loop()
+
+        def give_back() -> None:
+            nonlocal size
+            with self._lock:
+                self._taken -= size
+                size = 0
+            if self._turn.locked():
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(self._freed.set)
+
+        return give_back
+
+    async def take(self, size: int) -> Callable[[], None]:
+        """Wait for credit, in turn."""
+        async with self._turn:
+            while (give_back := self.try_take(size)) is None:
+                self._freed.clear()
+                await self._freed.wait()
+            return give_back

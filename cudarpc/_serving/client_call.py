@@ -1,0 +1,37 @@
+"""One call of an exposed function, and how its outcome gets back."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from cudarpc._serving.results import Result
+from cudarpc._serving.status import StatusError
+from cudarpc.agent._clients import Client
+
+
+class ClientCall:
+    """It is made, awaited and cancelled on gRPC's loop. Any thread may answer it."""
+
+    def __init__(self, name: str, function: Callable[..., Any], chunked: bool, timeout: float | None) -> None:
+        self.name = name
+        self.function = function
+        self.chunked = chunked
+        self.client = Client(deadline=None if timeout is None else time.monotonic() + timeout)
+        self.outcome: asyncio.Future[Result | StatusError] = asyncio.get_running_loop().create_future()
+        self.on_cancel: Callable[[], object] | None = None
+
+    def answer(self, outcome: Result | StatusError) -> None:
+        self.on_cancel = None
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self.outcome.get_loop().call_soon_threadsafe(self._settle, outcome)
+
+    def cancel(self) -> None:
+        self.client.cancelled = True
+        if on_cancel := self.on_cancel:
+            on_cancel()
+
+    def _settle(self, outcome: Result | StatusError) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)

@@ -1,0 +1,127 @@
+"""The service of functions.proto. It runs on gRPC's loop, and leaves the functions to the runner."""
+
+import asyncio
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from cudarpc._proto import functions_pb2 as protos
+from cudarpc._serving import registry
+from cudarpc._serving.arguments import Arguments
+from cudarpc._serving.backlog import Admission, Window
+from cudarpc._serving.client_call import ClientCall
+from cudarpc._serving.door import Door, Exchange
+from cudarpc._serving.results import Result
+from cudarpc._serving.runner import Runner
+from cudarpc._serving.status import StatusError, exhausted, invalid
+from cudarpc._sizes import format_size
+from cudarpc._wire.exceptions import printable
+from cudarpc.agent._agent import Agent
+
+# A larger request may hold so many values that going through them would stall the loop.
+_MOST_DECODED_ON_THE_LOOP = 16 << 10
+
+
+class FunctionService:
+    def __init__(self, agent: Agent, door: Door) -> None:
+        self.admission = Admission()
+        self._agent = agent
+        self._runner = Runner(agent)
+        # Apart, so that a long upload does not shut out the small calls.
+        self._requests = Window(agent.options.max_inflight_bytes)
+        self._uploads = Window(agent.options.max_inflight_bytes)
+        door.add(
+            protos.DESCRIPTOR.services_by_name["Functions"],
+            {"Call": self._call, "CallChunked": self._call_chunked, "ListFunctions": _list_functions},
+        )
+
+    async def _call(self, request: protos.CallRequest, exchange: Exchange) -> None:
+        with self.admission.admitted():
+            call, arguments, size = await self._prepare(request, exchange, chunked=False)
+            give_back = self._requests.try_take(size)
+            if give_back is None:  # waiting would not help, for the request is in memory already
+                window = format_size(self._agent.options.max_inflight_bytes)
+                raise exhausted(f"The worker's queue of {window} (max_inflight_bytes) is full. Try later")
+            try:
+                result = await self._run(call, arguments, give_back)
+            finally:
+                give_back()
+            await exchange.write(result.response)
+
+    async def _call_chunked(self, _chunks: object, exchange: Exchange) -> None:
+        with self.admission.admitted():
+            first = await exchange.read()
+            if first is None or not first.HasField("request"):
+                raise invalid("The first chunk must have the request")
+            call, arguments, size = await self._prepare(first.request, exchange, chunked=True)
+            give_back = await self._uploads.take(size)  # meanwhile, HTTP/2 holds the client back
+            try:
+                async for chunk in exchange:
+                    if chunk.WhichOneof("content") != "data":
+                        raise invalid("Every chunk after the first must have data")
+                    arguments.receive(chunk.data)
+                arguments.require_whole_payload()
+                result = await self._run(call, arguments, give_back)
+            finally:
+                give_back()
+            del arguments  # the client may take long to read
+            await exchange.write(protos.ResponseChunk(response=result.response))
+            for piece in result.pieces():
+                await exchange.write(protos.ResponseChunk(data=piece))
+
+    async def _prepare(
+        self, request: protos.CallRequest, exchange: Exchange, chunked: bool
+    ) -> tuple[ClientCall, Arguments, int]:
+        function = registry.find(request.function)
+        if function is None:
+            raise StatusError(
+                grpc.StatusCode.NOT_FOUND,
+                f"Worker {self._agent.roster.me.name!r} exposes no function {request.function!r:.140}. "
+                f"It exposes: {', '.join(registry.exposed()) or 'none'}",
+            )
+        call = ClientCall(request.function, function, chunked, exchange.time_remaining())
+        devices = self._agent.devices.bounds
+        if exchange.request_bytes <= _MOST_DECODED_ON_THE_LOOP:
+            arguments = Arguments(request, devices, chunked)
+        else:
+            arguments = await asyncio.to_thread(Arguments, request, devices, chunked)
+        size, limit = exchange.request_bytes + arguments.payload_bytes, self._agent.options.max_message_bytes
+        if size > limit:
+            raise exhausted(
+                f"The request has {format_size(size)}, "
+                f"and the limit is {format_size(limit)} (max_message_bytes)"
+            )
+        return call, arguments, size
+
+    async def _run(self, call: ClientCall, arguments: Arguments, on_start: Callable[[], None]) -> Result:
+        self._runner.submit(call, arguments, on_start)
+        try:
+            outcome = await call.outcome
+        except asyncio.CancelledError:  # gRPC's word for a cancellation, a deadline or a lost connection
+            self._runner.cancel(call)
+            raise
+        if isinstance(outcome, StatusError):
+            # Raising that very object would make a cycle, through its traceback, that holds the arguments.
+            raise StatusError(outcome.code, str(outcome))
+        return outcome
+
+
+async def _list_functions(_request: object, _exchange: Exchange) -> protos.ListFunctionsResponse:
+    return protos.ListFunctionsResponse(functions=await asyncio.to_thread(_describe_all))
+
+
+def _describe_all() -> list[protos.FunctionInfo]:
+    """Not on the loop, because a default's `repr` is the user's code."""
+    return [
+        protos.FunctionInfo(name=name, signature=_signature(each), doc=printable(inspect.getdoc(each) or ""))
+        for name, each in registry.exposed().items()
+    ]
+
+
+def _signature(function: Callable[..., Any]) -> str:
+    try:
+        return printable(str(inspect.signature(function)))
+    except Exception:
+        return ""

@@ -1,0 +1,56 @@
+"""gRPC's standard health service. It needs no token, because probes send none.
+
+grpcio's own servicer writes to a watcher under a lock that a change of status needs, so a stranger who
+does not read could keep a draining worker SERVING.
+"""
+
+import asyncio
+import contextlib
+from typing import Any
+
+import grpc
+from grpc_health.v1.health_pb2 import DESCRIPTOR, HealthCheckResponse
+
+from cudarpc._serving.door import Door, Exchange
+from cudarpc._serving.status import StatusError
+
+
+class Health:
+    def __init__(self, door: Door) -> None:
+        self._door = door
+        self._serving = False
+        self._watchers: dict[asyncio.Event, asyncio.AbstractEventLoop] = {}
+        service = DESCRIPTOR.services_by_name["Health"]
+        door.add(service, {"Check": self._check, "Watch": self._watch}, public=True)
+
+    def set_serving(self, serving: bool) -> None:
+        """From any thread."""
+        if serving != self._serving:
+            self._serving = serving
+            for changed, loop in self._watchers.copy().items():
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(changed.set)
+
+    async def _check(self, request: Any, _exchange: Exchange) -> Any:
+        response = self._status(request.service)
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            raise StatusError(grpc.StatusCode.NOT_FOUND, f"There is no service {request.service!r:.140}")
+        return response
+
+    async def _watch(self, request: Any, exchange: Exchange) -> None:
+        changed = asyncio.Event()
+        self._watchers[changed] = asyncio.get_running_loop()
+        try:
+            told = None
+            while True:
+                if (status := self._status(request.service)) != told:
+                    await exchange.write(told := status)
+                await changed.wait()
+                changed.clear()
+        finally:
+            del self._watchers[changed]
+
+    def _status(self, service: str) -> Any:
+        if service and service not in self._door.services:
+            return HealthCheckResponse(status="SERVICE_UNKNOWN")
+        return HealthCheckResponse(status="SERVING" if self._serving else "NOT_SERVING")

@@ -1,0 +1,158 @@
+"""From a function's result to a `CallResponse` and its payload."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import grpc
+import numpy as np
+import torch
+
+from cudarpc import remat
+from cudarpc._devices.bounds import Devices, describe
+from cudarpc._proto.functions_pb2 import CallResponse, Tensor, Value
+from cudarpc._serving.schema import DTYPE_NUMBERS, MAX_DEPTH, Path, spell
+from cudarpc._serving.status import StatusError, exhausted
+from cudarpc._sizes import format_size
+from cudarpc._wire.memory import bytes_at
+
+_PIECE_BYTES = 1 << 20
+_MOST_IN_ONE_MESSAGE = 1 << 30  # protobuf's own limit is just under twice this
+
+
+class Result:
+    """A snapshot, taken in the order of the current streams. Raises `StatusError` if it cannot be sent."""
+
+    def __init__(self, result: Any, devices: Devices, chunked: bool, limit: int) -> None:
+        self.response = CallResponse()
+        self._devices = devices
+        self._chunked = chunked
+        self._limit = limit
+        self._message_bytes = self._payload_bytes = 0
+        self._tensors: list[tuple[Tensor, Any]] = []
+        self._put(result, self.response.result, ("result",))
+        self._tensors = [(message, _snapshot(tensor)) for message, tensor in self._tensors]
+
+    def fetch(self) -> None:
+        """Bring the tensors to the host. Their snapshots must have been waited for."""
+        self._tensors = [(message, tensor.cpu()) for message, tensor in self._tensors]
+        while self._tensors and not self._chunked:
+            message, tensor = self._tensors.pop()
+            message.data = bytes_at(tensor.data_ptr(), tensor.nbytes).tobytes()
+
+    def pieces(self) -> Iterator[bytes]:
+        """The payload. Small tensors share a piece."""
+        views: list[memoryview] = []
+        room = _PIECE_BYTES
+        for _, tensor in self._tensors:
+            rest = bytes_at(tensor.data_ptr(), tensor.nbytes)
+            while rest:
+                views.append(rest[:room])
+                rest, room = rest[room:], room - len(views[-1])
+                if not room:
+                    yield b"".join(views)
+                    views, room = [], _PIECE_BYTES
+        if views:
+            yield b"".join(views)
+
+    def _put(self, item: Any, value: Value, path: Path) -> None:
+        if isinstance(item, np.bool_ | np.integer | np.floating):
+            item = item.item()
+        self._count(2 + (len(item) if isinstance(item, str | bytes | bytearray) else 0))
+        if item is None:
+            value.none_value.SetInParent()
+        elif isinstance(item, bool):
+            value.bool_value = item
+        elif isinstance(item, int):
+            if not -(1 << 63) <= item < 1 << 63:
+                raise _unfit(path, "an int that does not fit in 64 bits")
+            value.int_value = item
+        elif isinstance(item, float):
+            value.float_value = item
+        elif isinstance(item, str):
+            value.string_value = _text(item, path)
+        elif isinstance(item, bytes | bytearray):
+            value.bytes_value = bytes(item)
+        elif isinstance(item, torch.Tensor | np.ndarray):
+            self._put_tensor(item, value.tensor_value, path)
+        elif isinstance(item, list | tuple | Mapping):
+            self._put_container(item, value, path)
+        else:
+            raise _unfit(path, f"of the type {type(item).__qualname__}")
+
+    def _put_container(self, container: Any, value: Value, path: Path) -> None:
+        if len(path) > MAX_DEPTH:
+            raise _unfit(path[:1], f"nested more than {MAX_DEPTH} levels deep")
+        if not isinstance(container, Mapping):
+            value.list_value.SetInParent()
+            for index, item in enumerate(container):
+                self._put(item, value.list_value.items.add(), (*path, index))
+            return
+        value.map_value.SetInParent()
+        for key, item in container.items():
+            if not isinstance(key, str):
+                raise _unfit(path, f"a dict with a key of the type {type(key).__qualname__}, not str")
+            self._count(len(key))
+            self._put(item, value.map_value.entries[_text(key, path)], (*path, key))
+
+    def _put_tensor(self, tensor: Any, message: Tensor, path: Path) -> None:
+        if isinstance(tensor, np.ndarray):
+            dtype = getattr(torch, tensor.dtype.name, None)
+            if isinstance(tensor, np.ma.MaskedArray):
+                raise _unfit(path, "a masked array")
+        else:
+            dtype = tensor.dtype
+            self._require_plain(tensor, path)
+        if dtype not in DTYPE_NUMBERS:
+            raise _unfit(path, f"of the dtype {tensor.dtype}")
+        message.dtype = DTYPE_NUMBERS[dtype]  # type: ignore[assignment]
+        message.shape.extend(tensor.shape)
+        if self._chunked:
+            message.offset = self._payload_bytes
+            self._payload_bytes += tensor.nbytes
+        self._count(0 if self._chunked else tensor.nbytes)
+        self._tensors.append((message, tensor))
+
+    def _require_plain(self, tensor: torch.Tensor, path: Path) -> None:
+        if tensor.is_nested or tensor.layout is not torch.strided:
+            raise _unfit(path, "a tensor that is not dense")
+        if not tensor.is_cpu and tensor.device not in self._devices:
+            raise _unfit(path, f"on {tensor.device}, while the worker has devices={describe(self._devices)}")
+        if remat.is_remat(tensor):
+            return
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise _unfit(path, f"of the type {type(tensor).__qualname__}")
+        if tensor.numel() and not tensor.untyped_storage().nbytes():
+            raise _unfit(path, "a tensor whose storage has been freed")
+
+    def _count(self, message_bytes: int) -> None:
+        self._message_bytes += message_bytes
+        if self._message_bytes + self._payload_bytes > self._limit:
+            raise exhausted(f"The result has more than {format_size(self._limit)} (max_message_bytes)")
+        if self._message_bytes > _MOST_IN_ONE_MESSAGE:
+            raise exhausted(
+                f"The result needs a message of more than {format_size(_MOST_IN_ONE_MESSAGE)}. "
+                "Return large data as tensors, and use CallChunked"
+            )
+
+
+def _snapshot(tensor: Any) -> torch.Tensor:
+    """A contiguous copy on the same device, which nobody else can change."""
+    if isinstance(tensor, np.ndarray):
+        return torch.from_numpy(np.array(tensor, tensor.dtype.newbyteorder("="), order="C"))
+    with torch.no_grad():
+        plain = remat.to(tensor, tensor.device) if remat.is_remat(tensor) else tensor
+        return torch.empty(plain.shape, dtype=plain.dtype, device=plain.device).copy_(plain)
+
+
+def _text(text: str, path: Path) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise _unfit(path, "text that is not valid Unicode") from None
+    return text
+
+
+def _unfit(path: Path, what: str) -> StatusError:
+    return StatusError(
+        grpc.StatusCode.INTERNAL, f"The function ran, but {spell(path)} cannot be sent: it is {what}"
+    )
