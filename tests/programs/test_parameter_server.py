@@ -6,24 +6,25 @@ import torch
 from rich.progress import Progress
 
 import cudarpc
-from examples import parameter_server as example
+from examples.digits import task
+from examples.digits.run import Run, is_alive
 from tests.programs.conftest import ROOT
 from tests.puppets import Stage, eventually, hosting
 
 
 @pytest.fixture(scope="module")
 def digits():
-    return example.load_digits()
+    return task.load_digits()
 
 
 @pytest.fixture
 def settings(tmp_path):
-    return example.Settings(tmp_path / "checkpoint.safetensors", trainers=3, steps=60, checkpoint_every=20)
+    return task.Settings(tmp_path / "checkpoint.safetensors", trainers=3, steps=60, checkpoint_every=20)
 
 
 def train(settings, data, at_step=None, restart=None):
     """`at_step` is a step and something to do, once, when a trainer reports it."""
-    run = example.Run(settings, data, Progress(disable=True), restart)
+    run = Run(settings, data, Progress(disable=True), restart)
     pending = [at_step] if at_step else []
 
     def report(_trainer, steps, _loss):
@@ -35,20 +36,20 @@ def train(settings, data, at_step=None, restart=None):
 
 
 def train_in_one_process(settings, data):
-    model = example.make_model(settings)
-    optimizer = example.make_optimizer(list(model.parameters()), settings)
+    model = task.make_model(settings)
+    optimizer = task.make_optimizer(list(model.parameters()), settings)
     for step in range(settings.steps):
-        batches = [example.batch_of(data, trainer, step, settings) for trainer in range(settings.trainers)]
+        batches = [task.batch_of(data, trainer, step, settings) for trainer in range(settings.trainers)]
         images, labels = map(torch.cat, zip(*batches, strict=True))
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
-        optimizer.param_groups[0]["lr"] = example.learning_rate(step, settings)
+        optimizer.param_groups[0]["lr"] = task.learning_rate(step, settings)
         optimizer.step()
     return dict(model.state_dict())
 
 
 def accuracy(settings, parameters, held_out):
-    model = example.make_model(settings)
+    model = task.make_model(settings)
     model.load_state_dict(parameters)
     return (model(held_out[0]).argmax(1) == held_out[1]).float().mean()
 
@@ -87,7 +88,7 @@ def test_training_resumes_from_the_checkpoint_when_a_server_is_restarted(setting
         options = cudarpc._api._current().agent.options
         restarted.append(stage.joined(name, 1, 6, init_method=options.init_method))
         restarted[0].start(cudarpc.shutdown)
-        eventually(lambda: example.is_alive(name))
+        eventually(lambda: is_alive(name))
 
     try:
         with hosting(settings.worker_names()) as puppets:

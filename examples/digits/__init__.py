@@ -1,0 +1,1 @@
+"""The parts of ../parameter_server.py, which runs them."""
