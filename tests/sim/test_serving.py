@@ -1,0 +1,76 @@
+"""Exposed functions on a worker with devices."""
+
+import asyncio
+
+import pytest
+import torch
+
+import cudarpc
+from tests.devices import rig
+from tests.puppets import eventually
+from tests.serving.client import failure, floats, result_of
+from tests.serving.conftest import Servers, own_port
+
+
+def expose_all():
+    def compute(tensor):
+        stream = torch.accelerator.current_stream(tensor.device)
+        return [str(tensor.device), stream.stream_id != 0, tensor + 1, (tensor * 2).to(rig.second)]
+
+    async def async_compute(tensor):
+        await asyncio.sleep(0)
+        return compute(tensor)
+
+    def deferred_compute(tensor):
+        ready = cudarpc.CUDAFuture(devices=[rig.first, rig.second])
+        ready.set_result(tensor)
+        return ready.then(lambda done: compute(done.value()))
+
+    async def stalled():
+        rig.state["resume"] = rig.stall(rig.first)
+        rig.state["weights"] = torch.ones(2, device=rig.first)
+
+    def undeclared():
+        return torch.ones(1, device="sim:3")
+
+    for function in (compute, async_compute, deferred_compute, stalled, undeclared):
+        cudarpc.expose(function)
+
+
+@pytest.fixture(scope="module")
+def served(sim):
+    with Servers() as servers:
+        worker = servers.puppet()
+        devices = worker.run(rig.prepare, "sim", "caller")
+        worker.run(expose_all)
+        servers.stage.joined("server", -1, None, worker, exposed_only=True, devices=devices)
+        yield worker, servers.client(worker.run(own_port))
+
+
+@pytest.mark.parametrize("name", ["compute", "async_compute", "deferred_compute"])
+def test_tensors_reach_a_declared_device_and_come_back_with_no_race(served, name):
+    worker, client = served
+    for call in (client.call, client.call_chunked):
+        assert call(name, floats(1, 2, device="sim:0")) == ["sim:0", True, floats(2, 3), floats(2, 4)]
+    assert worker.run(rig.faults) == []
+
+
+def test_an_answer_waits_for_what_its_function_queued_and_holds_up_no_other(served):
+    worker, client = served
+    call = client.start("stalled")
+    eventually(lambda: worker.run(lambda: "weights" in rig.state))
+    assert client.call("async_context")["cancelled"] is False
+    assert not call.done()
+    worker.run(lambda: rig.state.pop("resume")())
+    assert result_of(call) is None
+    assert worker.run(lambda: rig.state["weights"].add_(1).tolist()) == [2, 2]
+    assert worker.run(rig.faults) == []
+
+
+def test_undeclared_devices_are_refused(served):
+    _, client = served
+    assert failure(client.call, "echo", floats(1, device="sim:3")) == (
+        "INVALID_ARGUMENT",
+        "args[0] asks for the device 'sim:3', but this worker has: cpu, sim:0, sim:1",
+    )
+    assert "on sim:3, while the worker has devices=[sim:0, sim:1]" in failure(client.call, "undeclared")[1]
