@@ -12,7 +12,9 @@ import grpc
 from grpc_health.v1.health_pb2 import DESCRIPTOR, HealthCheckResponse
 
 from cudarpc._serving.door import Door, Exchange
-from cudarpc._serving.status import StatusError
+from cudarpc._serving.status import StatusError, exhausted
+
+_MOST_WATCHERS = 1024
 
 
 class Health:
@@ -38,6 +40,8 @@ class Health:
         return response
 
     async def _watch(self, request: Any, exchange: Exchange) -> None:
+        if len(self._watchers) >= _MOST_WATCHERS:
+            raise exhausted(f"{_MOST_WATCHERS} clients are watching already. Use Check")
         changed = asyncio.Event()
         self._watchers[changed] = asyncio.get_running_loop()
         try:

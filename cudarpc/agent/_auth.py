@@ -66,7 +66,7 @@ def read_token_file(path: Path) -> str:
     except UnicodeError:
         raise AuthError(f"The token file {path} is not text") from None
     if not token:
-        raise AuthError(f"The token file {path} is empty. Delete it to have a new one made")
+        raise AuthError(f"The token file {path} is empty. Fill it from `openssl rand -hex 32`")
     return token
 
 

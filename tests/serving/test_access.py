@@ -109,6 +109,15 @@ def test_health_needs_no_token(client):
     assert failure(client.health, "x" * 2000)[0] == "RESOURCE_EXHAUSTED"
 
 
+def test_watchers_of_health_are_limited(servers):
+    worker, client = servers.start()
+    worker.run(lambda: setattr(sys.modules["cudarpc._serving.health"], "_MOST_WATCHERS", 1))
+    first = client.watch_health()
+    assert next(first) == "SERVING"
+    assert failure(next, client.watch_health())[0] == "RESOURCE_EXHAUSTED"
+    assert client.health() == "SERVING"
+
+
 def test_a_worker_is_not_serving_until_its_group_has_formed(servers):
     port = free_port()
     first = servers.stage.joining("first", 0, 2, servers.puppet(), port=port)

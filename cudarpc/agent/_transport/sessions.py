@@ -37,6 +37,8 @@ _log = logging.getLogger("cudarpc")
 _SERVICE, _METHOD = "cudarpc.v1.Worker", "Session"
 _CONNECT_SECONDS = 5.0
 _STREAMS_OF_A_CONNECTION = 100
+# A client reconnects by itself, but logs that it had to.
+_IDLE_SECONDS = 300
 # Between hosts, a dying worker's last reply may arrive just after its session has ended.
 _DRAIN_SECONDS = 0.1
 
@@ -73,7 +75,7 @@ def _channel_options(dead_after: float) -> list[tuple[str, int]]:
         ("grpc.http2.max_ping_strikes", 0),
         ("grpc.http2.min_ping_interval_without_data_ms", 10),
         ("grpc.server_handshake_timeout_ms", int(HANDSHAKE_SECONDS * 1000)),
-        ("grpc.max_connection_idle_ms", int(HANDSHAKE_SECONDS * 1000)),  # a client reconnects by itself
+        ("grpc.max_connection_idle_ms", _IDLE_SECONDS * 1000),
     ]
 
 
