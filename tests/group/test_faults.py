@@ -292,10 +292,10 @@ def test_ctrl_c_ends_any_wait(stage, wait):
 
 def test_ctrl_c_at_any_moment_of_a_call_leaves_the_lane_sound(stage, transport):
     def interrupted_calls():
-        armed = threading.Event()
+        armed = []  # not an Event, whose lock the handler could find held
 
         def interrupt(*_):
-            if armed.is_set():
+            if armed:
                 armed.clear()
                 raise KeyboardInterrupt
 
@@ -303,9 +303,9 @@ def test_ctrl_c_at_any_moment_of_a_call_leaves_the_lane_sound(stage, transport):
         sent = [torch.arange(size) for size in (1, 50_000, 500_000)]
         for step in range(300):
             try:
-                armed.set()
+                armed.append(True)
                 signal.setitimer(signal.ITIMER_REAL, 0.00002 * (step % 100 + 1), 0.01)
-                while armed.is_set():
+                while armed:
                     assert torch.equal(rpc_sync("y", echo, (sent[step % 3],)), sent[step % 3])
             except KeyboardInterrupt:
                 pass
