@@ -24,7 +24,7 @@ DTYPES = [getattr(torch, name) for name in os.environ.get("REMAT_DTYPES", "float
 # Two eager runs of these differ: uninitialised memory, or LAPACK's use of it.
 UNDEFINED = ("empty", "new_empty", "resize_", "linalg.lstsq")
 # For any tensor subclass torch takes another formula, which rounds differently: here for the derivative,
-OTHER_DERIVATIVE = ("prod", "masked_fill")
+OTHER_DERIVATIVE = ("prod", "cumprod", "masked_fill")
 # and here where no derivative is needed.
 OTHER_FORMULA = (
     "norm", "linalg.cond", "linalg.eigvalsh", "linalg.matrix_norm", "linalg.svdvals", "matmul", "__rmatmul__",
