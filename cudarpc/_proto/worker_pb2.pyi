@@ -154,7 +154,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "forks", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "formed", "outbox_offer", "outbox_answer", "outbox_return", "backward_note", "context_end")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "forks", "function", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "piece", "formed", "outbox_offer", "outbox_answer", "outbox_return", "backward_note", "context_end")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -171,7 +171,9 @@ class Envelope(_message.Message):
     PICKLE_PARTS_FIELD_NUMBER: _ClassVar[int]
     PART_SIZES_FIELD_NUMBER: _ClassVar[int]
     SHARED_OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    PIECES_ID_FIELD_NUMBER: _ClassVar[int]
     FORKS_FIELD_NUMBER: _ClassVar[int]
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     DEPTH_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +193,7 @@ class Envelope(_message.Message):
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
     FORK_NOTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
     FORMED_FIELD_NUMBER: _ClassVar[int]
     OUTBOX_OFFER_FIELD_NUMBER: _ClassVar[int]
     OUTBOX_ANSWER_FIELD_NUMBER: _ClassVar[int]
@@ -203,7 +206,9 @@ class Envelope(_message.Message):
     pickle_parts: int
     part_sizes: _containers.RepeatedScalarFieldContainer[int]
     shared_offsets: _containers.RepeatedScalarFieldContainer[int]
+    pieces_id: int
     forks: _containers.RepeatedCompositeFieldContainer[Fork]
+    function: str
     timeout: float
     depth: int
     target: bytes
@@ -223,13 +228,14 @@ class Envelope(_message.Message):
     activity: Activity
     fork_notes: ForkNotes
     chunk: Chunk
+    piece: Piece
     formed: Formed
     outbox_offer: OutboxOffer
     outbox_answer: OutboxAnswer
     outbox_return: OutboxSlot
     backward_note: BackwardNote
     context_end: int
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("call_id", "timed_out")
@@ -246,6 +252,12 @@ class Credit(_message.Message):
     channel: int
     bytes: int
     def __init__(self, channel: _Optional[int] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("part_sizes",)
+    PART_SIZES_FIELD_NUMBER: _ClassVar[int]
+    part_sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, part_sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Formed(_message.Message):
     __slots__ = ()

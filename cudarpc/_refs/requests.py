@@ -11,15 +11,17 @@ import torch
 def request_of(function: Any, args: Any, kwargs: Any) -> tuple[Any, tuple[Any, ...], dict[str, Any] | None]:
     if not callable(function):
         raise TypeError(f"function should be callable, but it is {function!r}")
-    if type(args) is not tuple:
+    if args is None:
+        args = ()
+    elif type(args) is not tuple:
         # `args=(x)` is `x`. Unpacking a tensor or a string would quietly make a different call.
-        if isinstance(args, str | bytes | torch.Tensor | np.ndarray | Mapping) or not (
-            args is None or hasattr(args, "__iter__")
+        if isinstance(args, str | bytes | torch.Tensor | np.ndarray | Mapping) or not hasattr(
+            args, "__iter__"
         ):
             raise TypeError(
                 f"args must be a tuple, not a {type(args).__name__}. One argument is written (x,)"
             )
-        args = () if args is None else tuple(args)
+        args = tuple(args)
     if kwargs is not None and type(kwargs) is not dict:
         if not isinstance(kwargs, Mapping):
             raise TypeError(f"kwargs must be a dict, not a {type(kwargs).__name__}")

@@ -25,7 +25,7 @@ _digests: weakref.WeakKeyDictionary[Any, tuple[list[types.CodeType], bytes]] = w
 def definitions() -> dict[str, bytes]:
     """The digest of each top-level function and class that this process's script has defined."""
     return {
-        name: _digest(value)
+        name: digest(value)
         for name, value in list(vars(sys.modules["__main__"]).items())
         if issubclass(type(value), types.FunctionType | type)
         and value.__module__ in MAIN_NAMES
@@ -43,12 +43,12 @@ def peer_has(definition: Any, peer_definitions: dict[str, bytes]) -> bool:
     return (
         outermost in peer_definitions
         and _find(definition.__qualname__) is definition
-        and peer_definitions[outermost] == _digest(_find(outermost))
+        and peer_definitions[outermost] == digest(_find(outermost))
     )
 
 
 def reduce_by_name(definition: Any, excuse: str = "") -> tuple[Any, ...]:
-    return _require_own, (definition.__qualname__, _digest(definition), excuse)
+    return require_own, (definition.__qualname__, digest(definition), excuse)
 
 
 def reduce_by_value(definition: Any, by_value: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ def reduce_by_value(definition: Any, by_value: tuple[Any, ...]) -> tuple[Any, ..
     make, arguments, state, _, _, set_state = by_value
     if isinstance(definition, types.FunctionType):
         _warn_of_lost_writes(definition.__code__)
-    identity = (definition.__qualname__, _digest(definition))
+    identity = (definition.__qualname__, digest(definition))
     return _own_or_copy, (*identity, make, arguments), (set_state, state), None, None, _fill_copy
 
 
@@ -79,20 +79,20 @@ def _find(qualname: str) -> Any:
     return getattr(found, "__func__", found)
 
 
-def _own(qualname: str, digest: bytes) -> Any:
+def _own(qualname: str, wanted: bytes) -> Any:
     found = _find(qualname)
-    return found if isinstance(found, types.FunctionType | type) and _digest(found) == digest else None
+    return found if isinstance(found, types.FunctionType | type) and digest(found) == wanted else None
 
 
-def _require_own(qualname: str, digest: bytes, excuse: str) -> Any:
-    found = _own(qualname, digest)
+def require_own(qualname: str, wanted: bytes, excuse: str) -> Any:
+    found = _own(qualname, wanted)
     if found is None:
         raise AttributeError(f"__main__ has no {qualname!r} with the sender's code{excuse}")
     return found
 
 
-def _own_or_copy(qualname: str, digest: bytes, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    found = _own(qualname, digest)
+def _own_or_copy(qualname: str, wanted: bytes, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    found = _own(qualname, wanted)
     return make(*arguments) if found is None else found
 
 
@@ -102,13 +102,13 @@ def _fill_copy(definition: Any, packed: tuple[Callable[[Any, Any], None], Any]) 
         set_state(definition, state)
 
 
-def _digest(definition: Any) -> bytes:
+def digest(definition: Any) -> bytes:
     members = vars(definition).values() if isinstance(definition, type) else (definition,)
     code = [member.__code__ for member in members if isinstance(member, types.FunctionType)]
     known = _digests.get(definition)
     if known is None or known[0] != code:  # it may have been patched since
-        digest = hashlib.sha256(repr(list(_fingerprint(definition, set()))).encode()).digest()[:16]
-        known = _digests[definition] = code, digest
+        fingerprint = repr(list(_fingerprint(definition, set()))).encode()
+        known = _digests[definition] = code, hashlib.sha256(fingerprint).digest()[:16]
     return known[1]
 
 

@@ -28,13 +28,14 @@ from cudarpc._wire.tensors import (
     compact,
     is_ordinary,
     over_bytes,
+    rebuild_host_tensor,
     reduce_array,
     reduce_host_tensor,
     reduce_tensor,
 )
 
 _MAX_CAUSES = 16
-_ATOMS = frozenset({type(None), bool, int, float})
+_ATOMS = frozenset({type(None), bool, int, float, str})
 _spare_picklers: list["_Pickler"] = []
 _original_classes: weakref.WeakSet[type] = weakref.WeakSet()
 _copied_classes: weakref.WeakSet[type] = weakref.WeakSet()
@@ -61,12 +62,12 @@ class Encoded:
 
     __slots__ = ("buffers", "device_tensors", "export", "lent", "pieces", "references")
 
-    def __init__(self, pieces: list[Any], buffers: list[memoryview]) -> None:
+    def __init__(self, pieces: list[Any]) -> None:
         self.pieces = pieces
-        self.buffers = buffers
+        self.buffers: list[memoryview] = []
         self.references: list[Any] = []
         self.device_tensors: list[torch.Tensor] = []
-        self.lent: list[tuple[memoryview, object]] = []
+        self.lent: list[Any] = []
         self.export: Any = None
         """Autograd's record of the tensors that stay attached."""
 
@@ -78,8 +79,8 @@ Attach = Callable[[Any, Encoded, torch.Tensor, Reduction], Reduction]
 def encode(
     value: object, recipient: Recipient, causes: int = 0, attach: Attach | None = None, message: object = None
 ) -> Encoded:
-    if type(value) in _ATOMS:
-        return Encoded([pickle.dumps(value, 5)], [])
+    if type(value) in _ATOMS or (type(value) is tuple and _ATOMS.issuperset(map(type, value))):
+        return Encoded([pickle.dumps(value, 5)])
     try:
         pickler = _spare_picklers.pop()
     except IndexError:
@@ -108,14 +109,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def encode(
         self, value: object, recipient: Recipient, causes: int, attach: Attach | None, message: object
     ) -> Encoded:
-        self.encoded = encoded = Encoded([], [])
+        self.encoded = encoded = Encoded([])
         self._recipient, self._causes = recipient, causes
         self._attach, self._message = attach, message
         self.dump(value)
         encoded.pieces += self._pieces
         if self._buffers:
-            lent = iter(encoded.lent)
-            encoded.buffers += [next(lent)[0] if each is NEXT_VIEW else each.raw() for each in self._buffers]
+            encoded.buffers = views = encoded.lent[::2]
+            if len(views) < len(self._buffers):
+                lent = iter(views)
+                encoded.buffers = [next(lent) if each is NEXT_VIEW else each.raw() for each in self._buffers]
         # A new pickler costs as much as a small message. One whose memo has grown is slow to clear.
         small = len(self._pieces) == 1 and len(self._pieces[0]) < 4096
         if small and not (self.excuse or self.copied_main) and len(_spare_picklers) < 16:
@@ -140,6 +143,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reduction
             by_value = obj.__reduce_ex__(5) if reduction is NotImplemented else reduction
             return self._attach(self._message, self.encoded, obj, by_value)
+        if obj is rebuild_host_tensor:  # nearly every message has it
+            return NotImplemented
         if kind is _Function or issubclass(kind, type):
             return self._reduce_definition(obj)
         if kind is np.ndarray:

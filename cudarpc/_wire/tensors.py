@@ -1,6 +1,9 @@
 """Reduces tensors and NumPy arrays to their visible bytes, which travel beside the pickle."""
 
+import functools
+import math
 import pickle
+import struct
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +21,12 @@ NEXT_VIEW = pickle.PickleBuffer(bytearray(1))
 CPython if the two were ever collected as part of a cycle."""
 
 _FREED = "a tensor's storage has been freed or shrunk"
-_CPU = torch.device("cpu")
 _DTYPES = {name: dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)}
 _DTYPE_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in _DTYPES.values()}
+_dispatch_keys = torch._C._dispatch_keys
+_ORDINARY_KEYS = _dispatch_keys(torch.empty(0, device="cpu")).raw_repr()
+# What compiled torch programs allocate with. It takes a quarter of the time of `torch.empty`.
+_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _KNOWN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 
@@ -115,43 +121,49 @@ def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape | None]:
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Whether this is a contiguous CPU tensor that is nothing but its bytes, dtype and shape."""
+    # The keys tell of device, layout and lazy negation at once. `is_neg()` would let go of the GIL.
     return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.__dict__ or tensor.is_nested or tensor.is_quantized)
+        _dispatch_keys(tensor).raw_repr() == _ORDINARY_KEYS
+        and not (tensor.requires_grad or tensor.__dict__)
         and tensor.is_contiguous()
-        and not (tensor.is_conj() or tensor.is_neg())
     )
 
 
-def reduce_host_tensor(
-    tensor: torch.Tensor, strides: Shape | None, lent: list[tuple[memoryview, object]]
-) -> Reduction:
-    """For what `compact` returns. Each `NEXT_VIEW` in the pickle adds a view and its owner to `lent`."""
+def reduce_host_tensor(tensor: torch.Tensor, strides: Shape | None, lent: list[Any]) -> Reduction:
+    """For what `compact` returns. Each `NEXT_VIEW` in the pickle adds a view, then its owner, to `lent`."""
     size = tensor.nbytes
     storage, address = tensor.untyped_storage(), tensor.data_ptr()
     if size and (not address or address + size > storage.data_ptr() + storage.nbytes()):
         raise ValueError(_FREED)
-    view = bytes_at(address, size)
-    data: object
+    layout = _describe(tensor.dtype, tensor.shape, strides)
     if size <= INLINE_BYTES:
-        data = view.tobytes()
-    else:
-        lent.append((view, storage))
-        data = NEXT_VIEW
-    return _rebuild_host_tensor, (data, _DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), strides)
+        return rebuild_host_tensor, (layout, bytes_at(address, size).tobytes())
+    lent += bytes_at(address, size), storage
+    return rebuild_host_tensor, (layout, NEXT_VIEW)
 
 
-def _rebuild_host_tensor(data: Buffer, dtype_name: str, shape: Shape, strides: Shape | None) -> torch.Tensor:
-    size = len(data)
-    dtype = _DTYPES[dtype_name]
+@functools.lru_cache(maxsize=4096)
+def _describe(dtype: torch.dtype, shape: Shape, strides: Shape | None) -> bytes:
+    if strides is None:
+        strides = tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return struct.pack(f"<{2 * len(shape)}q", *shape, *strides) + b":" + _DTYPE_NAMES[dtype].encode()
+
+
+@functools.lru_cache(maxsize=4096)
+def _understand(layout: bytes) -> tuple[Shape, Shape, torch.dtype, int]:
+    packed, _, dtype_name = layout.rpartition(b":")
+    numbers = struct.unpack(f"<{len(packed) // 8}q", packed)
+    shape, strides = numbers[: len(numbers) // 2], numbers[len(numbers) // 2 :]
+    dtype = _DTYPES[dtype_name.decode()]
+    return shape, strides, dtype, math.prod(shape) * dtype.itemsize
+
+
+def rebuild_host_tensor(layout: bytes, data: Buffer) -> torch.Tensor:
+    shape, strides, dtype, size = _understand(layout)
     if size >= LARGE_PART:
         return over_bytes(torch.frombuffer(data, dtype=torch.uint8), dtype, shape, strides)
-    if strides is None:
-        tensor = torch.empty(size=shape, dtype=dtype, device=_CPU)  # by keyword, it parses fastest
-    else:
-        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-    bytes_at(tensor.data_ptr(), tensor.nbytes)[:] = data
+    tensor: torch.Tensor = _empty_on_cpu(shape, strides, dtype)
+    bytes_at(tensor.data_ptr(), size)[:] = data
     return tensor
 
 

@@ -34,6 +34,8 @@ from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 running_call: contextvars.ContextVar["IncomingCall | None"] = contextvars.ContextVar("call", default=None)
 
 _RESULT, _ERROR = Envelope.KIND_RESULT, Envelope.KIND_ERROR
+_BURST = 2
+"""With more requests than this in the queue, answers may wait for one another and share a write."""
 
 
 class CallContext:
@@ -173,7 +175,7 @@ class Callee:
             delivery = call.unopened.pop()
         except IndexError:
             return None
-        call.peer.request_dequeued(channel_of(bool(delivery.envelope.target), call.depth), delivery.size())
+        call.peer.request_dequeued(channel_of(bool(delivery.envelope.target), call.depth), delivery.size)
         return delivery
 
     def run(self, call: IncomingCall) -> None:
@@ -226,7 +228,7 @@ class Callee:
                 "takes no more. Use `async def` or @async_execution to wait without a thread"
             )
         try:
-            function, args, kwargs = delivery.open()
+            function, args, kwargs = delivery.open_request()
         except Exception as error:
             raise explain(
                 error, f"The function or arguments sent to worker {self._name!r}", "unpickled"
@@ -307,7 +309,7 @@ class Callee:
     def _send_answer(self, call: IncomingCall, parcel: Parcel) -> None:
         if probe := self.probe:
             probe(Stage.ANSWER_PACKED, call.peer, call.id, parcel.size - REQUEST_OVERHEAD)
-        uninterrupted(self._courier.ship, call.peer, parcel)
+        uninterrupted(self._courier.ship, call.peer, parcel, len(self._executor.handlers.jobs) > _BURST)
         if probe:
             probe(Stage.ANSWER_SENT, call.peer, call.id, None)
 

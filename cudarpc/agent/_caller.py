@@ -29,6 +29,8 @@ from cudarpc.futures._torch_base import Failure
 
 _T = TypeVar("_T")
 _REQUEST, _RESULT = Envelope.KIND_REQUEST, Envelope.KIND_RESULT
+_BURST = 8
+"""With more calls than this unanswered, requests may wait for one another and share a write."""
 _grad_enabled = torch.is_grad_enabled
 _inference_mode = torch.is_inference_mode_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -107,7 +109,8 @@ class Caller:
         self, peer: Peer, request: tuple[Any, Any, Any], timeout: float, envelope: Envelope | None = None
     ) -> CUDAFuture[Any]:
         """Send (function, args, kwargs). Raises if it cannot be sent, unless the peer is gone."""
-        self.require_enabled()
+        if self._disabled:
+            raise RpcError(self._disabled)
         self.started = call_id = next(self._ids)
         call = _PendingCall(self, peer, call_id, request[0], timeout)
         if probe := self.probe:
@@ -128,7 +131,7 @@ class Caller:
             envelope.no_grad = True
         deadline = time.monotonic() + timeout
         try:
-            parcel = self._courier.pack(peer, envelope, request)
+            parcel = self._courier.pack_request(peer, envelope, request)
         except Exception as error:
             raise explain(error, str(call), "pickled") from error
         if probe:
@@ -199,7 +202,7 @@ class Caller:
             slot.calls.add(call)
         try:
             if peer.departure is None:
-                self._courier.ship(peer, parcel)
+                self._courier.ship(peer, parcel, len(peer.outstanding) > _BURST)
         except BaseException:
             peer.outstanding.pop(call.id, None)
             peer.add_credit(channel_of(call.on_reference, parcel.envelope.depth), parcel.size)
@@ -254,7 +257,8 @@ class Caller:
             with StreamGuard([idle_stream(device) for device in devices], devices[0].index):
                 uninterrupted(self._settle, call, *_outcome(call, delivery))
         else:
-            uninterrupted(self._settle, call, *_outcome(call, delivery))
+            value, failure = _outcome(call, delivery)
+            uninterrupted(self._settle, call, value, failure)
 
     def _settle(self, call: _PendingCall, value: Any, failure: Failure | None) -> None:
         future = call.take_future()

@@ -7,6 +7,7 @@ from cudarpc._errors import MessageTooLargeError, RpcError, SerializationError
 from cudarpc._proto.worker_pb2 import Envelope, Fork
 from cudarpc._sizes import format_size
 from cudarpc._wire.exceptions import describe
+from cudarpc._wire.function_names import function_named
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Encoded, Reference, decode, encode
 from cudarpc.agent._device_traffic import DeviceTraffic, Transfer
@@ -18,6 +19,10 @@ from cudarpc.futures import CUDAFuture
 _INLINE_PICKLE_BYTES = 32 << 10
 _MAX_ATTACHMENTS = 1 << 19  # of each kind, which keeps an envelope under its limit
 _REQUEST = Envelope.KIND_REQUEST
+_NOTHING = Encoded([])
+
+Request = tuple[Any, tuple[Any, ...], dict[str, Any] | None]
+"""A function, or a method's name, with its args and kwargs."""
 
 
 class References(Protocol):
@@ -38,7 +43,7 @@ class Parcel:
 
     __slots__ = ("encoded", "envelope", "parts", "size", "transfer")
 
-    def __init__(self, envelope: Envelope, encoded: Encoded, parts: list[Buffer], size: int) -> None:
+    def __init__(self, envelope: Envelope, encoded: Encoded, parts: Sequence[Buffer], size: int) -> None:
         self.envelope = envelope
         self.encoded = encoded
         self.parts = parts
@@ -49,29 +54,33 @@ class Parcel:
 class Delivery:
     """A message that has arrived. It can be opened once `device_bytes`, if any, is complete."""
 
-    __slots__ = ("device_bytes", "envelope", "parts", "references")
+    __slots__ = ("device_bytes", "envelope", "parts", "pickle", "references", "size")
 
     def __init__(self, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         self.envelope = envelope
         self.parts = parts
+        self.pickle = envelope.pickle
+        self.size = REQUEST_OVERHEAD + len(self.pickle) + (sum(map(len, parts)) if parts else 0)
+        """Equal to the `size` of the parcel that it came from."""
         self.references: Sequence[Reference] = ()
         self.device_bytes: CUDAFuture[list[Any]] | None = None
 
-    def size(self) -> int:
-        """Equal to the `size` of the parcel that it came from."""
-        size = REQUEST_OVERHEAD + len(self.envelope.pickle)
-        if self.parts:
-            size += sum(map(len, self.parts))
-        if self.device_bytes is not None:
-            size += sum(tensor.size for tensor in self.envelope.device_tensors)
-        return size
-
     def open(self) -> Any:
         """Unpickle, which runs user code. Device tensors become safe on the current streams."""
+        if self.size == REQUEST_OVERHEAD:
+            return None
         device_bytes = () if self.device_bytes is None else self.device_bytes.wait()
+        if self.pickle:
+            return decode((self.pickle,), self.parts, self.references, device_bytes)
         count = self.envelope.pickle_parts
-        pieces = self.parts[:count] if count else (self.envelope.pickle,)
-        return decode(pieces, self.parts[count:], self.references, device_bytes)
+        return decode(self.parts[:count], self.parts[count:], self.references, device_bytes)
+
+    def open_request(self) -> Request:
+        name = self.envelope.function
+        if not name:
+            return self.open()  # type: ignore[no-any-return]
+        function, arguments = function_named(name), self.open()
+        return (function, (), None) if arguments is None else (function, arguments[1:], arguments[0])
 
 
 class Courier:
@@ -81,8 +90,20 @@ class Courier:
     def __init__(self, devices: DeviceTraffic) -> None:
         self.devices = devices
 
+    def pack_request(self, peer: Peer, envelope: Envelope, request: Request) -> Parcel:
+        function, args, kwargs = request
+        name = peer.function_names.of(function)
+        if name is None:
+            return self.pack(peer, envelope, request)
+        envelope.function = name
+        if args or kwargs:
+            return self.pack(peer, envelope, (kwargs or None, *args))
+        return Parcel(envelope, _NOTHING, (), REQUEST_OVERHEAD)
+
     def pack(self, peer: Peer, envelope: Envelope, value: object) -> Parcel:
         """Everything that can fail. Pass what it raises through `explain`."""
+        if value is None and not self.devices.bounds:
+            return Parcel(envelope, _NOTHING, (), REQUEST_OVERHEAD)
         request = envelope.kind == _REQUEST
         recipient = peer.request_recipient if request else peer.reply_recipient
         encoded = encode(value, recipient, 0, self.gradients.reduce, (peer, envelope))
@@ -113,21 +134,25 @@ class Courier:
             parcel.transfer = self.devices.capture(peer, envelope, encoded.device_tensors)
         return parcel
 
-    def ship(self, peer: Peer, parcel: Parcel) -> None:
+    def ship(self, peer: Peer, parcel: Parcel, more: bool = False) -> None:
+        """`more` is as for `Lane.send`."""
         if parcel.encoded.references:
             parcel.envelope.forks.extend(self.references.export(parcel.encoded.references, peer))
         peer.bytes_sent += parcel.size - REQUEST_OVERHEAD
-        peer.lane.send(parcel.envelope, parcel.parts)
+        peer.lane.send(parcel.envelope, parcel.parts, more)
         if parcel.transfer is not None:
             self.devices.send(parcel.transfer)
 
     def accept(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> Delivery:
         delivery = Delivery(envelope, parts)
+        if delivery.size == REQUEST_OVERHEAD:
+            return delivery
         if envelope.forks:
             delivery.references = self.references.adopt(envelope.forks)
         if envelope.transfer_id:
             delivery.device_bytes = self.devices.expect(peer, envelope)
-        peer.bytes_received += delivery.size() - REQUEST_OVERHEAD
+            delivery.size += sum(tensor.size for tensor in envelope.device_tensors)
+        peer.bytes_received += delivery.size - REQUEST_OVERHEAD
         return delivery
 
 

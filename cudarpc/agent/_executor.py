@@ -48,6 +48,8 @@ class Slot:
         self._executor = executor
         self.queue: JobQueue | None = None
         self.held = False
+        self.ticket = 0
+        """How many jobs had been started when this thread started its own."""
         self.calls: set[object] = set()
         """The unanswered calls that the job has made."""
 
@@ -115,14 +117,14 @@ class Executor:
 
     def linger(self, read_here: Callable[[Callable[[], object], bool], None]) -> None:
         """At the very end of a handler: look for the next request where this one came from."""
-        if not self._has_jobs():
+        if not self.has_jobs():
             self._reading.now = True
             try:
-                read_here(self._has_jobs, False)
+                read_here(self.has_jobs, False)
             finally:
                 del self._reading.now
 
-    def _has_jobs(self) -> object:
+    def has_jobs(self) -> object:
         return self.handlers.jobs or self.replies.jobs or self.callbacks.jobs
 
     def release(self, slot: Slot) -> None:
@@ -274,19 +276,23 @@ class Executor:
     def _next_job(self, slot: Slot) -> Job | None:
         """End this thread's last job and start its next. With none to start, the thread is idle again."""
         with self._lock:
-            if slot.queue is not None:
+            last, queue = slot.queue, None
+            if last is not None:
                 self._running -= 1
-                slot.queue.free_slots += slot.held
+                last.free_slots += slot.held
                 if slot.calls:
                     slot.calls = set()
-            slot.queue = queue = self._runnable()
-            slot.held = queue is not None
+            # Two threads that open answers in turn pass the GIL at each one. The lookout covers for us.
+            overtaken = last is self.replies and slot.ticket != self.started and self._running
+            if not (overtaken and self._lookout):
+                queue = self._runnable()
+            slot.queue, slot.held = queue, queue is not None
             if queue is None:
                 self._idle += 1
                 return None
             queue.free_slots -= 1
             self._running += 1
-            self.started += 1
+            self.started = slot.ticket = self.started + 1
             job = queue.jobs.popleft()
             if not self._lookout and self._runnable():
                 self._ring(urgent=False)

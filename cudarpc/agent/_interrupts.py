@@ -5,23 +5,33 @@ that its own thread holds. They run as soon as the work is done.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal.signal` spends 10 µs on enums
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 _SIGNALS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGALRM)
 _get_handler, _set_handler = _signal.getsignal, _signal.signal
+_main_thread = threading.main_thread().ident
+
+
+def _note_fork() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_note_fork)
 
 
 def uninterrupted(function: Callable[..., object], *args: Any) -> None:
-    if threading.get_ident() != threading.main_thread().ident:
+    if threading.get_ident() != _main_thread:
         function(*args)
         return
     held: dict[int, Any] = {}
     handlers = {}
     try:
         for number in _SIGNALS:
-            if callable(handler := _get_handler(number)):
+            if (handler := _get_handler(number)) and callable(handler):
                 handlers[number] = handler
                 _set_handler(number, held.__setitem__)
         function(*args)

@@ -6,6 +6,7 @@ from typing import Any
 
 from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Credit, Envelope, Goodbye, Introduction
+from cudarpc._wire.function_names import FunctionNames
 from cudarpc._wire.objects import Recipient
 from cudarpc.agent._flow import ReceiveWindow, SendWindow
 from cudarpc.agent._membership import WorkerInfo
@@ -23,6 +24,7 @@ class Peer:
         self.lane = lane
         self.max_message_bytes = min(options.max_message_bytes, introduction.max_message_bytes)
         definitions = dict(introduction.main_definitions)
+        self.function_names = FunctionNames(definitions)
         our_sources = options.device_maps.get(member.name, {})
         self.request_recipient = Recipient(definitions, any(device.type == "cpu" for device in our_sources))
         self.reply_recipient = Recipient(definitions, "cpu" in introduction.device_map.values())

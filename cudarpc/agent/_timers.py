@@ -12,6 +12,7 @@ Bucket = dict[Action, None]
 _log = logging.getLogger("cudarpc")
 _TICKS_PER_SECOND = 200
 _NEVER = 1e12
+_NO_BUCKET: tuple[float, float, Bucket] = (0, 0, {})
 
 
 class Timers:
@@ -22,6 +23,7 @@ class Timers:
         self._changed = threading.Condition(self._lock)
         self._buckets: dict[int, Bucket] = {}
         self._ticks: list[int] = []
+        self._last_used = _NO_BUCKET
         self._stopped = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
@@ -31,18 +33,24 @@ class Timers:
 
     def at(self, deadline: float, action: Action) -> Bucket:
         """Schedule `action`. To cancel it, pop it from the bucket that this returns."""
-        deadline = min(deadline, _NEVER)
+        with self._lock:
+            earliest, latest, bucket = self._last_used
+            if not earliest <= deadline < latest:
+                bucket = self._bucket_for(min(deadline, _NEVER))
+            bucket[action] = None
+        return bucket
+
+    def _bucket_for(self, deadline: float) -> Bucket:
         # A far deadline is rounded by up to 1% more, or a busy worker would keep thousands of buckets.
         stride = 1 << (int(abs(deadline - time.monotonic()) * _TICKS_PER_SECOND) >> 8).bit_length()
         tick = (int(deadline * _TICKS_PER_SECOND) // stride + 1) * stride
-        with self._lock:
-            bucket = self._buckets.get(tick)
-            if bucket is None:
-                bucket = self._buckets[tick] = {}
-                heapq.heappush(self._ticks, tick)
-                if self._ticks[0] == tick:
-                    self._changed.notify()
-            bucket[action] = None
+        bucket = self._buckets.get(tick)
+        if bucket is None:
+            bucket = self._buckets[tick] = {}
+            heapq.heappush(self._ticks, tick)
+            if self._ticks[0] == tick:
+                self._changed.notify()
+        self._last_used = (deadline, tick / _TICKS_PER_SECOND, bucket)
         return bucket
 
     def stop(self) -> None:
@@ -61,6 +69,7 @@ class Timers:
                 left = self._ticks[0] / _TICKS_PER_SECOND - time.monotonic() if self._ticks else _NEVER
                 if self._ticks and (left <= 0 or not self._buckets[self._ticks[0]]):
                     due = list(self._buckets.pop(heapq.heappop(self._ticks)))
+                    self._last_used = _NO_BUCKET
                     break
                 self._changed.wait(min(left, 3600))
             else:

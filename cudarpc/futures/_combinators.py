@@ -83,7 +83,7 @@ def wait_all(futures: Iterable[F], timeout: float | None = None) -> list[Any]:
     if timeout is None and all(isinstance(future, CUDAFuture) for future in listed):
         # The last is usually the last to complete, so this sleeps once and not once for each.
         for future in reversed(listed):
-            if not future.done():
+            if not future._done:
                 future._await_completion(None)
     else:
         for _ in as_completed(listed, timeout):

@@ -48,12 +48,13 @@ class CUDAFuture(torch.futures.Future[T]):
     _failure: Failure | None = None
     _fence: Fence | None = None
     _call: Call | None = None
+    # Most futures have neither, and every container in flight brings the next full collection nearer.
+    _watchers: list[Callable[[], object]] | None = None
+    _callbacks: list[_Callback] | None = None
 
     def __init__(self, *, devices: Iterable[DeviceLike] | None = None) -> None:
         _init_base(self, [])
         self._lock = threading.Lock()
-        self._watchers: list[Callable[[], object]] = []
-        self._callbacks: list[_Callback] = []
         if devices is not None:
             self._devices = bounding_set(devices)
             if self._devices:
@@ -210,9 +211,10 @@ class CUDAFuture(torch.futures.Future[T]):
                 return False
             self._value, self._failure, self._fence, self._cancelled = value, failure, fence, cancelled
             self._done = True
-        for watcher in self._watchers:
-            watcher()
-        self._watchers.clear()
+        if watchers := self._watchers:
+            self._watchers = None
+            for watcher in watchers:
+                watcher()
         return True
 
     def _run_callbacks(self) -> None:
@@ -236,14 +238,15 @@ class CUDAFuture(torch.futures.Future[T]):
             raise interrupt
 
     def _take_callbacks(self) -> list[tuple["CUDAFuture[Any]", _Callback]]:
-        callbacks, self._callbacks = self._callbacks, []
-        return [(self, callback) for callback in reversed(callbacks)]
+        callbacks, self._callbacks = self._callbacks, None
+        return [(self, callback) for callback in reversed(callbacks or ())]
 
     def _add_callback(self, callback: Callable[[Any], Any], child: "CUDAFuture[Any] | None") -> None:
         if not callable(callback):
             raise TypeError(f"A callback must be callable, not {callback!r}")
         with self._lock:
             if not self._done:
+                self._callbacks = self._callbacks or []
                 self._callbacks.append((callback, child))
                 return
         if self._invoke(callback, child) and child is not None:
@@ -281,13 +284,14 @@ class CUDAFuture(torch.futures.Future[T]):
         """Call `watcher()` on completion, before any callback. It must neither block nor raise."""
         with self._lock:
             if not self._done:
+                self._watchers = self._watchers or []
                 self._watchers.append(watcher)
                 return
         watcher()
 
     def _unwatch(self, watcher: Callable[[], object]) -> None:
         with self._lock:
-            if not self._done:
+            if not self._done and self._watchers:
                 self._watchers.remove(watcher)
 
     def _await_completion(self, timeout: float | None) -> bool:

@@ -17,7 +17,7 @@ Tap = Callable[[Envelope, Sequence[Buffer], Callable[[], None]], None]
 def sent_to(peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
     onward = peer.lane.send
 
-    def send(envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
+    def send(envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
         copies = [bytes(part) for part in parts]  # the sender may change its tensors once this returns
         tap(envelope, copies, functools.partial(onward, envelope, copies))
 

@@ -2,12 +2,20 @@
 
 import contextlib
 import os
+import random
 
 import pytest
 
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import LARGE_PART
-from cudarpc.agent._transport.framing import MAX_ENVELOPE_BYTES, FrameReader, FramingError, frame, head_of
+from cudarpc.agent._transport.framing import (
+    MAX_ENVELOPE_BYTES,
+    FrameReader,
+    FramingError,
+    frames_of,
+    head_of,
+    lay_out,
+)
 from cudarpc.agent._transport.shared_memory import ReceiveArena, SendArena, new_arena_file
 
 from .schedules import SCHEDULES, each_schedule
@@ -43,8 +51,12 @@ def read(rng, stream, open_shared=None):
     return messages
 
 
+def frames(envelope, parts):
+    return list(map(b"".join, frames_of(envelope, lay_out(envelope, parts))))
+
+
 def stream_of(messages):
-    return b"".join(buffer for envelope, parts in messages for buffer in frame(envelope, parts))
+    return b"".join(frame for message in messages for frame in frames(*message))
 
 
 def test_messages_survive_any_cutting():
@@ -55,6 +67,46 @@ def test_messages_survive_any_cutting():
         assert read(rng, stream[:-1]) == messages[:-1]
 
     each_schedule(simulate, SCHEDULES // 2)
+
+
+def large_message(rng):
+    sizes = [
+        (2 << 20) + rng.randint(1, 9),
+        *rng.choices([0, 1, 5000, LARGE_PART, 1 << 19], k=rng.randint(0, 3)),
+    ]
+    rng.shuffle(sizes)
+    return Envelope(kind=1, call_id=rng.getrandbits(40)), [
+        (rng.randbytes(251) * (1 + size // 251))[:size] for size in sizes
+    ]
+
+
+def test_messages_pass_between_the_pieces_of_large_ones():
+    def simulate(rng):
+        messages = [large_message(rng), large_message(rng), *(random_message(rng, SIZES) for _ in range(3))]
+        unsent = [(message, frames(*message)) for message in messages]
+        assert max(len(frame) for _, each in unsent[:2] for frame in each) < (1 << 20) + 100
+        stream, expected = [], []
+        while unsent:
+            message, left = unsent[index := rng.randrange(len(unsent))]
+            stream.append(left.pop(0))
+            if not left:
+                expected.append(message)
+                del unsent[index]
+        assert read(rng, b"".join(stream)) == expected
+
+    each_schedule(simulate, SCHEDULES // 20)
+
+
+@pytest.mark.parametrize("order", [[1, 2, 3], [0, 1, 3], [0, 1, 1, 2, 3], [0, 1, 2, 3, 3], [3]])
+def test_missing_or_repeated_pieces_are_refused(order):
+    pieces = frames(Envelope(kind=1), [bytes(3 << 20)])
+    with pytest.raises(FramingError):
+        read(random.Random(0), b"".join(pieces[index] for index in order))
+
+
+def test_pieces_cannot_exceed_the_message_limit():
+    with pytest.raises(FramingError, match="max_message_bytes"):
+        read(random.Random(0), frames(Envelope(kind=1), [bytes(LIMIT + 1)])[0])
 
 
 def test_garbled_streams_are_refused_or_read():

@@ -3,15 +3,18 @@
 A frame is a little-endian uint32 length, an Envelope of that length, and the envelope's parts in
 "regions": all the small parts together, then each large part. A region is one block of memory on
 arrival. Sizes are checked before any memory is taken for them.
+
+A large message sends its regions ahead, cut into frames of their own, so that it holds up no other.
 """
 
+import itertools
 import struct
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from google.protobuf.message import DecodeError
 
-from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._proto.worker_pb2 import Envelope, Piece
 from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._transport.lane import Deliver
 
@@ -19,6 +22,8 @@ MAX_ENVELOPE_BYTES = 64 << 20
 
 _LENGTH = struct.Struct("<I")
 _INBOX_BYTES = 128 << 10
+_PIECE_BYTES = 1 << 20
+_pieces_ids = itertools.count(1)
 
 
 class FramingError(Exception):
@@ -32,24 +37,58 @@ def head_of(envelope: Envelope) -> bytes:
 
 def lay_out(envelope: Envelope, parts: Sequence[Buffer]) -> list[list[Buffer]]:
     """Note the parts' sizes in `envelope`, and group the parts into regions."""
-    envelope.part_sizes.extend(map(len, parts))
+    sizes = list(map(len, parts))
+    envelope.part_sizes.extend(sizes)
+    if sizes and all(sizes) and max(sizes) < LARGE_PART:
+        return [list(parts)]
     small = [part for part in parts if 0 < len(part) < LARGE_PART]
     large = [[part] for part in parts if len(part) >= LARGE_PART]
     return [small, *large] if small else large
 
 
-def frame(envelope: Envelope, parts: Sequence[Buffer]) -> list[Buffer]:
-    regions = lay_out(envelope, parts) if parts else ()
-    return [head_of(envelope), *(part for region in regions for part in region)]
+def frames_of(envelope: Envelope, regions: list[list[Buffer]]) -> Iterator[list[Buffer]]:
+    """The frames of a message that has been laid out."""
+    buffers = list(itertools.chain.from_iterable(regions))
+    if sum(map(len, buffers)) <= 2 * _PIECE_BYTES:
+        yield [head_of(envelope), *buffers]
+        return
+    envelope.pieces_id = next(_pieces_ids)
+    piece = Piece(part_sizes=envelope.part_sizes)
+    for run in cut(buffers, _PIECE_BYTES):
+        size = sum(map(len, run))
+        yield [head_of(Envelope(piece=piece, pieces_id=envelope.pieces_id, part_sizes=(size,))), *run]
+        piece = Piece()
+    yield [head_of(envelope)]
+
+
+def cut(buffers: Iterable[Buffer], size: int) -> Iterator[list[Buffer]]:
+    """The same bytes in runs of `size`, with the rest in the last."""
+    run: list[Buffer] = []
+    room = size
+    for buffer in buffers:
+        while len(buffer) >= room:
+            view = memoryview(buffer)
+            yield [*run, view[:room]]
+            buffer, run, room = view[room:], [], size
+        if buffer:
+            run.append(buffer)
+            room -= len(buffer)
+    if run:
+        yield run
 
 
 def region_sizes(part_sizes: Sequence[int]) -> list[int]:
+    if max(part_sizes) < LARGE_PART:
+        return [small] if (small := sum(part_sizes)) else []
     small = sum(size for size in part_sizes if size < LARGE_PART)
     large = [size for size in part_sizes if size >= LARGE_PART]
     return [small, *large] if small else large
 
 
 def split_regions(part_sizes: Sequence[int], regions: Sequence[memoryview]) -> list[Buffer]:
+    if len(regions) == 1 and max(part_sizes) < LARGE_PART:
+        (small,), ends = regions, list(itertools.accumulate(part_sizes, initial=0))
+        return [small[start:end] for start, end in itertools.pairwise(ends)]
     has_small = any(0 < size < LARGE_PART for size in part_sizes)
     small = regions[0] if has_small else memoryview(bytearray())
     large = iter(regions[has_small:])
@@ -62,6 +101,24 @@ def split_regions(part_sizes: Sequence[int], regions: Sequence[memoryview]) -> l
         else:
             parts.append(next(large))
     return parts
+
+
+class _Assembly:
+    """The parts of a message whose pieces are arriving."""
+
+    def __init__(self, part_sizes: list[int], regions: list[memoryview]) -> None:
+        self.parts = split_regions(part_sizes, regions)
+        self.unfilled = deque(regions)
+
+    def next_spaces(self, size: int) -> Iterator[memoryview]:
+        while size:
+            if not self.unfilled:
+                raise FramingError("more pieces than its message has room for")
+            region = self.unfilled.popleft()
+            if len(region) > size:
+                self.unfilled.appendleft(region[size:])
+            yield region[:size]
+            size -= min(size, len(region))
 
 
 class FrameReader:
@@ -82,6 +139,7 @@ class FrameReader:
         self._start = self._end = 0
         self._unfilled: deque[memoryview] = deque()
         self._when_filled: Callable[[], None] | None = None
+        self._assemblies: dict[int, _Assembly] = {}
 
     def space(self) -> memoryview:
         return self._unfilled[0] if self._unfilled else self._inbox[self._end :]
@@ -91,7 +149,11 @@ class FrameReader:
             self._mark_filled(count)
         else:
             self._end += count
-        while self._fill_from_inbox() if self._when_filled else self._read_envelope():
+        while (
+            self._fill_from_inbox()
+            if self._when_filled
+            else self._start < self._end and self._read_envelope()
+        ):
             pass
         if self._start:
             left = self._end - self._start
@@ -154,9 +216,10 @@ class FrameReader:
             self._deliver(envelope, ())
             return
         part_sizes = list(envelope.part_sizes)
-        if sum(part_sizes) > self._max_message_bytes:
-            raise FramingError(f"a message of {sum(part_sizes)} bytes, which is over max_message_bytes")
-        sizes = region_sizes(part_sizes)
+        if envelope.pieces_id:
+            self._assemble(envelope, part_sizes)
+            return
+        sizes = self._checked_region_sizes(part_sizes)
         if not envelope.shared_offsets:
             regions = [self._allocate(size) for size in sizes]
             self._unfilled.extend(regions)
@@ -165,3 +228,23 @@ class FrameReader:
         else:
             raise FramingError("shared-memory offsets that match no parts")
         self._when_filled = lambda: self._deliver(envelope, split_regions(part_sizes, regions))
+
+    def _checked_region_sizes(self, part_sizes: list[int]) -> list[int]:
+        if sum(part_sizes) > self._max_message_bytes:
+            raise FramingError(f"a message of {sum(part_sizes)} bytes, which is over max_message_bytes")
+        return region_sizes(part_sizes)
+
+    def _assemble(self, envelope: Envelope, part_sizes: list[int]) -> None:
+        if announced := list(envelope.piece.part_sizes):
+            regions = [self._allocate(size) for size in self._checked_region_sizes(announced)]
+            self._assemblies[envelope.pieces_id] = _Assembly(announced, regions)
+        assembly = self._assemblies.get(envelope.pieces_id)
+        if assembly is None:
+            raise FramingError("a piece of no message")
+        if envelope.HasField("piece"):
+            self._unfilled.extend(assembly.next_spaces(sum(part_sizes)))
+            self._when_filled = lambda: None
+        elif assembly.unfilled or list(map(len, assembly.parts)) != part_sizes:
+            raise FramingError("a message that its pieces do not match")
+        else:
+            self._deliver(envelope, self._assemblies.pop(envelope.pieces_id).parts)

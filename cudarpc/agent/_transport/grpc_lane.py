@@ -1,4 +1,7 @@
-"""The lane that always works: frames over the gRPC session itself."""
+"""The lane that always works: frames over the gRPC session itself.
+
+Packets of frames are written and read by hand, because protobuf would copy their bytes four more times.
+"""
 
 import asyncio
 import threading
@@ -7,17 +10,45 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from cudarpc._proto.worker_pb2 import Envelope, Packet
 from cudarpc._wire.exceptions import describe
-from cudarpc._wire.memory import Buffer
+from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._loop import LoopThread
-from cudarpc.agent._transport.framing import FrameReader, frame
-from cudarpc.agent._transport.lane import Deliver, Lane
+from cudarpc.agent._transport.framing import FrameReader, cut, frames_of, lay_out
+from cudarpc.agent._transport.lane import PATIENCE_SECONDS, Deliver, Lane
 from cudarpc.agent._transport.pool import BufferPool
 
-_PACKET_BYTES = 1 << 20
+_PACKET_BYTES = 3 << 20
+_PREFIX_BYTES = 5
+_FRAMES_TAG = Packet.FRAMES_FIELD_NUMBER << 3 | 2
+_PACKETS_AHEAD = 2
+"""Of a large message. More would only keep small ones waiting."""
+
+
+def _prefix(size: int) -> bytes:
+    """The tag of `Packet.frames`, and its size as a varint of four bytes."""
+    return bytes((_FRAMES_TAG, size & 127 | 128, size >> 7 & 127 | 128, size >> 14 & 127 | 128, size >> 21))
+
+
+def _packet_of(buffers: Sequence[Buffer]) -> bytes:
+    return b"".join([_prefix(sum(map(len, buffers))), *buffers])
+
+
+def serialize(packet: Packet | bytes) -> bytes:
+    return packet if isinstance(packet, bytes) else packet.SerializeToString()
+
+
+def parse(data: bytes) -> Packet | memoryview:
+    """A packet, or the frames that it holds."""
+    if len(data) > _PREFIX_BYTES and data.startswith(_prefix(len(data) - _PREFIX_BYTES & (1 << 28) - 1)):
+        return memoryview(data)[_PREFIX_BYTES:]
+    try:
+        packet = Packet.FromString(data)
+    except Exception:  # gRPC would log a traceback for each garbled packet
+        return Packet()
+    return memoryview(packet.frames) if packet.frames else packet
 
 
 class GrpcLane(Lane):
-    """Made and started on the loop. The session feeds it packets and runs `write_forever`."""
+    """Made and started on the loop. The session feeds it frames and runs `write_forever`."""
 
     name = "grpc"
 
@@ -25,8 +56,10 @@ class GrpcLane(Lane):
         self._loop = loop
         self._pool = pool
         self._max_message_bytes = max_message_bytes
-        self._backlog: deque[memoryview] = deque()
+        self._backlog: deque[bytes] = deque()
         self._lock = threading.Lock()
+        self._shrunk = threading.Condition(self._lock)
+        self._stalled = False
         self._writer_idle = False
         self._wake_writer = asyncio.Event()
         self._reason: str | None = None
@@ -36,15 +69,18 @@ class GrpcLane(Lane):
         self._reader = FrameReader(deliver, self._pool.take, self._max_message_bytes)
         self._closed = closed
 
-    def send(self, envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
-        if self._reason is not None:
-            return
-        data = self._pool.copy_of(frame(envelope, parts))
-        with self._lock:
-            self._backlog.append(data)
-            was_idle, self._writer_idle = self._writer_idle, False
-        if was_idle:
-            self._loop.call(self._wake_writer.set)
+    def send(self, envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
+        for index, frame in enumerate(frames_of(envelope, lay_out(envelope, parts) if parts else [])):
+            if self._reason is not None:
+                return
+            packets = list(map(_packet_of, cut(frame, _PACKET_BYTES)))
+            with self._lock:
+                while index and len(self._backlog) >= _PACKETS_AHEAD and not self._stalled:
+                    self._stalled = not self._shrunk.wait(PATIENCE_SECONDS)
+                self._backlog += packets
+                was_idle, self._writer_idle = self._writer_idle, False
+            if was_idle:
+                self._loop.call(self._wake_writer.set)
 
     def backlogged(self) -> bool:
         return self._reason is None and not self._writer_idle
@@ -54,33 +90,34 @@ class GrpcLane(Lane):
             self._reason = reason
             self._loop.call(self._release, reason)
 
-    def receive(self, packet: Packet) -> None:
+    def receive(self, frames: memoryview) -> None:
         try:
             if self._reader is not None:
-                self._reader.feed(packet.frames)
+                self._reader.feed(frames)
         except Exception as error:
             self._release(f"what it sent could not be received ({describe(error)})")
 
-    async def write_forever(self, write: Callable[[Packet], Awaitable[None]]) -> None:
+    async def write_forever(self, write: Callable[[bytes], Awaitable[None]]) -> None:
         while True:
             with self._lock:
                 self._writer_idle = not self._backlog
-            if self._backlog:
-                await write(Packet(frames=self._next_packet()))
+                packet = self._next_packet() if self._backlog else None
+                self._stalled = False
+                self._shrunk.notify_all()
+            if packet is not None:
+                await write(packet)
             else:
                 await self._wake_writer.wait()
                 self._wake_writer.clear()
 
     def _next_packet(self) -> bytes:
-        pieces = []
-        room = _PACKET_BYTES
-        while self._backlog and room:
-            data = self._backlog.popleft()
-            if len(data) > room:
-                self._backlog.appendleft(data[room:])
-            pieces.append(data[:room])
-            room -= len(pieces[-1])
-        return b"".join(pieces)
+        """Small packets are merged."""
+        backlog = self._backlog
+        packets = [backlog.popleft()]
+        size = len(packets[0])
+        while backlog and (size := size + len(backlog[0])) < LARGE_PART:
+            packets.append(backlog.popleft())
+        return packets[0] if len(packets) == 1 else _packet_of([each[_PREFIX_BYTES:] for each in packets])
 
     def _release(self, reason: str) -> None:
         if self._reader is not None:

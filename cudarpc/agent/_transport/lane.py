@@ -8,9 +8,15 @@ from cudarpc._wire.memory import Buffer
 
 Deliver = Callable[[Envelope, Sequence[Buffer]], None]
 
+PATIENCE_SECONDS = 0.025
+"""How long a lane that takes nothing may stall a sender, before copying the rest is the better deal."""
+
 
 class Lane(ABC):
-    """Carries messages both ways between two workers: whole, once and in order, until it closes."""
+    """Carries messages both ways between two workers: whole, once and in order, until it closes.
+
+    A message comes after every one whose `send` had returned when its own began.
+    """
 
     name: str
 
@@ -22,10 +28,11 @@ class Lane(ABC):
         """
 
     @abstractmethod
-    def send(self, envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
+    def send(self, envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
         """Send from any thread. When this returns, the parts have been sent or copied.
 
-        It never waits for a slow peer. On a closed lane it does nothing.
+        It never waits long for a slow peer. On a closed lane it does nothing. `more` says that another
+        message is likely to follow at once, so that this one may wait while the thread stays busy.
         """
 
     @abstractmethod

@@ -22,7 +22,7 @@ class LoopbackLane(Lane):
         self._deliver, self._closed = deliver, closed
         self._open = True
 
-    def send(self, envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
+    def send(self, envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
         if self._open:
             regions = [self._pool.copy_of(region) for region in lay_out(envelope, parts)]
             self._deliver(envelope, split_regions(envelope.part_sizes, regions) if parts else ())

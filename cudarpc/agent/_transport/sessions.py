@@ -25,7 +25,7 @@ from cudarpc._proto.worker_pb2 import (
 from cudarpc.agent._auth import Key, new_nonce
 from cudarpc.agent._loop import LoopThread
 from cudarpc.agent._transport.direct import HANDSHAKE_SECONDS, DirectLanes
-from cudarpc.agent._transport.grpc_lane import GrpcLane
+from cudarpc.agent._transport.grpc_lane import GrpcLane, parse, serialize
 from cudarpc.agent._transport.handshake import Handshake, Refused, refuse
 from cudarpc.agent._transport.lane import Lane
 from cudarpc.agent._transport.lobby import Crowded, Lobby
@@ -107,7 +107,7 @@ class Sessions:
         self.lobby = Lobby()
         if not options.exposed_only:
             accept: Any = self._accept
-            handler = grpc.stream_stream_rpc_method_handler(accept, _parse, Packet.SerializeToString)
+            handler = grpc.stream_stream_rpc_method_handler(accept, parse, serialize)
             self.add_service(_SERVICE, {_METHOD: handler})
 
     def add_service(self, name: str, methods: dict[str, Any]) -> None:
@@ -171,7 +171,7 @@ class Sessions:
         else:
             channel = grpc.aio.insecure_channel(address, options)
         async with channel:
-            yield channel.stream_stream(f"/{_SERVICE}/{_METHOD}", Packet.SerializeToString, _parse)()
+            yield channel.stream_stream(f"/{_SERVICE}/{_METHOD}", serialize, parse)()
 
     async def _explain(self, member: Member, error: Exception) -> Refused:
         if self._tls:
@@ -283,13 +283,6 @@ class Sessions:
                 self._loop.loop.call_later(_DRAIN_SECONDS, lane.close, reason)
 
 
-def _parse(data: bytes) -> Packet:
-    try:
-        return Packet.FromString(data)
-    except Exception:  # gRPC would log a traceback for each garbled packet
-        return Packet()
-
-
 def _choice_of(lane: Lane | None) -> LaneChoice:
     lanes = {"shm": LaneChoice.LANE_SHARED_MEMORY, "tcp": LaneChoice.LANE_TCP}
     return LaneChoice(lane=lanes[lane.name] if lane else LaneChoice.LANE_GRPC)
@@ -297,8 +290,8 @@ def _choice_of(lane: Lane | None) -> LaneChoice:
 
 async def _read_until_end(stream: Any, lane: Lane) -> None:
     with contextlib.suppress(grpc.RpcError, grpc.aio.BaseError):
-        while isinstance(packet := await stream.read(), Packet):
-            if not isinstance(lane, GrpcLane) or not packet.frames:
+        while isinstance(packet := await stream.read(), Packet | memoryview):
+            if not isinstance(lane, GrpcLane) or isinstance(packet, Packet):
                 lane.close("it broke the protocol")
                 return
             lane.receive(packet)

@@ -1,11 +1,9 @@
 """The direct lanes: frames over TCP, or over a Unix socket with the parts in shared memory."""
 
 import contextlib
-import itertools
 import os
 import select
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,16 +12,19 @@ from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import describe
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._executor import Executor
-from cudarpc.agent._transport.framing import FrameReader, frame, head_of, lay_out
+from cudarpc.agent._transport.backoff import Backoff
+from cudarpc.agent._transport.framing import FrameReader, frames_of, head_of, lay_out
 from cudarpc.agent._transport.lane import Deliver, Lane
 from cudarpc.agent._transport.pool import BufferPool
 from cudarpc.agent._transport.shared_memory import ReceiveArena, SendArena
 from cudarpc.agent._transport.socket_writer import Pipe, SocketWriter
-from cudarpc.agent._transport.spinning import SPIN_SECONDS, SpinPolicy
+from cudarpc.agent._transport.tls import TlsPipe
 
 _SHARE_FROM = 32 << 10
 _READS_PER_TURN = 64
 _REPLY_SECONDS = 0.002
+# Waking a thread on an idle core costs more than a small call does.
+_SPIN_SECONDS = 0.0003
 
 
 class SocketLane(Lane):
@@ -35,10 +36,8 @@ class SocketLane(Lane):
         self._executor = executor
         self._pool = pool
         self._max_message_bytes = max_message_bytes
-        # A plain socket that fills less than it is offered is empty. TLS hands over a record at a time.
-        self._short_read_is_last = isinstance(pipe, socket.socket)
-        self._read_turns = range(_READS_PER_TURN if self._short_read_is_last else sys.maxsize)
-        self._reply_spins, self._request_spins = SpinPolicy(), SpinPolicy()
+        self._tls = pipe if isinstance(pipe, TlsPipe) else None
+        self._reply_spins, self._request_spins = Backoff(), Backoff()
         self._reading = threading.Lock()
         self._read_fd = pipe.fileno()
         self._writer = SocketWriter(pipe, executor, pool, self.close)
@@ -58,8 +57,15 @@ class SocketLane(Lane):
     def descriptors(self) -> list[int]:
         return [self._read_fd, self._writer.fd] if self._reason is None else []
 
-    def send(self, envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
-        self._writer.write(frame(envelope, parts) if parts else [head_of(envelope)])
+    def send(self, envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
+        if parts:
+            self._send_parts(envelope, lay_out(envelope, parts))
+        else:
+            self._writer.write_head(head_of(envelope), more)
+
+    def _send_parts(self, envelope: Envelope, regions: list[list[Buffer]]) -> None:
+        for frame in frames_of(envelope, regions):
+            self._writer.write(frame)
 
     def backlogged(self) -> bool:
         return self._writer.backlogged()
@@ -97,17 +103,17 @@ class SocketLane(Lane):
             if self._reason is None:
                 self._executor.arm(self._read_fd, 0)
                 self._read_until(
-                    arrived, policy if spin else None, _REPLY_SECONDS if expecting else SPIN_SECONDS
+                    arrived, policy if spin else None, _REPLY_SECONDS if expecting else _SPIN_SECONDS
                 )
         finally:
             if self._read_fd >= 0:
                 self._executor.arm(self._read_fd, select.EPOLLIN)
             self._reading.release()
 
-    def _read_until(self, arrived: Callable[[], object], spinning: SpinPolicy | None, seconds: float) -> None:
+    def _read_until(self, arrived: Callable[[], object], spinning: Backoff | None, seconds: float) -> None:
         readable, clock = self._readable.poll, time.monotonic
         start = now = clock()
-        spin_until = start + SPIN_SECONDS if spinning else 0
+        spin_until = start + _SPIN_SECONDS if spinning else 0
         while not arrived() and now < start + seconds and not self._ended:
             if readable(0 if now < spin_until else 1):
                 self._read()
@@ -119,16 +125,21 @@ class SocketLane(Lane):
 
     def _read(self) -> None:
         """Deliver what has arrived. At the end of the stream, a pool thread is woken to release the lane."""
-        reader = self._reader
+        reader, tls, turns = self._reader, self._tls, _READS_PER_TURN
         try:
-            for _ in self._read_turns:
+            while True:
                 space = reader.space()
                 count = self._pipe.recv_into(space)
                 if not count:
                     self._end("its connection closed, so its process has probably ended")
                     return
                 reader.advance(count)
-                if count < len(space) and self._short_read_is_last:
+                turns -= 1
+                # A plain socket that fills less than it is offered is empty. TLS gives a record at a time.
+                if tls is None and count < len(space):
+                    return
+                # A job must not wait for the end of a stream of bytes. epoll cannot see what TLS holds.
+                if (turns <= 0 or self._executor.has_jobs()) and not (tls and tls.holds_bytes()):
                     return
         except BlockingIOError:
             pass
@@ -160,18 +171,14 @@ class SharedMemoryLane(SocketLane):
         self._incoming: ReceiveArena | None = incoming
         self._open_shared = incoming.open
 
-    def send(self, envelope: Envelope, parts: Sequence[Buffer] = ()) -> None:
+    def _send_parts(self, envelope: Envelope, regions: list[list[Buffer]]) -> None:
         outgoing = self._outgoing
-        if not parts or outgoing is None or sum(map(len, parts)) < _SHARE_FROM:
-            super().send(envelope, parts)
-            return
-        regions = lay_out(envelope, parts)
-        offsets = outgoing.store(regions)
-        if offsets is None:  # the receiver keeps everything; the socket still works
-            self._writer.write([head_of(envelope), *itertools.chain.from_iterable(regions)])
+        offsets = outgoing.store(regions) if outgoing and sum(envelope.part_sizes) >= _SHARE_FROM else None
+        if offsets is None:  # also if the receiver keeps everything: the socket still works
+            super()._send_parts(envelope, regions)
         else:
             envelope.shared_offsets.extend(offsets)
-            self._writer.write([head_of(envelope)])
+            self._writer.write_head(head_of(envelope), False)
 
     def trim(self) -> None:
         if outgoing := self._outgoing:

@@ -2,6 +2,9 @@
 
 A sender writes straight from the tensors' memory for as long as the socket keeps taking bytes. What is
 left is copied into a backlog, which the executor writes when the socket has room.
+
+In a burst, small frames are left in the backlog on purpose, and share a write. The executor is woken
+for them at once, and gets the GIL as soon as the sender stops being busy.
 """
 
 import ctypes
@@ -17,11 +20,15 @@ from typing import Protocol
 from cudarpc._wire.exceptions import describe
 from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._executor import Executor
+from cudarpc.agent._transport.backoff import Backoff
+from cudarpc.agent._transport.lane import PATIENCE_SECONDS
 from cudarpc.agent._transport.pool import BufferPool
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
-_PATIENCE_MS = 10
-"""How long a full socket may stall a sender before copying the rest is the better deal."""
+_BATCH_FRAMES = 32
+_WORTHWHILE_FRAMES = 4
+_HELD_FRAME_BYTES = 4 << 10
+_QUICK_WRITE_BYTES = 64 << 10
 
 # In a burst of calls, letting go of the GIL for each small write hands it to the thread that reads the
 # answers and back, which costs several times the write.
@@ -51,22 +58,60 @@ class SocketWriter:
         self._backlog: deque[Buffer] = deque()
         self._writing = threading.Lock()
         self._awaiting_room = False
+        self._holding = Backoff()
+        self._executor_due = False
+        self._held = 0
+        """How many frames have been held back since the executor was woken for the first."""
         self.open = True
         self.fd = os.dup(pipe.fileno())  # so that epoll arms each direction on its own
+        self._room = select.poll()
+        self._room.register(self.fd, select.POLLOUT)
         executor.watch(self.fd, self._on_room)
 
     def backlogged(self) -> bool:
         return self.open and (bool(self._backlog) or self._writing.locked())
 
-    def write(self, buffers: list[Buffer]) -> None:
-        """`buffers` are one frame, whose head is `bytes`."""
-        if not self._backlog and self._writing.acquire(False):
+    def write_head(self, head: bytes, more: bool) -> None:
+        """A frame with no parts."""
+        backlog = self._backlog
+        if not self.open:
+            return
+        if more and len(head) < _HELD_FRAME_BYTES and self._holding.worth_trying():
+            backlog.append(head)
+            self._held += 1
+            if not self._executor_due:
+                self._wake_executor()
+            elif len(backlog) >= _BATCH_FRAMES:
+                self._flush()
+            return
+        if not backlog and self._writing.acquire(False):
             try:
-                unsent = buffers if self._backlog or not self.open else self._write_directly(buffers)
-                if unsent is buffers:
-                    self._keep(unsent, self._backlog.append)
-                elif unsent:  # ahead of whatever other threads have queued meanwhile
-                    self._keep(unsent, self._backlog.appendleft)
+                quick = self._plain and self.open and not backlog and not self._executor.far_behind()
+                sent = _send_keeping_gil(self.fd, head, len(head), _NO_SIGNAL) if quick else 0
+                if sent <= 0:
+                    backlog.append(head)
+                elif sent < len(head):  # ahead of whatever other threads have queued meanwhile
+                    backlog.appendleft(head[sent:])
+            finally:
+                self._writing.release()
+        else:
+            backlog.append(head)
+        if backlog:
+            self._flush()
+
+    def write(self, buffers: list[Buffer]) -> None:
+        """`buffers` are one frame. A large one waits its turn while the peer keeps up, to save a copy."""
+        patience = PATIENCE_SECONDS if sum(map(len, buffers)) >= LARGE_PART else 0
+        if self._awaiting_room or not self._writing.acquire(timeout=patience):
+            self._keep(buffers, self._backlog.append)
+        else:
+            try:
+                if self.open and self._drain(self._backlog, patience):
+                    unsent = deque(buffers)
+                    if not self._drain(unsent, patience):
+                        self._keep(list(unsent), self._backlog.appendleft)
+                else:
+                    self._keep(buffers, self._backlog.append)
             except OSError as error:
                 self._failed(f"its connection failed ({describe(error)})")
             except BaseException as error:
@@ -74,8 +119,6 @@ class SocketWriter:
                 raise
             finally:
                 self._writing.release()
-        else:
-            self._keep(buffers, self._backlog.append)
         if self._backlog:
             self._flush()
 
@@ -91,30 +134,31 @@ class SocketWriter:
         if self.open:
             enqueue(self._pool.copy_of(buffers))
 
-    def _write_directly(self, buffers: list[Buffer]) -> list[Buffer]:
-        """Write what the socket will take soon, and return the rest."""
-        sent = 0
-        if len(buffers) == 1 and self._plain and not self._executor.far_behind():
-            sent = _send_keeping_gil(self.fd, buffers[0], len(buffers[0]), _NO_SIGNAL)
-            if sent == len(buffers[0]):
-                return []
-        queue = deque(buffers)
-        _consume(queue, max(0, sent))
-        left = sum(map(len, queue)) - self._write_some(queue)
-        if left:
-            room = select.poll()
-            room.register(self.fd, select.POLLOUT)
-            while left and room.poll(_PATIENCE_MS if left >= LARGE_PART else 0):
-                left -= self._write_some(queue)
-        return list(queue)
+    def _drain(self, queue: deque[Buffer], patience: float) -> bool:
+        """Write all of `queue`, unless the socket stays full for `patience` seconds."""
+        while queue:
+            if not self._write_some(queue) and not (patience and self._room.poll(patience * 1000)):
+                return False
+        return True
 
-    def _write_some(self, queue: deque[Buffer]) -> int:
+    def _write_some(self, queue: deque[Buffer]) -> bool:
+        buffers = list(itertools.islice(queue, _IOV_MAX))
+        sent = 0
+        if self._plain and sum(map(len, buffers)) <= _QUICK_WRITE_BYTES and not self._executor.far_behind():
+            data = b"".join(buffers)
+            sent = _send_keeping_gil(self.fd, data, len(data), _NO_SIGNAL)
         try:
-            sent = self._pipe.sendmsg(list(itertools.islice(queue, _IOV_MAX)))
+            if sent <= 0:  # this tells why
+                sent = self._pipe.sendmsg(buffers)
         except BlockingIOError:
-            return 0
-        _consume(queue, sent)
-        return sent
+            return False
+        for buffer in buffers:
+            if sent < len(buffer):
+                queue[0] = memoryview(buffer)[sent:]
+                break
+            sent -= len(buffer)
+            queue.popleft()
+        return True
 
     def _flush(self) -> None:
         # Whoever lets go of the lock looks again, so nothing that was queued meanwhile is stranded.
@@ -130,15 +174,21 @@ class SocketWriter:
             finally:
                 self._writing.release()
 
-    def _on_room(self) -> None:
-        self._awaiting_room = False
-        self._flush()
-
-
-def _consume(queue: deque[Buffer], count: int) -> None:
-    while count:
-        first = queue.popleft()
-        if count < len(first):
-            queue.appendleft(memoryview(first)[count:])
+    def _wake_executor(self) -> None:
+        if not self._writing.acquire(False):  # its holder will look at the backlog
             return
-        count -= len(first)
+        try:
+            if self.open:
+                self._executor_due = True
+                self._executor.arm(self.fd, select.EPOLLOUT)
+        finally:
+            self._writing.release()
+        if not self._executor_due:  # it has come already, and may have found the lock taken
+            self._flush()
+
+    def _on_room(self) -> None:
+        held, self._held = self._held, 0
+        if held:
+            self._holding.record(hit=held >= _WORTHWHILE_FRAMES)
+        self._awaiting_room = self._executor_due = False
+        self._flush()

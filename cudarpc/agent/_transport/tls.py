@@ -116,6 +116,10 @@ class TlsPipe:
         except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
             raise BlockingIOError from None
 
+    def holds_bytes(self) -> bool:
+        with self._lock:
+            return self._secure.pending() > 0
+
     def shutdown(self, how: int) -> None:
         socket.socket.shutdown(self._secure, how)  # SSLSocket's own would go on in plain text
 

@@ -1,20 +1,19 @@
-"""Decides whether to spin for a moment before sleeping. Pure.
+"""Decides whether to try a trick that pays only while traffic is dense. Pure.
 
-Waking a thread on an idle core costs more than a small call does. Spinning avoids that when the next
-message is about to come, and is waste when it is not, so each miss doubles the turns sat out.
+Spinning for the next message and holding a frame back for the next one both save time when that comes
+soon, and waste it when it does not. So each miss doubles the turns sat out.
 """
 
-SPIN_SECONDS = 0.0003
 _LONGEST_REST = 64
 
 
-class SpinPolicy:
+class Backoff:
     def __init__(self) -> None:
         self._rest = 0
         self._resting = 0
 
     def worth_trying(self) -> bool:
-        if self._resting:
+        if self._resting > 0:
             self._resting -= 1
             return False
         return True

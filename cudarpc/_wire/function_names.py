@@ -1,0 +1,107 @@
+"""Sends a call's function as a name where the callee can look it up, which is quicker than a pickle.
+
+A name is "module:qualname". For `__main__` it ends in ":digest", as main_module.py explains. Both ends
+look the function up for every call, so one that is patched or redefined takes effect at once.
+"""
+
+import functools
+import importlib
+import operator
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from cudarpc._wire import main_module
+
+_NAMEABLE = (types.FunctionType, types.BuiltinFunctionType)
+_REMEMBERED = 1024
+_sent_by_value = cloudpickle.list_registry_pickle_by_value
+
+
+class _Named(NamedTuple):
+    name: str
+    module: str
+    attribute: Callable[[object], object]
+    code: object
+    modules_by_value: set[str]
+
+
+class FunctionNames:
+    """The names by which one peer knows our functions."""
+
+    def __init__(self, main_definitions: dict[str, bytes]) -> None:
+        self._main_definitions = main_definitions
+        self._named: dict[object, _Named] = {}
+
+    def of(self, function: Any) -> str | None:
+        if type(function) not in _NAMEABLE:
+            return None
+        try:
+            name, module, attribute, code, modules_by_value = self._named[function]
+            if (
+                attribute(sys.modules[module]) is function
+                and getattr(function, "__code__", None) is code
+                and _sent_by_value() == modules_by_value
+            ):
+                return name
+        except (KeyError, AttributeError, TypeError):
+            pass
+        return self._name(function)
+
+    def _name(self, function: Any) -> str | None:
+        module = function.__module__
+        qualname = function.__qualname__ if type(function) is types.FunctionType else function.__name__
+        if not isinstance(module, str) or not f"{module}.{qualname}".replace(".", "_").isidentifier():
+            return None
+        modules_by_value = _sent_by_value()
+        if module in main_module.MAIN_NAMES:
+            if not main_module.peer_has(function, self._main_definitions):
+                return None
+            module, name = "__main__", f"__main__:{qualname}:{main_module.digest(function).hex()}"
+        elif any(f"{module}.".startswith(f"{package}.") for package in modules_by_value):
+            return None
+        else:
+            name = f"{module}:{qualname}"
+        attribute = operator.attrgetter(qualname)
+        try:
+            if attribute(sys.modules[module]) is not function:
+                return None
+        except (KeyError, AttributeError):
+            return None
+        if len(self._named) >= _REMEMBERED:
+            self._named.clear()
+        code = getattr(function, "__code__", None)
+        self._named[function] = _Named(name, module, attribute, code, modules_by_value)
+        return name
+
+
+def function_named(name: str) -> Any:
+    """It may import a module, which runs user code."""
+    return _finder(name)()
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _finder(name: str) -> Callable[[], Any]:
+    module, qualname, *digest = name.split(":")
+    attribute = operator.attrgetter(qualname)
+    if not digest:
+        importlib.import_module(module)  # also waits for another thread that is importing it
+        return lambda: attribute(sys.modules.get(module) or importlib.import_module(module))
+    verified: tuple[object, object] = (None, None)
+
+    def find_in_main() -> Any:
+        nonlocal verified
+        try:
+            function = attribute(sys.modules["__main__"])
+            if (function, function.__code__) == verified:
+                return function
+        except AttributeError:
+            pass
+        function = main_module.require_own(qualname, bytes.fromhex(digest[0]), "")
+        verified = function, getattr(function, "__code__", None)
+        return function
+
+    return find_in_main
