@@ -1,7 +1,10 @@
 """One row of `make bench`, and the table of them."""
 
+import argparse
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -46,3 +49,14 @@ def table_of(figures: list[Figure]) -> Table:
         cells = (f"  {figure.name}", f"{figure.value:.3g}{figure.unit}", target)
         table.add_row(*map(Text, cells), verdict, Text(figure.measured), Text(figure.floor))
     return table
+
+
+def show(figures: list[Figure]) -> None:
+    console = Console()
+    console.print(table_of(figures), width=None if console.is_terminal else 160, crop=False)
+
+
+def main(figures: Callable[[bool], list[Figure]], description: str) -> None:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--quick", action="store_true", help="one round of each measurement")
+    show(figures(parser.parse_args().quick))

@@ -1,180 +1,95 @@
-"""Compares cudarpc with torch.distributed.rpc between two processes on this machine.
+"""Compares calls between two processes with torch.distributed.rpc's, and with bare sockets and gRPC."""
 
-Each round starts a fresh pair of processes for each contender in turn, so that none is idling (torch's
-shared-memory transport spins) while another is measured. A figure is the median of the rounds.
-"""
-
-import argparse
-import multiprocessing
-import os
-import secrets
-import socket
-import statistics
-import time
-import warnings
+import functools
 from collections.abc import Callable
-from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
+import floors
+import groups
 import torch
-import torch.distributed.rpc as torch_rpc
-from rich.console import Console
-from rich.progress import track
-from rich.table import Table
+from groups import echo, nothing
+from report import Figure, duration, main
 
 import cudarpc
 
-PIPELINED_CALLS = 1000
-
-OURS = {
-    "cudarpc": {"transport": "auto"},
-    "cudarpc tcp": {"transport": "tcp"},
-    "cudarpc grpc": {"transport": "grpc"},
-}
-TORCH_TCP = {
-    "torch uv+basic": {"_transports": ["uv"], "_channels": ["basic"]},
-    "torch uv+mpt_uv": {"_transports": ["uv"], "_channels": ["mpt_uv", "basic"]},
-}
-TORCH = {"torch default": {}, **TORCH_TCP}
-
 Step = Callable[[], object]
-
-
-def nothing() -> None:
-    return None
-
-
-def echo(value: object) -> object:
-    return value
+KIB, MIB = 1 << 10, 1 << 20
 
 
 def empty_call(rpc: Any) -> Step:
-    return lambda: rpc.rpc_sync("callee", nothing)
+    return lambda: rpc.rpc_sync("w1", nothing)
 
 
 def pipelined_calls(rpc: Any) -> Step:
-    return lambda: rpc_futures(rpc).wait_all(
-        [rpc.rpc_async("callee", nothing) for _ in range(PIPELINED_CALLS)]
-    )
+    wait_all = cudarpc.futures.wait_all if rpc is cudarpc else torch.futures.wait_all
+    return lambda: wait_all([rpc.rpc_async("w1", nothing) for _ in range(1000)])
 
 
-def rpc_futures(rpc: Any) -> Any:
-    return cudarpc.futures if rpc is cudarpc else torch.futures
+def echo_of(size: int, count: int, rpc: Any) -> Step:
+    tensors = {f"layer{index}": torch.rand(size // 4) for index in range(count)}
+    value = tensors if count > 1 else tensors["layer0"]
+    torch.testing.assert_close(rpc.rpc_sync("w1", echo, (value,)), value, rtol=0, atol=0)
+    return lambda: rpc.rpc_sync("w1", echo, (value,))
 
 
-def echo_of(make: Callable[[], Any]) -> Callable[[Any], Step]:
-    def prepare(rpc: Any) -> Step:
-        value = make()
-        torch.testing.assert_close(rpc.rpc_sync("callee", echo, (value,)), value, rtol=0, atol=0)
-        return lambda: rpc.rpc_sync("callee", echo, (value,))
-
-    return prepare
-
-
-def floats(nbytes: int) -> torch.Tensor:
-    return torch.rand(nbytes // 4)
+class Row(NamedTuple):
+    prepare: Callable[[Any], Step]
+    one_host_target: float
+    tcp_target: float
+    message_bytes: int
+    messages: int = 1
 
 
-ROWS: dict[str, Callable[[Any], Step]] = {
-    "empty call": empty_call,
-    "1,000 pipelined calls": pipelined_calls,
-    "echo 1 KiB": echo_of(lambda: floats(1 << 10)),
-    "echo 1 MiB": echo_of(lambda: floats(1 << 20)),
-    "echo 64 MiB": echo_of(lambda: floats(64 << 20)),
-    "echo 300 x 16 KiB": echo_of(lambda: {f"layer{index}": floats(16 << 10) for index in range(300)}),
+ROWS = {
+    "empty call": Row(empty_call, 3, 3, 32),
+    "1,000 pipelined calls": Row(pipelined_calls, 5, 5, 32, 1000),
+    "echo of 1 KiB": Row(functools.partial(echo_of, KIB, 1), 3, 3, KIB),
+    "echo of 1 MiB": Row(functools.partial(echo_of, MIB, 1), 2.5, 2, MIB),
+    "echo of 64 MiB": Row(functools.partial(echo_of, 64 * MIB, 1), 4, 2, 64 * MIB),
+    "echo of 300 tensors of 16 KiB": Row(functools.partial(echo_of, 16 * KIB, 300), 3, 2, 300 * 16 * KIB),
 }
+GRPC_TARGETS = {"empty call": None, "echo of 1 MiB": None, "echo of 64 MiB": 0.8}
+ONE_HOST, TCP = "Calls on one host, times as fast as torch RPC's best", "The same over TCP"
 
 
-def median_seconds(step: Step, duration: float) -> float:
-    for _ in range(3):
-        step()
-    samples: list[float] = []
-    end = time.perf_counter() + duration
-    while len(samples) < 3 or time.perf_counter() < end:
-        start = time.perf_counter()
-        step()
-        samples.append(time.perf_counter() - start)
-    return statistics.median(samples)
+def time_rows(rpc: Any, rows: list[str], seconds: float) -> dict[str, float]:
+    return {name: groups.median_seconds(ROWS[name].prepare(rpc), seconds) for name in rows}
 
 
-def work(contender: str, rank: int, port: int, rows: list[str], duration: float, results: Connection) -> None:
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    rpc: Any = cudarpc if contender in OURS else torch_rpc
-    options = rpc.TensorPipeRpcBackendOptions(
-        init_method=f"tcp://127.0.0.1:{port}", **(OURS | TORCH)[contender]
-    )
-    rpc.init_rpc(("caller", "callee")[rank], rank=rank, world_size=2, rpc_backend_options=options)
-    if rank == 0:
-        results.send({row: median_seconds(ROWS[row](rpc), duration) for row in rows})
-    rpc.shutdown()
+def floor_of(row: Row, tcp: bool, seconds: float) -> float:
+    if row.message_bytes >= MIB and not tcp:
+        return floors.copy_twice(row.message_bytes, seconds)
+    return floors.socket_echo(tcp, row.message_bytes, row.messages, seconds)
 
 
-def measure(contender: str, rows: list[str], duration: float) -> dict[str, float]:
-    context = multiprocessing.get_context("forkserver")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    ours, theirs = context.Pipe(duplex=False)
-    pair = [
-        context.Process(target=work, args=(contender, rank, port, rows, duration, theirs), daemon=True)
-        for rank in range(2)
-    ]
-    for process in pair:
-        process.start()
-    theirs.close()
-    try:
-        if not ours.poll(120 + 10 * duration):
-            raise SystemExit(f"{contender} gave no result")
-        return ours.recv()
-    finally:
-        for process in pair:
-            process.join(10)
-            process.kill()
+def measure(contender: str, seconds: float) -> dict[str, float]:
+    if contender == "bare grpc":
+        return {name: floors.grpc_echo(ROWS[name].message_bytes, seconds) for name in GRPC_TARGETS}
+    if contender.startswith("bare"):
+        return {name: floor_of(row, contender == "bare tcp", seconds / 2) for name, row in ROWS.items()}
+    return groups.run(contender, 2, time_rows, list(GRPC_TARGETS if contender == "grpc" else ROWS), seconds)
 
 
-def show(seconds: float) -> str:
-    return f"{seconds * 1e6:.0f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.3g} ms"
-
-
-def report(title: str, ours: str, rivals: dict[str, Any], medians: dict[str, dict[str, float]]) -> Table:
-    table = Table("", "cudarpc", "torch's best", "which is", "times as fast", title=title)
-    for row, seconds in medians[ours].items():
-        best = min(rivals, key=lambda rival: medians[rival][row])
-        rival = medians[best][row]
-        table.add_row(row, show(seconds), show(rival), best.removeprefix("torch "), f"{rival / seconds:.1f}")
-    return table
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.4, help="for each row in each round")
-    parser.add_argument("--rows", default="", help="only the rows whose name contains this")
-    parser.add_argument("--grpc", action="store_true", help="also measure transport='grpc'")
-    arguments = parser.parse_args()
-    rows = [row for row in ROWS if arguments.rows in row]
-    if not rows or arguments.rounds < 1:
-        parser.error(f"needs at least one round, and one of the rows: {'; '.join(ROWS)}")
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", CUDARPC_TOKEN=secrets.token_hex())
-    multiprocessing.set_forkserver_preload(["cudarpc", "torch.distributed.rpc", "rich.progress"])
-
-    contenders = ["torch default", "cudarpc", "torch uv+basic", "cudarpc tcp", "torch uv+mpt_uv"]
-    contenders += ["cudarpc grpc"] * arguments.grpc
-    samples: dict[str, list[dict[str, float]]] = {contender: [] for contender in contenders}
-    for contender in track(contenders * arguments.rounds, "Measuring", auto_refresh=False, transient=True):
-        samples[contender].append(measure(contender, rows, arguments.seconds))
-    medians = {
-        contender: {row: statistics.median(each[row] for each in rounds) for row in rows}
-        for contender, rounds in samples.items()
-    }
-    console = Console()
-    console.print(report("One host", "cudarpc", TORCH, medians))
-    console.print(report("TCP only", "cudarpc tcp", TORCH_TCP, medians))
-    if arguments.grpc:
-        console.print(report("gRPC only, against torch over TCP", "cudarpc grpc", TORCH_TCP, medians))
+def figures(quick: bool = False) -> list[Figure]:
+    contenders = (*groups.ALTERNATING, "bare tcp", "bare auto", "grpc", "bare grpc")
+    times = groups.alternate("Calls", contenders, 1 if quick else 5, lambda each: measure(each, 0.3))
+    found = []
+    for group, ours, rivals in ((ONE_HOST, "auto", groups.TORCH), (TCP, "tcp", groups.TORCH_TCP)):
+        for name, row in ROWS.items():
+            best, rival = min((times[rival][name], rival) for rival in rivals)
+            target = row.one_host_target if ours == "auto" else row.tcp_target
+            kind = "memcpy" if ours == "auto" and row.message_bytes >= MIB else "socket"
+            measured = f"{duration(times[ours][name])}; {duration(best)} ({rival})"
+            floor = f"{duration(times[f'bare {ours}'][name])} ({kind})"
+            found.append(
+                Figure(group, name, best / times[ours][name], target, measured=measured, floor=floor)
+            )
+    for name, target in GRPC_TARGETS.items():
+        lane, bare = times["grpc"][name], times["bare grpc"][name]
+        group = "gRPC alone, times as fast as a bare grpcio stream"
+        found.append(Figure(group, name, bare / lane, target, measured=duration(lane), floor=duration(bare)))
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    main(figures, __doc__)
