@@ -3,7 +3,6 @@
 import ctypes
 import os
 import signal
-import threading
 
 import pytest
 import torch
