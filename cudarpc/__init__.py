@@ -16,6 +16,7 @@ from cudarpc._api import (
     rpc_async,
     rpc_sync,
     shutdown,
+    stats,
     workers,
 )
 from cudarpc._cluster import local_cluster
@@ -34,6 +35,9 @@ from cudarpc._errors import (
 from cudarpc._options import BackendType, RpcOptions, TensorPipeRpcBackendOptions, TlsOptions
 from cudarpc._refs.rref import RRef
 from cudarpc._serving.registry import expose
+from cudarpc._watching.metrics import MetricsCollector
+from cudarpc._watching.stats import WorkerStats
+from cudarpc._watching.tracing import trace
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.futures import CUDAFuture
 
@@ -43,6 +47,7 @@ __all__ = [
     "CUDAFuture",
     "CallCancelledError",
     "MessageTooLargeError",
+    "MetricsCollector",
     "RRef",
     "ReferenceLostError",
     "RemoteError",
@@ -55,6 +60,7 @@ __all__ = [
     "UnknownWorkerError",
     "WorkerInfo",
     "WorkerLostError",
+    "WorkerStats",
     "actor",
     "autograd",
     "collectives",
@@ -76,6 +82,8 @@ __all__ = [
     "rpc_sync",
     "sharding",
     "shutdown",
+    "stats",
     "testing",
+    "trace",
     "workers",
 ]

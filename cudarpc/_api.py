@@ -13,6 +13,7 @@ from cudarpc._options import BackendType, RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._refs.requests import request_of, seconds_of
 from cudarpc._refs.rref import RRef, create
+from cudarpc._watching.stats import WorkerStats, worker_stats
 from cudarpc._worker import Worker
 from cudarpc.agent._callee import CallContext, running_call
 from cudarpc.agent._caller import result_or_cancel
@@ -169,6 +170,17 @@ def get_worker_info(name: To | None = None, *, worker_name: str | None = None) -
 def workers() -> list[WorkerInfo]:
     """The live workers, this one included, by rank."""
     return sorted((peer.info for peer in _current().agent.roster.peers.values()), key=lambda info: info.id)
+
+
+def stats(worker: To | None = None, timeout: float | None = -1) -> WorkerStats:
+    """What a worker, by default this one, is doing and has done: calls, bytes, references and remat memory.
+
+    It is not a call, so it is answered when all of that worker's handlers are busy, and is not counted.
+    """
+    current = _current()
+    seconds = seconds_of(timeout, current.agent.options.rpc_timeout)
+    census, roster = current.watch.census, current.agent.roster
+    return worker_stats(census.snapshot() if worker is None else census.of(roster.find(worker), seconds))
 
 
 def on_worker_change(callback: Callable[[WorkerInfo, bool], object]) -> Callable[[], None]:

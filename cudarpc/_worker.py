@@ -1,5 +1,6 @@
 """One worker: an agent with the upper layers plugged in."""
 
+import contextlib
 import copy
 import re
 import threading
@@ -14,6 +15,7 @@ from cudarpc._refs.keeper import Keeper
 from cudarpc._refs.rref import wrap
 from cudarpc._serving.door import Door
 from cudarpc._serving.serving import Serving
+from cudarpc._watching.watch import Watch
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._joining import MisconfiguredError
 from cudarpc.agent._rendezvous import Meeting
@@ -54,10 +56,13 @@ class Worker:
         self.autograd = Engine(self.keeper, take_over_backward)
         self.door = Door(self.agent)
         self.serving = Serving(self.agent, self.door)
+        self.watch = Watch(self.keeper, self.door)
 
     def join(self) -> None:
         try:
+            self.watch.start()
             self.agent.join()
+            self.watch.joined()
         except MisconfiguredError:
             self._stop(Goodbye.MANNER_MISCONFIGURED, self.agent.roster.conflict or "")
             raise
@@ -85,11 +90,11 @@ class Worker:
             if self._stopped:
                 return
             self._stopped = True
-            try:
+            with contextlib.ExitStack() as afterwards:
+                afterwards.callback(self.keeper.stop)
+                afterwards.callback(self.agent.stop, Goodbye(manner=manner, detail=reason))
                 self.serving.drain()
-                self.agent.stop(Goodbye(manner=manner, detail=reason))
-            finally:
-                self.keeper.stop()
+                self.watch.stop(reason)
 
 
 def meeting_of(options: RpcOptions, rank: int, world_size: int | None) -> Meeting:

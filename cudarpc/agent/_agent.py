@@ -40,7 +40,7 @@ class Agent:
     def __init__(self, name: str, meeting: Meeting, options: RpcOptions) -> None:
         self.options = options
         self.token = group_token(options.token)
-        key = group_key(self.token)
+        self.key = key = group_key(self.token)
         tls = Tls(options.tls) if options.tls else None
         me = Member(
             name=name,

@@ -1,0 +1,140 @@
+"""Reads this worker's counters, and asks other workers for theirs.
+
+Reading takes no lock, so that a worker which is stuck can still say where.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Iterator
+
+from cudarpc._errors import RpcTimeoutError, WorkerLostError
+from cudarpc._proto.watching_pb2 import DeviceStats, PeerStats, StatsAnswer, WatchingNote, WorkerStats
+from cudarpc._refs.keeper import Keeper
+from cudarpc._watching import notes
+from cudarpc._watching.stats import TOTALS
+from cudarpc.agent._callee import IncomingCall
+from cudarpc.agent._peer import Peer
+from cudarpc.agent._transport.sessions import endpoint
+from cudarpc.futures import CUDAFuture
+from cudarpc.remat._engine import _engines
+
+Answer = CUDAFuture[WorkerStats | None]
+"""None if the worker is gone."""
+
+_LARGEST = 2**64 - 1
+
+
+class Census:
+    def __init__(self, keeper: Keeper) -> None:
+        self._keeper = keeper
+        self._agent = keeper.agent
+        self._started = time.monotonic()
+        self._peers: dict[str, tuple[Peer, collections.Counter[str]]] = {}
+        """By name: the latest incarnation, and the totals of those before it."""
+        self._numbers = itertools.count(1)
+        self._questions: dict[int, tuple[Peer, Answer]] = {}
+        self._agent.roster.on_link.append(self._on_link)
+        self._agent.roster.on_loss.append(self._on_loss)
+
+    def snapshot(self) -> WorkerStats:
+        me = self._agent.roster.me
+        peers = sorted(self._peers.copy().values(), key=lambda entry: entry[0].info.id)
+        serving: list[IncomingCall] = [call for peer, _ in peers for call in peer.serving.copy().values()]
+        queued = sum(1 for call in serving if call.unopened)
+        return WorkerStats(
+            name=me.name,
+            rank=me.rank,
+            address=endpoint(me.host, me.port),
+            pid=os.getpid(),
+            uptime=time.monotonic() - self._started,
+            handler_slots=self._agent.options.num_worker_threads,
+            handlers_queued=queued,
+            handlers_running=len(serving) - queued,
+            references_owned=len(self._keeper._owned),
+            references_held=len(self._keeper._ledger._held),
+            peers=itertools.starmap(_peer_stats, peers),
+            remat=remat_devices(),
+        )
+
+    def of(self, peer: Peer, timeout: float) -> WorkerStats:
+        """`timeout` is 0 for no limit."""
+        with self.asking(peer) as answer:
+            try:
+                stats = answer.wait(timeout or None)
+            except RpcTimeoutError:
+                raise RpcTimeoutError(
+                    f"Worker {peer.name!r} did not give its stats within {timeout:g} s. "
+                    "It is frozen or cut off, or one long operation holds its GIL"
+                ) from None
+        if stats is None:
+            raise WorkerLostError(f"Worker {peer.name!r} has no stats: it is gone, because {peer.departure}")
+        return stats
+
+    @contextlib.contextmanager
+    def asking(self, peer: Peer) -> Iterator[Answer]:
+        number, answer = next(self._numbers), Answer()
+        self._questions[number] = (peer, answer)
+        try:
+            if peer.departure is None:
+                notes.send(peer, WatchingNote(stats_question=number))
+            else:
+                self._settle(number, None)
+            yield answer
+        finally:
+            self._questions.pop(number, None)
+
+    def on_question(self, peer: Peer, number: int) -> None:
+        notes.send(peer, WatchingNote(stats_answer=StatsAnswer(question=number, stats=self.snapshot())))
+
+    def on_answer(self, _peer: Peer, answer: StatsAnswer) -> None:
+        self._settle(answer.question, answer.stats)
+
+    def _settle(self, number: int, stats: WorkerStats | None) -> None:
+        if question := self._questions.pop(number, None):
+            question[1].set_result(stats)
+
+    def _on_link(self, peer: Peer) -> None:
+        earlier = self._peers.get(peer.name)
+        self._peers[peer.name] = (peer, _totals(*earlier) if earlier else collections.Counter())
+
+    def _on_loss(self, peer: Peer) -> None:
+        for number, (asked, _) in self._questions.copy().items():
+            if asked is peer:
+                self._settle(number, None)
+
+
+def remat_devices() -> list[DeviceStats]:
+    devices = []
+    for engine in sorted(_engines.copy().values(), key=lambda engine: engine.name):
+        residence = engine.pool.residence
+        budget = residence.budget
+        devices.append(
+            DeviceStats(
+                device=str(engine.device),
+                budget=budget and min(budget, _LARGEST),
+                resident_bytes=residence.nbytes,
+                peak_bytes=residence.peak_bytes,
+                offloaded_bytes=max(0, residence.offloading.offloaded_bytes),
+                evictions=residence.evictions,
+                recomputations=engine.pool.replayer.recomputations,
+            )
+        )
+    return devices
+
+
+def _totals(peer: Peer, earlier: collections.Counter[str]) -> collections.Counter[str]:
+    return collections.Counter({name: earlier[name] + getattr(peer, name) for name in TOTALS})
+
+
+def _peer_stats(peer: Peer, earlier: collections.Counter[str]) -> PeerStats:
+    return PeerStats(
+        name=peer.name,
+        rank=peer.info.id,
+        alive=peer.departure is None,
+        lane=peer.lane.name,
+        calls_in_flight=len(peer.outstanding),
+        **_totals(peer, earlier),
+    )
