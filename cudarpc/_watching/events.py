@@ -3,7 +3,6 @@
 import enum
 import struct
 from collections.abc import Iterator
-from typing import NamedTuple
 
 MAX_TEXT = 200
 """Characters."""
@@ -24,29 +23,19 @@ class Memory(enum.IntEnum):
     LOADED = 104
 
 
-class Event(NamedTuple):
-    """For a call, the number is its id, and the stage's detail is the amount or the text."""
-
-    kind: int
-    time: int
-    number: int
-    amount: float
-    here: bytes
-    """The incarnation of the worker that recorded a call."""
-    there: bytes
-    text: str
-
-
 def pack(kind: int, time: int, number: int, amount: float, here: bytes, there: bytes, text: str) -> bytes:
+    """For a call, `number` is its id, `amount` or `text` is the stage's detail, and `here` and `there` are
+    the incarnations of the worker that records it and of the other.
+    """
     if not text:
         return _HEAD.pack(kind, time, number, amount, here, there, 0)
     data = text[:MAX_TEXT].encode(errors="backslashreplace")  # a lone surrogate is no UTF-8
     return _HEAD.pack(kind, time, number, amount, here, there, len(data)) + data
 
 
-def unpack(data: bytes) -> Iterator[Event]:
+def unpack(data: bytes) -> Iterator[tuple[int, int, int, float, bytes, bytes, str]]:
     offset = 0
     while offset < len(data):
         kind, time, number, amount, here, there, size = _HEAD.unpack_from(data, offset)
         offset += _HEAD.size + size
-        yield Event(kind, time, number, amount, here, there, data[offset - size : offset].decode())
+        yield kind, time, number, amount, here, there, data[offset - size : offset].decode() if size else ""

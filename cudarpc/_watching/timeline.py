@@ -1,31 +1,23 @@
-"""Lays out what the workers recorded as Chrome's trace events. Pure.
+"""Lays out what the workers recorded as Chrome's trace events, each a line of JSON. Pure.
 
 Spans on one track must nest, and calls overlap as they please. So each call has a row to itself for as long
 as it lasts, the lowest that is free, and the rows are not threads.
 """
 
-import functools
+import collections
 import heapq
 import itertools
+import json
+import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from cudarpc._watching.events import Event, Memory, unpack
-from cudarpc._watching.spans import (
-    ANSWER_TRANSFER,
-    CALLEE_STAGES,
-    REQUEST_TRANSFER,
-    SHORTEST,
-    Phase,
-    Side,
-    Span,
-    span_of,
-)
+from cudarpc._watching.events import Memory, unpack
+from cudarpc._watching.spans import CALLEE_STAGES, Side, Span, arrow, span_of
 from cudarpc._watching.tracer import Source
 
-Json = dict[str, Any]
-_Key = tuple[bytes, bytes, int]
-"""The caller, the callee, and the call's id."""
+_Track = tuple[int, str, int]
+"""The process, the title, and the row or 0."""
 
 _VERBS: dict[int, str] = {
     Memory.EVICTED: "evict",
@@ -33,15 +25,11 @@ _VERBS: dict[int, str] = {
     Memory.RECOMPUTED: "recompute",
     Memory.LOADED: "load",
 }
-_TICKS_PER_MICROSECOND = 8
-"""Eighths are exact in floating point. Rounding would let a phase stick out of its call, and be dropped."""
+_TICKS = 8
+"""In a microsecond. Eighths are exact in floating point, so no phase sticks out of its call by rounding."""
 _ORDER = ("notes", "calls", "handlers")
 
-
-class _Track(NamedTuple):
-    process: int
-    title: str
-    row: int = 0
+_json = json.JSONEncoder(separators=(",", ":")).encode  # all ASCII, so nothing in it acts on a terminal
 
 
 class _Rows:
@@ -58,7 +46,7 @@ class _Rows:
         return row
 
 
-def trace_events(sources: list[Source], names: dict[bytes, str]) -> Iterator[Json]:
+def trace_events(sources: list[Source], names: dict[bytes, str]) -> Iterator[str]:
     """The first source is the tracer's own process. `names` are the workers', by incarnation."""
     return _Timeline(sources, names).events()
 
@@ -67,131 +55,132 @@ class _Timeline:
     def __init__(self, sources: list[Source], names: dict[bytes, str]) -> None:
         self._sources = dict(enumerate(sources, 1))
         self._names = names
-        self._zero = min(_ticks(source, source.span[0]) for source in sources if source.span)
-        self._tids: dict[_Track, int] = {}
-        self._sides: dict[tuple[_Key, bool], Side] = {}
-        self._budgeted: set[_Track] = set()
+        self._zero = min(source.clock.ours(source.span[0]) for source in sources if source.span)
+        self._tracks: dict[_Track, str] = {}
+        """As the fields that put an event there."""
+        self._sides: dict[tuple[bytes, bytes, int, bool], Side] = {}
+        """By worker, other worker, the call's id, and whether the first is the callee."""
+        self._budgeted: set[tuple[int, str]] = set()
 
-    def events(self) -> Iterator[Json]:
+    def events(self) -> Iterator[str]:
         for process, source in self._sources.items():
             yield from self._read(process, source)
             yield from self._notes(process, source)
         yield from self._calls()
         yield from self._titles()
 
-    def _read(self, process: int, source: Source) -> Iterator[Json]:
+    def _read(self, process: int, source: Source) -> Iterator[str]:
         if source.span is None:
             return
-        ours = functools.partial(_ticks, source)
-        recorded = (ours(source.span[0]), ours(source.span[1]))
+        recorded = (self._ticks(source, source.span[0]), self._ticks(source, source.span[1]))
+        memory = frozenset(Memory)
         for batch in source.batches:
-            for event in unpack(batch):
-                if event.kind >= Memory.RESIZED:
-                    yield self._memory(process, source, event)
+            for kind, time, number, amount, here, there, text in unpack(batch):
+                if kind in memory:
+                    yield self._memory(process, kind, time, number, int(amount), text)
                     continue
-                serving = event.kind in CALLEE_STAGES
-                ends = (event.there, event.here) if serving else (event.here, event.there)
-                key = ((*ends, event.number), serving)
-                if key not in self._sides:
-                    self._sides[key] = Side(process, recorded)
-                self._sides[key].stages[event.kind] = event._replace(time=ours(event.time))
+                key = (here, there, number, kind in CALLEE_STAGES)
+                side = self._sides.get(key) or self._sides.setdefault(key, Side(process, recorded))
+                side.times[kind] = self._ticks(source, time)
+                if text or amount:
+                    side.details[kind] = sys.intern(text) or amount
 
-    def _memory(self, process: int, source: Source, event: Event) -> Json:
-        device, _, operator = event.text.partition(" ")
-        track, time = _Track(process, device), _ticks(source, event.time)
-        if event.kind == Memory.RESIZED:
-            sizes = {"resident bytes": event.number}
-            if event.amount >= 0 or track in self._budgeted:  # 0 once a budget has been lifted
-                self._budgeted.add(track)
-                sizes["budget bytes"] = max(0, int(event.amount))
-            return {"ph": "C", "name": device, "pid": process, "ts": self._microseconds(time), "args": sizes}
-        name, details = f"{_VERBS[event.kind]} {operator}".rstrip(), {"bytes": event.number}
-        if event.kind in (Memory.EVICTED, Memory.OFFLOADED):
-            return self._at(track, time, ph="i", s="t", cat="remat", name=name, args=details)
-        end = _ticks(source, event.time + int(event.amount))
-        return self._slice(track, Phase(name, time, end), cat="remat", args=details)
+    def _memory(self, process: int, kind: int, time: int, nbytes: int, amount: int, text: str) -> str:
+        device, _, operator = text.partition(" ")
+        source = self._sources[process]
+        begin = self._ticks(source, time)
+        if kind == Memory.RESIZED:
+            sizes = {"resident bytes": nbytes}
+            if amount >= 0 or (process, device) in self._budgeted:  # 0 once a budget has been lifted
+                self._budgeted.add((process, device))
+                sizes["budget bytes"] = max(0, amount)
+            return _json({"ph": "C", "name": device, "pid": process, "ts": begin / _TICKS, "args": sizes})
+        track, name = self._track(process, device), f"{_VERBS[kind]} {operator}".rstrip()
+        if kind in (Memory.EVICTED, Memory.OFFLOADED):
+            return _instant(track, "remat", name, begin, {"bytes": nbytes})
+        return _slice(track, "remat", name, begin, self._ticks(source, time + amount), {"bytes": nbytes})
 
-    def _notes(self, process: int, source: Source) -> Iterator[Json]:
-        until = _ticks(source, source.span[1]) if source.span else self._zero
-        notes: list[tuple[int, str, Json]] = []
+    def _notes(self, process: int, source: Source) -> Iterator[str]:
+        until = self._ticks(source, source.span[1]) if source.span else 0
+        notes: list[tuple[str, int, dict[str, Any]]] = []
         if source.dropped:
-            notes.append((until, "max_events reached", {"events dropped": source.dropped}))
+            notes.append(("max_events reached", until, {"events dropped": source.dropped}))
         if source.silent:
-            notes.append((until, "no answer from here on", {}))
+            notes.append(("no answer from here on", until, {}))
         if source.gone:
-            notes.append((_ticks(self._sources[1], source.gone[0]), "gone", {"because": source.gone[1]}))
-        for time, name, details in notes:
-            yield self._at(_Track(process, "notes"), time, ph="i", s="t", cat="note", name=name, args=details)
+            notes.append(("gone", self._ticks(self._sources[1], source.gone[0]), {"because": source.gone[1]}))
+        for note in notes:
+            yield _instant(self._track(process, "notes"), "note", *note)
 
-    def _calls(self) -> Iterator[Json]:
-        spans = {
-            (key, serving): span_of(side, self._sides.get((key, not serving)), serving)
-            for (key, serving), side in self._sides.items()
-        }
-        rows: dict[_Track, _Rows] = {}
-        tracks: dict[tuple[_Key, bool], _Track] = {}
-        for (key, serving), span in sorted(spans.items(), key=lambda item: item[1].begin):
-            group = _Track(self._sides[key, serving].process, "handlers" if serving else "calls")
-            if group not in rows:
-                rows[group] = _Rows()
-            tracks[key, serving] = track = group._replace(row=rows[group].take(span))
-            other = {
-                "caller" if serving else "callee": self._names.get(key[0] if serving else key[1], "unknown")
-            }
-            whole = Phase(span.name, span.begin, span.end)
-            yield self._slice(track, whole, cat="call", args=other | span.details)
-            for phase in span.phases:
-                yield self._slice(track, phase, cat="phase")
+    def _calls(self) -> Iterator[str]:
+        rows: collections.defaultdict[tuple[int, bool], _Rows] = collections.defaultdict(_Rows)
         ids = itertools.count(1)
-        for (key, serving), span in spans.items():
-            if (receiver := spans.get((key, not serving))) is not None:
-                ends = _arrow(span, receiver, serving)
-                if ends is not None:
-                    arrow = {"cat": "call", "name": "answer" if serving else "request", "id": next(ids)}
-                    yield self._at(tracks[key, serving], ends[0], ph="s", **arrow)
-                    yield self._at(tracks[key, not serving], ends[1], ph="f", bp="e", **arrow)
+        half_drawn: dict[int, tuple[Span, str]] = {}
+        for span, serving, call in sorted(self._spans(), key=lambda entry: entry[0].begin):
+            row = rows[span.process, serving].take(span)
+            track = self._track(span.process, "handlers" if serving else "calls", row)
+            yield _slice(track, "call", span.name, span.begin, span.end, span.details)
+            for name, begin, end in span.phases:
+                yield _slice(track, "phase", name, begin, end)
+            if call not in half_drawn:
+                half_drawn[call] = (span, track)
+                continue
+            ends = (half_drawn.pop(call), (span, track))
+            for (sender, source), (receiver, target) in (ends, ends[::-1]):
+                if times := arrow(sender, receiver):
+                    fields = f'"cat":"call","name":"message","id":{next(ids)}'
+                    yield f'{{"ph":"s",{source},"ts":{times[0] / _TICKS},{fields}}}'
+                    yield f'{{"ph":"f","bp":"e",{target},"ts":{times[1] / _TICKS},{fields}}}'
 
-    def _titles(self) -> Iterator[Json]:
+    def _spans(self) -> Iterator[tuple[Span, bool, int]]:
+        """With whether it is the callee's, and a number that the two ends of a call share."""
+        while self._sides:
+            (here, there, call_id, serving), side = self._sides.popitem()
+            other = self._sides.pop((there, here, call_id, not serving), None)
+            for end, far_end, is_callee, peer in (
+                (side, other, serving, there),
+                (other, side, not serving, here),
+            ):
+                if end is not None:
+                    span = span_of(end, far_end, is_callee)
+                    span.details["caller" if is_callee else "callee"] = self._names.get(peer, "unknown")
+                    yield span, is_callee, len(self._sides)
+
+    def _titles(self) -> Iterator[str]:
         for process, source in self._sources.items():
-            about: Json = {"ph": "M", "pid": process}
-            yield about | {"name": "process_name", "args": {"name": source.name}}
-            yield about | {"name": "process_sort_index", "args": {"sort_index": source.rank or 0}}
-        for index, track in enumerate(sorted(self._tids, key=_place)):
-            about = {"ph": "M", "pid": track.process, "tid": self._tids[track]}
-            title = f"{track.title} {track.row}" if track.row else track.title
-            yield about | {"name": "thread_name", "args": {"name": title}}
-            yield about | {"name": "thread_sort_index", "args": {"sort_index": index}}
+            yield from _title(f'"pid":{process}', "process", source.name, source.rank or 0)
+        for index, track in enumerate(sorted(self._tracks, key=_place)):
+            _, title, row = track
+            yield from _title(self._tracks[track], "thread", f"{title} {row}" if row else title, index)
 
-    def _slice(self, track: _Track, phase: Phase, **fields: Any) -> Json:
-        duration = (phase.end - phase.begin) / _TICKS_PER_MICROSECOND
-        return self._at(track, phase.begin, ph="X", name=phase.name, dur=duration, **fields)
+    def _track(self, process: int, title: str, row: int = 0) -> str:
+        if (process, title, row) not in self._tracks:
+            # Perfetto takes a tid to be unique across processes, and one equal to a pid for a main thread.
+            tid = len(self._sources) + len(self._tracks) + 1
+            self._tracks[process, title, row] = f'"pid":{process},"tid":{tid}'
+        return self._tracks[process, title, row]
 
-    def _at(self, track: _Track, time: int, **fields: Any) -> Json:
-        # Perfetto takes a tid to be unique across processes, and one that equals a pid for a main thread.
-        tid = self._tids.setdefault(track, len(self._sources) + len(self._tids) + 1)
-        return {"pid": track.process, "tid": tid, "ts": self._microseconds(time), **fields}
-
-    def _microseconds(self, time: int) -> float:
-        return (time - self._zero) / _TICKS_PER_MICROSECOND
+    def _ticks(self, source: Source, nanoseconds: int) -> int:
+        """From the clock of `source` to the trace's."""
+        return (source.clock.ours(nanoseconds) - self._zero) * _TICKS // 1000
 
 
-def _ticks(source: Source, nanoseconds: int) -> int:
-    """From the clock of `source` to the tracer's."""
-    return source.clock.ours(nanoseconds) * _TICKS_PER_MICROSECOND // 1000
+def _slice(track: str, category: str, name: str, begin: int, end: int, details: object = None) -> str:
+    rest = f',"args":{_json(details)}' if details else ""
+    times = f'"ts":{begin / _TICKS},"dur":{(end - begin) / _TICKS}'
+    return f'{{"ph":"X",{track},{times},"cat":"{category}","name":{_json(name)}{rest}}}'
+
+
+def _instant(track: str, category: str, name: str, time: int, details: object) -> str:
+    about = f'"cat":"{category}","name":{_json(name)},"args":{_json(details)}'
+    return f'{{"ph":"i","s":"t",{track},"ts":{time / _TICKS},{about}}}'
+
+
+def _title(owner: str, kind: str, name: str, index: int) -> Iterator[str]:
+    yield f'{{"ph":"M",{owner},"name":"{kind}_name","args":{_json({"name": name})}}}'
+    yield f'{{"ph":"M",{owner},"name":"{kind}_sort_index","args":{{"sort_index":{index}}}}}'
 
 
 def _place(track: _Track) -> tuple[int, str, int]:
-    return (_ORDER.index(track.title) if track.title in _ORDER else len(_ORDER), track.title, track.row)
-
-
-def _arrow(sender: Span, receiver: Span, answering: bool) -> tuple[int, int] | None:
-    """A moment in the transfer, and one in the receiver's first phase after it. An arrow binds by those."""
-    transfer = ANSWER_TRANSFER if answering else REQUEST_TRANSFER
-    tail = next((phase.begin + SHORTEST // 2 for phase in sender.phases if phase.name == transfer), None)
-    if tail is None:
-        return None
-    for phase in receiver.phases:
-        head = max(phase.begin + SHORTEST // 2, tail + 1)  # an error in the clocks must not turn it round
-        if phase.name in ("queue", "deserialize", "handler") and head < phase.end:
-            return tail, head
-    return None
+    _, title, row = track
+    return (_ORDER.index(title) if title in _ORDER else len(_ORDER), title, row)

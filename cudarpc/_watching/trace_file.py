@@ -4,12 +4,11 @@ import contextlib
 import errno
 import gzip
 import itertools
-import json
 import os
 import secrets
 import stat
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 _EVENTS_PER_WRITE = 4096
 
@@ -30,7 +29,7 @@ class TraceFile:
             with self._draft():
                 pass
 
-    def write(self, events: Iterable[dict[str, Any]]) -> None:
+    def write(self, events: Iterable[str]) -> None:
         with self._blaming_the_path(), self._draft() as draft:
             if self._compressed:
                 with gzip.GzipFile("", "wb", 1, draft) as compressor:
@@ -59,10 +58,10 @@ class TraceFile:
             raise OSError(error.errno, f"Cannot write a trace there: {error.strerror}", self.path) from None
 
 
-def _pieces(events: Iterator[dict[str, Any]]) -> Iterator[bytes]:
+def _pieces(events: Iterator[str]) -> Iterator[bytes]:
     yield b'{"displayTimeUnit":"ns","traceEvents":['
     separator = "\n"
     while some := list(itertools.islice(events, _EVENTS_PER_WRITE)):
-        yield (separator + json.dumps(some, separators=(",", ":"))[1:-1]).encode()
+        yield (separator + ",\n".join(some)).encode()
         separator = ",\n"
     yield b"\n]}\n"
