@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from cudarpc._errors import RpcTimeoutError, WorkerLostError
 from cudarpc._proto.watching_pb2 import DeviceStats, PeerStats, StatsAnswer, WatchingNote, WorkerStats
 from cudarpc._refs.keeper import Keeper
+from cudarpc._serving.serving import Serving
 from cudarpc._watching import notes
 from cudarpc._watching.stats import TOTALS
 from cudarpc.agent._callee import IncomingCall
@@ -28,7 +29,8 @@ _LARGEST = 2**64 - 1
 
 
 class Census:
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: Keeper, serving: Serving) -> None:
+        self._functions = serving._functions
         self._keeper = keeper
         self._agent = keeper.agent
         self._started = time.monotonic()
@@ -43,7 +45,8 @@ class Census:
         me = self._agent.roster.me
         peers = sorted(self._peers.copy().values(), key=lambda entry: entry[0].info.id)
         serving: list[IncomingCall] = [call for peer, _ in peers for call in peer.serving.copy().values()]
-        queued = sum(1 for call in serving if call.unopened)
+        queued = sum(1 for call in serving if call.unopened) + len(self._functions._runner._queued)
+        under_way = len(serving) + self._functions.admission._calls
         return WorkerStats(
             name=me.name,
             rank=me.rank,
@@ -52,7 +55,7 @@ class Census:
             uptime=time.monotonic() - self._started,
             handler_slots=self._agent.options.num_worker_threads,
             handlers_queued=queued,
-            handlers_running=len(serving) - queued,
+            handlers_running=max(0, under_way - queued),
             references_owned=len(self._keeper._owned),
             references_held=len(self._keeper._ledger._held),
             peers=itertools.starmap(_peer_stats, peers),

@@ -7,6 +7,7 @@ from typing import ClassVar
 from cudarpc._proto.watching_pb2 import TraceBatch
 from cudarpc._refs.keeper import Keeper
 from cudarpc._serving.door import Door
+from cudarpc._serving.serving import Serving
 from cudarpc._watching import notes
 from cudarpc._watching.census import Census
 from cudarpc._watching.informant import Informant
@@ -27,9 +28,9 @@ tracers: dict[int, Tracer] = {}
 class Watch:
     current: ClassVar["Watch | None"] = None
 
-    def __init__(self, keeper: Keeper, door: Door) -> None:
+    def __init__(self, keeper: Keeper, door: Door, serving: Serving) -> None:
         self.agent = agent = keeper.agent
-        self.census = Census(keeper)
+        self.census = Census(keeper, serving)
         self._informant = Informant()
         StatusService(agent, self.census, door)
         notes.listen(
@@ -44,19 +45,15 @@ class Watch:
 
     def start(self) -> None:
         """Before the worker joins."""
-        _log.debug("Worker %r is joining, with %r", self.agent.roster.me.name, self.agent.options)
+        _log.debug("Worker %r is starting, with %r", self.agent.roster.me.name, self.agent.options)
         Watch.current = self
         recorder.attach(self.agent)
         for tracer in tracers.copy().values():
             tracer.follow(self.agent)
 
     def joined(self) -> None:
-        roster = self.agent.roster
-        me = roster.me
-        address = endpoint(me.host, me.port)
-        _log.info(
-            "Worker %r has joined as rank %d of %d, at %s", me.name, me.rank, len(roster.peers), address
-        )
+        me = self.agent.roster.me
+        _log.info("Worker %r, of rank %d, listens at %s", me.name, me.rank, endpoint(me.host, me.port))
         for tracer in tracers.copy().values():
             tracer.await_recording(self.agent.options.dead_after)
 
