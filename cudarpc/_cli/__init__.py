@@ -12,10 +12,10 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from cudarpc._cli import worker
+from cudarpc._cli import doctor, status, worker
 from cudarpc._cli.errors import FAILURE, INTERRUPTED, USAGE, Parser, UsageError, describe, report
 
-_SUBCOMMANDS: list[ModuleType] = [worker]
+_SUBCOMMANDS: list[ModuleType] = [worker, status, doctor]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,10 +6,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cudarpc._cli import importing, lifetime
+from cudarpc._cli import importing, lifetime, metrics_server
+from cudarpc._cli.credentials import tls_options
 from cudarpc._cli.errors import UsageError, printable
 from cudarpc._devices.bounds import require_present
-from cudarpc._options import RpcOptions, TlsOptions
+from cudarpc._options import RpcOptions
 from cudarpc._serving import registry
 from cudarpc._worker import check_name, meeting_of, set_remat_budget
 from cudarpc.agent._auth import read_token_file
@@ -83,6 +84,8 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--advertise-host", metavar="HOST", help="the address to give to others")
     add("--port", type=int, help="for gRPC; LOCAL_RANK is added to it (default: any free one)")
     add("--data-port", type=int, metavar="PORT", help="for the TCP lane, likewise")
+    add("--metrics-port", type=int, metavar="PORT", help="for Prometheus, likewise (default: no metrics)")
+    add("--metrics-host", default="127.0.0.1", metavar="HOST", help="needs no token (default: %(default)s)")
 
     add = parser.add_argument_group("security").add_argument
     add("--token-file", metavar="FILE", help="(default: CUDARPC_TOKEN, or else ~/.config/cudarpc/token)")
@@ -113,8 +116,9 @@ def run(arguments: argparse.Namespace) -> int:
     _log_to_stderr(arguments.log_level)
     require_present(tuple(options.devices), "--devices")
     set_remat_budget(options)  # now, for the models that the imports load
-    for target in arguments.imports:
-        importing.load(target)
+    with metrics_server.starting(arguments.metrics_host, arguments.metrics_port, _variable("LOCAL_RANK")):
+        for target in arguments.imports:
+            importing.load(target)
     if options.exposed_only and not registry.exposed():
         raise UsageError(
             "There is nothing to serve. Give --import a module that uses @cudarpc.expose, "
@@ -147,7 +151,7 @@ def _settings(arguments: argparse.Namespace) -> tuple[str, int, int | None, RpcO
     options.set_devices([int(each) if each.isdecimal() else each for each in devices if each != "cpu"])
     options.port = options.port and options.port + local_rank
     options.data_port = options.data_port and options.data_port + local_rank
-    options.tls = _tls(arguments)
+    options.tls = tls_options(arguments)
     if arguments.token_file is not None:
         options.token = read_token_file(Path(arguments.token_file).expanduser())
     return name, meeting.rank, meeting.world_size, options
@@ -158,15 +162,6 @@ def _variable(name: str) -> int:
     if not text.isdecimal():
         raise ValueError(f"{name} must be a whole number, not {text!r}")
     return int(text)
-
-
-def _tls(arguments: argparse.Namespace) -> TlsOptions | None:
-    files = (arguments.tls_cert, arguments.tls_key, arguments.tls_ca)
-    if all(each is None for each in files):
-        return None
-    if None in files:
-        raise ValueError("TLS needs all of --tls-cert, --tls-key and --tls-ca")
-    return TlsOptions(*files)
 
 
 def _in_terms_of_flags(message: str) -> str:

@@ -1,6 +1,10 @@
+import collections
+
 import pytest
 
+from cudarpc._cli import main
 from tests import handlers
+from tests.puppets import TOKEN
 
 
 @pytest.fixture
@@ -12,3 +16,23 @@ def path(tmp_path):
 def _fresh_gates():
     yield
     handlers.reset()
+
+
+Outcome = collections.namedtuple("Outcome", "code out err")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `cudarpc ...` in this process, with the tests' token."""
+    monkeypatch.setenv("CUDARPC_TOKEN", TOKEN)
+    for name in ("MASTER_ADDR", "MASTER_PORT"):
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        try:
+            code = main(list(map(str, arguments)))
+        except SystemExit as exit:
+            code = exit.code
+        return Outcome(code, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,106 @@
+"""Asks a worker for its group's status, with a proof of the token. The token itself is never sent."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from cudarpc._cli import connecting
+from cudarpc._cli.connecting import Address
+from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
+from cudarpc._cli.findings import Fault
+from cudarpc._proto.watching_pb2 import Challenge, GroupStatus, ProvenRequest, ProvenResponse, StatusRequest
+from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
+from cudarpc._watching.status_service import REQUEST_PROOF, RESPONSE_PROOF
+from cudarpc.agent._auth import new_nonce
+
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),  # as between workers
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.use_local_subchannel_pool", 1),  # or the next attempt would inherit this one's backoff
+    ("grpc.max_receive_message_length", 256 << 20),  # each of n workers reports on n peers
+]
+_NOT_OURS = (
+    "Another program has that port. Give the one that cudarpc.stats().address or the worker's log shows"
+)
+
+
+def ask(address: Address, credentials: Credentials, timeout: float, alone: bool = False) -> GroupStatus:
+    """Raises a `Fault` that says why not."""
+    connecting.resolve(address)
+    target = f"dns:///{address}"  # or gRPC would take a host named "unix" for a scheme
+    if credentials.tls:
+        channel = grpc.secure_channel(target, credentials.tls.grpc_client, _CHANNEL_OPTIONS)
+    else:
+        channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    try:
+        with channel:
+            status = _exchange(channel, address, credentials, StatusRequest(timeout=timeout, alone=alone))
+    except DecodeError:
+        raise Fault("cudarpc", "not-cudarpc", f"{address} does not answer as cudarpc", _NOT_OURS) from None
+    except grpc.RpcError as error:
+        raise _explain(error, address, credentials, timeout) from None
+    if address.name not in ("", status.asked) or address.incarnation not in (b"", status.incarnation):
+        text = f"Worker {address.name!r} is gone, and another now listens at {address}"
+        raise Fault("cudarpc", "replaced", text, "Check that this is the address of a running job")
+    return status
+
+
+def ask_any(
+    addresses: Iterable[Address], credentials: Credentials, timeout: float
+) -> tuple[Address, GroupStatus]:
+    """The first that answers. If none does, raises the first one's fault."""
+    faults = []
+    for address in addresses:
+        try:
+            return address, ask(address, credentials, timeout)
+        except Fault as fault:
+            faults.append(fault)
+    raise faults[0]
+
+
+def _exchange(
+    channel: Any, address: Address, credentials: Credentials, request: StatusRequest
+) -> GroupStatus:
+    def call(method: str, message: bytes, seconds: float) -> bytes:
+        answer: bytes = channel.unary_unary(f"/cudarpc.v1.ProvenStatus/{method}")(message, timeout=seconds)
+        return answer
+
+    challenge = Challenge.FromString(call("GetChallenge", b"", request.timeout))
+    if not challenge.version:
+        raise DecodeError
+    if challenge.version != PROTOCOL_VERSION_CURRENT:
+        raise Fault(
+            "version",
+            "other-version",
+            f"{address} speaks protocol version {challenge.version}, and this cudarpc speaks "
+            f"{PROTOCOL_VERSION_CURRENT}",
+            "Install the same cudarpc on every machine",
+        )
+    key, nonces, body = credentials.key, (challenge.nonce, new_nonce()), request.SerializeToString()
+    proof = key.prove(REQUEST_PROOF, *nonces, body)
+    proven = ProvenRequest(request=body, challenge=nonces[0], nonce=nonces[1], proof=proof)
+    response = ProvenResponse.FromString(call("GetStatus", proven.SerializeToString(), 2 * request.timeout))
+    if not key.verifies(response.proof, RESPONSE_PROOF, *nonces, response.status):
+        text = f"The answer of {address} is not signed with this token"
+        raise Fault("token", "unsigned", text, "Something else has that address, or changes its traffic")
+    return GroupStatus.FromString(response.status)
+
+
+def _explain(error: Any, address: Address, credentials: Credentials, timeout: float) -> Fault:
+    code = error.code()
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return Fault("token", "wrong-token", f"The worker at {address} has another token", TOKEN_ADVICE)
+    try:
+        connecting.require_grpc(address, credentials.tls, timeout)
+    except Fault as fault:
+        return fault
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return Fault("cudarpc", "not-cudarpc", f"{address} is a gRPC server, but not cudarpc", _NOT_OURS)
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        text = f"{address} is a gRPC server, but does not answer within {timeout:g} s"
+        advice = "One long operation may hold the worker's GIL. Try again, or with a longer --timeout"
+        return Fault("cudarpc", "busy", text, advice)
+    text = f"{address} answers {code.name}: {str(error.details())[:300]}"
+    return Fault("cudarpc", "failed", text, "Try again. If it is a worker, its log at DEBUG may say more")

@@ -1,0 +1,62 @@
+"""The token and certificates with which `status` and `doctor` ask a worker."""
+
+import argparse
+import functools
+import os
+from pathlib import Path
+
+from cudarpc._cli.errors import UsageError
+from cudarpc._cli.findings import Fault
+from cudarpc._errors import AuthError
+from cudarpc._options import TlsOptions
+from cudarpc.agent._auth import Key, group_key, group_token, read_token_file
+from cudarpc.agent._transport.tls import Tls
+
+TOKEN_ADVICE = "Give the workers' token by --token-file, CUDARPC_TOKEN or ~/.config/cudarpc/token"
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("security").add_argument
+    add("--token-file", metavar="FILE", help="(default: CUDARPC_TOKEN, or else ~/.config/cudarpc/token)")
+    add("--tls-cert", metavar="FILE", help="a certificate that the workers trust, if they use TLS")
+    add("--tls-key", metavar="FILE", help="its private key")
+    add("--tls-ca", metavar="FILE", help="the authority that signs the workers' certificates")
+
+
+def tls_options(arguments: argparse.Namespace) -> TlsOptions | None:
+    files = (arguments.tls_cert, arguments.tls_key, arguments.tls_ca)
+    if all(each is None for each in files):
+        return None
+    if None in files:
+        raise ValueError("TLS needs all of --tls-cert, --tls-key and --tls-ca")
+    return TlsOptions(*files)
+
+
+class Credentials:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        try:
+            options = tls_options(arguments)
+            self.tls = Tls(options) if options else None
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        self.token_file: Path | None = None
+        """Where the token is, unless it is in CUDARPC_TOKEN."""
+        self.given = arguments.token_file is not None
+        if self.given:
+            self.token_file = Path(arguments.token_file).expanduser()
+        elif not os.environ.get("CUDARPC_TOKEN", "").strip():
+            config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+            self.token_file = Path(config, "cudarpc", "token")
+
+    @functools.cached_property
+    def key(self) -> Key:
+        """Unlike a worker, this makes no token file: a new token could only be the wrong one."""
+        if self.token_file is None:
+            return group_key(group_token(None))
+        if not os.path.exists(self.token_file):
+            raise Fault("token", "no-token", f"There is no token file {self.token_file}", TOKEN_ADVICE)
+        try:
+            return group_key(read_token_file(self.token_file))
+        except AuthError as error:
+            cause, _, advice = str(error).partition(". ")
+            raise Fault("token", "bad-token-file", cause, advice or TOKEN_ADVICE) from None

@@ -1,0 +1,126 @@
+"""The addresses that `status` and `doctor` take, and the workers that a rendezvous lists."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import shutil
+import tempfile
+import urllib.parse
+from collections.abc import Iterator
+
+from cudarpc._cli import connecting
+from cudarpc._cli.connecting import Address
+from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
+from cudarpc._cli.errors import UsageError
+from cudarpc._cli.findings import Fault
+from cudarpc._proto.watching_pb2 import GroupStatus
+from cudarpc._proto.worker_pb2 import Member
+from cudarpc._watching.status_service import LONGEST_TIMEOUT
+from cudarpc.agent._errands import Errands
+from cudarpc.agent._rendezvous import _MAX_ENTRIES, Meeting, Rendezvous, StoreUnavailable
+
+HELP = """\
+ADDRESS is one of:
+  HOST:PORT        any one worker's port, as cudarpc.stats().address gives it
+  tcp://HOST:PORT  where the group met: its init_method, or torchrun's master
+  file:///PATH     likewise
+  env://           the same as tcp://$MASTER_ADDR:$MASTER_PORT"""
+
+_NOT_STARTED = "Check that the job is running, and that this is its init_method"
+
+
+def seconds(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= LONGEST_TIMEOUT:
+            return float(text)
+    raise argparse.ArgumentTypeError(
+        f"must be seconds, above 0 and at most {LONGEST_TIMEOUT:g}, not {text!r}"
+    )
+
+
+def parse(text: str) -> Address | Meeting:
+    text = text.strip()
+    if text.startswith("file://"):
+        return Meeting(text, 1, None, path=urllib.parse.urlparse(text).path)
+    if text == "env://":
+        host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
+        if not host or not port:
+            raise UsageError("Give an address such as HOST:PORT, or set MASTER_ADDR and MASTER_PORT")
+        text = f"tcp://[{host.strip('[]')}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+    if text.startswith("tcp://"):
+        store = parse_address(text.removeprefix("tcp://").partition("?")[0].rstrip("/"))
+        return Meeting(text, 1, None, store.host, store.port)
+    return parse_address(text)
+
+
+def parse_address(text: str) -> Address:
+    """A port alone is one of this machine's."""
+    host, _, port = text.rpartition(":")
+    bracketed = host.startswith("[") and host.endswith("]")
+    odd = any(each in "/@?# " or not each.isprintable() for each in host) or (":" in host and not bracketed)
+    if odd or not (port.isdecimal() and len(port) < 6 and 0 < int(port) < 1 << 16):
+        raise UsageError(
+            f"{text!r} is not an address. Write HOST:PORT or [IPV6]:PORT for a worker, and tcp://HOST:PORT "
+            "or file:///PATH for a rendezvous. A port is from 1 to 65535"
+        )
+    return Address(host.strip("[]") or "127.0.0.1", int(port))
+
+
+def address_of(worker: GroupStatus.Worker) -> Address:
+    host, _, port = worker.address.rpartition(":")
+    return Address(host.strip("[]"), int(port), worker.name)
+
+
+def candidates(target: Address | Meeting, credentials: Credentials, timeout: float) -> list[Address]:
+    """Where workers may be, by rank. A rendezvous also lists those that have gone."""
+    if isinstance(target, Address):
+        return [target]
+    if target.host and connecting.speaks_first(address := Address(target.host, target.port), timeout):
+        return [address]  # a store does not, so this is a worker's own port
+    with _harmless(target) as meeting:
+        reader = _Reader(meeting, credentials.key, "")
+        try:
+            entries = Errands("cudarpc-store-client", timeout).run("members", reader.members)
+        except (StoreUnavailable, TimeoutError):
+            raise Fault(
+                "rendezvous",
+                "not-a-store",
+                f"{target.url} does not answer as torch's store",
+                "If it is a worker's own port, leave out tcp://. Otherwise rank 0 may be frozen",
+            ) from None
+    latest = {member.rank: member for member, signed in entries if signed}
+    if not entries:
+        raise Fault("rendezvous", "no-workers", f"No worker has joined at {target.url}", _NOT_STARTED)
+    if not latest:
+        text = f"The workers that met at {target.url} have another token"
+        raise Fault("token", "wrong-token", text, TOKEN_ADVICE)
+    return [Address(each.host, each.port, each.name, each.incarnation) for _, each in sorted(latest.items())]
+
+
+@contextlib.contextmanager
+def _harmless(meeting: Meeting) -> Iterator[Meeting]:
+    """torch's FileStore writes to its file even when it only reads, so it is given a copy."""
+    if meeting.host:
+        yield meeting
+        return
+    start = b""
+    if os.path.isfile(meeting.path):
+        with open(meeting.path, "rb") as file:
+            start = file.read(16 << 20)
+    if b"cudarpc/" not in start:
+        raise Fault("rendezvous", "no-workers", f"No worker has joined at {meeting.url}", _NOT_STARTED)
+    with tempfile.TemporaryDirectory() as folder:
+        yield dataclasses.replace(meeting, path=shutil.copyfile(meeting.path, os.path.join(folder, "store")))
+
+
+class _Reader(Rendezvous):
+    def members(self) -> list[tuple[Member, bool]]:
+        """Oldest first, each with whether it has our token. It adds nothing to the store."""
+        try:
+            with self._open() as store:
+                last = int(store.get("tickets")) if store.check(["tickets"]) else 0
+                keys = (f"member/{ticket}" for ticket in range(max(1, last - _MAX_ENTRIES), last + 1))
+                return [self._unpack(Member, store.get(key)) for key in keys if store.check([key])]
+        finally:
+            self._disconnect()
