@@ -36,7 +36,6 @@ from cudarpc._options import BackendType, RpcOptions, TensorPipeRpcBackendOption
 from cudarpc._refs.rref import RRef
 from cudarpc._serving.registry import expose
 from cudarpc._watching.metrics import MetricsCollector
-from cudarpc._watching.stats import WorkerStats
 from cudarpc._watching.tracing import trace
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.futures import CUDAFuture
@@ -60,7 +59,6 @@ __all__ = [
     "UnknownWorkerError",
     "WorkerInfo",
     "WorkerLostError",
-    "WorkerStats",
     "actor",
     "autograd",
     "collectives",

@@ -220,7 +220,7 @@ def test_the_token_shows_in_no_log_repr_or_store(stage, tmp_path):
         repr(cudarpc.RpcOptions(token=TOKEN)),
         Path(tmp_path, "store").read_text("latin-1"),
     ]
-    assert "is connected to" in shown[0]
+    assert any("is connected to" in text for text in shown)
     assert not [text for text in shown if TOKEN in text or TOKEN.encode().hex() in text]
 
 

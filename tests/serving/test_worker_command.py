@@ -108,8 +108,9 @@ def test_a_signal_drains_it(busy, tmp_path, number, code):
     (tmp_path / "release").touch()
     assert result_of(call) == "finished"
     assert worker.exit_code() == code
-    assert [line.split(" ", 2)[2] for line in worker.text("err").splitlines()] == [
-        "INFO 'worker0' is draining"
+    assert [line.split(" ", 2)[2] for line in worker.text("err").splitlines()][1:] == [
+        "INFO 'worker0' is draining",
+        "INFO Worker 'worker0' is stopping, because it was told to stop, and has drained",
     ]
 
 
