@@ -23,8 +23,8 @@ lint: $(READY_TO_TEST)
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate_protos.py --check
 
-bench: $(READY)
-	$(BIN)/python benchmarks/rpc.py
+bench: $(READY_TO_TEST)
+	$(BIN)/python benchmarks/everything.py $(ARGS)
 
 # Needs root, iproute2 and nftables.
 chaos: $(READY)

@@ -4,7 +4,6 @@ Two processes on this machine each hold both contenders, which take turns step b
 order. A time is the median of rank 0's steps, and a ratio is the median over the pairs of turns.
 """
 
-import argparse
 import os
 import statistics
 import tempfile
@@ -12,77 +11,60 @@ import time
 
 import torch
 import torch.distributed as dist
-from rich.console import Console
+from report import Figure, duration, main
 from rich.progress import track
-from rich.table import Table
 from transformers import ResNetConfig, ResNetForImageClassification
 
 import cudarpc
 
 WARM_UP_STEPS = 2  # torch rebuilds its buckets in the second
+STEPS = {1: 12, 2: 8, 4: 6, 8: 4, 16: 3}
+"""By the batch of each replica."""
 
 
 def timed_step(
     model: torch.nn.Module, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]
-) -> tuple[float, float]:
-    """Seconds on the clock, and of this process's CPU."""
+) -> float:
     dist.barrier()
-    started, started_cpu = time.perf_counter(), time.process_time()
+    started = time.perf_counter()
     optimizer.zero_grad()
     model(**batch).loss.backward()
     optimizer.step()
-    return time.perf_counter() - started, time.process_time() - started_cpu
+    return time.perf_counter() - started
 
 
-def measure(rank: int, meeting: str, batch_sizes: list[int], side: int, steps: int) -> list[list[str]]:
+def measure(rank: int, meeting: str, quick: bool) -> list[Figure]:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // 2))
     dist.init_process_group("gloo", meeting, rank=rank, world_size=2)
     wrappers = cudarpc.nn.DistributedDataParallel, torch.nn.parallel.DistributedDataParallel
     models = [wrap(ResNetForImageClassification(ResNetConfig(num_labels=1000)).train()) for wrap in wrappers]
     optimizers = [torch.optim.SGD(model.parameters(), lr=1e-6) for model in models]
-    rows = []
-    for size in track(batch_sizes, "Measuring", disable=rank != 0, transient=True):
-        batch = {"pixel_values": torch.randn(size, 3, side, side), "labels": torch.randint(1000, (size,))}
-        times: list[list[tuple[float, float]]] = [[], []]
-        for step in range(-WARM_UP_STEPS if not rows else -1, steps):
+    found: list[Figure] = []
+    for size, steps in track(STEPS.items(), "Data parallel", disable=rank != 0, transient=True):
+        batch = {"pixel_values": torch.randn(size, 3, 224, 224), "labels": torch.randint(1000, (size,))}
+        times: list[list[float]] = [[], []]
+        for step in range(-WARM_UP_STEPS if not found else -1, 2 if quick else steps):
             for contender in (step % 2, 1 - step % 2):
                 taken = timed_step(models[contender], optimizers[contender], batch)
                 if step >= 0:
                     times[contender].append(taken)
-        medians = [statistics.median(clock for clock, _ in each) for each in times]
-        ratios = [
-            statistics.median(a[kind] / b[kind] for a, b in zip(*times, strict=True)) for kind in (0, 1)
-        ]
-        rows.append(
-            [str(size), *(f"{each * 1e3:.0f}" for each in medians), *(f"{each:.2f}" for each in ratios)]
-        )
+        ratio = statistics.median(ours / torchs for ours, torchs in zip(*times, strict=True))
+        measured = "; ".join(duration(statistics.median(each)) for each in times)
+        group = "A data-parallel step of ResNet-50, time against torch's DDP"
+        found.append(Figure(group, f"batch of {size}", ratio, 1.05, False, measured=measured))
     dist.destroy_process_group()
-    return rows
+    return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "--batch-sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16], help="for each replica"
-    )
-    parser.add_argument("--image-size", type=int, default=224)
-    parser.add_argument("--steps", type=int, default=8)
-    options = parser.parse_args()
-    if min(options.steps, *options.batch_sizes) < 1 or options.image_size < 33:
-        parser.error("steps and batch sizes must be 1 or more, and the image size 33 or more")
+def figures(quick: bool = False) -> list[Figure]:
     with tempfile.TemporaryDirectory() as directory, cudarpc.local_cluster(["other"]):
-        arguments = f"file://{directory}/meeting", options.batch_sizes, options.image_size, options.steps
-        other = cudarpc.rpc_async("other", measure, (1, *arguments), timeout=0)
-        rows = measure(0, *arguments)
+        meeting = f"file://{directory}/meeting"
+        other = cudarpc.rpc_async("other", measure, (1, meeting, quick), timeout=0)
+        found = measure(0, meeting, quick)
         other.wait()
-    table = Table("batch", "cudarpc, ms", "torch, ms", "ratio", "ratio of CPU time")
-    for row in rows:
-        table.add_row(*row)
-    Console().print(table)
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    main(figures, __doc__)

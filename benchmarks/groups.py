@@ -35,7 +35,8 @@ _PATIENCE = 600
 
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["cudarpc", "torch.distributed.rpc", "torch._dynamo", "rich.progress"])
-os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo", CUDARPC_TOKEN=secrets.token_hex())
+os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+os.environ.setdefault("CUDARPC_TOKEN", secrets.token_hex())  # the workers import this module too
 
 
 def run(contender: str, size: int, program: Callable[..., T], *args: object) -> T:

@@ -143,11 +143,6 @@ class _LocalOptimizer:
                 for name, value in kept.items():
                     if isinstance(value, torch.Tensor) and value.dim() and not value.is_sparse:
                         kept[name] = remat.to(value, remat.device_of(parameter))
-            for parameter in filter(remat.is_remat, self._parameters):
-                own = self._optimizer.state.get(parameter, {})
-                for name, value in own.items():
-                    if name != "step" and isinstance(value, torch.Tensor):
-                        own[name] = remat.to(value, remat.device_of(parameter))
 
     def _set_gradients(self, gradients: Iterable[torch.Tensor | None]) -> None:
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
