@@ -45,12 +45,15 @@ class Engine:
             )
         self._lock.acquire()
         self._owner = thread
-        if self.device_type != "cpu":
-            try:
+        try:
+            # Waiting threads may pass the lock round for long, and `_collect` never finds it free.
+            while self._dropped:
+                self.pool.drop(self._dropped.popleft())
+            if self.device_type != "cpu":
                 self.memory.follow_current_stream()
-            except BaseException:
-                self.release()
-                raise
+        except BaseException:
+            self.release()
+            raise
 
     def release(self) -> None:
         self._owner = None
