@@ -9,11 +9,11 @@ import torch
 from cudarpc._sizes import parse_size
 from cudarpc.remat._checkpoints import Files, contents_for
 from cudarpc.remat._coop import Coop
-from cudarpc.remat._dtr import Dtr
 from cudarpc.remat._engine import Engine, engine_for
 from cudarpc.remat._handle import Handle
 from cudarpc.remat._modules import move_module
 from cudarpc.remat._policy import Policy
+from cudarpc.remat._steps import Planned
 from cudarpc.remat._tensor import transfer
 
 ModuleT = TypeVar("ModuleT", bound=torch.nn.Module)
@@ -31,6 +31,8 @@ class Stats:
     """The part of `resident_bytes` that cannot be evicted."""
     peak_bytes: int
     evictions: int
+    planned_evictions: int
+    """The part of `evictions` that followed the plan of a step that had been seen before."""
     recomputations: int
     offloaded_bytes: int
     """What is in host memory or on disk, and not resident."""
@@ -49,10 +51,11 @@ def set_budget(
     if policy not in (None, "dtr", "coop"):
         raise ValueError(f"policy must be 'dtr' or 'coop', not {policy!r}")
     budget = None if size is None else parse_size(size, "The remat budget")
+    engine = _engine(device)
     chosen: Policy | None = None
     if budget is not None:
-        chosen = Coop(budget) if policy == "coop" else Dtr()
-    _engine(device).set_budget(budget, chosen)
+        chosen = Coop(budget) if policy == "coop" else Planned(engine.pool, budget)
+    engine.set_budget(budget, chosen)
 
 
 def get_budget(device: Device = "cpu") -> int | None:
@@ -155,6 +158,7 @@ def stats(device: Device = "cpu") -> Stats:
             pinned_bytes=residence.unevictable_bytes(),
             peak_bytes=residence.peak_bytes,
             evictions=residence.evictions,
+            planned_evictions=residence.planned_evictions,
             recomputations=pool.replayer.recomputations,
             offloaded_bytes=residence.offloading.offloaded_bytes,
             offload_writes=residence.offloading.writes,
@@ -166,7 +170,7 @@ def reset_stats(device: Device = "cpu") -> None:
     """Zero the counts, and let the peak start from what is resident now."""
     with _engine(device).exclusive() as pool:
         pool.residence.peak_bytes = pool.residence.nbytes
-        pool.residence.evictions = pool.replayer.recomputations = 0
+        pool.residence.evictions = pool.residence.planned_evictions = pool.replayer.recomputations = 0
         pool.residence.offloading.writes = pool.residence.offloading.reads = 0
 
 

@@ -1,7 +1,7 @@
 """Runs an operator that computes: makes room, runs the kernel on real tensors, and records the recipe."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -92,8 +92,6 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
         layouts.append(handle._layout)
     engine.acquire()
     try:
-        if operator.keeps_shape and _update_constant(invocation, values, layouts):
-            return invocation.arguments[0]
         estimate = engine.estimates.lookup(operator, invocation.template, invocation.names)
         call = _plan(invocation, values, layouts, estimate)
         outputs = engine.pool.begin(call)
@@ -113,18 +111,6 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
     finally:
         engine.release()
     return tensors[0] if type(result) is torch.Tensor else replace_tensors(result, iter(tensors))
-
-
-def _update_constant(invocation: Invocation, values: list[Value], layouts: list[Layout]) -> bool:
-    """The short way for what optimizers and gradient accumulation do, if this call is such."""
-    engine, target = invocation.engine, invocation.arguments[0]
-    if not isinstance(target, Handle):
-        return False
-    if not engine.pool.write_is_trivial(target._cell.value, values):
-        return False
-    arguments = bind(invocation.template, map(engine.memory.view, values, layouts))
-    invoke(invocation.operator.run, arguments, invocation.names)
-    return True
 
 
 def _run(
@@ -154,6 +140,7 @@ def _run(
         result = call.kernel.draw.first(arguments, invocation.names)
 
     tensors = [result] if type(result) is torch.Tensor else tensors_in(result)
+    returned = [*tensors]
     written = _written_operands(invocation, arguments) if invocation.targets else {}
     made = _take_outputs(invocation, call, outputs, values, tensors, written)
     if written and _follow_resizes(invocation, call, written):
@@ -161,6 +148,9 @@ def _run(
     if not operator.data_dependent and all(map(is_dense, invocation.plain)):
         # Meta kernels know nothing of a library's workspace.
         estimate.sizes, estimate.results = call.sizes, made
+        parts = result if type(result) is tuple else (result,)
+        flat = all(part is None or type(part) is torch.Tensor for part in parts)
+        estimate.routine = flat and 0 < len(made) == len(tensors) and all(map(is_, tensors, returned))
     return result, tensors, made
 
 
@@ -184,7 +174,7 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
     )
     if invocation.replayable:
         draw = Draw(operator, engine.device) if invocation.random else None
-        call.kernel = Kernel(operator, template, invocation.names, layouts, draw)
+        call.kernel = Kernel(operator, template, invocation.names, layouts, draw, {})
     return call
 
 

@@ -14,11 +14,12 @@ from cudarpc.remat._guards import bare_kernels, metadata_only, no_torch_function
 from cudarpc.remat._handle import Handle
 from cudarpc.remat._layout import is_dense, layout_of
 from cudarpc.remat._operators import Kind, Operator
+from cudarpc.remat._routine import repeat, update_constant
 from cudarpc.remat._template import map_tensors, tensors_in
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
-_VIEW, _SHAPE_ONLY = Kind.VIEW, Kind.SHAPE_ONLY  # looking a member up is slow
+_SHAPE_ONLY = Kind.SHAPE_ONLY  # looking a member up is slow
 _make_subclass = torch.Tensor._make_subclass
 
 
@@ -36,13 +37,21 @@ def dispatch(
         alias._cell, alias._layout = args[0]._cell, args[0]._layout
         return alias
 
-    if args and type(args[0]) is cls:  # views are a third of all operators, and need none of the rest
-        operator = args[0]._cell.engine.operators[overload]
-        if operator.kind is _VIEW and not operator.composite:
+    arguments, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
+    if args and type(args[0]) is cls:
+        home = args[0]._cell.engine
+        operator = home.operators[overload]
+        if operator.is_view:  # a third of all operators
             with no_torch_function(), metadata_only():
                 return _view(cls, operator, args, kwargs)
+        if operator.only_reads or operator.keeps_shape:
+            short_way = repeat if operator.only_reads else update_constant
+            with no_torch_function(), bare_kernels():
+                result = short_way(cls, home, operator, arguments, names)
+            if result is not NotImplemented:
+                return result
 
-    invocation = Invocation((*args, *kwargs.values()) if kwargs else args, tuple(kwargs))
+    invocation = Invocation(arguments, names)
     handles = invocation.handles
     several_devices = False
     if engine is None:

@@ -17,6 +17,7 @@ SAMPLE_SIZE = 48
 class Dtr:
     name = "dtr"
     arena_bytes = 0
+    sample_size = SAMPLE_SIZE
 
     def __init__(self) -> None:
         self._neighbourhoods = Neighbourhoods()
@@ -41,8 +42,8 @@ class Dtr:
     def choose_victims(self, nbytes: int, now: int) -> Sequence[Value]:
         for bag in (self._large, self._small):
             victim = None
-            if len(bag.items) > SAMPLE_SIZE:
-                victim = self._cheapest(self._random.choices(bag.items, k=SAMPLE_SIZE), now)
+            if len(bag.items) > self.sample_size:
+                victim = self._cheapest(self._random.choices(bag.items, k=self.sample_size), now)
             # A sample can consist of locked values alone.
             victim = victim or self._cheapest(bag.items, now)
             if victim is not None:

@@ -5,8 +5,8 @@ Costs are analytic, in units of one byte of memory traffic. Measured ones would 
 
 import importlib
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,11 +15,22 @@ from cudarpc.remat._operators import Operator
 from cudarpc.remat._template import Template, TensorList, invoke, tensors_in
 
 _CACHE_ENTRIES = 8192
-_NUMBERS = frozenset({int, float, bool, complex})
+NUMBERS = frozenset({int, float, bool, complex})
 
 _LAUNCH_COST = 100_000.0
-_COST_PER_MULTIPLY_ADD = 0.25
-_COST_PER_RANDOM_NUMBER = 50.0
+
+
+class _Rates(NamedTuple):
+    multiply_add: float
+    random_number: float
+    slowness: Mapping[str, float]
+    """By a part of their names, kernels that take this many times as long as their memory traffic."""
+
+
+_ACCELERATOR_RATES = _Rates(0.25, 50.0, {})
+_CPU_RATES = _Rates(  # fitted to one core's times on the benchmark's models
+    0.5, 150.0, {"batch_norm": 6, "layer_norm": 3, "softmax": 7, "tanh": 7, "max_pool": 20}
+)
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
 """The position of the left factor."""
@@ -32,13 +43,14 @@ def load_meta_kernels() -> None:
 
 
 class Estimate:
-    __slots__ = ("cost", "expensive", "results", "sizes", "written_spans")
+    __slots__ = ("cost", "expensive", "results", "routine", "sizes", "written_spans")
 
     def __init__(self, operator: Operator) -> None:
         self.sizes: Sequence[int] | None = None  # of the outputs
         self.written_spans: list[int] = []  # the storage that each resizable argument will need
         self.results: dict[int, Layout] = {}  # of a real run: meta kernels may choose other strides
         self.cost: float | None = None
+        self.routine = False  # a real run wrote nothing, and returned new remat tensors alone
         name = operator.base_name
         self.expensive = name in _MATRIX_PRODUCTS or any(
             part in name for part in ("convolution", "attention", "rnn")
@@ -49,12 +61,13 @@ class Estimates:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._cache: dict[Hashable, Estimate] = {}
+        self.known = self._cache.get
 
     def lookup(self, operator: Operator, template: Template, names: tuple[str, ...]) -> Estimate:
         # A learning rate changes at every step, and must not make every step a new signature.
         blind = operator.ignores_numbers
         parts = _signature(template, blind)
-        key = (operator, names, torch.get_default_dtype(), torch.is_grad_enabled(), parts)
+        key = (operator, names, torch.get_default_dtype(), torch.is_grad_enabled(), *parts)
         try:
             estimate = self._cache.get(key)
         except TypeError:  # a custom operator can take anything
@@ -96,13 +109,13 @@ class Estimates:
         ]
 
 
-def _signature(items: Sequence[Any], blind: bool) -> Hashable:
+def _signature(items: Sequence[Any], blind: bool) -> tuple[Any, ...]:
     parts = []
     for item in items:
         kind = type(item)
         if kind is Layout or item is None:
             pass
-        elif kind in _NUMBERS:
+        elif kind in NUMBERS:
             item = kind if blind else (kind, item)  # 1, 1.0 and True are equal, but give other dtypes
         elif kind is list:
             item = tuple(map(type, item) if blind else item)
@@ -140,10 +153,12 @@ def cost_of(
     elements = math.prod(made[0].shape)
     if name in ("embedding", "index_select", "gather", "index"):
         inputs = made  # they read no more than they write
-    traffic = sum(layout.element_bytes for layout in (*inputs, *made))
-    cost = _LAUNCH_COST + traffic + _COST_PER_MULTIPLY_ADD * elements * _terms_per_output(name, template)
+    traffic: float = sum(layout.element_bytes for layout in (*inputs, *made))
+    rates = _CPU_RATES if operator.device_type == "cpu" else _ACCELERATOR_RATES
+    traffic *= next((times for part, times in rates.slowness.items() if part in name), 1)
+    cost = _LAUNCH_COST + traffic + rates.multiply_add * elements * _terms_per_output(name, template)
     if operator.random and "attention" not in name:
-        cost += _COST_PER_RANDOM_NUMBER * elements
+        cost += rates.random_number * elements
     return cost
 
 

@@ -53,7 +53,7 @@ class Call:
     """
 
     __slots__ = (
-        "backward", "cost", "expensive", "inputs", "kernel", "name", "outputs", "overwrites",
+        "backward", "cost", "depth", "expensive", "inputs", "kernel", "name", "outputs", "overwrites",
         "replayable", "sizes", "writes",
     )  # fmt: skip
 
@@ -75,6 +75,7 @@ class Call:
         self.expensive = expensive
         self.backward = backward
         self.cost = 0.0
+        self.depth = 0  # of a recipe: the longest chain of recipes that led to it
         self.outputs: list[Value | None] = []  # None where an output is gone or has lost its recipe
         self.overwrites: Value | None = None  # in place: the input whose memory becomes the output
         self.kernel: Any = None  # the backend's

@@ -30,13 +30,14 @@ class Kernel:
         names: tuple[str, ...],
         layouts: list[Layout],
         draw: Draw | None,
+        results: dict[int, Layout],
     ) -> None:
         self.operator = operator
         self.template = template
         self.names = names
         self.layouts = layouts  # of the inputs
         self.draw = draw
-        self.results: dict[int, Layout] = {}  # the outputs, by position among the tensors returned
+        self.results = results  # the outputs, by position among the tensors returned
         # Kernels look at both: an LSTM leaves out its workspace without grad mode.
         self.grad_enabled = torch.is_grad_enabled()
         self.default_dtype = torch.get_default_dtype()

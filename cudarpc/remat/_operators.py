@@ -63,6 +63,7 @@ class Operator:
     def __init__(self, overload: OpOverload, device_type: str) -> None:
         schema, tags = overload._schema, overload.tags
         self.overload = overload
+        self.device_type = device_type
         self.run: Callable[..., Any] = overload._op  # one Python frame fewer than calling the overload
         self.name = str(overload)
         self.built_in = overload.namespace == "aten"
@@ -102,6 +103,10 @@ class Operator:
         )
         self.autocasts = self.composite and _has_kernel(overload, f"Autocast{backend}")
         self.kind = self._classify()
+        self.is_view = self.kind is Kind.VIEW and not self.composite
+        computes = self.kind is Kind.COMPUTE and not self.composite
+        self.keeps_shape &= computes
+        self.only_reads = computes and self.built_in and not (self.writes or self.random or self.batch_norm)
         fills = torch.Tag.pointwise in tags or self.base_name in _FILL_ANY_OUTPUT
         self.into = _out_variant(overload) if fills and self.repeatable and not self.random else None
         """A function that does the same into a given tensor, and the name of that argument."""

@@ -5,7 +5,7 @@ The caller runs each operation between `begin` and `commit`, or `abort` if it fa
 """
 
 from collections.abc import Collection, Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from cudarpc.remat._errors import BudgetError, budget_error
 from cudarpc.remat._graph import Call, Value, supersede
@@ -21,6 +21,13 @@ class Observer(Protocol):
     def dropped(self, value: Value) -> None: ...
 
 
+@runtime_checkable
+class Follower(Observer, Protocol):
+    """A policy that wants to know what the program does."""
+
+    upcoming: Call | None
+
+
 class Pool:
     def __init__(self, backend: Backend, name: str) -> None:
         self.name = name
@@ -28,11 +35,14 @@ class Pool:
         self.replayer = Replayer(self.residence, backend)
         self.history = History()
         self.observer: Observer | None = None
+        self._follower: Follower | None = None
         self._backend = backend
 
     def begin(self, call: Call) -> list[Value]:
         """Bring in and lock what `call` uses, and return its outputs, for which there is now room."""
         self.residence.clock += 1
+        if self._follower is not None:
+            self._follower.upcoming = call
         overwritten = call.writes and _read_constants(call.writes)
         if self.history.review_is_due(overwritten, self.residence.budget):
             self._review_history(overwritten, out_of_room=False)
@@ -74,6 +84,8 @@ class Pool:
     def commit(self, call: Call, outputs: list[Value]) -> None:
         if self.observer is not None:
             self.observer.ran(call, outputs)
+        if self._follower is not None:
+            self._follower.ran(call, outputs)
         unlock(call.inputs)
         if call.writes:
             unlock(call.writes)
@@ -107,6 +119,8 @@ class Pool:
         """The user's last tensor on `value` is gone."""
         if self.observer is not None:
             self.observer.dropped(value)
+        if self._follower is not None:
+            self._follower.dropped(value)
         value.held = value.pinned = value.anchored = False
         self.residence.offloading.remove_weight(value)
         if not value.readers:
@@ -127,6 +141,7 @@ class Pool:
         if budget is not None:
             self.require(0, budget, "a new budget")
         self.residence.offload_down_to(self.residence.nbytes if budget is None else budget)
+        self._follower = policy if isinstance(policy, Follower) else None
         self.residence.switch(budget, policy)
         for value in self.history.values:
             self.residence.update(value)
@@ -209,9 +224,12 @@ class Pool:
         self.residence.update(past)
 
     def _record(self, call: Call, outputs: list[Value]) -> None:
-        call.outputs, call.writes = [*outputs], ()
+        call.outputs += outputs
+        call.writes = ()
         for value in call.inputs:
             value.readers[call] = None
+            if value.recipe is not None and value.recipe.depth >= call.depth:
+                call.depth = value.recipe.depth + 1
         for value in outputs:
             value.recipe = call
             self.residence.update(value)

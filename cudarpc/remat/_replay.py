@@ -1,7 +1,6 @@
 """Brings evicted values back. Pure, given a pure backend."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import attrgetter
 from typing import TypeVar
 
 from cudarpc.remat._graph import Call, Value
@@ -38,8 +37,8 @@ class _Frame:
             # The missing ones too: one that turns up on the way to another must stay.
             lock(self.inputs, now)
             self.locked = True
-            # The youngest is taken first, since it often depends on the others.
-            self.missing = sorted((each for each in self.inputs if not each.resident), key=_birth)
+            # The deepest is taken first: it often depends on the others, and needs the room that they take.
+            self.missing = sorted((each for each in self.inputs if not each.resident), key=_depth)
         while self.missing:
             value = self.missing.pop()
             if not value.resident:
@@ -52,7 +51,8 @@ class _Frame:
             self.locked = False
 
 
-_birth = attrgetter("birth")
+def _depth(value: Value) -> tuple[int, int]:
+    return (-1 if value.recipe is None else value.recipe.depth), value.birth
 
 
 def lock(values: Iterable[Value], now: int) -> None:

@@ -72,6 +72,7 @@ class Residence:
         self.nbytes = 0
         self.peak_bytes = 0
         self.evictions = 0
+        self.planned_evictions = 0
         self.offloading = Offloading()
         self._staged: tuple[Value, Value] | None = None  # a value on its way in, and the room that it takes
         self.clock = 0  # counts calls: real time would make runs differ

@@ -103,17 +103,21 @@ class Simulation:
         for event in trace:
             if isinstance(event, Drop):
                 self.pool.drop(self.values[event.value])
-                continue
-            call = Call(
-                event.name,
-                [self.values[number] for number in event.inputs],
-                event.sizes,
-                [self.values[number] for number in event.writes],
-                replayable=event.replayable,
-                expensive=event.expensive,
-                backward=event.backward,
-            )
-            call.cost = event.cost
-            outputs = self.pool.begin(call)
-            self.pool.commit(call, outputs)
-            self.values += outputs
+            else:
+                self.call(event)
+
+    def call(self, event: Run) -> Call:
+        call = Call(
+            event.name,
+            [self.values[number] for number in event.inputs],
+            event.sizes,
+            [self.values[number] for number in event.writes],
+            replayable=event.replayable,
+            expensive=event.expensive,
+            backward=event.backward,
+        )
+        call.cost = event.cost
+        outputs = self.pool.begin(call)
+        self.pool.commit(call, outputs)
+        self.values += outputs
+        return call

@@ -222,3 +222,36 @@ class Program:
 
 def _failed(*outcomes):
     return any(isinstance(outcome, Exception) for outcome in outcomes)
+
+
+# Differentiable, and their first result has the shape of their first argument, if that is square.
+STEP_OPERATIONS = {
+    **{name: COMPUTATIONS[name] for name in ("add", "mul", "tanh", "relu", "where", "softmax", "layer_norm")},
+    **{name: RANDOM[name] for name in ("dropout", "native_dropout", "randn_like")},
+    "matmul": lambda x, y: (x @ y.mT).tanh(),
+    "batch_norm": _batch_norm,
+    "transpose": VIEWS["transpose"],
+    "written": lambda x, y: (x * 2).add_(y).relu_(),
+    "unrepeatable": lambda x, y: x.index_put((x[:, 0] > 0,), y[0]),
+}
+
+
+def random_step(rng: random.Random, start=(), length: int = 30) -> list[tuple[str, int]]:
+    """Lines that follow `start`. Each is an operation on the last result, and on one so many before it."""
+    names = [*STEP_OPERATIONS]
+    weights = [0.2 if name == "unrepeatable" else 1 for name in names]
+    return [*start, *((rng.choices(names, weights)[0], rng.randint(1, 4)) for _ in range(len(start), length))]
+
+
+def train(step, weight: torch.Tensor, batch: torch.Tensor) -> list[torch.Tensor]:
+    """Runs `step` forward and backward, and updates `weight`. Gives all that there is to compare."""
+    recent = [batch * weight] * 4
+    for name, back in step:
+        result = STEP_OPERATIONS[name](recent[-1], recent[-back])
+        recent = [*recent[1:], result[0] if isinstance(result, tuple) else result]
+    loss = recent[-1].tanh().mean()
+    weight.grad = None
+    loss.backward()
+    with torch.no_grad():
+        weight.sub_(weight.grad.clamp(-1, 1), alpha=0.01)
+    return [loss.detach(), weight.grad, weight, torch.get_rng_state()]
