@@ -111,4 +111,10 @@ def _display(as_lines: bool) -> Iterator[Callable[[str], None]]:
     from rich.text import Text
 
     with Live(auto_refresh=False) as live:
-        yield lambda text: live.update(Text(f"{time.strftime('%X')}\n{text}", no_wrap=True), refresh=True)
+
+        def show(text: str) -> None:
+            live.update(
+                Text(f"{time.strftime('%X')}\n{text}", no_wrap=True, overflow="ellipsis"), refresh=True
+            )
+
+        yield show

@@ -50,6 +50,7 @@ def test_a_call_shows_on_both_workers_with_arrows_between(path, transport):
         with cudarpc.trace(path):
             cudarpc.rpc_sync("a", torch.neg, (torch.ones(100_000),))
             cudarpc.rpc_sync("a", relay, ("b",))
+            cudarpc.stats("b")
         assert [cudarpc.rpc_sync(name, hooked) for name in ("main", "a", "b")] == [[False] * 3] * 3
     trace = Trace(path)
     assert {name: [span.name for span in trace.spans(name)] for name in trace.workers} == {
