@@ -18,9 +18,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed.rpc as torch_rpc
+from groups import median_seconds
+from report import duration as as_text
 from rich.console import Console
 from rich.table import Table
-from rpc import median_seconds, show
 
 import cudarpc
 from cudarpc._sizes import format_size, parse_size
@@ -143,7 +144,7 @@ def report(samples: dict[str, list[Figures]], size: int, console: Console) -> No
         large = statistics.median(each.large for each in rounds)
         speedup = f"{small[TORCH] / small[name]:.1f}" if TORCH in small else "unknown"
         table.add_row(
-            name, show(small[name]), speedup, f"{size / large / 1e9:.3g} GB/s", f"{bare / large:.0%}"
+            name, as_text(small[name]), speedup, f"{size / large / 1e9:.3g} GB/s", f"{bare / large:.0%}"
         )
     table.add_row("bare pinned copy", "", "", f"{size / bare / 1e9:.3g} GB/s", "100%")
     console.print(table)
