@@ -25,6 +25,7 @@ class DtrInArena(Dtr):
     def __init__(self, budget: int) -> None:
         super().__init__()
         self._arena = Arena(budget)
+        self.arena_bytes = self._arena.capacity
 
     def update(self, value: Value) -> None:
         super().update(value)

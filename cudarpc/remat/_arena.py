@@ -17,17 +17,17 @@ class Arena:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity - capacity % ALIGNMENT
         self._blocks: dict[int, Value] = {}
-        self._holes: list[tuple[int, int]] = [(0, self.capacity)]  # (start, end), sorted, never adjacent
+        self.holes: list[tuple[int, int]] = [(0, self.capacity)]  # (start, end), sorted, never adjacent
 
     def allocate(self, value: Value, *, from_start: bool) -> bool:
         """Set `value.address` to the first place that fits, seen from one end or the other."""
         size = block_size(value.nbytes)
-        indices = range(len(self._holes))
+        indices = range(len(self.holes))
         for index in indices if from_start else reversed(indices):
-            start, end = self._holes[index]
+            start, end = self.holes[index]
             if end - start >= size:
                 rest = (start + size, end) if from_start else (start, end - size)
-                self._holes[index : index + 1] = [rest] if end - start > size else []
+                self.holes[index : index + 1] = [rest] if end - start > size else []
                 value.address = start if from_start else end - size
                 self._blocks[value.address] = value
                 return True
@@ -38,14 +38,14 @@ class Arena:
         start, end = value.address, value.address + block_size(value.nbytes)
         del self._blocks[start]
         value.address = None
-        first = last = bisect.bisect(self._holes, (start, end))
-        if first > 0 and self._holes[first - 1][1] == start:
+        first = last = bisect.bisect(self.holes, (start, end))
+        if first > 0 and self.holes[first - 1][1] == start:
             first -= 1
-            start = self._holes[first][0]
-        if last < len(self._holes) and self._holes[last][0] == end:
-            end = self._holes[last][1]
+            start = self.holes[first][0]
+        if last < len(self.holes) and self.holes[last][0] == end:
+            end = self.holes[last][1]
             last += 1
-        self._holes[first:last] = [(start, end)]
+        self.holes[first:last] = [(start, end)]
 
     def hand_over(self, old: Value, new: Value) -> None:
         if old.address is not None:
@@ -54,7 +54,7 @@ class Arena:
 
     def fits(self, nbytes: int) -> bool:
         size = block_size(nbytes)
-        return any(end - start >= size for start, end in self._holes)
+        return any(end - start >= size for start, end in self.holes)
 
     def pieces(self) -> Iterator[tuple[int, Value | None]]:
         """The size and the occupant of every block and hole, in address order."""
@@ -78,5 +78,5 @@ class Arena:
                 value.address = position
                 moved.append(value)
             position += block_size(value.nbytes)
-        self._holes = [(position, self.capacity)] if position < self.capacity else []
+        self.holes = [(position, self.capacity)] if position < self.capacity else []
         return moved

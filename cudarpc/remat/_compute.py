@@ -127,12 +127,10 @@ def _run(
         for value in call.writes:
             memory.make_resizable(value)
     arguments = bind(invocation.template, map(memory.view, values, layouts))
-    if outputs:
-        if operator.into is not None and estimate.results and not invocation.plain:
-            out = memory.destination(outputs[0], estimate.results[0])
-            if out is not None:
-                return run_into(operator, arguments, invocation.names, out), [out], estimate.results
-        memory.before_allocation()
+    if outputs and operator.into is not None and estimate.results and not invocation.plain:
+        out = memory.destination(outputs[0], estimate.results[0])
+        if out is not None:
+            return run_into(operator, arguments, invocation.names, out), [out], estimate.results
 
     if call.kernel is None or call.kernel.draw is None:
         result = invoke(operator.run, arguments, invocation.names)

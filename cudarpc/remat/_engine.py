@@ -87,6 +87,8 @@ class Engine:
             except BaseException:
                 self.memory.heap = outgoing
                 raise
+            if outgoing is not None:
+                outgoing.close()
 
     def mark_weight(self, cell: Cell, offload: bool) -> None:
         with self.exclusive() as pool:
@@ -120,9 +122,9 @@ class Engine:
         """The real tensor behind `handle`, which the caller may write now. It stays where it is for good."""
         value = handle._cell.value
         with self._running(Call("access to raw memory", [value], writes=[value])):
-            in_arena, value.exposed = value.address is not None, True
+            borrowed, value.exposed = self.memory.is_borrowed(value), True
             self.pool.residence.update(value)
-            if in_arena:
+            if borrowed:
                 self.memory.relocate(value)
             return handle._layout.on(value.data.storage)
 
@@ -133,7 +135,6 @@ class Engine:
         self, nbytes: int, inputs: list[Value], make: Callable[[], torch.Tensor]
     ) -> tuple[Cell, Layout]:
         with self._running(Call("a copy in", inputs, [nbytes])) as (value,):
-            self.memory.before_allocation()
             tensor = make()
             layout = layout_of(tensor)
             self.memory.store(value, tensor, layout)
@@ -157,6 +158,8 @@ class Engine:
             try:
                 while self._dropped:
                     self.pool.drop(self._dropped.popleft())
+                if not self.pool.residence.nbytes and self.memory.heap is not None:
+                    self.memory.heap.note_empty()
             finally:
                 self._owner = None
                 self._lock.release()

@@ -1,9 +1,9 @@
 """Makes the process's resident memory follow a CPU budget, at as few page faults as it can.
 
 glibc keeps what is freed, and seldom fits an aligned block into the hole that one of the same size left.
-So the heap grows to what eager would take. Giving the holes back costs a fault for each page that is
-used again, so it is done only when the process has outgrown the budget, and freed storages are offered to
-the next operator before glibc gets them.
+So its heap grows to what eager would take, and giving the holes back costs a fault for each page that is
+used again. Kernels that can write into given memory therefore get `Pages`, whose holes merge and are used
+again at once. For the others, the heap is trimmed, but only when the process has outgrown the budget.
 """
 
 import ctypes
@@ -15,13 +15,16 @@ from collections.abc import Callable
 
 import torch
 
-from cudarpc.remat._graph import SMALL_BYTES
+from cudarpc.remat._pages import Pages
 
 # Fractions of the budget.
-_SLACK = 0.2
+_SLACK = 0.25
 _CHECK_EVERY = 0.05  # in bytes allocated
 
+_HEADROOM = 0.25  # of the slack: what a trim should free at least
+
 _MIN_CHECK_BYTES = 1 << 20
+_MIN_PAGED_BYTES = 1 << 16
 
 
 class Heap:
@@ -32,47 +35,59 @@ class Heap:
         self._unchecked = 0
         self._limit: float | None = None  # for the resident memory of the whole process
         self._trim = None if _told_not_to_trim() else _malloc_trim()
-        self._spares: dict[int, list[torch.UntypedStorage]] = {}  # by size
-        self._spare_bytes = 0
-
-    def offer(self, storage: torch.UntypedStorage, nbytes: int) -> None:
-        """`storage` has left the accounts, where it took `nbytes`."""
-        if not self._accounted_bytes():
-            self.shed()
-        elif nbytes > SMALL_BYTES and storage.nbytes() == nbytes and _is_unshared(storage):
-            self._spares.setdefault(nbytes, []).append(storage)
-            self._spare_bytes += nbytes
+        self._pages = _pages_for(budget)
 
     def take(self, nbytes: int) -> torch.UntypedStorage | None:
-        if not self._spares.get(nbytes):
+        """Memory for a kernel to write into, or None if it had better allocate its own."""
+        if nbytes < _MIN_PAGED_BYTES or self._pages is None:
             return None
-        self._spare_bytes -= nbytes
-        return self._spares[nbytes].pop()
+        storage = self._pages.take(nbytes)
+        self.note_allocation(nbytes, written=False)
+        return storage
 
-    def shed(self) -> None:
-        """Free the spares before a kernel allocates: it gets warm pages, and they never add to the peak."""
-        if self._spare_bytes:
-            self._spares, self._spare_bytes = {}, 0
-
-    def note_allocation(self, nbytes: int) -> None:
+    def note_allocation(self, nbytes: int, written: bool = True) -> None:
+        """`nbytes` have entered the accounts."""
         self._unchecked += nbytes
         if self._unchecked < self._interval or self._trim is None:
             return
         self._unchecked = 0
-        self.shed()
         slack, resident = self._budget * _SLACK, _resident_bytes()
-        if self._limit is None or resident > self._limit:
-            self._trim(0)
-            resident = _resident_bytes()
-            # What a trim leaves is in use. If the rest of the process has grown, so must the limit.
-            # The new storage does not count, since it may be about to be freed in favour of an arena.
-            self._limit = math.inf if self._limit is None else max(self._limit, resident - nbytes + slack)
-        rest_of_process = resident - self._accounted_bytes()
+        if self._limit is None:
+            self._limit, resident = math.inf, self._shrink(0)
+        elif resident > self._limit:
+            enough = self._limit - slack * _HEADROOM
+            if (resident := self._shrink(enough)) > enough:
+                # What is left is in use. If the rest of the process has grown, so must the limit.
+                # The new storage does not count, since it may be about to be freed in favour of an arena.
+                self._limit = max(self._limit, resident - (nbytes if written else 0) + slack)
+        rest_of_process = resident - self._accounted_bytes() + (0 if written else nbytes)
         self._limit = min(self._limit, rest_of_process + self._budget + slack)
 
+    def note_empty(self) -> None:
+        if self._pages is not None:
+            self._pages.give_back_all()
 
-def _is_unshared(storage: torch.UntypedStorage) -> bool:
-    return torch._C._storage_Use_Count(storage._cdata) <= 2  # this object, and the tensor first laid on it
+    def close(self) -> None:
+        if self._pages is not None:
+            self._pages.close()
+
+    def _shrink(self, enough: float) -> int:
+        """Give back glibc's holes, and as few warm pages as it takes. Returns the bytes still resident."""
+        assert self._trim is not None
+        self._trim(0)
+        if self._pages is not None:
+            for hole in self._pages.holes():
+                if _resident_bytes() <= enough:
+                    break
+                self._pages.give_back(*hole)
+        return _resident_bytes()
+
+
+def _pages_for(budget: int) -> Pages | None:
+    try:
+        return Pages(min(2 * budget, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE))
+    except OSError:  # the address space is limited, or overcommitting is off
+        return None
 
 
 def _told_not_to_trim() -> bool:

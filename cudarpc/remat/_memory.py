@@ -54,19 +54,15 @@ class Memory:
         return layout.on(buffer.storage)
 
     def destination(self, value: Value, layout: Layout) -> torch.Tensor | None:
-        """Give `value` memory for a kernel to write into, if there is some that costs no allocation."""
+        """Give `value` memory for a kernel to write into, if there is some that is better than its own."""
         if value.address is not None:
             storage = self._block(value)
-        elif self.heap is None or (spare := self.heap.take(value.nbytes)) is None:
+        elif self.heap is None or (warm := self.heap.take(value.nbytes)) is None:
             return None
         else:
-            storage = spare
+            storage = warm
         buffer = value.data = Buffer(layout.on(storage), layout, None)
         return buffer.tensor
-
-    def before_allocation(self) -> None:
-        if self.heap is not None:
-            self.heap.shed()
 
     def store(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
         """Make the storage of `tensor`, which nothing else uses, the contents of `value`."""
@@ -85,9 +81,13 @@ class Memory:
         else:
             buffer.tensor, buffer.layout = tensor, layout
 
+    def is_borrowed(self, value: Value) -> bool:
+        """Whether the storage of `value` is a block of the arena or of the heap's pages."""
+        return value.address is not None or not value.data.storage.resizable()
+
     def make_resizable(self, value: Value) -> None:
-        """Give `value` a storage of its own until it is stored again: a block of the arena cannot grow."""
-        if value.address is not None:
+        """Give `value` a storage of its own until it is stored again: a borrowed block cannot grow."""
+        if self.is_borrowed(value):
             value.data = self._own_copy(value.data)
 
     def replay(self, call: Call, outputs: Sequence[Value | None]) -> None:
@@ -98,7 +98,6 @@ class Memory:
             if out is not None:
                 kernel.run(operands, self.device, out)
                 return
-        self.before_allocation()
         tensors = kernel.run(operands, self.device)
         for output, (position, layout) in zip(outputs, kernel.results.items(), strict=True):
             if output is None:
@@ -117,7 +116,6 @@ class Memory:
         kernel.run(map(self.view, inputs, kernel.layouts), self.device)
 
     def copy(self, source: Value, target: Value) -> None:
-        self.before_allocation()
         if target.address is None:
             target.data = self._own_copy(source.data)
         else:
@@ -132,12 +130,8 @@ class Memory:
 
     def release(self, value: Value) -> None:
         buffer, value.data = value.data, None
-        if buffer is None:
-            return
-        if self._stream is not None:
+        if buffer is not None and self._stream is not None:
             self._delay_reuse(buffer)
-        elif self.heap is not None and self._arena is None and not value.resident and not value.exposed:
-            self.heap.offer(buffer.storage, value.nbytes)
 
     def use_arena(self, nbytes: int) -> None:
         arena = None
@@ -161,7 +155,6 @@ class Memory:
             backing.read_into(raw_bytes(value.nbytes).on(value.data.storage))
             return
         else:
-            self.before_allocation()
             backing.read_into(flat := torch.empty(value.nbytes, dtype=torch.uint8, device=self.device))
         self.store(value, backing.layout.on(flat.untyped_storage()), backing.layout)
 

@@ -1,6 +1,7 @@
 """What must be known about each operator: what it writes, and whether running it again is safe."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -52,8 +53,26 @@ _UNREPEATABLE_ON_ACCELERATORS = frozenset({
 
 _FILL_ANY_OUTPUT = frozenset({
     "mm", "addmm", "bmm", "baddbmm", "_softmax", "_log_softmax", "_softmax_backward_data",
-    "_log_softmax_backward_data", "gelu_backward", "threshold_backward", "empty_like",
+    "_log_softmax_backward_data", "gelu_backward", "threshold_backward", "cat",
 })  # fmt: skip
+
+
+def _safe_softmax(source: torch.Tensor, dim: int, dtype: torch.dtype | None = None, *, out: Any) -> None:
+    source_as_asked = source if dtype is None else source.to(dtype)
+    torch.ops.aten._softmax.out(source_as_asked, dim, False, out=out)
+    masked_rows = source.amax(dim, keepdim=True) == -math.inf
+    if masked_rows.any():
+        out.masked_fill_(masked_rows, 0)
+
+
+# These have no `out=` kernel. On the CPU torch makes them of other kernels, which have.
+_MADE_OF: dict[str, Callable[..., Any]] = {
+    "aten::clone": lambda source, *, out, **_: out.copy_(source),
+    "aten::relu": lambda source, *, out: torch.clamp_min(source, 0, out=out),
+    "aten::mul.Scalar": torch.mul,
+    "aten::div.Scalar": torch.div,
+    "aten::_safe_softmax": _safe_softmax,
+}
 
 # Torch's own code reads these results straight from memory, so they stay plain. By position.
 _PLAIN_RESULTS = {"_pack_padded_sequence": 1, "_pin_memory": 0}
@@ -107,8 +126,7 @@ class Operator:
         computes = self.kind is Kind.COMPUTE and not self.composite
         self.keeps_shape &= computes
         self.only_reads = computes and self.built_in and not (self.writes or self.random or self.batch_norm)
-        fills = torch.Tag.pointwise in tags or self.base_name in _FILL_ANY_OUTPUT
-        self.into = _out_variant(overload) if fills and self.repeatable and not self.random else None
+        self.into = _out_variant(overload, device_type) if self.repeatable and not self.random else None
         """A function that does the same into a given tensor, and the name of that argument."""
 
     def _classify(self) -> Kind:
@@ -136,9 +154,13 @@ def _has_kernel(overload: OpOverload, key: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key))
 
 
-def _out_variant(overload: OpOverload) -> tuple[Callable[..., Any], str] | None:
+def _out_variant(overload: OpOverload, device_type: str) -> tuple[Callable[..., Any], str] | None:
     if overload is torch.ops.aten.empty_like.default:
         return lambda *_, **__: None, "out"
+    if device_type == "cpu" and overload.name() in _MADE_OF:
+        return _MADE_OF[overload.name()], "out"
+    if torch.Tag.pointwise not in overload.tags and overload._opname not in _FILL_ANY_OUTPUT:
+        return None
     # Torch gives this key to structured operators, whose variants share one kernel. The others may
     # round differently, and most allocate anyway.
     structured = _has_kernel(overload, "CompositeExplicitAutogradNonFunctional")

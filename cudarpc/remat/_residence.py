@@ -79,8 +79,9 @@ class Residence:
 
     def admit(self, value: Value, expensive: bool = False) -> None:
         """Make room for `value` and count it as resident. The caller fills it."""
-        if self.policy is not None:
-            self._make_room(value, expensive, self.policy)
+        policy = self.policy
+        if policy is not None and (policy.arena_bytes or self.nbytes + value.nbytes > (self.budget or 0)):
+            self._make_room(value, expensive, policy)
         self.count_in(value)
 
     def count_in(self, value: Value) -> None:

@@ -119,7 +119,6 @@ def _run(
     memory = engine.memory
     if operator.into is not None and (out := memory.destination(outputs[0], estimate.results[0])) is not None:
         return run_into(operator, arguments, names, out)
-    memory.before_allocation()
     result = invoke(operator.run, arguments, names)
     tensors = [each for each in result if each is not None] if type(result) is tuple else (result,)
     taken = [value.data.storage for value in call.inputs]

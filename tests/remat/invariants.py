@@ -69,4 +69,4 @@ def _check_arena(arena, placed):
         position += length
     assert position == arena.capacity
     assert blocks == placed
-    assert holes == [hole for hole in arena._holes if hole[0] < hole[1]]
+    assert holes == [hole for hole in arena.holes if hole[0] < hole[1]]

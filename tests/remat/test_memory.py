@@ -131,21 +131,72 @@ def test_what_was_recomputed_only_on_the_way_is_freed():
     assert (remat.stats().recomputations, remat.stats().resident_bytes) == (3, 128 * KIB)
 
 
-def test_a_freed_storage_is_written_again_unless_somebody_has_it():
-    def storages():
-        return {value.data.storage._cdata for value in cpu_pool().residence.values}
+def address(tensor):
+    """Where it is now. `data_ptr()` would move it."""
+    return tensor._cell.value.data.storage.data_ptr()
 
+
+def test_freed_pages_are_written_again_by_outputs_of_any_size():
+    remat.set_budget("1MiB")
+    x = on_remat(block(128))
+    x + 1, x[:16384] + 1  # a signature's first call shows what it makes
+    y = x + 2
+    start = address(y)
+    del y
+    halves = [x[:16384] + n for n in range(2)]
+    assert [*map(address, halves)] == [start, start + 64 * KIB]
+    del halves
+    assert address(x + 3) == start
+
+
+@pytest.mark.parametrize("new_budget", [False, True])
+def test_pages_that_somebody_has_are_left_alone(new_budget):
     remat.set_budget("1MiB")
     x = on_remat(block())
-    y = x + 1
-    before = storages()
-    del y
-    y = x + 2
-    assert storages() == before
-    storage = y.untyped_storage()
-    del y
-    assert_same(x + 3, block() + 3)
+    x + 1
+    exposed, held, grown = x + 2, x + 3, x + 4
+    storage = exposed.untyped_storage()
+    del exposed
+    if new_budget:
+        remat.set_budget("2MiB")
+    grown.resize_(2 * len(x))
+    assert_same(x + 5, block() + 5)
     assert_same(torch.empty(0).set_(storage), block() + 2)
+    assert_same(held, block() + 3)
+    assert_same(grown[: len(x)], block() + 4)
+
+
+FILLED = {
+    "clone": torch.clone,
+    "contiguous": torch.Tensor.contiguous,
+    "conjugate": lambda x: x.conj().clone(),
+    "relu": torch.relu,
+    "cat": lambda x: torch.cat([x, x], 1),
+    "mul": lambda x: torch.ops.aten.mul.Scalar(x, 0.3),
+    "div": lambda x: torch.ops.aten.div.Scalar(x, 7),
+    "softmax": lambda x: torch.ops.aten._safe_softmax(x, -1),
+    "softmax as double": lambda x: torch.ops.aten._safe_softmax(x, 0, torch.float64),
+}
+
+
+@pytest.mark.parametrize("name", FILLED)
+def test_kernels_that_are_made_to_write_into_pages_give_the_same_bits(name):
+    remat.set_budget("8MiB")
+    numbers = 9 * block(160).view(160, 256)
+    numbers[0], numbers[:, 0], numbers[1, 1:4] = -torch.inf, -torch.inf, torch.tensor([torch.nan, -0.0, 0.0])
+    for dtype in (torch.float32, torch.bfloat16, torch.float64, torch.complex64, torch.int32):
+        source = numbers.to(dtype) if dtype is not torch.int32 else numbers.nan_to_num(0, 0, 0).int()
+        try:
+            expected = FILLED[name](source.t())
+        except (RuntimeError, NotImplementedError):
+            assert not dtype.is_floating_point
+            continue
+        x = on_remat(source).t()
+        FILLED[name](x)
+        actual = FILLED[name](x)
+        assert not actual._cell.value.data.storage.resizable() and actual.stride() == expected.stride()
+        assert_same(actual, expected, dtype)
+        assert_same(evicted(actual), expected, dtype)
 
 
 def test_a_copy_of_a_model_does_not_depend_on_the_original():
