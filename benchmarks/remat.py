@@ -1,7 +1,8 @@
 """Compares rematerialization with eager and with per-block checkpointing, on the CPU under Linux.
 
-With no arguments it measures everything, which takes about ten minutes. `--results` keeps the figures in a
-file, so that they can be measured in pieces, and `--plot` draws what that file holds:
+With no arguments it measures everything, which takes about five minutes. `--results` keeps the figures in a
+file, so that they can be measured in pieces, and `--plot` draws what that file holds.
+`targets` prints only the rows of `make bench`.
 
     python benchmarks/remat.py training --models gpt2 --rows dtr:50 --results docs/img/remat.json
     python benchmarks/remat.py report --results docs/img/remat.json --plot docs/img/remat.png
@@ -11,6 +12,7 @@ import argparse
 import json
 import os
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -19,28 +21,88 @@ import remat_policies
 import remat_training
 import torch
 from remat_models import WORKLOADS
+from report import Figure, duration, table_of
 from rich.console import Console
 from rich.table import Table
 
 Results = dict[str, Any]
 
 PARTS = ("training", "traces", "scaling", "bookkeeping")
-PERCENTS = (70, 50, 30, 20)
-ROWS = ("checkpoint", "unlimited", *(f"{policy}:{n}" for policy in ("dtr", "coop") for n in PERCENTS))
+PERCENTS = (50, 30, 20)
+TARGET_ROWS = ("checkpoint", "unlimited", "dtr:50", "dtr:checkpoint")
+ROWS = (*TARGET_ROWS, "dtr:30", "dtr:20", *(f"coop:{percent}" for percent in PERCENTS))
+TARGETS = {"resnet50": (1.05, 1.15, 17), "gpt2": (1.10, 1.25, 8)}
+"""Times eager's time with no limit and at 50%, and the percentage that must complete."""
+BOOKKEEPING_TARGET_US = 20
+NAMES = {"resnet50": "ResNet-50", "gpt2": "GPT-2"}
 TITLES = {"resnet50": "ResNet-50, batch 8 x 3 x 128 x 128", "gpt2": "GPT-2, 8 layers of 192, 4 x 256 tokens"}
 DEFAULT, TUNED = "default allocator", "tuned allocator"
 MIB = 1 << 20
 
 
+def figures(quick: bool = False) -> list[Figure]:
+    """The rows of `make bench`, on one thread. `quick` times fewer steps."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        found = [figure for model in WORKLOADS for figure in _training_figures(model, 2 if quick else 7)]
+        return found + _bookkeeping_figures()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _training_figures(model: str, steps: int) -> list[Figure]:
+    budgets = remat_training.Budgets(model)
+    rows = remat_training.measure(budgets, TARGET_ROWS, steps)
+    unlimited, half, percent = TARGETS[model]
+    group = f"Remat, {NAMES[model]}"
+
+    def against(peer: str, row: str, name: str, target: float) -> Figure:
+        ours, theirs = rows[row], rows[peer]
+        if ours.get("failed"):
+            return Figure(group, name, float("inf"), target, False, measured="BudgetError")
+        ratio = statistics.median(a / b for a, b in zip(ours["times"], theirs["times"], strict=True))
+        measured = " vs ".join(
+            f"{duration(each['seconds'])} in {each['resident'] / MIB:.0f} MiB" for each in (ours, theirs)
+        )
+        return Figure(group, name, ratio, target, False, measured=measured)
+
+    share = share_of_activations(budgets.checkpointed, rows)
+    lowest = remat_training.lowest_budget(budgets, percent)
+    cost = f"{lowest['seconds'] / rows['eager']['seconds']:.1f}x eager's time"
+    return [
+        against("eager", "unlimited", "time with no limit", unlimited),
+        against("eager", "dtr:50", "time at 50%", half),
+        against("checkpoint", "dtr:checkpoint", f"time against checkpoints, at their {share:.0%}", 1.0),
+        Figure(group, "lowest budget that completes", lowest["percent"], percent, False, "%", cost),
+    ]
+
+
+def _bookkeeping_figures() -> list[Figure]:
+    return [
+        Figure(
+            "Remat, bookkeeping for an operator",
+            name,
+            row["added_us"],
+            BOOKKEEPING_TARGET_US,
+            higher_is_better=False,
+            unit=" µs",
+            measured=f"on top of {row['eager_us']:.1f} µs",
+            floor=f"{row['floor_us']:.1f} µs for a bare wrapper",
+        )
+        for name, row in remat_bookkeeping.measure().items()
+    ]
+
+
 def row_name(text: str) -> str:
-    if not re.fullmatch(r"checkpoint|unlimited|(dtr|coop):\d+", text):
-        raise argparse.ArgumentTypeError("rows are checkpoint, unlimited, dtr:PERCENT and coop:PERCENT")
+    if not re.fullmatch(r"checkpoint|unlimited|(dtr|coop):(\d+|checkpoint)", text):
+        raise argparse.ArgumentTypeError("rows are such as checkpoint, unlimited, dtr:50 and coop:checkpoint")
     return text
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=("all", *PARTS, "report"), default="all")
+    parser.add_argument("part", nargs="?", choices=("all", *PARTS, "targets", "report"), default="all")
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--rows", nargs="+", type=row_name, default=ROWS, help="such as checkpoint dtr:50")
     parser.add_argument("--steps", type=int, default=5, help="timed steps for each row")
@@ -52,14 +114,14 @@ def parse_arguments() -> argparse.Namespace:
 
 def allocator() -> str:
     """The name under which training figures are kept. Eager and remat always run under the same settings."""
-    return TUNED if "MALLOC_TRIM_THRESHOLD_" in os.environ else DEFAULT
+    return TUNED if {"MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"} & {*os.environ} else DEFAULT
 
 
 def measure(options: argparse.Namespace, results: Results) -> None:
     parts = PARTS if options.part == "all" else (options.part,)
-    if "training" in parts:  # first: it forks, which is safe only until this process has trained
+    if "training" in parts:
         for model in options.models:
-            rows = remat_training.measure(model, options.rows, options.steps)
+            rows = remat_training.measure(remat_training.Budgets(model), options.rows, options.steps)
             results.setdefault(allocator(), {}).setdefault(model, {}).update(rows)
     if "traces" in parts:
         for model in options.models:
@@ -82,7 +144,7 @@ def tables(results: Results) -> list[Table]:
     ):
         eager = rows["eager"]
         title = f"{TITLES[model]}, {setting}: {eager['seconds']:.2f} s a step"
-        headers = "time / eager", "range", "budget MiB", "accounted", "activations", "resident", "replays"
+        headers = "time / eager", "range", "budget MiB", "accounted", "activations", "resident", "faulted"
         found.append(table := Table("", *headers, title=title))
         for name, row in sorted(rows.items(), key=lambda item: (item[0][:3], -(item[1]["budget"] or 0))):
             if row.get("failed"):
@@ -96,7 +158,7 @@ def tables(results: Results) -> list[Table]:
                 f"{row['accounted'] / MIB:.0f}",
                 f"{share_of_activations(row['accounted'], rows):.0%}",
                 f"{row['resident'] / MIB:.0f}",
-                str(row["replays"]),
+                f"{row['faulted'] / MIB:.0f}",
             )
     formats = {"fragmentation": ".1%", "recomputed": ".2f", "evictions": "d", "operators": "d"}
     plain = [(f"{model} in one arena", rows) for model, rows in results.get("traces", {}).items()]
@@ -112,9 +174,9 @@ def tables(results: Results) -> list[Table]:
 
 
 def plot(training: Results, path: Path) -> None:
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
-    figure = Figure(figsize=(5.5 * len(training), 7), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(5.5 * len(training), 7), layout="constrained")
     columns = figure.subplots(2, len(training), sharex=True, squeeze=False).T
     for (time, memory), (model, rows) in zip(columns, training.items(), strict=True):
         for name, style in (("dtr", "o-"), ("coop", "s-"), ("checkpoint", "^"), ("eager", "k*")):
@@ -143,6 +205,9 @@ def plot(training: Results, path: Path) -> None:
 
 def main() -> None:
     options = parse_arguments()
+    if options.part == "targets":
+        Console(width=130).print(table_of(figures()))
+        return
     torch.set_num_threads(options.threads)
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     measure(options, results)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from remat_models import WORKLOADS
+from remat_models import WORKLOADS, Workload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudarpc import remat
@@ -20,30 +20,67 @@ class Counter(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def added_per_operator(eager: Callable[[], object], ours: Callable[[], object]) -> dict[str, float]:
-    ours(), eager()
+class Wrapper(torch.Tensor):
+    """The floor: a subclass that only unwraps each operator's inputs and wraps its outputs."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func._op(
+            *[each.inner if type(each) is cls else _unwrap(each) for each in args], **kwargs or {}
+        )
+        return args[0] if func._schema.is_mutable else wrap(result)
+
+
+def _unwrap(item: Any) -> Any:
+    return [getattr(each, "inner", each) for each in item] if type(item) is list else item
+
+
+def wrap(item: Any) -> Any:
+    if type(item) is not torch.Tensor:
+        return type(item)(map(wrap, item)) if type(item) in (list, tuple) else item
+    wrapper = torch.Tensor._make_wrapper_subclass(
+        Wrapper, item.shape, item.stride(), item.storage_offset(), None, item.dtype
+    )
+    wrapper.inner = item
+    return wrapper
+
+
+def _wrapped(workload: Workload) -> Workload:
+    for parameter in workload.model.parameters():
+        torch.utils.swap_tensors(parameter, wrap(parameter.detach().clone()).requires_grad_())
+    for module in workload.model.modules():
+        module._buffers.update({name: wrap(buffer) for name, buffer in module._buffers.items()})
+    workload.batch = {name: wrap(tensor) for name, tensor in workload.batch.items()}
+    return workload
+
+
+def added_per_operator(*steps: Callable[[], object]) -> dict[str, float]:
+    """`steps` do the same with plain tensors, remat tensors and bare wrappers."""
+    for step in steps:
+        step()
     with Counter() as counter:
-        eager()
-    number = max(1, 2000 // counter.count)
+        steps[0]()
+    number = max(1, 1000 // counter.count)
     rounds = [
-        [timeit.timeit(step, "gc.enable()", time.process_time, number) for step in (ours, eager)]
-        for _ in range(15)
+        [timeit.timeit(step, "gc.enable()", time.process_time, number) for step in steps] for _ in range(30)
     ]
-    best_ours, best_eager = (min(times) / number / counter.count * 1e6 for times in zip(*rounds, strict=True))
-    return {"operators": counter.count, "eager_us": best_eager, "added_us": best_ours - best_eager}
+    eager, ours, bare = (min(times) / number / counter.count * 1e6 for times in zip(*rounds, strict=True))
+    return {"operators": counter.count, "eager_us": eager, "added_us": ours - eager, "floor_us": bare - eager}
 
 
 def measure() -> dict[str, dict[str, float]]:
     remat.set_budget("1GiB")
     plain = torch.ones(8, 8)
-    moved = remat.to(plain, "cpu+remat")
+    tensors = plain, remat.to(plain, "cpu+remat"), wrap(plain)
     results = {
-        "x + x": added_per_operator(lambda: plain + plain, lambda: moved + moved),
-        "x.t()": added_per_operator(plain.t, moved.t),
+        "x + x": added_per_operator(*(lambda x=x: x + x for x in tensors)),
+        "x.t()": added_per_operator(*(x.t for x in tensors)),
     }
     for name, make in WORKLOADS.items():
-        eager, ours = make(tiny=True), make(tiny=True)
+        eager, ours, bare = make(tiny=True), make(tiny=True), _wrapped(make(tiny=True))
         ours.move_to_remat()
-        results[f"{name} step"] = added_per_operator(eager.step, ours.step)
+        results[f"{name} step"] = added_per_operator(eager.step, ours.step, bare.step)
     remat.set_budget(None)
     return results

@@ -1,14 +1,19 @@
 """Time and memory of a training step: eager, checkpointed, and under a remat budget.
 
 Each contender has a process of its own, so that its resident memory is its own and what it does to the
-heap does not slow the others. It takes turns with an eager process, one step at a time.
+heap does not slow the others. They take turns, one step at a time.
 """
 
 import ctypes
+import gc
+import itertools
 import multiprocessing
 import re
+import resource
 import statistics
 import time
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,6 +25,9 @@ from remat_models import WORKLOADS
 from cudarpc import remat
 
 Row = dict[str, Any]
+
+WARM_UP_STEPS = 3
+"""Remat predicts every size in the first step, sees it repeated in the second, and plans in the third."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +43,12 @@ class Trainer:
     """A process that trains when it is told to."""
 
     def __init__(self, contender: Contender) -> None:
-        context = multiprocessing.get_context("fork")
+        context = multiprocessing.get_context("forkserver")  # this process may have threads
+        context.set_forkserver_preload([__name__, "torch._dynamo"])
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(contender, theirs), daemon=True)
+        self._process = context.Process(
+            target=_serve, args=(contender, torch.get_num_threads(), theirs), daemon=True
+        )
         self._process.start()
         theirs.close()
 
@@ -55,9 +66,11 @@ class Trainer:
         self._process.join()
 
 
-def _serve(contender: Contender, pipe: Connection) -> None:
+def _serve(contender: Contender, threads: int, pipe: Connection) -> None:
+    torch.set_num_threads(threads)
+    gc.freeze()  # or a full collection would copy every page that this process shares with its parent
     # With one thread, user plus system time is the wall time of an idle machine, even on a busy one.
-    clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
+    clock = time.process_time if threads == 1 else time.perf_counter
     pipe.recv()
     torch.manual_seed(0)
     workload = WORKLOADS[contender.model]()
@@ -74,11 +87,12 @@ def _serve(contender: Contender, pipe: Connection) -> None:
         while True:
             remat.reset_stats()
             torch.manual_seed(1)
-            start = clock()
+            faults, start = _page_faults(), clock()
             loss = workload.step().item()
             pipe.send(
                 {
                     "seconds": clock() - start,
+                    "faulted": (_page_faults() - faults) * resource.getpagesize(),
                     "loss": loss,
                     "static": workload.static_bytes(),
                     "accounted": remat.stats().peak_bytes,
@@ -89,6 +103,10 @@ def _serve(contender: Contender, pipe: Connection) -> None:
             pipe.recv()
     except remat.BudgetError as error:
         pipe.send(error)
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _status(field: str) -> int:
@@ -102,43 +120,77 @@ def _one_step(contender: Contender) -> Row:
         return trainer.step()
 
 
-def measure(model: str, rows: list[str], steps: int) -> dict[str, Row]:
-    """`rows` are such as "checkpoint", "unlimited" and "dtr:50", a percentage of the activation peak."""
-    # With no budget, remat accounts for exactly the tensors that eager has alive.
-    probe = _one_step(Contender(model, on_remat=True))
-    static, activations = probe["static"], probe["accounted"] - probe["static"]
-    results = {}
-    with Trainer(Contender(model)) as eager:
-        reference = eager.step()
-        for name in rows:
-            policy, _, percent = name.partition(":")
-            budget = static + int(activations * float(percent) / 100) if percent else None
-            checkpointed = name == "checkpoint"
-            contender = Contender(model, not checkpointed, checkpointed, policy if percent else None, budget)
-            try:
-                row, reference = _race(contender, eager, steps)
-            except remat.BudgetError:
-                results[name] = {"budget": budget, "failed": True}
-                continue
-            if checkpointed:
-                row["accounted"] = _one_step(Contender(model, on_remat=True, checkpointed=True))["accounted"]
-            results[name] = {**row, "budget": budget}
-    results["eager"] = {**reference, "accounted": probe["accounted"], "ratio": 1.0, "budget": None}
+class Budgets:
+    """The memory of a model, by remat's accounts. With no budget those are what eager has alive."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        probe = _one_step(Contender(model, on_remat=True))
+        self.static, self.eager = probe["static"], probe["accounted"]
+        self.checkpointed = _one_step(Contender(model, on_remat=True, checkpointed=True))["accounted"]
+
+    def at(self, percent: float) -> int:
+        return self.static + int((self.eager - self.static) * percent / 100)
+
+    def contender(self, row: str) -> Contender:
+        if row in ("eager", "checkpoint", "unlimited"):
+            return Contender(self.model, on_remat=row == "unlimited", checkpointed=row == "checkpoint")
+        policy, _, share = row.partition(":")
+        budget = self.checkpointed if share == "checkpoint" else self.at(float(share))
+        return Contender(self.model, on_remat=True, policy=policy, budget=budget)
+
+
+def measure(budgets: Budgets, rows: Sequence[str], steps: int) -> dict[str, Row]:
+    """`rows` are such as "checkpoint", "unlimited", "dtr:checkpoint" and "dtr:50", a percentage."""
+    contenders = {name: budgets.contender(name) for name in ("eager", *rows)}
+    reports: dict[str, list[Row]] = {name: [] for name in contenders}
+    with ExitStack() as stack:
+        trainers = {name: stack.enter_context(Trainer(each)) for name, each in contenders.items()}
+        for turn, name in itertools.product(range(-WARM_UP_STEPS, steps), contenders):
+            is_due = turn >= -1 or contenders[name].policy == "dtr"  # the others have nothing to learn
+            if is_due and name in reports:
+                try:
+                    reports[name].append(trainers[name].step())
+                except remat.BudgetError:
+                    del reports[name]
+    results = {
+        name: {"budget": contender.budget}
+        | (_summary(reports[name], reports["eager"], steps) if name in reports else {"failed": True})
+        for name, contender in contenders.items()
+    }
+    for name, accounted in (("eager", budgets.eager), ("checkpoint", budgets.checkpointed)):
+        if name in results:
+            results[name]["accounted"] = accounted
     return results
 
 
-def _race(contender: Contender, eager: Trainer, steps: int) -> tuple[Row, Row]:
-    with Trainer(contender) as trainer:
-        first = trainer.step()  # counts for memory but not for time: it predicts every size
-        pairs = [(trainer.step(), eager.step()) for _ in range(steps)]
-    if any(ours["loss"] != theirs["loss"] for ours, theirs in pairs):
-        raise AssertionError(f"{contender} computes another loss than eager")
-    ratios = sorted(ours["seconds"] / theirs["seconds"] for ours, theirs in pairs)
-    last, reference = pairs[-1]
-    row = {
-        **last,
-        "accounted": max(first["accounted"], last["accounted"]),
+def _summary(reports: list[Row], eager: list[Row], steps: int) -> Row:
+    if any(report["loss"] != eager[0]["loss"] for report in reports):
+        raise AssertionError("a contender computes another loss than eager")
+    timed = reports[-steps:]
+    ratios = [ours["seconds"] / theirs["seconds"] for ours, theirs in zip(timed, eager[-steps:], strict=True)]
+    return {
+        **reports[-1],
+        **{key: statistics.median(report[key] for report in timed) for key in ("seconds", "faulted")},
+        "accounted": max(report["accounted"] for report in reports),
         "ratio": statistics.median(ratios),
-        "range": [ratios[0], ratios[-1]],
+        "range": [min(ratios), max(ratios)],
+        "times": [report["seconds"] for report in timed],
     }
-    return row, {**reference, "seconds": statistics.median(theirs["seconds"] for _, theirs in pairs)}
+
+
+def lowest_budget(budgets: Budgets, start: int) -> Row:
+    """The lowest whole percentage that completes, walking from `start`, and a planned step at it."""
+
+    def last_step(percent: int, steps: int) -> Row | None:
+        with Trainer(budgets.contender(f"dtr:{percent}")) as trainer:
+            try:
+                return [trainer.step() for _ in range(steps)][-1]
+            except remat.BudgetError:
+                return None
+
+    while start > 1 and last_step(start - 1, 1):
+        start -= 1
+    while (row := last_step(start, WARM_UP_STEPS + 1)) is None:
+        start += 1
+    return {**row, "percent": start}
