@@ -220,6 +220,25 @@ def test_version_and_help(command):
     assert "run a worker" in outcomes[2].text("err")
 
 
+def test_ctrl_c_while_torch_is_imported_is_quiet(python):  # noqa: F811
+    python.write("torch.py", "import os, signal; os.kill(os.getpid(), signal.SIGINT)")
+    start = "signal.signal(signal.SIGINT, signal.default_int_handler); _cudarpc_command.main()"
+    python.run("-c", f"import signal, _cudarpc_command; {start}", status=130)
+    assert python.stderr == ""
+
+
+def test_the_installed_command_gives_ctrl_c_back_to_python(servers):
+    def start():
+        import _cudarpc_command
+        from cudarpc import _cli
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        _cli.main = lambda: signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        return _cudarpc_command.main()
+
+    assert servers.stage.puppet().run(start) is True
+
+
 def member(command, stage, rank, world_size):
     group = ("--init-method", stage.options["init_method"], "--rank", rank, "--world-size", world_size)
     return command("worker", "--import", "model", *group)
