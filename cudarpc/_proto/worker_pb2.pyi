@@ -154,7 +154,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "forks", "function", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "piece", "formed", "outbox_offer", "outbox_answer", "outbox_return", "backward_note", "context_end")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "forks", "function", "timeout", "depth", "target", "creates", "actor", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "piece", "formed", "outbox_offer", "outbox_answer", "outbox_return", "backward_note", "context_end", "watching_note")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -200,6 +200,7 @@ class Envelope(_message.Message):
     OUTBOX_RETURN_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_NOTE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_END_FIELD_NUMBER: _ClassVar[int]
+    WATCHING_NOTE_FIELD_NUMBER: _ClassVar[int]
     kind: Envelope.Kind
     call_id: int
     pickle: bytes
@@ -235,7 +236,8 @@ class Envelope(_message.Message):
     outbox_return: OutboxSlot
     backward_note: BackwardNote
     context_end: int
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ...) -> None: ...
+    watching_note: bytes
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., outbox_offer: _Optional[_Union[OutboxOffer, _Mapping]] = ..., outbox_answer: _Optional[_Union[OutboxAnswer, _Mapping]] = ..., outbox_return: _Optional[_Union[OutboxSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., watching_note: _Optional[bytes] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("call_id", "timed_out")

@@ -17,17 +17,17 @@ from cudarpc.agent._roster import Roster
 
 def send(peer: Peer, note: WatchingNote) -> None:
     """Hold no lock: a lane that breaks here tells the roster's listeners at once."""
-    uninterrupted(peer.lane.send, Envelope(pickle=note.SerializeToString()))
+    uninterrupted(peer.lane.send, Envelope(watching_note=note.SerializeToString()))
 
 
 def listen(roster: Roster, **receivers: Callable[[Peer, Any], None]) -> None:
     """`receivers` are named for the fields of `WatchingNote`, and must not block."""
 
     def receive(peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        note = WatchingNote.FromString(envelope.pickle)
+        note = WatchingNote.FromString(envelope.watching_note)
         content = note.WhichOneof("content")
         if content is None:
-            raise ValueError("a control message has no content")
+            raise ValueError("a watching note has no content")
         receivers[content](peer, getattr(note, content))
 
-    roster.receivers[None] = receive
+    roster.receivers["watching_note"] = receive

@@ -227,8 +227,8 @@ def test_a_worker_that_leaves_hands_over_its_last_events(stage, path):
 def test_a_worker_that_does_not_answer_holds_nothing_up_and_stops_later(stage, path):
     def deafen():
         receivers = cudarpc._api._current().agent.roster.receivers
-        puppets.state["receive"], puppets.state["unheard"] = receivers[None], []
-        receivers[None] = lambda *note: puppets.state["unheard"].append(note)
+        puppets.state["receive"], puppets.state["unheard"] = receivers["watching_note"], []
+        receivers["watching_note"] = lambda *note: puppets.state["unheard"].append(note)
 
     def catch_up():
         eventually(lambda: len(puppets.state["unheard"]) == 2)
