@@ -36,6 +36,7 @@ from cudarpc._options import BackendType, RpcOptions, TensorPipeRpcBackendOption
 from cudarpc._refs.rref import RRef
 from cudarpc._serving.registry import expose
 from cudarpc._watching.metrics import MetricsCollector
+from cudarpc._watching.stats import ClientStats, DeviceStats, PeerStats, WorkerStats
 from cudarpc._watching.tracing import trace
 from cudarpc.agent._membership import WorkerInfo
 from cudarpc.futures import CUDAFuture
@@ -45,8 +46,11 @@ __all__ = [
     "BackendType",
     "CUDAFuture",
     "CallCancelledError",
+    "ClientStats",
+    "DeviceStats",
     "MessageTooLargeError",
     "MetricsCollector",
+    "PeerStats",
     "RRef",
     "ReferenceLostError",
     "RemoteError",
@@ -59,6 +63,7 @@ __all__ = [
     "UnknownWorkerError",
     "WorkerInfo",
     "WorkerLostError",
+    "WorkerStats",
     "actor",
     "autograd",
     "collectives",

@@ -56,7 +56,7 @@ class Worker:
         self.autograd = Engine(self.keeper, take_over_backward)
         self.door = Door(self.agent)
         self.serving = Serving(self.agent, self.door)
-        self.watch = Watch(self.keeper, self.door, self.serving)
+        self.watch = Watch(self.keeper, self.door, self.serving.tally)
 
     def join(self) -> None:
         try:

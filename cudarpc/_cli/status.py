@@ -31,6 +31,7 @@ columns:
   QUEUED, RUNNING   others' calls that it has not started; has not finished
   MADE, SERVED      calls since it started; then their bytes, out and in
   OWNS, HOLDS       values that it keeps for RRefs; RRefs that it has
+  CLIENTS           those of SERVED that came from gRPC clients
   REMAT             resident bytes and budget, for each device
 
 exit codes: 0 every worker answered, 3 some did not, 1 none could be asked

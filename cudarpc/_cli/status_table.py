@@ -7,7 +7,7 @@ from typing import Any
 from cudarpc._cli.errors import printable
 from cudarpc._proto.watching_pb2 import GroupStatus
 from cudarpc._sizes import format_size
-from cudarpc._watching.stats import DeviceStats, WorkerStats, worker_stats
+from cudarpc._watching.stats import ClientStats, DeviceStats, WorkerStats, worker_stats
 
 _Row = GroupStatus.Worker
 _STATES = {_Row.STATE_UP: "up", _Row.STATE_SILENT: "silent", _Row.STATE_LOST: "lost"}
@@ -36,8 +36,8 @@ def as_text(status: GroupStatus) -> str:
     from rich.table import Column, Table
     from rich.text import Text
 
-    columns = [*map(Column, _WORDS), *(Column(title, justify="right") for title in _NUMBERS), Column("REMAT")]
-    table = Table(*columns, box=None, pad_edge=False)
+    numbers = (Column(title, justify="right") for title in _NUMBERS)
+    table = Table(*_WORDS, *numbers, "CLIENTS", "REMAT", box=None, pad_edge=False)
     notes = []
     for row in status.workers:
         state = _STATES.get(row.state, "unknown")
@@ -64,8 +64,14 @@ def _cells(stats: WorkerStats) -> list[str]:
         *map(str, (*counts, stats.calls_made, stats.calls_received)),
         *map(format_size, (stats.bytes_sent, stats.bytes_received)),
         *map(str, (stats.references_owned, stats.references_held)),
+        _clients(stats.clients),
         ", ".join(map(_memory, stats.remat.values())) or "-",
     ]
+
+
+def _clients(clients: ClientStats) -> str:
+    failed = f" ({clients.calls_failed} failed)" if clients.calls_failed else ""
+    return f"{clients.calls_received or '-'}{failed}"
 
 
 def _memory(device: DeviceStats) -> str:

@@ -86,7 +86,7 @@ class ProvenResponse(_message.Message):
     def __init__(self, status: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStats(_message.Message):
-    __slots__ = ("name", "rank", "address", "pid", "uptime", "handler_slots", "handlers_queued", "handlers_running", "references_owned", "references_held", "peers", "remat")
+    __slots__ = ("name", "rank", "address", "pid", "uptime", "handler_slots", "handlers_queued", "handlers_running", "references_owned", "references_held", "peers", "remat", "clients")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class WorkerStats(_message.Message):
     REFERENCES_HELD_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     REMAT_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     rank: int
     address: str
@@ -111,7 +112,8 @@ class WorkerStats(_message.Message):
     references_held: int
     peers: _containers.RepeatedCompositeFieldContainer[PeerStats]
     remat: _containers.RepeatedCompositeFieldContainer[DeviceStats]
-    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., uptime: _Optional[float] = ..., handler_slots: _Optional[int] = ..., handlers_queued: _Optional[int] = ..., handlers_running: _Optional[int] = ..., references_owned: _Optional[int] = ..., references_held: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerStats, _Mapping]]] = ..., remat: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ...) -> None: ...
+    clients: ClientStats
+    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., uptime: _Optional[float] = ..., handler_slots: _Optional[int] = ..., handlers_queued: _Optional[int] = ..., handlers_running: _Optional[int] = ..., references_owned: _Optional[int] = ..., references_held: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerStats, _Mapping]]] = ..., remat: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., clients: _Optional[_Union[ClientStats, _Mapping]] = ...) -> None: ...
 
 class PeerStats(_message.Message):
     __slots__ = ("name", "rank", "alive", "lane", "calls_in_flight", "calls_made", "calls_failed", "calls_received", "bytes_sent", "bytes_received")
@@ -136,6 +138,18 @@ class PeerStats(_message.Message):
     bytes_sent: int
     bytes_received: int
     def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., alive: bool = ..., lane: _Optional[str] = ..., calls_in_flight: _Optional[int] = ..., calls_made: _Optional[int] = ..., calls_failed: _Optional[int] = ..., calls_received: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
+
+class ClientStats(_message.Message):
+    __slots__ = ("calls_received", "calls_failed", "bytes_sent", "bytes_received")
+    CALLS_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FAILED_FIELD_NUMBER: _ClassVar[int]
+    BYTES_SENT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    calls_received: int
+    calls_failed: int
+    bytes_sent: int
+    bytes_received: int
+    def __init__(self, calls_received: _Optional[int] = ..., calls_failed: _Optional[int] = ..., bytes_sent: _Optional[int] = ..., bytes_received: _Optional[int] = ...) -> None: ...
 
 class DeviceStats(_message.Message):
     __slots__ = ("device", "budget", "resident_bytes", "peak_bytes", "offloaded_bytes", "evictions", "recomputations")

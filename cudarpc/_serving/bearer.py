@@ -1,4 +1,4 @@
-"""The token in a call's metadata: how a client sends it, and how a worker checks it."""
+"""Checks the token in a call's metadata."""
 
 import hashlib
 import hmac
@@ -15,13 +15,6 @@ Metadata = Iterable[tuple[str, str | bytes]]
 
 _HEADER = "authorization"
 _BINARY_HEADER = "authorization-bin"  # other metadata is printable ASCII, and a token need not be
-
-
-def bearer_metadata(token: str) -> tuple[tuple[str, str | bytes]]:
-    """What a client sends. It must do so only over TLS or to loopback."""
-    if token.isascii() and token.isprintable():
-        return ((_HEADER, f"Bearer {token}"),)
-    return ((_BINARY_HEADER, b"Bearer " + os.fsencode(token)),)
 
 
 class BearerCheck:

@@ -8,16 +8,21 @@ from typing import Any
 
 from cudarpc._serving.results import Result
 from cudarpc._serving.status import StatusError
+from cudarpc._serving.tally import Mark
 from cudarpc.agent._clients import Client
 
 
 class ClientCall:
     """It is made, awaited and cancelled on gRPC's loop. Any thread may answer it."""
 
-    def __init__(self, name: str, function: Callable[..., Any], chunked: bool, timeout: float | None) -> None:
+    def __init__(
+        self, name: str, function: Callable[..., Any], chunked: bool, timeout: float | None, mark: Mark
+    ) -> None:
         self.name = name
         self.function = function
         self.chunked = chunked
+        self.mark = mark
+        self.request_bytes = 0
         self.client = Client(deadline=None if timeout is None else time.monotonic() + timeout)
         self.outcome: asyncio.Future[Result | StatusError] = asyncio.get_running_loop().create_future()
         self.on_cancel: Callable[[], object] | None = None

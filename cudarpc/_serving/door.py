@@ -33,8 +33,7 @@ class Exchange:
         self._context = context
         self._request_class = request_class
         self._patience = patience
-        self.request_bytes = 0
-        """The size of the last request."""
+        self.bytes_read = self.bytes_written = 0
 
     def time_remaining(self) -> float | None:
         seconds: float | None = self._context.time_remaining()
@@ -46,7 +45,7 @@ class Exchange:
             data = await self._context.read()
         if not isinstance(data, bytes):
             return None
-        self.request_bytes = len(data)
+        self.bytes_read += len(data)
         try:
             return self._request_class.FromString(data)
         except DecodeError:
@@ -60,8 +59,10 @@ class Exchange:
         return request
 
     async def write(self, response: Message) -> None:
+        data = response.SerializeToString()
         async with self._impatient("read"):
-            await self._context.write(response.SerializeToString())
+            await self._context.write(data)
+        self.bytes_written += len(data)
 
     async def __aiter__(self) -> AsyncIterator[Any]:
         while (request := await self.read()) is not None:
@@ -134,7 +135,7 @@ class Door:
             raise exhausted("Too many calls without the token are starting on this connection") from None
         except TimeoutError:
             raise StatusError(grpc.StatusCode.DEADLINE_EXCEEDED, "The request did not arrive") from None
-        if exchange.request_bytes > _MOST_PUBLIC_REQUEST_BYTES:
+        if exchange.bytes_read > _MOST_PUBLIC_REQUEST_BYTES:
             raise exhausted(f"Without the token, a request may have {_MOST_PUBLIC_REQUEST_BYTES} bytes")
         return request
 

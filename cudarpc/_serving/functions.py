@@ -16,9 +16,11 @@ from cudarpc._serving.door import Door, Exchange
 from cudarpc._serving.results import Result
 from cudarpc._serving.runner import Runner
 from cudarpc._serving.status import StatusError, exhausted, invalid
+from cudarpc._serving.tally import Mark, Tally
 from cudarpc._sizes import format_size
 from cudarpc._wire.exceptions import printable
 from cudarpc.agent._agent import Agent
+from cudarpc.agent._probe import Stage
 
 # A larger request may hold so many values that going through them would stall the loop.
 _MOST_DECODED_ON_THE_LOOP = 16 << 10
@@ -27,6 +29,7 @@ _MOST_DECODED_ON_THE_LOOP = 16 << 10
 class FunctionService:
     def __init__(self, agent: Agent, door: Door) -> None:
         self.admission = Admission()
+        self.tally = Tally()
         self._agent = agent
         self._runner = Runner(agent)
         # Apart, so that a long upload does not shut out the small calls.
@@ -38,9 +41,9 @@ class FunctionService:
         )
 
     async def _call(self, request: protos.CallRequest, exchange: Exchange) -> None:
-        with self.admission.admitted():
-            call, arguments, size = await self._prepare(request, exchange, chunked=False)
-            give_back = self._requests.try_take(size)
+        with self.tally.counting(exchange, request.function) as mark, self.admission.admitted():
+            call, arguments = await self._prepare(request, exchange, mark, chunked=False)
+            give_back = self._requests.try_take(call.request_bytes)
             if give_back is None:  # waiting would not help, for the request is in memory already
                 window = format_size(self._agent.options.max_inflight_bytes)
                 raise exhausted(f"The worker's queue of {window} (max_inflight_bytes) is full. Try later")
@@ -51,12 +54,14 @@ class FunctionService:
             await exchange.write(result.response)
 
     async def _call_chunked(self, _chunks: object, exchange: Exchange) -> None:
-        with self.admission.admitted():
+        with self.tally.counting(exchange, None) as mark, self.admission.admitted():
             first = await exchange.read()
             if first is None or not first.HasField("request"):
                 raise invalid("The first chunk must have the request")
-            call, arguments, size = await self._prepare(first.request, exchange, chunked=True)
-            give_back = await self._uploads.take(size)  # meanwhile, HTTP/2 holds the client back
+            call, arguments = await self._prepare(first.request, exchange, mark, chunked=True)
+            give_back = await self._uploads.take(
+                call.request_bytes
+            )  # meanwhile, HTTP/2 holds the client back
             try:
                 async for chunk in exchange:
                     if chunk.WhichOneof("content") != "data":
@@ -72,8 +77,8 @@ class FunctionService:
                 await exchange.write(protos.ResponseChunk(data=piece))
 
     async def _prepare(
-        self, request: protos.CallRequest, exchange: Exchange, chunked: bool
-    ) -> tuple[ClientCall, Arguments, int]:
+        self, request: protos.CallRequest, exchange: Exchange, mark: Mark, chunked: bool
+    ) -> tuple[ClientCall, Arguments]:
         function = registry.find(request.function)
         if function is None:
             raise StatusError(
@@ -81,19 +86,19 @@ class FunctionService:
                 f"Worker {self._agent.roster.me.name!r} exposes no function {request.function!r:.140}. "
                 f"It exposes: {', '.join(registry.exposed()) or 'none'}",
             )
-        call = ClientCall(request.function, function, chunked, exchange.time_remaining())
+        call = ClientCall(request.function, function, chunked, exchange.time_remaining(), mark)
         devices = self._agent.devices.bounds
-        if exchange.request_bytes <= _MOST_DECODED_ON_THE_LOOP:
+        if exchange.bytes_read <= _MOST_DECODED_ON_THE_LOOP:
             arguments = Arguments(request, devices, chunked)
         else:
             arguments = await asyncio.to_thread(Arguments, request, devices, chunked)
-        size, limit = exchange.request_bytes + arguments.payload_bytes, self._agent.options.max_message_bytes
-        if size > limit:
+        call.request_bytes = exchange.bytes_read + arguments.payload_bytes
+        if call.request_bytes > (limit := self._agent.options.max_message_bytes):
             raise exhausted(
-                f"The request has {format_size(size)}, "
+                f"The request has {format_size(call.request_bytes)}, "
                 f"and the limit is {format_size(limit)} (max_message_bytes)"
             )
-        return call, arguments, size
+        return call, arguments
 
     async def _run(self, call: ClientCall, arguments: Arguments, on_start: Callable[[], None]) -> Result:
         self._runner.submit(call, arguments, on_start)
@@ -105,6 +110,7 @@ class FunctionService:
         if isinstance(outcome, StatusError):
             # Raising that very object would make a cycle, through its traceback, that holds the arguments.
             raise StatusError(outcome.code, str(outcome))
+        call.mark(Stage.ANSWER_PACKED, outcome.nbytes)
         return outcome
 
 

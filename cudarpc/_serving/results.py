@@ -32,6 +32,11 @@ class Result:
         self._put(result, self.response.result, ("result",))
         self._tensors = [(message, _snapshot(tensor)) for message, tensor in self._tensors]
 
+    @property
+    def nbytes(self) -> int:
+        """Nearly all of what is sent: it leaves out shapes and some of protobuf's framing."""
+        return self._message_bytes + self._payload_bytes
+
     def fetch(self) -> None:
         """Bring the tensors to the host. Their snapshots must have been waited for."""
         self._tensors = [(message, tensor.cpu()) for message, tensor in self._tensors]
@@ -126,7 +131,7 @@ class Result:
 
     def _count(self, message_bytes: int) -> None:
         self._message_bytes += message_bytes
-        if self._message_bytes + self._payload_bytes > self._limit:
+        if self.nbytes > self._limit:
             raise exhausted(f"The result has more than {format_size(self._limit)} (max_message_bytes)")
         if self._message_bytes > _MOST_IN_ONE_MESSAGE:
             raise exhausted(

@@ -21,6 +21,7 @@ from cudarpc._serving.results import Result
 from cudarpc._serving.status import StatusError, exhausted
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._clients import served_client
+from cudarpc.agent._probe import Stage
 from cudarpc.futures._blocking import this_thread
 from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 
@@ -59,6 +60,7 @@ class Runner:
                 return
             call, (arguments, on_start) = self._queued.popitem(last=False)
         on_start()
+        call.mark(Stage.REQUEST_DEQUEUED, call.request_bytes)
         token = served_client.set(call.client)
         try:
             with _own_streams(self._agent.devices.bounds):
@@ -75,6 +77,7 @@ class Runner:
         if self._executor.overloaded():
             raise exhausted("The worker has too many handlers waiting, each on a thread. Try later")
         args, kwargs = arguments.finish()
+        call.mark(Stage.HANDLER_STARTED, call.name)
         result = call.function(*args, **kwargs)
         devices = self._agent.devices.bounds
         if type(result) is types.CoroutineType:
@@ -101,6 +104,7 @@ class Runner:
 
     def _finish(self, call: ClientCall, value: Any, error: BaseException | None) -> None:
         """With the streams current on which `value` is safe. It does not wait for a device."""
+        call.mark(Stage.HANDLER_ENDED, None)
         if call.client.cancelled:
             call.on_cancel = None
         elif error is not None:

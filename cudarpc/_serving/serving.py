@@ -14,6 +14,7 @@ class Serving:
         from cudarpc._serving.reflection import add_reflection
 
         self._functions = FunctionService(agent, door)
+        self.tally = self._functions.tally
         self._health = Health(door)
         add_reflection(door)
         self._lock = threading.RLock()

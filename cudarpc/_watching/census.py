@@ -11,9 +11,16 @@ import time
 from collections.abc import Iterator
 
 from cudarpc._errors import RpcTimeoutError, WorkerLostError
-from cudarpc._proto.watching_pb2 import DeviceStats, PeerStats, StatsAnswer, WatchingNote, WorkerStats
+from cudarpc._proto.watching_pb2 import (
+    ClientStats,
+    DeviceStats,
+    PeerStats,
+    StatsAnswer,
+    WatchingNote,
+    WorkerStats,
+)
 from cudarpc._refs.keeper import Keeper
-from cudarpc._serving.serving import Serving
+from cudarpc._serving.tally import Tally
 from cudarpc._watching import notes
 from cudarpc._watching.stats import TOTALS
 from cudarpc.agent._callee import IncomingCall
@@ -29,8 +36,8 @@ _LARGEST = 2**64 - 1
 
 
 class Census:
-    def __init__(self, keeper: Keeper, serving: Serving) -> None:
-        self._functions = serving._functions
+    def __init__(self, keeper: Keeper, clients: Tally) -> None:
+        self._clients = clients
         self._keeper = keeper
         self._agent = keeper.agent
         self._started = time.monotonic()
@@ -45,8 +52,8 @@ class Census:
         me = self._agent.roster.me
         peers = sorted(self._peers.copy().values(), key=lambda entry: entry[0].info.id)
         serving: list[IncomingCall] = [call for peer, _ in peers for call in peer.serving.copy().values()]
-        queued = sum(1 for call in serving if call.unopened) + len(self._functions._runner._queued)
-        under_way = len(serving) + self._functions.admission._calls
+        queued = sum(1 for call in serving if call.unopened)
+        clients = self._clients
         return WorkerStats(
             name=me.name,
             rank=me.rank,
@@ -54,12 +61,18 @@ class Census:
             pid=os.getpid(),
             uptime=time.monotonic() - self._started,
             handler_slots=self._agent.options.num_worker_threads,
-            handlers_queued=queued,
-            handlers_running=max(0, under_way - queued),
+            handlers_queued=queued + len(clients.queued),
+            handlers_running=len(serving) - queued + len(clients.running),
             references_owned=len(self._keeper._owned),
             references_held=len(self._keeper._ledger._held),
             peers=itertools.starmap(_peer_stats, peers),
             remat=remat_devices(),
+            clients=ClientStats(
+                calls_received=clients.calls_received,
+                calls_failed=clients.calls_failed,
+                bytes_sent=clients.bytes_sent,
+                bytes_received=clients.bytes_received,
+            ),
         )
 
     def of(self, peer: Peer, timeout: float) -> WorkerStats:

@@ -7,6 +7,9 @@ from collections.abc import Iterator
 MAX_TEXT = 200
 """Characters."""
 
+CLIENT = bytes(8)
+"""Stands for the incarnation of any gRPC client."""
+
 _HEAD = struct.Struct("<BqQd8s8sH")
 
 

@@ -28,6 +28,12 @@ _OF_A_PEER = (
     ("bytes_sent", "sent_bytes_total", "Payload sent to the peer."),
     ("bytes_received", "received_bytes_total", "Payload received from the peer."),
 )
+_OF_CLIENTS = (
+    ("calls_received", "client_calls_received_total", "Calls from gRPC clients."),
+    ("calls_failed", "client_calls_failed_total", "Calls from gRPC clients that did not end with OK."),
+    ("bytes_sent", "client_sent_bytes_total", "Messages sent to gRPC clients."),
+    ("bytes_received", "client_received_bytes_total", "Messages received from gRPC clients."),
+)
 _OF_A_DEVICE = (
     ("budget", "remat_budget_bytes", "The budget, if there is one."),
     ("resident_bytes", "remat_resident_bytes", "Remat tensors in memory."),
@@ -60,6 +66,7 @@ class MetricsCollector:
         peers = [([name, peer.name], peer) for each in stats for peer in each.peers.values()]
         devices = [([name, device.device], device_stats(device)) for device in remat_devices()]
         yield from _families(_OF_A_WORKER, ["worker"], [([name], each) for each in stats])
+        yield from _families(_OF_CLIENTS, ["worker"], [([name], each.clients) for each in stats])
         yield from _families(_OF_A_PEER, ["worker", "peer"], peers)
         yield from _families(_OF_A_DEVICE, ["worker", "device"], devices)
 

@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from cudarpc._watching.events import Memory, pack
+from cudarpc._serving.tally import Tally
+from cudarpc._watching.events import CLIENT, Memory, pack
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._peer import Peer
 from cudarpc.agent._probe import Stage
@@ -56,6 +57,7 @@ class Recorder:
         self._lock = threading.RLock()
         self._recordings: tuple[Recording, ...] = ()
         self._agent: Agent | None = None
+        self._clients: Tally | None = None
         self._me = b""
         self._devices: dict[Residence, str] = {}
 
@@ -73,35 +75,40 @@ class Recorder:
             self._recordings = tuple(each for each in self._recordings if each is not recording)
             self._hook()
 
-    def attach(self, agent: Agent) -> None:
+    def attach(self, agent: Agent, clients: Tally) -> None:
         with self._lock:
-            self._agent, self._me = agent, agent.roster.me.incarnation
+            self._agent, self._clients, self._me = agent, clients, agent.roster.me.incarnation
             self._hook()
 
-    def detach(self, agent: Agent) -> None:
+    def detach(self, agent: Agent, clients: Tally) -> None:
         with self._lock:
-            agent.caller.probe = agent.callee.probe = None
+            agent.caller.probe = agent.callee.probe = clients.probe = None
             if self._agent is agent:
-                self._agent = None
+                self._agent = self._clients = None
 
     def after_fork_in_child(self) -> None:
         self._lock, self._recordings = threading.RLock(), ()
         self._hook()
-        self._agent = None
+        self._agent = self._clients = None
 
     def _hook(self) -> None:
         Residence.watcher = self if self._recordings else None
         if self._agent is not None:
             self._agent.caller.probe = self._agent.callee.probe = self._probe if self._recordings else None
+        if self._clients is not None:
+            self._clients.probe = self._record if self._recordings else None
 
     def _add(self, event: bytes) -> None:
         for recording in self._recordings:
             recording.add(event)
 
     def _probe(self, stage: Stage, peer: Peer, call_id: int, detail: Any) -> None:
+        self._record(stage, call_id, detail, peer.incarnation)
+
+    def _record(self, stage: Stage, call_id: int, detail: Any, there: bytes = CLIENT) -> None:
         now = time.monotonic_ns()
         amount, text = (detail, "") if type(detail) is int else (0, _text_of(detail))
-        self._add(pack(stage, now, call_id, amount, self._me, peer.incarnation, text))
+        self._add(pack(stage, now, call_id, amount, self._me, there, text))
 
     def resized(self, residence: Residence) -> None:
         self._add(_sizes(residence, self._device(residence)))

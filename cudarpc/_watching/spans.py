@@ -24,7 +24,11 @@ _PHASES: dict[int, str] = {  # by the stage at which each begins
     Stage.ANSWER_ARRIVED: "queue",
     Stage.ANSWER_DEQUEUED: "deserialize",
 }
-_SIZES: dict[int, str] = {Stage.REQUEST_PACKED: "request bytes", Stage.ANSWER_PACKED: "answer bytes"}
+_SIZES: dict[int, str] = {
+    Stage.REQUEST_PACKED: "request bytes",
+    Stage.REQUEST_DEQUEUED: "request bytes",
+    Stage.ANSWER_PACKED: "answer bytes",
+}
 _TRANSFERS = (  # it begins, `send` returns, and it ends
     (Stage.REQUEST_ADMITTED, Stage.REQUEST_SENT, Stage.REQUEST_ARRIVED),
     (Stage.ANSWER_PACKED, Stage.ANSWER_SENT, Stage.ANSWER_ARRIVED),
@@ -70,7 +74,8 @@ def span_of(side: Side, other: Side | None, serving: bool) -> Span:
     times = _times(side, other.times if other else {})
     known = side.details | other.details if other else side.details
     details: dict[str, Any] = {label: int(known[stage]) for stage, label in _SIZES.items() if stage in known}
-    if error := side.details.get(Stage.HANDLER_ENDED if serving else Stage.COMPLETED):
+    endings = (Stage.HANDLER_ENDED, Stage.ANSWER_SENT) if serving else (Stage.COMPLETED,)
+    if error := next(filter(None, map(side.details.get, endings)), None):
         details["error"] = error
     first, last = min(times), max(times)
     if first != (Stage.REQUEST_ARRIVED if serving else Stage.CALLED):
@@ -123,4 +128,4 @@ def _times(side: Side, theirs: dict[int, int]) -> dict[int, int]:
 def _name(known: dict[int, Any], caller: Side | None) -> str:
     if caller is not None and Stage.CALLED in caller.times:
         return str(known.get(Stage.CALLED, "to_here"))
-    return str(known.get(Stage.HANDLER_STARTED, "a function"))
+    return str(known.get(Stage.HANDLER_STARTED) or known.get(Stage.REQUEST_ARRIVED, "a function"))

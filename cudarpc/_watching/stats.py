@@ -1,4 +1,4 @@
-"""The snapshot that `cudarpc.stats` returns."""
+"""The snapshot that `cudarpc.stats` returns. Its classes may gain fields, so only cudarpc makes them."""
 
 import dataclasses
 from typing import Any
@@ -23,6 +23,18 @@ class PeerStats:
     calls_received: int
     bytes_sent: int
     """The payloads of requests and answers."""
+    bytes_received: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ClientStats:
+    """A worker's traffic with all the gRPC clients that have called its exposed functions."""
+
+    calls_received: int
+    calls_failed: int
+    """Calls that ended with a status other than OK, those that were refused or cancelled included."""
+    bytes_sent: int
+    """The messages of the calls that have ended."""
     bytes_received: int
 
 
@@ -60,12 +72,14 @@ class WorkerStats:
     references_held: int
     """RRefs that it has, whoever owns their values."""
     calls_in_flight: int
-    """This and the next five are sums over `peers`."""
+    """This and the next two are sums over `peers`."""
     calls_made: int
     calls_failed: int
     calls_received: int
+    """This and the next two are sums over `peers` and `clients`."""
     bytes_sent: int
     bytes_received: int
+    clients: ClientStats
     peers: dict[str, PeerStats]
     """By name: every worker that it has been connected to."""
     remat: dict[str, DeviceStats]
@@ -80,8 +94,11 @@ def worker_stats(message: proto.WorkerStats) -> WorkerStats:
     sums = {
         name: sum(getattr(peer, name) for peer in peers.values()) for name in ("calls_in_flight", *TOTALS)
     }
+    clients = ClientStats(**_fields(message.clients))
+    for name in ("calls_received", "bytes_sent", "bytes_received"):
+        sums[name] += getattr(clients, name)
     remat = {device.device: device_stats(device) for device in message.remat}
-    return WorkerStats(**_fields(message, **sums, peers=peers, remat=remat))
+    return WorkerStats(**_fields(message, **sums, clients=clients, peers=peers, remat=remat))
 
 
 def device_stats(message: proto.DeviceStats) -> DeviceStats:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from cudarpc._watching.events import Memory, unpack
+from cudarpc._watching.events import CLIENT, Memory, unpack
 from cudarpc._watching.spans import CALLEE_STAGES, Side, Span, arrow, span_of
 from cudarpc._watching.tracer import Source
 
@@ -54,7 +54,7 @@ def trace_events(sources: list[Source], names: dict[bytes, str]) -> Iterator[str
 class _Timeline:
     def __init__(self, sources: list[Source], names: dict[bytes, str]) -> None:
         self._sources = dict(enumerate(sources, 1))
-        self._names = names
+        self._names = names | {CLIENT: "a gRPC client"}
         self._zero = min(source.clock.ours(source.span[0]) for source in sources if source.span)
         self._tracks: dict[_Track, str] = {}
         """As the fields that put an event there."""

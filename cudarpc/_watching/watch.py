@@ -7,7 +7,7 @@ from typing import ClassVar
 from cudarpc._proto.watching_pb2 import TraceBatch
 from cudarpc._refs.keeper import Keeper
 from cudarpc._serving.door import Door
-from cudarpc._serving.serving import Serving
+from cudarpc._serving.tally import Tally
 from cudarpc._watching import notes
 from cudarpc._watching.census import Census
 from cudarpc._watching.informant import Informant
@@ -28,9 +28,10 @@ tracers: dict[int, Tracer] = {}
 class Watch:
     current: ClassVar["Watch | None"] = None
 
-    def __init__(self, keeper: Keeper, door: Door, serving: Serving) -> None:
+    def __init__(self, keeper: Keeper, door: Door, clients: Tally) -> None:
         self.agent = agent = keeper.agent
-        self.census = Census(keeper, serving)
+        self.census = Census(keeper, clients)
+        self._clients = clients
         self._informant = Informant()
         StatusService(agent, self.census, door)
         notes.listen(
@@ -47,7 +48,7 @@ class Watch:
         """Before the worker joins."""
         _log.debug("Worker %r is starting, with %r", self.agent.roster.me.name, self.agent.options)
         Watch.current = self
-        recorder.attach(self.agent)
+        recorder.attach(self.agent, self._clients)
         for tracer in tracers.copy().values():
             tracer.follow(self.agent)
 
@@ -67,7 +68,7 @@ class Watch:
             for tracer in tracers.copy().values():
                 tracer.let_go(_SECONDS_FOR_LAST_EVENTS)
         finally:
-            recorder.detach(self.agent)
+            recorder.detach(self.agent, self._clients)
 
     def _on_batch(self, peer: Peer, batch: TraceBatch) -> None:
         if tracer := tracers.get(batch.trace_id):

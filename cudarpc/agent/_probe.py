@@ -18,7 +18,9 @@ class Stage(enum.IntEnum):
     REQUEST_SENT = enum.auto()
 
     REQUEST_ARRIVED = enum.auto()
+    """A gRPC client records nothing itself, so for its call the detail is the function's name."""
     REQUEST_DEQUEUED = enum.auto()
+    """For a gRPC client's call, the detail is the size in bytes."""
     HANDLER_STARTED = enum.auto()
     """The detail is the function's name."""
     HANDLER_ENDED = enum.auto()
@@ -26,6 +28,7 @@ class Stage(enum.IntEnum):
     ANSWER_PACKED = enum.auto()
     """The detail is the size in bytes."""
     ANSWER_SENT = enum.auto()
+    """A gRPC client's call always ends here. If it has failed, the detail says why."""
 
     ANSWER_ARRIVED = enum.auto()
     ANSWER_DEQUEUED = enum.auto()

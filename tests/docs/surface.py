@@ -13,6 +13,9 @@ import torch
 import cudarpc
 from cudarpc.sharding import ShardedTensor
 
+_STATS = cudarpc.WorkerStats | cudarpc.PeerStats | cudarpc.ClientStats | cudarpc.DeviceStats
+_NEVER_CALLED = BaseException | enum.Enum | ShardedTensor | _STATS
+
 
 @dataclasses.dataclass(frozen=True)
 class Name:
@@ -70,7 +73,7 @@ def _parameters(value, skip=0):
     """The signature without annotations, unless users never call it."""
     if isinstance(value, type) and issubclass(value, cudarpc.RpcOptions):
         return "(**options)"
-    if isinstance(value, type) and issubclass(value, BaseException | enum.Enum | ShardedTensor):
+    if isinstance(value, type) and issubclass(value, _NEVER_CALLED):
         return ""
     bare = [
         each.replace(annotation=each.empty, default=_Default(each.default))

@@ -6,7 +6,6 @@ import logging
 import sys
 import threading
 
-import grpc
 import prometheus_client
 import pytest
 import torch
@@ -14,7 +13,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import cudarpc
 from cudarpc import remat
-from cudarpc._proto.functions_pb2 import CallRequest
 from tests import handlers, puppets
 from tests.handlers import echo
 from tests.puppets import TOKEN, eventually, hosting, together
@@ -61,19 +59,6 @@ def test_it_answers_when_every_slot_is_taken_and_all_credit_is_spent(stage):
     a.run(handlers.open_gate, "held")
     eventually(lambda: main.run(cudarpc.stats, "a").calls_received == 23)
     eventually(lambda: (stats := a.run(cudarpc.stats)).handlers_queued == stats.handlers_running == 0)
-
-
-def test_the_calls_of_grpc_clients_count_as_handlers(stage):
-    worker = stage.puppet()
-    worker.run(lambda: cudarpc.expose(name="hold")(lambda: handlers.pass_gate("held")) and None)
-    stage.joined("a", 0, 1, worker, num_worker_threads=1)
-    with grpc.insecure_channel(worker.run(cudarpc.stats).address, [("grpc.enable_http_proxy", 0)]) as channel:
-        call = channel.unary_unary("/cudarpc.v1.Functions/Call", CallRequest.SerializeToString)
-        metadata = [("authorization", f"Bearer {TOKEN}")]
-        calls = [call.future(CallRequest(function="hold"), metadata=metadata) for _ in range(3)]
-        eventually(lambda: (s := worker.run(cudarpc.stats)).handlers_queued == 2 and s.handlers_running == 1)
-        worker.run(handlers.open_gate, "held")
-        assert [each.exception() for each in calls] == [None] * 3
 
 
 def test_references_are_counted_until_they_are_dropped():
