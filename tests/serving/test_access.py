@@ -220,7 +220,7 @@ def dial_and_call(member):
         agent._loop.run(agent.sessions.dial(agent.roster.me.FromString(member))).result()
     except Exception as error:
         return str(error)
-    return cudarpc.rpc_sync("server", os.getppid) and "called"
+    return cudarpc.rpc_sync("server", callable, (os.getppid,)) and "called"
 
 
 @pytest.mark.parametrize("exposed_only", [True, False])
