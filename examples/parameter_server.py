@@ -1,5 +1,6 @@
 """Trains a digit classifier with parameter servers and trainers, each in a process of its own.
 
+    pip install '.[examples]'
     python examples/parameter_server.py                      # synchronous: one update from all trainers
     python examples/parameter_server.py --mode async         # each pushes alone, within a staleness bound
     torchrun --nproc-per-node 5 examples/parameter_server.py # rank 0, then 2 servers, then 2 trainers
@@ -10,6 +11,7 @@ This file starts the processes. The RPC is in digits/: read server.py and traine
 import argparse
 import contextlib
 import dataclasses
+import importlib.util
 import os
 import sys
 import tempfile
@@ -83,6 +85,8 @@ def parse_settings(scratch: Path) -> Settings:
     for name in ("trainers", "steps", "batch_size", "learning_rate", "checkpoint_every", "staleness"):
         if getattr(settings, name) <= 0 and (name, settings.staleness) != ("staleness", 0):
             parser.error(f"--{name.replace('_', '-')} must be positive")
+    if os.environ.get("RANK", "0") == "0" and not importlib.util.find_spec("sklearn"):
+        parser.error("the digits come with scikit-learn: pip install '.[examples]'")
     if not settings.checkpoint.parent.is_dir() or settings.checkpoint.is_dir():
         parser.error(f"--checkpoint must be a file in a directory that exists, not {settings.checkpoint}")
     try:
