@@ -64,24 +64,25 @@ def _works() -> bool:
 
 @contextlib.contextmanager
 def made_current(streams: Sequence[torch.Stream]) -> Iterator[None]:
-    """Make torch's `streams` CuPy's current ones, on this thread."""
+    """Make torch's `streams` CuPy's current ones, on this thread. Both ends change the current device.
+
+    `with cupy.cuda.Device` would return to a new thread's device 0, and so make a context there.
+    """
     cuda = sys.modules["cupy"].cuda
     with contextlib.ExitStack() as stack:
         for stream in streams:
-            # A wrapped stream belongs to whichever device is current. It is entered and not just
-            # `use`d, because the end of a user's own `with stream:` returns to the last one entered.
-            wrapped = _wrap(cuda, stream)
-            with cuda.Device(stream.device_index):
-                outer = cuda.get_current_stream()
-                wrapped.__enter__()
-            stack.callback(_leave, cuda.Device(stream.device_index), wrapped, outer)
+            torch.accelerator.set_device_index(stream.device_index)  # a wrapped stream belongs to this one
+            outer, wrapped = cuda.get_current_stream(), _wrap(cuda, stream)
+            # Entered and not just `use`d, because a user's own `with stream:` returns to the last entered.
+            wrapped.__enter__()
+            stack.callback(_leave, stream.device_index, wrapped, outer)
         yield
 
 
-def _leave(device: Any, wrapped: Any, outer: Any) -> None:
-    with device:
-        wrapped.__exit__(None, None, None)
-        outer.use()
+def _leave(index: int, wrapped: Any, outer: Any) -> None:
+    torch.accelerator.set_device_index(index)
+    wrapped.__exit__(None, None, None)
+    outer.use()
 
 
 def _wrap(cuda: Any, stream: torch.Stream) -> Any:

@@ -3,7 +3,9 @@
 Its signatures are CuPy 14's, and so is the behaviour that matters for streams:
 
 - Each thread has a current stream and a stack of entered streams for each device, apart from torch's.
-- The null stream and a stream from `from_external` belong to whichever device is current.
+- The null stream belongs to whichever device is current. One from `from_external` belongs to the device
+  that was current when it was made.
+- Entering and leaving a `Device` both select a device, which makes a context on it.
 - Memory returns to the stream that allocated it as soon as its last `MemoryPointer` is gone.
 """
 
@@ -16,6 +18,9 @@ import numpy as np
 import torch
 
 from . import _device_module
+
+contexts = set()
+"""The devices that CuPy has selected."""
 
 
 def install() -> None:
@@ -31,11 +36,16 @@ class Device:
 
     def __enter__(self):
         _thread.outer_devices.append(_device_module.current_device())
-        torch.accelerator.set_device_index(self.id)
+        _select(self.id)
         return self
 
     def __exit__(self, *args):
-        torch.accelerator.set_device_index(_thread.outer_devices.pop())
+        _select(_thread.outer_devices.pop())
+
+
+def _select(index):
+    contexts.add(index)
+    torch.accelerator.set_device_index(index)
 
 
 class Stream:
@@ -46,6 +56,7 @@ class Stream:
     @classmethod
     def from_external(cls, obj):
         stream = cls(null=True)
+        stream.device_id = _device_module.current_device()
         _version, stream.ptr = obj.__cuda_stream__()
         return stream
 
