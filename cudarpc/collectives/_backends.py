@@ -38,6 +38,7 @@ class Backends:
         self._store = store
         self._gloo: Any = None
         self._nccl: dict[Route, Any] = {}
+        self._route_devices: dict[Route, torch.device] = {}
 
     @property
     def connected(self) -> bool:
@@ -55,6 +56,15 @@ class Backends:
     def of(self, tensor: torch.Tensor, route: Route = EVERYONE) -> Any:
         if tensor.is_cpu:
             return self._gloo
+        # torch keeps a pair's communicator on the GPU of its first tensor, and does not check later ones.
+        if (
+            route != EVERYONE
+            and (first := self._route_devices.setdefault(route, tensor.device)) != tensor.device
+        ):
+            raise ValueError(
+                f"the first tensor from rank {route.source} to rank {route.target} was on {first} here, "
+                f"so one on {tensor.device} needs another group"
+            )
         if route not in self._nccl:  # one each, because a communicator runs its operations in order
             nccl: Any = dist.ProcessGroupNCCL
             options = nccl.Options()

@@ -154,9 +154,8 @@ class Member:
             try:
                 result = operation.run(self._backends)
             finally:
-                for (
-                    stream
-                ) in streams:  # until NCCL has finished, a member's loss could still spoil the result
+                # Until NCCL has finished, a member's loss could still spoil the result.
+                for stream in streams:
                     stream.synchronize()
             if self._error is None and operation.future._settle_with(result):
                 self._in_pool(operation.future._run_callbacks)
