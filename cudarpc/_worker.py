@@ -18,7 +18,7 @@ from cudarpc._serving.serving import Serving
 from cudarpc._watching.watch import Watch
 from cudarpc.agent._agent import Agent
 from cudarpc.agent._joining import MisconfiguredError
-from cudarpc.agent._rendezvous import Meeting
+from cudarpc.agent._meeting import Meeting
 from cudarpc.autograd._engine import Engine
 from cudarpc.autograd._takeover import take_over_backward
 

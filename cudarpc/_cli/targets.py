@@ -18,7 +18,8 @@ from cudarpc._proto.watching_pb2 import GroupStatus
 from cudarpc._proto.worker_pb2 import Member
 from cudarpc._watching.status_service import LONGEST_TIMEOUT
 from cudarpc.agent._errands import Errands
-from cudarpc.agent._rendezvous import _MAX_ENTRIES, Meeting, Rendezvous, StoreUnavailable
+from cudarpc.agent._meeting import Meeting
+from cudarpc.agent._rendezvous import _MAX_ENTRIES, Rendezvous, StoreUnavailable
 
 HELP = """\
 ADDRESS is one of:

@@ -11,7 +11,7 @@ from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.findings import Fault, Finding
 from cudarpc._proto.watching_pb2 import GroupStatus
 from cudarpc.agent._addresses import is_loopback
-from cudarpc.agent._rendezvous import Meeting
+from cudarpc.agent._meeting import Meeting
 
 
 def check_target(target: Address | Meeting, credentials: Credentials, timeout: float) -> Iterator[Finding]:

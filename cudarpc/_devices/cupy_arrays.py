@@ -41,6 +41,11 @@ def device_of(array: Any) -> torch.device:
     return torch.device(DEVICE_TYPE, array.device.id)
 
 
+def owner_of(array: Any) -> Any:
+    """The array that lives for as long as any view of this memory does."""
+    return array if array.base is None else array.base
+
+
 def follows(streams: Sequence[torch.Stream]) -> bool:
     """Whether CuPy is in use, on the kind of device that `streams` are on."""
     cupy = sys.modules.get("cupy")
@@ -159,7 +164,7 @@ def make_safe(arrays: Sequence[Any]) -> None:
         both = (_current_stream(index), (torch.accelerator.current_stream(index), None))
         using[index] = {(index, stream.stream_id): (stream, keeper) for stream, keeper in both}
     for array in arrays:
-        owner = array if array.base is None else array.base  # every view keeps its base alive
+        owner = owner_of(array)
         fresh: _Streams = {}
         streams = _users.setdefault(id(owner), fresh)
         if streams is fresh:

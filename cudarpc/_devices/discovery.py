@@ -109,6 +109,11 @@ def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def flat_bytes(dense: torch.Tensor) -> torch.Tensor:
+    """The bytes of a tensor with no gap or overlap, in the order of its memory."""
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def sparse_components(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The index tensors and then the values, in the order that the constructors take them."""
     tensor = tensor.detach()

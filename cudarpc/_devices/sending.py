@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from cudarpc._devices.bounds import Devices
+from cudarpc._devices.discovery import flat_bytes
 from cudarpc._devices.events import record_event
 from cudarpc._devices.pump import Pump, failure_text
 from cudarpc._devices.slots import Lent, Outbox, PinnedRing, Ring
@@ -37,7 +38,7 @@ class Outbound:
         self._wanted = wanted
         self._failed = False
         runs = groupby((tensor for tensor in tensors if tensor.numel()), lambda tensor: tensor.device)
-        self.unsent = deque(torch.cat([_flat_bytes(tensor) for tensor in run]) for _, run in runs)
+        self.unsent = deque(torch.cat([flat_bytes(tensor) for tensor in run]) for _, run in runs)
         written = {run.device for run in self.unsent if not run.is_cpu}
         streams = map(torch.accelerator.current_stream, written.union(also_after))
         self._events = [
@@ -67,10 +68,6 @@ class Outbound:
 
 def _busy(stream: torch.Stream) -> bool:
     return not stream.query()
-
-
-def _flat_bytes(dense: torch.Tensor) -> torch.Tensor:
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 class _Copy(NamedTuple):

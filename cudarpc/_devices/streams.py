@@ -139,7 +139,7 @@ class Fence:
                 )
                 guard.atexit = False
             for array in self._arrays:
-                owner = array if array.base is None else array.base
+                owner = cupy_arrays.owner_of(array)
                 weakref.finalize(owner, torch.accelerator.synchronize, array.device.id).atexit = False
 
 

@@ -19,7 +19,8 @@ from cudarpc.agent._device_traffic import DeviceTraffic
 from cudarpc.agent._executor import Executor
 from cudarpc.agent._joining import Joining
 from cudarpc.agent._loop import LoopThread
-from cudarpc.agent._rendezvous import Meeting, Rendezvous
+from cudarpc.agent._meeting import Meeting
+from cudarpc.agent._rendezvous import Rendezvous
 from cudarpc.agent._reunions import Reunions
 from cudarpc.agent._roster import Roster
 from cudarpc.agent._shutdown import GracefulShutdown

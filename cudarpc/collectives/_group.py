@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from cudarpc import remat
 from cudarpc._api import To, _current
+from cudarpc._devices.discovery import flat_bytes
 from cudarpc._refs.requests import seconds_of
 from cudarpc.agent._addresses import is_loopback
 from cudarpc.agent._membership import WorkerInfo
@@ -18,7 +19,6 @@ from cudarpc.collectives._backends import EVERYONE, Backends, Route
 from cudarpc.collectives._member import Member
 from cudarpc.collectives._staging import (
     Reduction,
-    as_bytes,
     as_numbers,
     bounds_of,
     describe,
@@ -94,7 +94,7 @@ class Group:
             staged = stage(ours)
             gathered = [torch.empty_like(staged) for _ in range(backends.size)]
             if staged.numel():
-                backends.of(staged).allgather([list(map(as_bytes, gathered))], [as_bytes(staged)]).wait()
+                backends.of(staged).allgather([list(map(flat_bytes, gathered))], [flat_bytes(staged)]).wait()
             return [remat.to(each, device) for each in gathered]
 
         return self._submit(call, run, tensor)
@@ -131,7 +131,7 @@ class Group:
         call = f"send or recv({describe(tensor)})"
         ours = snapshot(tensor)
         return self._submit(
-            call, lambda backends: backends.transfer(as_bytes(stage(ours)), route), tensor, route
+            call, lambda backends: backends.transfer(flat_bytes(stage(ours)), route), tensor, route
         )
 
     def recv(self, tensor: torch.Tensor, src: To) -> CUDAFuture[torch.Tensor]:
@@ -142,7 +142,7 @@ class Group:
 
         def run(backends: Backends) -> torch.Tensor:
             staged = stage(tensor)
-            backends.transfer(as_bytes(staged), route)
+            backends.transfer(flat_bytes(staged), route)
             return write_back(tensor, staged)
 
         return self._submit(call, run, tensor, route)
@@ -169,7 +169,7 @@ class Group:
             staged = stage(tensor)
             options = dist.BroadcastOptions()
             options.rootRank = root
-            backends.of(staged).broadcast([as_bytes(staged)], options).wait()
+            backends.of(staged).broadcast([flat_bytes(staged)], options).wait()
             return tensor if backends.rank == root else write_back(tensor, staged)
 
         return self._submit(call, run, tensor)

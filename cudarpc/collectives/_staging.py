@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from cudarpc import remat
 from cudarpc._devices.bounds import Devices
+from cudarpc._devices.discovery import flat_bytes
 from cudarpc.collectives._backends import carrier_of
 
 _OPS = {
@@ -92,12 +93,7 @@ def write_back(tensor: torch.Tensor, staged: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def as_bytes(staged: torch.Tensor) -> torch.Tensor:
-    """What is only moved goes as bytes, so every dtype works."""
-    return staged.as_strided((staged.numel(),), (1,)).view(torch.uint8)
-
-
 def as_numbers(staged: torch.Tensor) -> torch.Tensor:
     if staged.dtype == torch.bool:
-        return as_bytes(staged)
+        return flat_bytes(staged)
     return (torch.view_as_real(staged) if staged.is_complex() else staged).view(-1)
