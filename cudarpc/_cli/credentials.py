@@ -1,4 +1,4 @@
-"""The token and certificates with which `status` and `doctor` ask a worker."""
+"""The token and certificates that the command line gives."""
 
 import argparse
 import functools
@@ -9,7 +9,7 @@ from cudarpc._cli.errors import UsageError
 from cudarpc._cli.findings import Fault
 from cudarpc._errors import AuthError
 from cudarpc._options import TlsOptions
-from cudarpc.agent._auth import Key, group_key, group_token, read_token_file
+from cudarpc.agent._auth import Key, group_key, group_token, read_token_file, usual_token_file
 from cudarpc.agent._transport.tls import Tls
 
 TOKEN_ADVICE = "Give the workers' token by --token-file, CUDARPC_TOKEN or ~/.config/cudarpc/token"
@@ -18,9 +18,9 @@ TOKEN_ADVICE = "Give the workers' token by --token-file, CUDARPC_TOKEN or ~/.con
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("security").add_argument
     add("--token-file", metavar="FILE", help="(default: CUDARPC_TOKEN, or else ~/.config/cudarpc/token)")
-    add("--tls-cert", metavar="FILE", help="a certificate that the workers trust, if they use TLS")
+    add("--tls-cert", metavar="FILE", help="for mutual TLS: a certificate that the workers trust")
     add("--tls-key", metavar="FILE", help="its private key")
-    add("--tls-ca", metavar="FILE", help="the authority that signs the workers' certificates")
+    add("--tls-ca", metavar="FILE", help="the authority that signs the others' certificates")
 
 
 def tls_options(arguments: argparse.Namespace) -> TlsOptions | None:
@@ -33,6 +33,8 @@ def tls_options(arguments: argparse.Namespace) -> TlsOptions | None:
 
 
 class Credentials:
+    """With which `status` and `doctor` ask a worker."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         try:
             options = tls_options(arguments)
@@ -45,8 +47,7 @@ class Credentials:
         if self.given:
             self.token_file = Path(arguments.token_file).expanduser()
         elif not os.environ.get("CUDARPC_TOKEN", "").strip():
-            config = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-            self.token_file = Path(config, "cudarpc", "token")
+            self.token_file = usual_token_file()
 
     @functools.cached_property
     def key(self) -> Key:

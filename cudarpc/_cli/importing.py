@@ -10,9 +10,19 @@ from pathlib import Path
 from cudarpc._cli.errors import CommandError
 
 
-def load(target: str) -> None:
-    """A file becomes the module of its name, so that other workers can call its functions by name."""
+def load(listed: str) -> None:
+    """One module or file, or several with commas between."""
     _search(os.getcwd())
+    for target in [listed] if os.path.exists(os.path.expanduser(listed)) else listed.split(","):
+        if target := target.strip():
+            _load(target)
+
+
+def _load(target: str) -> None:
+    """A file becomes the module of its name, so that other workers can call its functions by name."""
+    module, colon, attribute = target.rpartition(":")
+    if colon and attribute.isidentifier() and not os.path.exists(target):  # as web servers take it
+        raise CommandError(f"Cannot import {target}: give only {module}, and use @cudarpc.expose in it")
     is_path = target.endswith(".py") or os.sep in target
     name = _module_name(Path(target).expanduser(), target) if is_path else target
     try:

@@ -48,13 +48,12 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         usage="%(prog)s [ADDRESS] [options]",
         description=_DESCRIPTION,
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
     add("address", nargs="?", default="env://", metavar="ADDRESS", help="(default: env://)")
     add("--json", action="store_true", help="print every field, as one line of JSON")
     add("--watch", action="store_true", help="repeat until Ctrl-C, even if the group goes away")
-    add("--interval", type=targets.seconds, default=1, metavar="SECONDS", help="for --watch (default: 1)")
+    add("--interval", type=_interval, default=1, metavar="SECONDS", help="for --watch (default: 1)")
     add("--timeout", type=targets.seconds, default=3, metavar="SECONDS", help="for each answer (default: 3)")
     credentials.add_flags(parser)
     return parser
@@ -77,6 +76,10 @@ def run(arguments: argparse.Namespace) -> int:
                 text = render(group.status())
             except Fault as fault:
                 text = json.dumps({"error": str(fault)}) if arguments.json else printable(str(fault))
+
+
+def _interval(text: str) -> float:
+    return targets.seconds(text, most=24 * 3600)
 
 
 class _Group:

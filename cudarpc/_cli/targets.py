@@ -31,19 +31,22 @@ ADDRESS is one of:
 _NOT_STARTED = "Check that the job is running, and that this is its init_method"
 
 
-def seconds(text: str) -> float:
+def seconds(text: str, most: float = LONGEST_TIMEOUT) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) <= LONGEST_TIMEOUT:
+        if 0 < float(text) <= most:
             return float(text)
     raise argparse.ArgumentTypeError(
-        f"must be seconds, above 0 and at most {LONGEST_TIMEOUT:g}, not {text!r}"
+        f"must be a number of seconds, above 0 and at most {most:g}, not {text!r}"
     )
 
 
 def parse(text: str) -> Address | Meeting:
     text = text.strip()
     if text.startswith("file://"):
-        return Meeting(text, 1, None, path=urllib.parse.urlparse(text).path)
+        parts = urllib.parse.urlparse(text)
+        if parts.netloc or not parts.path:
+            raise UsageError(f"{text!r} is not an address. Write file:///PATH, with the whole path")
+        return Meeting(text, 1, None, path=parts.path)
     if text == "env://":
         host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
         if not host or not port:

@@ -6,8 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from cudarpc._cli import importing, lifetime, metrics_server
-from cudarpc._cli.credentials import tls_options
+from cudarpc._cli import credentials, importing, lifetime, metrics_server
 from cudarpc._cli.errors import UsageError, printable
 from cudarpc._devices.bounds import require_present
 from cudarpc._options import RpcOptions
@@ -56,7 +55,6 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
         usage="%(prog)s [--import MODULE ...] [options]",
         description=_DESCRIPTION,
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
@@ -87,11 +85,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--metrics-port", type=int, metavar="PORT", help="for Prometheus, likewise (default: no metrics)")
     add("--metrics-host", default="127.0.0.1", metavar="HOST", help="needs no token (default: %(default)s)")
 
-    add = parser.add_argument_group("security").add_argument
-    add("--token-file", metavar="FILE", help="(default: CUDARPC_TOKEN, or else ~/.config/cudarpc/token)")
-    add("--tls-cert", metavar="FILE", help="this worker's certificate, for mutual TLS")
-    add("--tls-key", metavar="FILE", help="its private key")
-    add("--tls-ca", metavar="FILE", help="the authority that signs peers' and clients' certificates")
+    credentials.add_flags(parser)
 
     add = parser.add_argument_group("resources").add_argument
     add("--devices", metavar="DEVICE", help="such as cuda:0 cuda:1, or 'cuda:{local_rank}'", **many)
@@ -117,8 +111,8 @@ def run(arguments: argparse.Namespace) -> int:
     require_present(tuple(options.devices), "--devices")
     set_remat_budget(options)  # now, for the models that the imports load
     with metrics_server.starting(arguments.metrics_host, arguments.metrics_port, _variable("LOCAL_RANK")):
-        for target in arguments.imports:
-            importing.load(target)
+        for listed in arguments.imports:
+            importing.load(listed)
     if options.exposed_only and not registry.exposed():
         raise UsageError(
             "There is nothing to serve. Give --import a module that uses @cudarpc.expose, "
@@ -151,7 +145,7 @@ def _settings(arguments: argparse.Namespace) -> tuple[str, int, int | None, RpcO
     options.set_devices([int(each) if each.isdecimal() else each for each in devices if each != "cpu"])
     options.port = options.port and options.port + local_rank
     options.data_port = options.data_port and options.data_port + local_rank
-    options.tls = tls_options(arguments)
+    options.tls = credentials.tls_options(arguments)
     if arguments.token_file is not None:
         options.token = read_token_file(Path(arguments.token_file).expanduser())
     return name, meeting.rank, meeting.world_size, options

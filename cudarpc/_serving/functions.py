@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import grpc
+import torch
 
 from cudarpc._proto import functions_pb2 as protos
 from cudarpc._serving import registry
@@ -127,6 +128,8 @@ def _describe_all() -> list[protos.FunctionInfo]:
 
 
 def _signature(function: Callable[..., Any]) -> str:
+    if isinstance(function, torch.nn.Module):  # whose `__call__` takes anything
+        function = function.forward
     try:
         return printable(str(inspect.signature(function)))
     except Exception:

@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import os
 import secrets
+import shlex
 import tempfile
 from pathlib import Path
 
@@ -45,8 +46,12 @@ def group_key(token: str) -> Key:
     return Key(hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"cudarpc", 50_000))
 
 
+def usual_token_file() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "cudarpc", "token")
+
+
 def _token_from_file() -> str:
-    path = Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"), "cudarpc", "token")
+    path = usual_token_file()
     try:
         if not path.exists():
             _create_token_file(path)
@@ -57,8 +62,11 @@ def _token_from_file() -> str:
 
 def read_token_file(path: Path) -> str:
     try:
+        if path.is_dir():
+            raise AuthError(f"The token file {path.absolute()} is a directory")
         if path.stat().st_mode & 0o077:
-            raise AuthError(f"Other users can read or write the token file. Run: chmod 600 {path}")
+            command = shlex.join(["chmod", "600", str(path.absolute())])
+            raise AuthError(f"Other users can read or write the token file. Run: {command}")
         data = path.read_bytes()
         token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
     except OSError as error:

@@ -16,6 +16,7 @@ expose(handlers.echo)
 expose(handlers.note)
 expose(handlers.pass_gate)
 expose(torch.add)
+expose(torch.nn.Identity(), name="module")
 expose(repr, name="describe")
 shared = cudarpc.CUDAFuture()
 

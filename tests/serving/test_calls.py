@@ -33,6 +33,7 @@ def test_the_list_of_functions(client):
         name="arguments", signature="(*args, **kwargs) -> list", doc="Gives back all that it got."
     )
     assert entry in listed
+    assert listed[names.index("module")].signature.startswith("(input")
 
 
 @pytest.mark.parametrize(

@@ -155,11 +155,13 @@ def test_a_clients_text_stays_text_in_the_log(command):
         ("my folder/net-2.py", "net-2"),
         ("package/net.py", "package.net"),
         ("package.net", "package.net"),
+        ("json, package.net,", "package.net"),
+        ("a,b/net.py", "net"),
         ("whole/", "whole"),
     ],
 )
 def test_imports_as_people_type_them(command, tmp_path, target, module):
-    for path in ("my folder/net-2.py", "package/net.py", "whole/__init__.py"):
+    for path in ("my folder/net-2.py", "package/net.py", "whole/__init__.py", "a,b/net.py"):
         (tmp_path / path).parent.mkdir()
         (tmp_path / path).write_text(textwrap.dedent(MODEL))
     (tmp_path / "package/__init__.py").touch()
@@ -171,7 +173,7 @@ def test_imports_as_people_type_them(command, tmp_path, target, module):
     ("flags", "code", "text"),
     [
         ("", 2, "There is nothing to serve"),
-        ("--token secret", 2, "unrecognized arguments: --token"),
+        ("--token secret", 2, "unrecognized arguments: --token secret. See `cudarpc worker --help`"),
         ("--port 70000", 2, "--port must be from 0 to 65535, not 70000"),
         ("--port x", 2, "argument --port: invalid int value"),
         ("--remat-budget lots", 2, "--remat-budget must be a size"),
@@ -184,6 +186,9 @@ def test_imports_as_people_type_them(command, tmp_path, target, module):
         ("--exposed-only --rank 1", 2, "--exposed-only joins no group"),
         ("--devices cuda:63,cuda:62", 1, "--devices has cuda:62, but this process sees"),
         ("--token-file absent", 1, "Cannot use the token file absent: No such file"),
+        ("--token-file sub", 1, "The token file TMP/sub is a directory"),
+        ("--import model:facts", 1, "give only model, and use @cudarpc.expose"),
+        ("--import json,absent", 1, "there is no module 'absent',"),
         ("--import absent.module", 1, "there is no module 'absent', either installed or in /"),
         ("--import absent.py", 1, "there is no file /"),
         ("--import broken", 1, "ModuleNotFoundError: No module named 'absent' (TMP/broken.py, line 2)"),
@@ -201,7 +206,7 @@ def test_a_mistake_gets_one_line(command, tmp_path, flags, code, text):
     worker = command("worker", *flags.split())
     assert worker.exit_code() == code
     (line,) = worker.text("err").splitlines()
-    assert re.match("cudarpc( worker)?: error: ", line)
+    assert re.match("cudarpc worker: error: ", line)
     assert text.replace("TMP", str(tmp_path)) in line
 
 

@@ -151,12 +151,12 @@ def test_each_way_in_which_tls_can_disagree(stage, doctor, tmp_path):
 
 
 def test_each_way_in_which_the_token_can_be_wrong(stage, doctor, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "there"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "over there"))
     monkeypatch.delenv("CUDARPC_TOKEN")
     address = address_of(stage.joined("a", 0, 1, token=None))
     assert doctor(address) == []
-    (token := tmp_path / "there/cudarpc/token").chmod(0o644)
-    assert doctor(address) == ["bad-token-file"] and f"chmod 600 {token}" in doctor.findings[-1]["advice"]
+    (token := tmp_path / "over there/cudarpc/token").chmod(0o644)
+    assert doctor(address) == ["bad-token-file"] and f"chmod 600 '{token}'" in doctor.findings[-1]["advice"]
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "here"))
     assert doctor(address) == ["no-token"] and not (tmp_path / "here").exists()
     monkeypatch.setenv("CUDARPC_TOKEN", "another")

@@ -137,6 +137,8 @@ def test_a_file_is_only_read_and_its_dead_are_passed_over(stage, command, tmp_pa
             for text in ("node1", "a:0", "a:65536", "::1:80", "http://a:1", "\x1b:1")
         ),
         (["tcp://node1"], "not an address"),
+        (["file://store"], "whole path"),
+        (["node1", "--interval", "300"], "not an address"),
         ([":1", "--timeout", "nan"], "--timeout"),
         ([":1", "--interval", "0"], "--interval"),
         ([":1", "--tls-ca", "x"], "all of"),
