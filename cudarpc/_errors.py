@@ -48,3 +48,11 @@ class CallCancelledError(RpcError):
 
 class OwnerLostError(ReferenceLostError, WorkerLostError):
     """A reference was lost together with its owner, so either `except` clause catches it."""
+
+
+def describe(error: BaseException) -> str:
+    """One line with the type and the message."""
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__

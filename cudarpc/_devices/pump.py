@@ -22,10 +22,6 @@ _EAGER_POLLS = 64
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.00002, 0.001
 
 
-def failure_text(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}"
-
-
 class Pump(ABC, Generic[_Item]):
     """Its thread starts on first use."""
 

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from cudarpc._devices.events import record_event
-from cudarpc._devices.pump import Pump, failure_text
+from cudarpc._devices.pump import Pump
 from cudarpc._devices.slots import Borrowed, PinnedRing
+from cudarpc._errors import describe
 
 Content = bytes | bytearray | memoryview | Borrowed | str
 """The next bytes of a transfer, or the text of the error that ends it."""
@@ -83,7 +84,7 @@ class Receiver(Pump[tuple[Inbound, Content]]):
             try:
                 self._take(transfer, content)
             except Exception as error:
-                transfer.end(failure_text(error))
+                transfer.end(describe(error))
             else:
                 if not transfer.unfilled:
                     transfer.end(transfer.tensors)

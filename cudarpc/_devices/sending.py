@@ -11,8 +11,9 @@ import torch
 from cudarpc._devices.bounds import Devices
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._devices.events import record_event
-from cudarpc._devices.pump import Pump, failure_text
+from cudarpc._devices.pump import Pump
 from cudarpc._devices.slots import Lent, Outbox, PinnedRing, Ring
+from cudarpc._errors import describe
 
 Emit = Callable[[memoryview | Lent | str], None]
 
@@ -63,7 +64,7 @@ class Outbound:
     def fail(self, error: Exception) -> None:
         if not self._failed:
             self._failed = True
-            self.emit(failure_text(error))
+            self.emit(describe(error))
 
 
 def _busy(stream: torch.Stream) -> bool:

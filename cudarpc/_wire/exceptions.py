@@ -16,14 +16,6 @@ _MAX_FRAMES = 100
 Frame = tuple[str, str, int]
 
 
-def describe(error: BaseException) -> str:
-    """One line with the type and the message."""
-    try:
-        return f"{type(error).__name__}: {error}"
-    except Exception:
-        return type(error).__name__
-
-
 def format_with_traceback(error: BaseException) -> str:
     text = "".join(traceback.format_exception(error, limit=-_MAX_FRAMES))
     return printable(text if len(text) < 1 << 15 else f"{text[: 1 << 14]}\n[...]\n{text[-(1 << 14) :]}")

@@ -17,9 +17,9 @@ import torch
 
 from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import Opaque, recordable
-from cudarpc._errors import RemoteError
+from cudarpc._errors import RemoteError, describe
 from cudarpc._wire import device_values, main_module
-from cudarpc._wire.exceptions import describe, format_with_traceback, reduce_exception
+from cudarpc._wire.exceptions import format_with_traceback, reduce_exception
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.tensors import (
     NEXT_VIEW,

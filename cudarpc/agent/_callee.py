@@ -113,6 +113,7 @@ class Callee:
         self._devices = courier.devices
         self.coroutines = CoroutineRunner()
         self._holds_lock = threading.Lock()
+        self._answering: list[None] = []
         roster.receivers[Envelope.KIND_REQUEST] = self._on_request
         roster.receivers["cancel"] = self._on_cancel
         roster.on_loss.append(self._on_loss)
@@ -129,7 +130,7 @@ class Callee:
         self._executor.submit(self._executor.handlers, call)
 
     def busy(self) -> bool:
-        return self.coroutines.busy()
+        return bool(self._answering) or self.coroutines.busy()
 
     def stop(self) -> None:
         self.coroutines.stop()
@@ -273,9 +274,15 @@ class Callee:
             body_done()
 
     def _answer(self, call: IncomingCall, result: Any, error: BaseException | None) -> None:
+        self._answering.append(None)  # this may be a user's thread, which shutdown would not wait for
+        try:
+            if call.peer.serving.pop(call.id, None) is not None:
+                self._answer_once(call, result, error)
+        finally:
+            self._answering.pop()
+
+    def _answer_once(self, call: IncomingCall, result: Any, error: BaseException | None) -> None:
         peer = call.peer
-        if peer.serving.pop(call.id, None) is None:
-            return
         call.on_cancel = None
         if self.probe:
             self.probe(Stage.HANDLER_ENDED, peer, call.id, error)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from cudarpc._errors import MessageTooLargeError, RpcError, SerializationError
+from cudarpc._errors import MessageTooLargeError, RpcError, SerializationError, describe
 from cudarpc._proto.worker_pb2 import Envelope, Fork
 from cudarpc._sizes import format_size
-from cudarpc._wire.exceptions import describe
 from cudarpc._wire.function_names import function_named
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Encoded, Reference, decode, encode

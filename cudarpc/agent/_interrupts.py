@@ -28,7 +28,7 @@ def uninterrupted(function: Callable[..., object], *args: Any) -> None:
         function(*args)
         return
     held: dict[int, Any] = {}
-    handlers = {}
+    handlers: dict[int, Any] = {}
     try:
         for number in _SIGNALS:
             if (handler := _get_handler(number)) and callable(handler):
@@ -36,7 +36,16 @@ def uninterrupted(function: Callable[..., object], *args: Any) -> None:
                 _set_handler(number, held.__setitem__)
         function(*args)
     finally:
-        for number, handler in handlers.items():
-            _set_handler(number, handler)
-        for number, frame in held.items():
-            handlers[number](number, frame)
+        try:
+            _release(handlers, held)
+        except BaseException:  # a handler that was back in place has raised, and the others are owed too
+            _release(handlers, held)
+            raise
+
+
+def _release(handlers: dict[int, Any], held: dict[int, Any]) -> None:
+    for number, handler in handlers.items():
+        _set_handler(number, handler)
+    while held:
+        number = next(iter(held))
+        handlers[number](number, held.pop(number))

@@ -15,9 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from cudarpc._devices import cuda_ipc, slots
-from cudarpc._devices.pump import failure_text
 from cudarpc._devices.slots import Borrowed, Outbox
 from cudarpc._devices.streams import StreamGuard, copy_stream
+from cudarpc._errors import describe
 from cudarpc._proto.worker_pb2 import Envelope, OutboxAnswer, OutboxOffer, OutboxSlot
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
@@ -88,7 +88,7 @@ class Outboxes:
                 memory, handle = cuda_ipc.share(device, slots.OUTBOX_SLOTS * slots.OUTBOX_SLOT_BYTES)
                 memory[:_PROBE_BYTES].copy_(torch.frombuffer(bytearray(probe), dtype=torch.uint8))
         except Exception as error:
-            self._conclude(peer, link, outbox_id, failure_text(error))
+            self._conclude(peer, link, outbox_id, describe(error))
             return
         link.ours[outbox_id] = Outbox(outbox_id, memory)
         peer.lane.send(Envelope(outbox_offer=OutboxOffer(outbox_id=outbox_id, handle=handle, probe=probe)))
@@ -107,7 +107,7 @@ class Outboxes:
                     raise RuntimeError("the mapped memory does not hold what the sender wrote")
             link.theirs[offer.outbox_id] = Outbox(offer.outbox_id, memory)
         except Exception as error:
-            answer.refusal = printable(failure_text(error))
+            answer.refusal = printable(describe(error))
         peer.lane.send(Envelope(outbox_answer=answer))
 
     def _on_answer(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:

@@ -145,3 +145,33 @@ def test_a_worker_leaves_an_open_group_once_its_own_calls_are_done(stage):
     assert x.log() == []
     stage.joined("y", 1, None, y)
     assert x.run(rpc_sync, "y", os.getpid) == y.pid
+
+
+class SlowToPickle:
+    def __reduce__(self):
+        handlers.pass_gate("pickling")
+        return str, ("arrived",)
+
+
+@cudarpc.functions.async_execution
+def answered_by_a_thread():
+    future = cudarpc.CUDAFuture()
+    threading.Thread(target=lambda: future.set_result(handlers.pass_gate("start", SlowToPickle()))).start()
+    return future
+
+
+def test_a_worker_is_busy_while_a_users_thread_sends_an_answer(stage):
+    def busy_with_the_answer():
+        agent = cudarpc._api._current().agent
+        eventually(lambda: "at start" in handlers.noted() and not agent.executor.busy())
+        handlers.open_gate("start")
+        eventually(lambda: "at pickling" in handlers.noted() and not agent.executor.busy())
+        busy = agent.wind_down() is None
+        handlers.open_gate("pickling")
+        cudarpc.shutdown()
+        return busy
+
+    x, y = stage.joined("x", 0, None), stage.joined("y", 1, None)
+    x.start(rpc_sync, "y", answered_by_a_thread)
+    assert y.run(busy_with_the_answer)
+    assert x.result() == "arrived"

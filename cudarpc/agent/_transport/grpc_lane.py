@@ -8,8 +8,8 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
+from cudarpc._errors import describe
 from cudarpc._proto.worker_pb2 import Envelope, Packet
-from cudarpc._wire.exceptions import describe
 from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._loop import LoopThread
 from cudarpc.agent._transport.framing import FrameReader, cut, frames_of, lay_out

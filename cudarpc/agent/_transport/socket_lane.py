@@ -8,8 +8,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from cudarpc._errors import describe
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._wire.exceptions import describe
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._executor import Executor
 from cudarpc.agent._transport.backoff import Backoff

@@ -8,7 +8,6 @@ for them at once, and gets the GIL as soon as the sender stops being busy.
 """
 
 import ctypes
-import itertools
 import os
 import select
 import socket
@@ -17,7 +16,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from cudarpc._wire.exceptions import describe
+from cudarpc._errors import describe
 from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._executor import Executor
 from cudarpc.agent._transport.backoff import Backoff
@@ -142,7 +141,9 @@ class SocketWriter:
         return True
 
     def _write_some(self, queue: deque[Buffer]) -> bool:
-        buffers = list(itertools.islice(queue, _IOV_MAX))
+        # Other threads append meanwhile, which an iterator would not survive.
+        buffers = list(queue) if len(queue) <= _IOV_MAX else [queue[index] for index in range(_IOV_MAX)]
+        del buffers[_IOV_MAX:]
         sent = 0
         if self._plain and sum(map(len, buffers)) <= _QUICK_WRITE_BYTES and not self._executor.far_behind():
             data = b"".join(buffers)
