@@ -29,6 +29,12 @@ Row = dict[str, Any]
 WARM_UP_STEPS = 3
 """Remat predicts every size in the first step, sees it repeated in the second, and plans in the third."""
 
+_SLOW_IMPORTS = [
+    "torch._dynamo",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.resnet.modeling_resnet",
+]
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -44,7 +50,7 @@ class Trainer:
 
     def __init__(self, contender: Contender) -> None:
         context = multiprocessing.get_context("forkserver")  # this process may have threads
-        context.set_forkserver_preload([__name__, "torch._dynamo"])
+        context.set_forkserver_preload(_SLOW_IMPORTS)
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
             target=_serve, args=(contender, torch.get_num_threads(), theirs), daemon=True

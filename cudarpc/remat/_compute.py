@@ -14,7 +14,7 @@ from cudarpc.remat._kernel import Kernel, run_into
 from cudarpc.remat._layout import Layout, copy_storage, is_dense, layout_of
 from cudarpc.remat._operators import Operator
 from cudarpc.remat._randomness import Draw, default_generator
-from cudarpc.remat._template import Scratch, Template, bind, invoke, replace_tensors, split, tensors_in
+from cudarpc.remat._template import bind, invoke, replace_tensors, split, tensors_in, without_statistics
 
 _storage_of = attrgetter("data.storage")
 _backward_pass = torch._C._current_graph_task_id
@@ -148,7 +148,8 @@ def _run(
         estimate.sizes, estimate.results = call.sizes, made
         parts = result if type(result) is tuple else (result,)
         flat = all(part is None or type(part) is torch.Tensor for part in parts)
-        estimate.routine = flat and 0 < len(made) == len(tensors) and all(map(is_, tensors, returned))
+        all_new = 0 < len(made) == len(tensors) and all(map(is_, tensors, returned))
+        estimate.routine, estimate.written = operator.keeps_shape or (flat and all_new), invocation.written
     return result, tensors, made
 
 
@@ -165,7 +166,7 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
             if isinstance(target, Handle) and span > target._cell.value.nbytes:
                 sizes = [*sizes, span]
         if operator.batch_norm and invocation.replayable:
-            template, values, layouts = _without_statistics(invocation, values)
+            template, values, layouts = without_statistics(template, invocation.written, values)
 
     call = Call(
         operator.name, values, sizes, writes, invocation.replayable, estimate.expensive, invocation.backward
@@ -174,22 +175,6 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
         draw = Draw(operator, engine.device) if invocation.random else None
         call.kernel = Kernel(operator, template, invocation.names, layouts, draw, {})
     return call
-
-
-def _without_statistics(
-    invocation: Invocation, values: list[Value]
-) -> tuple[Template, list[Value], list[Layout]]:
-    """A batch norm as its replay sees it: that must not update the running statistics a second time."""
-    template, inputs, layouts, operands = [], [], [], iter(values)
-    for index, item in enumerate(invocation.template):
-        value = next(operands) if type(item) is Layout else None
-        if index in invocation.written and item is not None:
-            item = Scratch(item.shape, item.dtype)
-        elif value is not None:
-            inputs.append(value)
-            layouts.append(item)
-        template.append(item)
-    return template, inputs, layouts
 
 
 _Written = dict[int, tuple[torch.Tensor, torch.Tensor]]

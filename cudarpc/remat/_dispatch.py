@@ -44,10 +44,11 @@ def dispatch(
         if operator.is_view:  # a third of all operators
             with no_torch_function(), metadata_only():
                 return _view(cls, operator, args, kwargs)
-        if operator.only_reads or operator.keeps_shape:
-            short_way = repeat if operator.only_reads else update_constant
+        if operator.may_be_routine:
             with no_torch_function(), bare_kernels():
-                result = short_way(cls, home, operator, arguments, names)
+                if operator.keeps_shape and update_constant(cls, home, operator, arguments, names):
+                    return args[0]
+                result = repeat(cls, home, operator, arguments, names)
             if result is not NotImplemented:
                 return result
 

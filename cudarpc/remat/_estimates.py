@@ -43,14 +43,15 @@ def load_meta_kernels() -> None:
 
 
 class Estimate:
-    __slots__ = ("cost", "expensive", "results", "routine", "sizes", "written_spans")
+    __slots__ = ("cost", "expensive", "results", "routine", "sizes", "written", "written_spans")
 
     def __init__(self, operator: Operator) -> None:
         self.sizes: Sequence[int] | None = None  # of the outputs
         self.written_spans: list[int] = []  # the storage that each resizable argument will need
         self.results: dict[int, Layout] = {}  # of a real run: meta kernels may choose other strides
         self.cost: float | None = None
-        self.routine = False  # a real run wrote nothing, and returned new remat tensors alone
+        self.routine = False  # a real run returned nothing but new remat tensors, or wrote elementwise
+        self.written: Sequence[int] = ()  # the arguments that it wrote
         name = operator.base_name
         self.expensive = name in _MATRIX_PRODUCTS or any(
             part in name for part in ("convolution", "attention", "rnn")

@@ -125,7 +125,8 @@ class Operator:
         self.is_view = self.kind is Kind.VIEW and not self.composite
         computes = self.kind is Kind.COMPUTE and not self.composite
         self.keeps_shape &= computes
-        self.only_reads = computes and self.built_in and not (self.writes or self.random or self.batch_norm)
+        simple_writes = not self.writes or self.keeps_shape
+        self.may_be_routine = computes and self.built_in and simple_writes and not self.random
         self.into = _out_variant(overload, device_type) if self.repeatable and not self.random else None
         """A function that does the same into a given tensor, and the name of that argument."""
 

@@ -122,7 +122,8 @@ class Pool:
         if self._follower is not None:
             self._follower.dropped(value)
         value.held = value.pinned = value.anchored = False
-        self.residence.offloading.remove_weight(value)
+        if self.residence.offloading.weights:
+            self.residence.offloading.remove_weight(value)
         if not value.readers:
             self._forget(value)
             return

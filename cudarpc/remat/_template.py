@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudarpc.remat._graph import Value
 from cudarpc.remat._handle import Handle
 from cudarpc.remat._layout import Layout
 
@@ -55,6 +56,22 @@ def bind(template: Sequence[Any], operands: Iterator[torch.Tensor]) -> list[Any]
             item = bind(item, operands)
         arguments.append(item)
     return arguments
+
+
+def without_statistics(
+    template: Template, statistics: Sequence[int], values: Sequence[Value]
+) -> tuple[Template, list[Value], list[Layout]]:
+    """A batch norm as its replay sees it: that must not update the running statistics a second time."""
+    replayed, inputs, layouts, operands = [], [], [], iter(values)
+    for index, item in enumerate(template):
+        value = next(operands) if type(item) is Layout else None
+        if index in statistics and item is not None:
+            item = Scratch(item.shape, item.dtype)
+        elif value is not None:
+            inputs.append(value)
+            layouts.append(item)
+        replayed.append(item)
+    return replayed, inputs, layouts
 
 
 def invoke(function: Callable[..., Any], arguments: list[Any], names: tuple[str, ...]) -> Any:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cudarpc import remat
+from cudarpc.remat import _dispatch
 from tests.remat.support import KIB, assert_same, block, evicted, on_remat, plain
 
 
@@ -281,3 +282,32 @@ def test_a_chain_of_30000_needs_no_recursion():
     assert remat.stats().recomputations >= 29_000
     del chain
     assert remat.stats().resident_bytes == 0
+
+
+class TestCallsThatHaveBeenSeen:
+    """From the second time on, a signature takes a shorter way."""
+
+    def test_the_short_way_is_taken(self, monkeypatch):
+        model = on_remat(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU(inplace=True)))
+        x, gradient = on_remat(torch.ones(2, 2, 3, 3)), on_remat(torch.ones(2, 2, 3, 3))
+        model(x).backward(gradient)
+        model(x).backward(gradient)
+        monkeypatch.setattr(_dispatch, "compute", None)
+        model(x).backward(gradient)
+
+    def test_numbers_that_compare_equal_stay_apart(self):
+        x = on_remat(torch.ones(4, dtype=torch.bool))
+        for number in (0.0, -0.0, 0, False, 0.0, -0.0, 0, False):
+            assert_same(evicted(x * number), torch.ones(4, dtype=torch.bool) * number)
+
+    @pytest.mark.filterwarnings("ignore:TF32 acceleration")
+    def test_a_layout_that_has_changed_since_is_followed(self):
+        x = block().view(4, 16, 1, 16, 16).contiguous(memory_format=torch.channels_last_3d)
+        moved, strides = on_remat(x), set()
+        for enabled in (True, True, False, False, True):
+            with torch.backends.mkldnn.flags(enabled=enabled):
+                expected, actual = (F.conv3d(each, each[:, :, :, :3, :3]) for each in (x, moved))
+                assert actual.stride() == expected.stride()
+                assert_same(evicted(actual), expected)
+                strides.add(actual.stride())
+        assert len(strides) == 2
