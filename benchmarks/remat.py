@@ -27,7 +27,7 @@ from rich.table import Table
 
 Results = dict[str, Any]
 
-PARTS = ("training", "traces", "scaling", "bookkeeping")
+PARTS = ("training", "lowest", "traces", "scaling", "bookkeeping")
 PERCENTS = (50, 30, 20)
 TARGET_ROWS = ("checkpoint", "unlimited", "dtr:50", "dtr:checkpoint")
 ROWS = (*TARGET_ROWS, "dtr:30", "dtr:20", *(f"coop:{percent}" for percent in PERCENTS))
@@ -123,6 +123,11 @@ def measure(options: argparse.Namespace, results: Results) -> None:
         for model in options.models:
             rows = remat_training.measure(remat_training.Budgets(model), options.rows, options.steps)
             results.setdefault(allocator(), {}).setdefault(model, {}).update(rows)
+    if "lowest" in parts:
+        for model in options.models:
+            row = remat_training.lowest_budget(remat_training.Budgets(model), TARGETS[model][2])
+            kept = {key: row[key] for key in ("percent", "seconds", "replays")}
+            results.setdefault("lowest", {})[model] = kept
     if "traces" in parts:
         for model in options.models:
             results.setdefault("traces", {})[model] = remat_policies.in_one_arena(model, PERCENTS)
@@ -162,6 +167,7 @@ def tables(results: Results) -> list[Table]:
             )
     formats = {"fragmentation": ".1%", "recomputed": ".2f", "evictions": "d", "operators": "d"}
     plain = [(f"{model} in one arena", rows) for model, rows in results.get("traces", {}).items()]
+    plain += [("the lowest budget that completes", results.get("lowest"))]
     plain += [("µs to choose a victim, by live tensors", results.get("scaling"))]
     plain += [("bookkeeping for each operator", results.get("bookkeeping"))]
     for title, rows in plain:

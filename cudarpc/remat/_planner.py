@@ -16,7 +16,8 @@ from cudarpc.remat._trace import Drop, Run, Simulation, Trace
 
 # How much it counts that a victim stays away for long. Which is best depends on the model and the budget.
 _PATIENCES = (0.5, 1.0, 0.15)
-_SAMPLE_SIZE = 160
+_SHORT_TRACE = 4096  # calls: these can afford to score more values than DTR does
+_LARGE_SAMPLE = 160
 _NEIGHBOURS_CONSIDERED = 64
 
 
@@ -81,8 +82,6 @@ class _Rehearsal(Dtr):
 class _Foresight(_Rehearsal):
     """DTR with facts for its two guesses: when a value is next needed, and what it will cost then."""
 
-    sample_size = _SAMPLE_SIZE
-
     def __init__(self, trace: Trace, patience: float) -> None:
         super().__init__(trace)
         self._patience = patience
@@ -96,6 +95,8 @@ class _Foresight(_Rehearsal):
                 self._length += 1
             else:
                 self._ends[event.value] = self._length
+        if self._length <= _SHORT_TRACE:
+            self.sample_size = _LARGE_SAMPLE
 
     def _cheapest(self, candidates: Iterable[Value], now: int) -> Value | None:
         cheapest, lowest = None, math.inf
