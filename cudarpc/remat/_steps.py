@@ -18,6 +18,7 @@ MAX_CALLS = 1 << 15
 """A longer step is not recorded, so inference, which has no backward pass, records no more than this."""
 
 _STEPS_REMEMBERED = 8
+_VALUES_PER_CALL = 8
 _TOLERANCE = 1.25  # a plan that recomputes this many times as much as DTR did is given up
 _DRIFT = 1 / 128  # of the budget: steps whose constants differ by more than this need plans of their own
 
@@ -88,7 +89,7 @@ class Planned:
             return  # such as `item()`: steps may differ in these
         if call.backward is not self._after_backward:
             self._after_backward = call.backward
-            if not call.backward:
+            if not call.backward and self._may_end():
                 self._next_step(outputs)
                 numbers = self._numbers
         if (step := self._step) is None:
@@ -165,6 +166,11 @@ class Planned:
                     self._followed, self._next = known, sum(each.during < now for each in known.evictions)
                 return known.evictions
         return None
+
+    def _may_end(self) -> bool:
+        """A new step looks at every value. Where threads mix their passes, that must not be every call."""
+        live = len(self._pool.residence.values) + len(self._pool.history.values)
+        return self._step is None or len(self._step.calls) * _VALUES_PER_CALL >= live
 
     def _next_step(self, first_outputs: Sequence[Value]) -> None:
         residence = self._pool.residence

@@ -136,6 +136,15 @@ class TestFollowing:
             trainer.step()
         check_invariants(trainer.pool, real=False)
 
+    def test_passes_that_are_mixed_cost_no_more_for_each_call_among_many_values(self, monkeypatch):
+        simulation, count = Simulation(), 1000
+        simulation.pool.set_budget(count * UNIT, Planned(simulation.pool, count * UNIT))
+        simulation.run([value()] * count)
+        updated, update = [], Dtr.update
+        monkeypatch.setattr(Dtr, "update", lambda policy, each: (updated.append(each), update(policy, each)))
+        simulation.run([value(), value(replayable=False, backward=True)] * 200)
+        assert 400 < len(updated) < 400 * 15
+
     def test_a_step_that_is_too_long_is_not_recorded(self, monkeypatch):
         monkeypatch.setattr(_steps, "MAX_CALLS", 25)
         trainer = Trainer()
