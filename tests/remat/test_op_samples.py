@@ -149,9 +149,9 @@ CHECKS = (check_forward_and_backward, check_in_place, check_out, check_inference
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("part", range(PARTS))
 def test_op_samples_equal_plain_torch(operators, part, dtype, monkeypatch):
-    # The samples are tiny. Without this none would be written into the arena or a spare storage.
+    # The samples are tiny. Without this none would be written into the arena or the heap's pages.
     monkeypatch.setattr(_coop, "SMALL_BYTES", 0)
-    monkeypatch.setattr(_heap, "SMALL_BYTES", 0)
+    monkeypatch.setattr(_heap, "_MIN_PAGED_BYTES", 1)
     remat.set_budget("64MiB", policy=("dtr", "coop")[part % 2])
     failures = {}
     for operator in operators[part::PARTS]:
