@@ -298,14 +298,17 @@ def test_ctrl_c_at_any_moment_of_a_call_leaves_the_lane_sound(stage, transport):
                 armed.clear()
                 raise KeyboardInterrupt
 
+        def call_while_armed(tensor):  # Python 3.13 can let an interrupt of a `while` escape its `try`
+            while armed:
+                assert torch.equal(rpc_sync("y", echo, (tensor,)), tensor)
+
         signal.signal(signal.SIGALRM, interrupt)
         sent = [torch.arange(size) for size in (1, 50_000, 500_000)]
         for step in range(300):
             try:
                 armed.append(True)
                 signal.setitimer(signal.ITIMER_REAL, 0.00002 * (step % 100 + 1), 0.01)
-                while armed:
-                    assert torch.equal(rpc_sync("y", echo, (sent[step % 3],)), sent[step % 3])
+                call_while_armed(sent[step % 3])
             except KeyboardInterrupt:
                 pass
         signal.setitimer(signal.ITIMER_REAL, 0)
