@@ -21,7 +21,7 @@ def expose_in_every_way():
         (lambda: 2, cudarpc.expose("größe")),
     ]:
         assert decorator(function) is function
-    cudarpc.expose(torch.nn.ReLU(), name="module")
+    cudarpc.expose(torch.nn.ReLU(), name="relu")
     with pytest.raises(
         ValueError, match=r"'bare' is exposed already, by .*expose_in_every_way.<locals>.bare"
     ):
@@ -32,7 +32,7 @@ def test_every_spelling_works_even_after_init_rpc(servers):
     worker, client = servers.start()
     worker.run(expose_in_every_way)
     assert [client.call(name) for name in ("bare", "called", "v1/by.keyword", "größe")] == [None, None, 1, 2]
-    assert client.call("module", floats(-1, 1)) == floats(0, 1)
+    assert client.call("relu", floats(-1, 1)) == floats(0, 1)
 
 
 @pytest.mark.parametrize(
