@@ -29,7 +29,7 @@ Results = dict[str, Any]
 
 PARTS = ("training", "lowest", "traces", "scaling", "bookkeeping")
 PERCENTS = (50, 30, 20)
-TARGET_ROWS = ("checkpoint", "unlimited", "dtr:50", "dtr:checkpoint")
+TARGET_ROWS = ("checkpoint", "wrapper", "unlimited", "dtr:50", "dtr:checkpoint")
 ROWS = (*TARGET_ROWS, "dtr:30", "dtr:20", *(f"coop:{percent}" for percent in PERCENTS))
 TARGETS = {"resnet50": (1.05, 1.15, 17), "gpt2": (1.10, 1.25, 8)}
 """Times eager's time with no limit and at 50%, and the percentage that must complete."""
@@ -45,7 +45,7 @@ def figures(quick: bool = False) -> list[Figure]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        found = [figure for model in WORKLOADS for figure in _training_figures(model, 2 if quick else 7)]
+        found = [figure for model in WORKLOADS for figure in _training_figures(model, 2 if quick else 5)]
         return found + _bookkeeping_figures()
     finally:
         torch.set_num_threads(threads)
@@ -65,7 +65,8 @@ def _training_figures(model: str, steps: int) -> list[Figure]:
         measured = " vs ".join(
             f"{duration(each['seconds'])} in {each['resident'] / MIB:.0f} MiB" for each in (ours, theirs)
         )
-        return Figure(group, name, ratio, target, False, measured=measured)
+        floor = f"{rows['wrapper']['ratio']:.2f}x for a bare wrapper" if peer == "eager" else ""
+        return Figure(group, name, ratio, target, False, measured=measured, floor=floor)
 
     share = share_of_activations(budgets.checkpointed, rows)
     lowest = remat_training.lowest_budget(budgets, percent)
@@ -95,7 +96,7 @@ def _bookkeeping_figures() -> list[Figure]:
 
 
 def row_name(text: str) -> str:
-    if not re.fullmatch(r"checkpoint|unlimited|(dtr|coop):(\d+|checkpoint)", text):
+    if not re.fullmatch(r"checkpoint|wrapper|unlimited|(dtr|coop):(\d+|checkpoint)", text):
         raise argparse.ArgumentTypeError("rows are such as checkpoint, unlimited, dtr:50 and coop:checkpoint")
     return text
 
@@ -212,7 +213,7 @@ def plot(training: Results, path: Path) -> None:
 def main() -> None:
     options = parse_arguments()
     if options.part == "targets":
-        Console(width=130).print(table_of(figures()))
+        Console(width=150).print(table_of(figures()))
         return
     torch.set_num_threads(options.threads)
     results = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}

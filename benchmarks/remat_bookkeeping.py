@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from remat_models import WORKLOADS, Workload
+from remat_models import WORKLOADS, wrap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudarpc import remat
@@ -18,42 +18,6 @@ class Counter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += 1
         return func(*args, **(kwargs or {}))
-
-
-class Wrapper(torch.Tensor):
-    """The floor: a subclass that only unwraps each operator's inputs and wraps its outputs."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func._op(
-            *[each.inner if type(each) is cls else _unwrap(each) for each in args], **kwargs or {}
-        )
-        return args[0] if func._schema.is_mutable else wrap(result)
-
-
-def _unwrap(item: Any) -> Any:
-    return [getattr(each, "inner", each) for each in item] if type(item) is list else item
-
-
-def wrap(item: Any) -> Any:
-    if type(item) is not torch.Tensor:
-        return type(item)(map(wrap, item)) if type(item) in (list, tuple) else item
-    wrapper = torch.Tensor._make_wrapper_subclass(
-        Wrapper, item.shape, item.stride(), item.storage_offset(), None, item.dtype
-    )
-    wrapper.inner = item
-    return wrapper
-
-
-def _wrapped(workload: Workload) -> Workload:
-    for parameter in workload.model.parameters():
-        torch.utils.swap_tensors(parameter, wrap(parameter.detach().clone()).requires_grad_())
-    for module in workload.model.modules():
-        module._buffers.update({name: wrap(buffer) for name, buffer in module._buffers.items()})
-    workload.batch = {name: wrap(tensor) for name, tensor in workload.batch.items()}
-    return workload
 
 
 def added_per_operator(*steps: Callable[[], object]) -> dict[str, float]:
@@ -79,8 +43,9 @@ def measure() -> dict[str, dict[str, float]]:
         "x.t()": added_per_operator(*(x.t for x in tensors)),
     }
     for name, make in WORKLOADS.items():
-        eager, ours, bare = make(tiny=True), make(tiny=True), _wrapped(make(tiny=True))
+        eager, ours, bare = make(tiny=True), make(tiny=True), make(tiny=True)
         ours.move_to_remat()
+        bare.move_to_wrappers()
         results[f"{name} step"] = added_per_operator(eager.step, ours.step, bare.step)
     remat.set_budget(None)
     return results

@@ -34,9 +34,43 @@ class Workload:
         remat.to(self.model, "cpu+remat")
         self.batch = {name: remat.to(tensor, "cpu+remat") for name, tensor in self.batch.items()}
 
+    def move_to_wrappers(self) -> None:
+        for parameter in self.model.parameters():
+            torch.utils.swap_tensors(parameter, wrap(parameter.detach().clone()).requires_grad_())
+        for module in self.model.modules():
+            module._buffers.update({name: wrap(buffer) for name, buffer in module._buffers.items()})
+        self.batch = {name: wrap(tensor) for name, tensor in self.batch.items()}
+
     def checkpoint_blocks(self) -> None:
         for block in self.blocks:
             block.forward = _checkpointed(block.forward)
+
+
+class Wrapper(torch.Tensor):
+    """The floor: a subclass that only unwraps each operator's inputs and wraps its outputs."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func._op(
+            *[each.inner if type(each) is cls else _unwrap(each) for each in args], **kwargs or {}
+        )
+        return args[0] if func._schema.is_mutable else wrap(result)
+
+
+def _unwrap(item: Any) -> Any:
+    return [getattr(each, "inner", each) for each in item] if type(item) is list else item
+
+
+def wrap(item: Any) -> Any:
+    if type(item) is not torch.Tensor:
+        return type(item)(map(wrap, item)) if type(item) in (list, tuple) else item
+    wrapper = torch.Tensor._make_wrapper_subclass(
+        Wrapper, item.shape, item.stride(), item.storage_offset(), None, item.dtype
+    )
+    wrapper.inner = item
+    return wrapper
 
 
 def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -41,6 +41,7 @@ class Contender:
     model: str
     on_remat: bool = False
     checkpointed: bool = False
+    wrapped: bool = False
     policy: str | None = None
     budget: int | None = None
 
@@ -82,6 +83,8 @@ def _serve(contender: Contender, threads: int, pipe: Connection) -> None:
     workload = WORKLOADS[contender.model]()
     if contender.on_remat:
         workload.move_to_remat()
+    if contender.wrapped:
+        workload.move_to_wrappers()
     if contender.checkpointed:
         workload.checkpoint_blocks()
     workload.step()  # loads code and makes the gradients, neither of which should count below
@@ -139,8 +142,8 @@ class Budgets:
         return self.static + int((self.eager - self.static) * percent / 100)
 
     def contender(self, row: str) -> Contender:
-        if row in ("eager", "checkpoint", "unlimited"):
-            return Contender(self.model, on_remat=row == "unlimited", checkpointed=row == "checkpoint")
+        if row in ("eager", "checkpoint", "wrapper", "unlimited"):
+            return Contender(self.model, row == "unlimited", row == "checkpoint", row == "wrapper")
         policy, _, share = row.partition(":")
         budget = self.checkpointed if share == "checkpoint" else self.at(float(share))
         return Contender(self.model, on_remat=True, policy=policy, budget=budget)
@@ -164,9 +167,8 @@ def measure(budgets: Budgets, rows: Sequence[str], steps: int) -> dict[str, Row]
         | (_summary(reports[name], reports["eager"], steps) if name in reports else {"failed": True})
         for name, contender in contenders.items()
     }
-    for name, accounted in (("eager", budgets.eager), ("checkpoint", budgets.checkpointed)):
-        if name in results:
-            results[name]["accounted"] = accounted
+    for name in {"eager", "wrapper", "checkpoint"} & {*results}:
+        results[name]["accounted"] = budgets.checkpointed if name == "checkpoint" else budgets.eager
     return results
 
 
