@@ -27,7 +27,7 @@ from rich.table import Table
 
 Results = dict[str, Any]
 
-PARTS = ("training", "lowest", "traces", "scaling", "bookkeeping")
+PARTS = ("training", "lowest", "traces", "plans", "scaling", "bookkeeping")
 PERCENTS = (50, 30, 20)
 TARGET_ROWS = ("checkpoint", "wrapper", "unlimited", "dtr:50", "dtr:checkpoint")
 ROWS = (*TARGET_ROWS, "dtr:30", "dtr:20", *(f"coop:{percent}" for percent in PERCENTS))
@@ -132,6 +132,10 @@ def measure(options: argparse.Namespace, results: Results) -> None:
     if "traces" in parts:
         for model in options.models:
             results.setdefault("traces", {})[model] = remat_policies.in_one_arena(model, PERCENTS)
+    if "plans" in parts:
+        for model in options.models:
+            percents = (*PERCENTS, TARGETS[model][2])
+            results.setdefault("plans", {})[model] = remat_policies.with_a_plan(model, percents)
     if "scaling" in parts:
         results["scaling"] = remat_policies.search_scaling()
     if "bookkeeping" in parts:
@@ -166,8 +170,10 @@ def tables(results: Results) -> list[Table]:
                 f"{row['resident'] / MIB:.0f}",
                 f"{row['faulted'] / MIB:.0f}",
             )
-    formats = {"fragmentation": ".1%", "recomputed": ".2f", "evictions": "d", "operators": "d"}
+    formats = {"fragmentation": ".1%", **dict.fromkeys(("recomputed", "online", "planned"), ".2f")}
+    formats |= dict.fromkeys(("evictions", "operators", "percent", "replays"), "d")
     plain = [(f"{model} in one arena", rows) for model, rows in results.get("traces", {}).items()]
+    plain += [(f"{model} with a plan", rows) for model, rows in results.get("plans", {}).items()]
     plain += [("the lowest budget that completes", results.get("lowest"))]
     plain += [("µs to choose a victim, by live tensors", results.get("scaling"))]
     plain += [("bookkeeping for each operator", results.get("bookkeeping"))]

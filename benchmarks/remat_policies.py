@@ -13,6 +13,7 @@ from cudarpc.remat._coop import Coop
 from cudarpc.remat._dtr import Dtr
 from cudarpc.remat._engine import engine_for
 from cudarpc.remat._graph import SMALL_BYTES, Value
+from cudarpc.remat._planner import plan
 from cudarpc.remat._policy import Policy
 from cudarpc.remat._trace import Recorder, Run, Simulation, Trace
 
@@ -105,6 +106,27 @@ def in_one_arena(model: str, percents: Sequence[int]) -> dict[str, Row]:
                 "evictions": simulation.pool.residence.evictions,
                 "recomputed": simulation.pool.replayer.recomputed_cost / forward_cost,
             }
+    return results
+
+
+def with_a_plan(model: str, percents: Sequence[int]) -> dict[str, Row]:
+    """What DTR and the plan recompute, in forward passes by the analytic costs, and the time to plan."""
+    trace, static = record(model)
+    unlimited = Simulation()
+    unlimited.run(trace)
+    forward_cost = sum(event.cost for event in trace if isinstance(event, Run))
+    results: dict[str, Row] = {}
+    for percent in percents:
+        budget = static + (unlimited.pool.residence.peak_bytes - static) * percent // 100
+        online = Simulation(budget, Dtr())
+        online.run(trace)
+        start, found = time.process_time(), plan(trace, budget)
+        assert found is not None
+        results[f"{percent}%"] = {
+            "online": online.pool.replayer.recomputed_cost / forward_cost,
+            "planned": found.recomputed_cost / forward_cost,
+            "planning_ms": (time.process_time() - start) * 1e3,
+        }
     return results
 
 
