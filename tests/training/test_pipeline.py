@@ -91,7 +91,7 @@ def test_activations_and_their_gradients_do_not_pass_through_the_caller(monkeypa
 
     def measure(*message):
         delivery = accept(*message)
-        sizes.append(delivery.size())
+        sizes.append(delivery.size)
         return delivery
 
     monkeypatch.setattr(courier, "accept", measure)
