@@ -34,6 +34,7 @@ class Heap:
         self._interval = max(budget * _CHECK_EVERY, _MIN_CHECK_BYTES)
         self._unchecked = 0
         self._limit: float | None = None  # for the resident memory of the whole process
+        self._futile_trims = 0  # in a row
         self._trim = None if _told_not_to_trim() else _malloc_trim()
         self._pages = _pages_for(budget)
 
@@ -56,10 +57,13 @@ class Heap:
             self._limit, resident = math.inf, self._shrink(0)
         elif resident > self._limit:
             enough = self._limit - slack * _HEADROOM
-            if (resident := self._shrink(enough)) > enough:
-                # What is left is in use. If the rest of the process has grown, so must the limit.
+            resident = self._shrink(enough)
+            self._futile_trims = self._futile_trims + 1 if resident > enough else 0
+            if self._futile_trims > 1:
+                # Once may be a kernel's temporaries. If the rest of the process has grown, so must the limit.
                 # The new storage does not count, since it may be about to be freed in favour of an arena.
                 self._limit = max(self._limit, resident - (nbytes if written else 0) + slack)
+                self._futile_trims = 0
         rest_of_process = resident - self._accounted_bytes() + (0 if written else nbytes)
         self._limit = min(self._limit, rest_of_process + self._budget + slack)
 
