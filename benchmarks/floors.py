@@ -55,19 +55,16 @@ def _echo_on_socket(end: socket.socket, size: int, count: int) -> None:
 
 
 def grpc_echo(size: int, duration: float) -> float:
-    """`size` bytes go to another process and back on a standing `grpc.aio` stream, in ready-made chunks."""
+    """A buffer of `size` bytes goes into one of another process and back, on a standing `grpc.aio` stream."""
     reader, writer = processes.Pipe(duplex=False)
-    chunks = [bytes(min(size, _GRPC_CHUNK))] * max(1, size // _GRPC_CHUNK)
-    server = processes.Process(target=_on_loop, args=(_serve, len(chunks), writer), daemon=True)
+    server = processes.Process(target=_on_loop, args=(_serve, size, writer), daemon=True)
     server.start()
-    client = processes.Process(
-        target=_on_loop, args=(_call, reader.recv(), chunks, duration, writer), daemon=True
-    )
+    client = processes.Process(target=_on_loop, args=(_call, reader.recv(), size, duration, writer), daemon=True)
     client.start()
     try:
         return reader.recv()
     finally:
-        for process in (client, server):
+        for process in (server, client):
             process.kill()
             process.join()
 
@@ -76,13 +73,24 @@ def _on_loop(function: Any, *args: object) -> None:
     asyncio.run(function(*args))
 
 
-async def _serve(count: int, ready: Connection) -> None:
+async def _write(stream: Any, buffer: memoryview) -> None:
+    for start in range(0, len(buffer), _GRPC_CHUNK):
+        await stream.write(buffer[start : start + _GRPC_CHUNK].tobytes())
+
+
+async def _read(stream: Any, buffer: memoryview) -> bool:
+    for start in range(0, len(buffer), _GRPC_CHUNK):
+        if not (chunk := await stream.read()):
+            return False
+        buffer[start : start + _GRPC_CHUNK] = chunk
+    return True
+
+
+async def _serve(size: int, ready: Connection) -> None:
     async def echo(_requests: AsyncIterator[bytes], stream: Any) -> None:
-        while True:
-            for _ in range(count):
-                chunk = await stream.read()
-            for _ in range(count):
-                await stream.write(chunk)
+        buffer = np.ones(size, np.uint8).data
+        while await _read(stream, buffer):
+            await _write(stream, buffer)
 
     server = grpc.aio.server()
     methods = {"Echo": grpc.stream_stream_rpc_method_handler(echo)}
@@ -93,15 +101,16 @@ async def _serve(count: int, ready: Connection) -> None:
     await server.wait_for_termination()
 
 
-async def _call(port: int, chunks: list[bytes], duration: float, results: Connection) -> None:
+async def _call(port: int, size: int, duration: float, results: Connection) -> None:
+    sent, received = (np.ones(size, np.uint8).data for _ in range(2))
     async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", _GRPC_OPTIONS) as channel:
         stream = channel.stream_stream("/Bare/Echo")()
         samples: list[float] = []
         while len(samples) < 6 or sum(samples[3:]) < duration:
             start = time.perf_counter()
-            for chunk in chunks:
-                await stream.write(chunk)
-            for _ in chunks:
-                await stream.read()
+            await _write(stream, sent)
+            await _read(stream, received)
             samples.append(time.perf_counter() - start)
-        results.send(median(samples[3:]))
+        await stream.done_writing()
+        await stream.code()
+    results.send(median(samples[3:]))

@@ -19,10 +19,12 @@ from collections import defaultdict
 
 from cudarpc._sizes import size_class
 from cudarpc._wire.memory import Buffer, copy_into
-from cudarpc.agent._transport.framing import FramingError
+from cudarpc.agent._transport.framing import FramingError, cut
+from cudarpc.agent._transport.courtesy import give_way
 from cudarpc.agent._transport.pool import IdleBlocks, lease
 
 ARENA_BYTES = 128 << 30  # address space, not memory
+_COPY_AT_ONCE = 8 << 20
 _RING_ENTRIES = 1 << 16
 _RING_BYTES = _RING_ENTRIES * 8
 
@@ -95,7 +97,13 @@ class SendArena:
                     self._take_back(offset)
                 return None
         for offset, size, region in zip(offsets, sizes, regions, strict=True):
-            copy_into(self._view[offset : offset + size], region)
+            block = self._view[offset : offset + size]
+            if size <= _COPY_AT_ONCE:
+                copy_into(block, region)
+                continue
+            for index, run in enumerate(cut(region, _COPY_AT_ONCE)):
+                copy_into(block[index * _COPY_AT_ONCE :], run)
+                give_way()
         return offsets
 
     def trim(self) -> None:

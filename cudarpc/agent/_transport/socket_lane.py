@@ -13,6 +13,7 @@ from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._executor import Executor
 from cudarpc.agent._transport.backoff import Backoff
+from cudarpc.agent._transport.courtesy import give_way
 from cudarpc.agent._transport.framing import FrameReader, frames_of, head_of, lay_out
 from cudarpc.agent._transport.lane import Deliver, Lane
 from cudarpc.agent._transport.pool import BufferPool
@@ -64,7 +65,9 @@ class SocketLane(Lane):
             self._writer.write_head(head_of(envelope), more)
 
     def _send_parts(self, envelope: Envelope, regions: list[list[Buffer]]) -> None:
-        for frame in frames_of(envelope, regions):
+        for index, frame in enumerate(frames_of(envelope, regions)):
+            if index:
+                give_way()
             self._writer.write(frame)
 
     def backlogged(self) -> bool:
