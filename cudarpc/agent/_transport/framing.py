@@ -144,6 +144,9 @@ class FrameReader:
     def space(self) -> memoryview:
         return self._unfilled[0] if self._unfilled else self._inbox[self._end :]
 
+    def mid_frame(self) -> bool:
+        return bool(self._unfilled)
+
     def advance(self, count: int) -> None:
         if self._unfilled:
             self._mark_filled(count)

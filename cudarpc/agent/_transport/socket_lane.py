@@ -38,7 +38,7 @@ class SocketLane(Lane):
         self._pool = pool
         self._max_message_bytes = max_message_bytes
         self._tls = pipe if isinstance(pipe, TlsPipe) else None
-        self._reply_spins, self._request_spins = Backoff(), Backoff()
+        self._reply_spins, self._request_spins, self._rest_spins = Backoff(), Backoff(), Backoff()
         self._reading = threading.Lock()
         self._read_fd = pipe.fileno()
         self._writer = SocketWriter(pipe, executor, pool, self.close)
@@ -139,7 +139,7 @@ class SocketLane(Lane):
                 reader.advance(count)
                 turns -= 1
                 # A plain socket that fills less than it is offered is empty. TLS gives a record at a time.
-                if tls is None and count < len(space):
+                if tls is None and count < len(space) and not (reader.mid_frame() and self._more_comes()):
                     return
                 # A job must not wait for the end of a stream of bytes. epoll cannot see what TLS holds.
                 if (turns <= 0 or self._executor.has_jobs()) and not (tls and tls.holds_bytes()):
@@ -152,6 +152,16 @@ class SocketLane(Lane):
             self._end(f"what it sent could not be received ({describe(error)})")
             if not isinstance(error, Exception):
                 raise
+
+    def _more_comes(self) -> bool:
+        """The rest of a frame is on its way, and may be here sooner than a thread could be woken for it."""
+        if self._executor.has_jobs() or not self._rest_spins.worth_trying():
+            return False
+        give_up = time.monotonic() + _SPIN_SECONDS
+        while not (hit := bool(self._readable.poll(0))) and time.monotonic() < give_up:
+            os.sched_yield()
+        self._rest_spins.record(hit)
+        return hit
 
     def _end(self, reason: str) -> None:
         self._ended = True
