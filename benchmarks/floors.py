@@ -59,7 +59,9 @@ def grpc_echo(size: int, duration: float) -> float:
     reader, writer = processes.Pipe(duplex=False)
     server = processes.Process(target=_on_loop, args=(_serve, size, writer), daemon=True)
     server.start()
-    client = processes.Process(target=_on_loop, args=(_call, reader.recv(), size, duration, writer), daemon=True)
+    client = processes.Process(
+        target=_on_loop, args=(_call, reader.recv(), size, duration, writer), daemon=True
+    )
     client.start()
     try:
         return reader.recv()

@@ -19,8 +19,8 @@ from collections import defaultdict
 
 from cudarpc._sizes import size_class
 from cudarpc._wire.memory import Buffer, copy_into
-from cudarpc.agent._transport.framing import FramingError, cut
 from cudarpc.agent._transport.courtesy import give_way
+from cudarpc.agent._transport.framing import FramingError, cut
 from cudarpc.agent._transport.pool import IdleBlocks, lease
 
 ARENA_BYTES = 128 << 30  # address space, not memory
