@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import importlib
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 from report import Figure, show
@@ -47,6 +49,11 @@ def main() -> None:
             figures += importlib.import_module(suite).figures(arguments.quick)
             if suite == "rpc":
                 plot_calls(figures, arguments.out / "calls.png")
+            if suite == "remat" and not arguments.quick:
+                curves = [sys.executable, str(Path(__file__).with_name("remat.py")), "training"]
+                subprocess.run(
+                    [*curves, "--plot", arguments.out / "remat.png"], check=True, stdout=subprocess.DEVNULL
+                )
     finally:  # what was measured before a failure or Ctrl-C is still worth having
         show(figures)
         (arguments.out / "figures.json").write_text(

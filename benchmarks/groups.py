@@ -66,7 +66,7 @@ def run(contender: str, size: int, program: Callable[..., T], *args: object) -> 
 def _work(
     contender: str, rank: int, size: int, port: int, results: Connection, program: Any, args: Any
 ) -> None:
-    warnings.simplefilter("ignore")
+    warnings.showwarning = lambda *_: None  # torch's optimizer overrides any filter
     torch.set_num_threads(1)
     rpc: Any = cudarpc if contender in OURS else torch_rpc
     options = rpc.TensorPipeRpcBackendOptions(

@@ -1,6 +1,7 @@
 """One row of `make bench`, and the table of them."""
 
 import argparse
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -53,8 +54,7 @@ def table_of(figures: list[Figure]) -> Table:
 
 
 def show(figures: list[Figure]) -> None:
-    console = Console()
-    console.print(table_of(figures), width=None if console.is_terminal else 160, crop=False)
+    Console(width=None if sys.stdout.isatty() else 170).print(table_of(figures))
 
 
 def main(figures: Callable[[bool], list[Figure]], description: str) -> None:

@@ -29,6 +29,7 @@ from cudarpc.futures._torch_base import Failure
 
 _T = TypeVar("_T")
 _REQUEST, _RESULT = Envelope.KIND_REQUEST, Envelope.KIND_RESULT
+_NONE = Delivery(Envelope(kind=_RESULT), ())
 _BURST = 8
 """With more calls than this unanswered, requests may wait for one another and share a write."""
 _grad_enabled = torch.is_grad_enabled
@@ -54,7 +55,7 @@ class _PendingCall:
         self.caller = caller
         self.peer = peer
         self.id = call_id
-        self.name = function if function is None or type(function) is str else _name_of(function)
+        self.name = getattr(function, "__name__", None) or _name_of(function)
         self.timeout = timeout
 
     def __str__(self) -> str:
@@ -86,8 +87,9 @@ class _PendingCall:
         return future
 
 
-def _name_of(function: Any) -> str:
-    return getattr(function, "__name__", None) or type(function).__name__
+def _name_of(function: Any) -> str | None:
+    """Of what has no `__name__`: a method's name, None for a fetch, or a callable object."""
+    return function if function is None or type(function) is str else type(function).__name__
 
 
 class Caller:
@@ -116,11 +118,11 @@ class Caller:
         if probe := self.probe:
             probe(Stage.CALLED, peer, call_id, call.name)
         if envelope is None:
-            envelope = Envelope(kind=_REQUEST, call_id=call_id, timeout=timeout)
+            envelope = Envelope()
         else:
-            envelope.kind, envelope.call_id, envelope.timeout = _REQUEST, call_id, timeout
             call.on_reference = bool(envelope.target)
             call.quiet = bool(envelope.creates)  # nobody holds this future; `to_here` tells
+        envelope.kind, envelope.call_id, envelope.timeout = _REQUEST, call_id, timeout
         context = opened_context.get()
         if (outer := running_call.get()) is not None:
             envelope.depth = outer.depth + 1
@@ -226,9 +228,10 @@ class Caller:
     def _on_answer(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         if self.probe:
             self.probe(Stage.ANSWER_ARRIVED, peer, envelope.call_id, None)
-        delivery = self._courier.accept(peer, envelope, parts)
+        is_none = not (envelope.pickle or parts) and envelope.kind == _RESULT
+        delivery = _NONE if is_none else self._courier.accept(peer, envelope, parts)
         if delivery.device_bytes is None:
-            self._queue_answer(peer, delivery)
+            self._queue_answer(peer, envelope.call_id, delivery)
         elif call := peer.outstanding.get(envelope.call_id):
             call.landing = True
             delivery.device_bytes._watch(functools.partial(self._on_landed, call, delivery))
@@ -237,10 +240,10 @@ class Caller:
         if call.peer.departure and delivery.device_bytes and delivery.device_bytes._failure:
             self._fail_as_lost(call)
         else:
-            self._queue_answer(call.peer, delivery)
+            self._queue_answer(call.peer, call.id, delivery)
 
-    def _queue_answer(self, peer: Peer, delivery: Delivery) -> None:
-        call = peer.outstanding.get(delivery.envelope.call_id)
+    def _queue_answer(self, peer: Peer, call_id: int, delivery: Delivery) -> None:
+        call = peer.outstanding.get(call_id)
         if call is None:
             return
         collector = call.collector
@@ -257,7 +260,7 @@ class Caller:
             with StreamGuard([idle_stream(device) for device in devices], devices[0].index):
                 uninterrupted(self._settle, call, *_outcome(call, delivery))
         else:
-            value, failure = _outcome(call, delivery)
+            value, failure = (None, None) if delivery is _NONE else _outcome(call, delivery)
             uninterrupted(self._settle, call, value, failure)
 
     def _settle(self, call: _PendingCall, value: Any, failure: Failure | None) -> None:

@@ -28,9 +28,9 @@ def _checked(futures: Iterable[F]) -> list[F]:
     if isinstance(futures, FUTURE_TYPES):
         raise TypeError("Expected a list of futures, not one future")
     listed = list(futures)
-    for future in listed:
-        if not isinstance(future, FUTURE_TYPES):
-            raise TypeError(f"Expected futures, but the list has a {type(future).__name__}")
+    for kind in set(map(type, listed)):
+        if not issubclass(kind, FUTURE_TYPES):
+            raise TypeError(f"Expected futures, but the list has a {kind.__name__}")
     return listed
 
 
@@ -80,7 +80,7 @@ def wait_all(futures: Iterable[F], timeout: float | None = None) -> list[Any]:
     """
     listed = _checked(futures)
     check_timeout(timeout)
-    if timeout is None and all(isinstance(future, CUDAFuture) for future in listed):
+    if timeout is None and {CUDAFuture}.issuperset(map(type, listed)):
         # The last is usually the last to complete, so this sleeps once and not once for each.
         for future in reversed(listed):
             if not future._done:

@@ -24,7 +24,7 @@ from cudarpc.agent._transport.lane import PATIENCE_SECONDS
 from cudarpc.agent._transport.pool import BufferPool
 
 _IOV_MAX = os.sysconf("SC_IOV_MAX")
-_BATCH_FRAMES = 32
+_BATCH_FRAMES = 64
 _WORTHWHILE_FRAMES = 4
 _HELD_FRAME_BYTES = 4 << 10
 _QUICK_WRITE_BYTES = 64 << 10
