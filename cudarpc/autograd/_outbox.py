@@ -1,5 +1,6 @@
 """Gathers the gradients that a worker owes, so that those of one export leave together."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 import torch
@@ -13,7 +14,7 @@ Gradients = dict[int, torch.Tensor | None]
 """Those of one export, by slot."""
 
 
-class Outbox:
+class Outbox(ABC):
     """A subclass says how gradients leave, and how they come."""
 
     _in_requests = True
@@ -23,12 +24,12 @@ class Outbox:
         self._owed: dict[tuple[bytes, int], set[int]] = {}
         self._gathered: dict[tuple[bytes, int], tuple[Gradients, list[Fence]]] = {}
 
+    @abstractmethod
     def take(self, time: int, slot: int) -> torch.Tensor | None:
         """Wait for a gradient, and make it safe on the current streams."""
-        raise NotImplementedError
 
-    def _send(self, owner: Peer, time: int, gradients: Gradients) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _send(self, owner: Peer, time: int, gradients: Gradients) -> None: ...
 
     def owe(self, addresses: Iterable[Address]) -> None:
         for worker, time, slot in addresses:
