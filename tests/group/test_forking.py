@@ -1,0 +1,95 @@
+"""A forked child neither breaks its parent nor keeps it alive."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+import cudarpc
+from cudarpc import remote, rpc_async, rpc_sync
+from tests import handlers
+from tests.puppets import eventually, together
+
+
+def fork_a_child(work):
+    """The child runs `work` when the parent says so, and reports what it returned."""
+    go, report = os.pipe(), os.pipe()
+    if (pid := os.fork()) == 0:
+        try:
+            os.read(go[0], 1)
+            os.write(report[1], repr(work()).encode())
+        except Exception as error:
+            os.write(report[1], repr(error).encode())
+        finally:
+            os._exit(0)
+    handlers.keep("child", (pid, go[1], report[0]))
+    return pid
+
+
+def childs_report():
+    pid, go, report = handlers.kept["child"]
+    os.write(go, b"!")
+    text = os.read(report, 1000).decode()
+    os.waitpid(pid, 0)
+    return text
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: rpc_sync("y", int),
+        lambda: handlers.kept["rref"].to_here(),
+        lambda: handlers.kept["call"].wait(),
+        lambda: cudarpc.init_rpc("child", None, 0, 1),
+    ],
+)
+def test_rpc_in_a_forked_child_is_a_clear_error_and_the_parent_goes_on(stage, transport, misuse):
+    x, y = stage.group(["x", "y"], transport=transport)
+    x.run(lambda: handlers.keep("rref", remote("y", int)))
+    x.run(lambda: handlers.keep("call", rpc_async("y", handlers.pass_gate, ("g",))))
+    x.run(fork_a_child, misuse)
+    y.run(handlers.open_gate, "g")
+    assert "forked from a cudarpc worker" in x.run(childs_report)
+    assert [x.run(lambda: handlers.kept["rref"].to_here()), y.run(rpc_sync, "x", int)] == [0, 0]
+    together([x, y], cudarpc.shutdown)
+
+
+def test_a_forked_child_does_not_keep_its_dead_parent_alive(stage, transport):
+    for victim in (0, 1):  # one of the two dialled
+        puppets = stage.group(["x", "y"], transport=transport, dead_after=1000)
+        child = puppets[victim].run(fork_a_child, int)
+        try:
+            puppets[victim].signal(signal.SIGKILL)
+            puppets[1 - victim].run(lambda: eventually(lambda: len(cudarpc.workers()) == 1))
+        finally:
+            os.kill(child, signal.SIGKILL)
+        stage.close()
+
+
+def test_a_received_tensor_is_private_across_a_fork(stage):
+    def childs_work():
+        first, second = handlers.kept["written"], handlers.kept["dropped"]
+        return first.add_(1).unique().tolist(), second.unique().tolist()
+
+    x, _ = stage.group(["x", "y"])
+    for name in ("written", "dropped"):
+        x.run(lambda name: handlers.keep(name, rpc_sync("y", torch.ones, (1 << 18,))), name)
+    x.run(fork_a_child, childs_work)
+    x.run(handlers.forget, "dropped")
+    x.run(lambda: [rpc_sync("y", torch.zeros, (1 << 18,)) for _ in range(5)] and None)
+    assert x.run(childs_report) == "([2.0], [1.0])"
+    assert x.run(lambda: handlers.kept["written"].unique().tolist()) == [1]
+
+
+def test_a_data_loader_with_workers_runs_beside_calls(stage, transport):
+    def train():
+        data = rpc_sync("y", torch.ones, (64, 4096))
+        loader = torch.utils.data.DataLoader(
+            data, batch_size=16, num_workers=2, multiprocessing_context="fork"
+        )
+        return [rpc_sync("y", torch.sum, (batch,)).item() for _ in range(2) for batch in loader]
+
+    x, y = stage.group(["x", "y"], transport=transport)
+    assert x.run(train) == [16 * 4096] * 8
+    together([x, y], cudarpc.shutdown)
