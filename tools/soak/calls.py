@@ -33,9 +33,10 @@ def _batch(start: int) -> None:
     assert cudarpc.rpc_sync("callee", cudarpc.RRef.to_here, (cudarpc.RRef(start),)) == start  # and one back
     assert cudarpc.rpc_sync("callee", echo, (start,)) == start
     cudarpc.rpc_async("callee", echo, (tensors[0],)).cancel()
-    for future in errors:
+    # A frame that kept a failed future would be a cycle, and its garbage would drown out a small leak.
+    while errors:
         with contextlib.suppress(KeyError):
-            raise AssertionError(f"{future.wait()} came in place of an error")
+            raise AssertionError(f"{errors.pop().wait()} came in place of an error")
 
 
 def _leg() -> None:
