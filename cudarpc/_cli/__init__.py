@@ -5,7 +5,6 @@ A subcommand is a module with `add_parser(subparsers)`, which adds its parser an
 """
 
 import argparse
-import importlib.metadata
 import os
 import signal
 import sys
@@ -14,6 +13,7 @@ from types import ModuleType
 
 from cudarpc._cli import doctor, status, worker
 from cudarpc._cli.errors import FAILURE, INTERRUPTED, USAGE, Parser, UsageError, describe, report
+from cudarpc._cli.machine_checks import version_of
 
 _SUBCOMMANDS: list[ModuleType] = [worker, status, doctor]
 
@@ -47,17 +47,11 @@ def _parser() -> argparse.ArgumentParser:
         description="Run and inspect cudarpc workers. `cudarpc COMMAND --help` describes a command.",
         epilog="Exit codes: 0 success, 1 failure, 2 a wrong command line, 130 Ctrl-C.",
     )
-    parser.add_argument("--version", action="version", version=f"cudarpc {_version()}")
+    version = version_of("cudarpc") or "(not installed)"
+    parser.add_argument("--version", action="version", version=f"cudarpc {version}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for subcommand in _SUBCOMMANDS:
         subparser = subcommand.add_parser(subparsers)
         subparser.add_argument("--traceback", action="store_true", help="show an error's traceback")
         subparser.set_defaults(run=subcommand.run)
     return parser
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("cudarpc")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"

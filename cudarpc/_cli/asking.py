@@ -14,11 +14,10 @@ from cudarpc._proto.watching_pb2 import Challenge, GroupStatus, ProvenRequest, P
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
 from cudarpc._watching.status_service import REQUEST_PROOF, RESPONSE_PROOF
 from cudarpc.agent._auth import new_nonce
+from cudarpc.agent._transport.sessions import DIALLING_OPTIONS
 
 _CHANNEL_OPTIONS = [
-    ("grpc.enable_http_proxy", 0),  # as between workers
-    ("grpc.service_config_disable_resolution", 1),
-    ("grpc.use_local_subchannel_pool", 1),  # or the next attempt would inherit this one's backoff
+    *DIALLING_OPTIONS,
     ("grpc.max_receive_message_length", 256 << 20),  # each of n workers reports on n peers
 ]
 _NOT_OURS = (

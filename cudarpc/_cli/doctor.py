@@ -41,7 +41,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("address", nargs="?", metavar="ADDRESS", help="a worker or a rendezvous")
     add("--json", action="store_true", help="print each finding as a line of JSON")
     add("--strict", action="store_true", help="fail on a warning too")
-    add("--timeout", type=targets.seconds, default=3, metavar="SECONDS", help="for each answer (default: 3)")
+    targets.add_timeout_flag(parser)
     credentials.add_flags(parser)
     return parser
 

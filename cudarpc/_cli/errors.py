@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any, NoReturn
 
-from cudarpc._errors import RpcError
+from cudarpc import _errors
 
 OK, FAILURE, USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -35,8 +35,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def describe(error: BaseException) -> str:
-    speaks_for_itself = isinstance(error, CommandError | RpcError | ValueError | OSError) and str(error)
-    return str(error) if speaks_for_itself else f"{type(error).__name__}: {error}".removesuffix(": ")
+    speaks_for_itself = isinstance(error, CommandError | _errors.RpcError | ValueError | OSError)
+    if speaks_for_itself and str(error):
+        return str(error)
+    return _errors.describe(error).removesuffix(": ")
 
 
 def printable(text: str) -> str:

@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 from cudarpc._cli.errors import CommandError
+from cudarpc._errors import describe
 
 
 def load(listed: str) -> None:
@@ -59,7 +60,7 @@ def _search(folder: str) -> None:
 def _cause(error: BaseException, name: str) -> str:
     if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
         return f"there is no module {error.name!r}, either installed or in {os.getcwd()}"
-    text = f"{type(error).__name__}: {error}".removesuffix(": ")
+    text = describe(error).removesuffix(": ")
     frames = [each for each in traceback.extract_tb(error.__traceback__) if each.name == "<module>"]
     if frames and not isinstance(error, SyntaxError):  # whose text says where
         text += f" ({frames[-1].filename}, line {frames[-1].lineno})"

@@ -34,7 +34,7 @@ def check_machine(credentials: Credentials) -> Iterator[Finding]:
     yield from self_test(accelerator and torch.device(accelerator.type, 0))
 
 
-def _version_of(package: str) -> str | None:
+def version_of(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -47,11 +47,11 @@ def _numbers(version: str) -> list[int]:
 
 def _versions() -> Iterator[Finding]:
     packages = ("cudarpc", "torch", "grpcio", "protobuf", "numpy")
-    listed = ", ".join(f"{name} {_version_of(name) or '(not installed)'}" for name in packages)
+    listed = ", ".join(f"{name} {version_of(name) or '(not installed)'}" for name in packages)
     yield Finding("versions", f"Python {platform.python_version()}, {listed}")
-    for requirement in (_version_of("cudarpc") and importlib.metadata.requires("cudarpc")) or ():
+    for requirement in (version_of("cudarpc") and importlib.metadata.requires("cudarpc")) or ():
         if floor := re.fullmatch(r"([\w-]+)>=([\d.]+)", requirement):
-            version = _version_of(floor[1])
+            version = version_of(floor[1])
             if version is None or _numbers(version) < _numbers(floor[2]):
                 text = f"cudarpc needs {requirement}, and finds {version or 'none'}"
                 yield Finding("versions", text, "fault", "too-old", f"Run: pip install '{requirement}'")

@@ -54,7 +54,7 @@ def add_parser(subparsers: Any) -> argparse.ArgumentParser:
     add("--json", action="store_true", help="print every field, as one line of JSON")
     add("--watch", action="store_true", help="repeat until Ctrl-C, even if the group goes away")
     add("--interval", type=_interval, default=1, metavar="SECONDS", help="for --watch (default: 1)")
-    add("--timeout", type=targets.seconds, default=3, metavar="SECONDS", help="for each answer (default: 3)")
+    targets.add_timeout_flag(parser)
     credentials.add_flags(parser)
     return parser
 

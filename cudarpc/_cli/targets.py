@@ -31,6 +31,12 @@ ADDRESS is one of:
 _NOT_STARTED = "Check that the job is running, and that this is its init_method"
 
 
+def add_timeout_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--timeout", type=seconds, default=3, metavar="SECONDS", help="for each answer (default: 3)"
+    )
+
+
 def seconds(text: str, most: float = LONGEST_TIMEOUT) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= most:

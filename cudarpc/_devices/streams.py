@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -62,6 +62,13 @@ class StreamGuard:
         if self._cupy is not None:
             self._cupy.__exit__(None, None, None)
         _make_current(self._outer_streams, self._outer_device)
+
+
+def on_idle_streams(devices: Devices) -> AbstractContextManager[None]:
+    """Makes an idle stream current on each of `devices`, and the first of them the current device."""
+    if not devices:
+        return nullcontext()
+    return StreamGuard([idle_stream(device) for device in devices], devices[0].index)
 
 
 def _make_current(streams: Sequence[torch.Stream], device_index: int) -> None:

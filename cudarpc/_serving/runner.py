@@ -1,7 +1,6 @@
 """Runs exposed functions as any other handler: in the executor's slots, on streams of their own."""
 
 import collections
-import contextlib
 import functools
 import logging
 import threading
@@ -12,14 +11,14 @@ from typing import Any
 import grpc
 import torch
 
-from cudarpc._devices.bounds import Devices
-from cudarpc._devices.streams import Fence, StreamGuard, idle_stream
-from cudarpc._errors import RpcError
+from cudarpc._devices.streams import Fence, on_idle_streams
+from cudarpc._errors import RpcError, describe
 from cudarpc._serving.arguments import Arguments
 from cudarpc._serving.client_call import ClientCall
 from cudarpc._serving.results import Result
 from cudarpc._serving.status import StatusError, exhausted
 from cudarpc.agent._agent import Agent
+from cudarpc.agent._callee import reset_switches
 from cudarpc.agent._clients import served_client
 from cudarpc.agent._probe import Stage
 from cudarpc.futures._blocking import this_thread
@@ -63,15 +62,13 @@ class Runner:
         call.mark(Stage.REQUEST_DEQUEUED, call.request_bytes)
         token = served_client.set(call.client)
         try:
-            with _own_streams(self._agent.devices.bounds):
+            with on_idle_streams(self._agent.devices.bounds):
                 self._run(call, arguments)
         except BaseException as error:
             self._finish(call, None, error)
         finally:
             served_client.reset(token)
-            torch.set_grad_enabled(True)  # one handler's switches must not reach the next on this thread
-            if torch._C._len_torch_function_stack():
-                torch.set_default_device(None)
+            reset_switches()
 
     def _run(self, call: ClientCall, arguments: Arguments) -> None:
         if self._executor.overloaded():
@@ -128,18 +125,12 @@ class Runner:
             slot.give_back()
         try:
             queued.make_safe_on_any_stream()
-            with _own_streams(self._agent.devices.bounds):
+            with on_idle_streams(self._agent.devices.bounds):
                 result.fetch()
         except Exception as failure:
             call.answer(_status_of(call, failure))
         else:
             call.answer(result)
-
-
-def _own_streams(devices: Devices) -> contextlib.AbstractContextManager[None]:
-    if not devices:
-        return contextlib.nullcontext()
-    return StreamGuard([idle_stream(device) for device in devices], devices[0].index)
 
 
 def _status_of(call: ClientCall, error: BaseException) -> StatusError:
@@ -153,8 +144,4 @@ def _status_of(call: ClientCall, error: BaseException) -> StatusError:
         code = grpc.StatusCode.INVALID_ARGUMENT
     else:
         code = grpc.StatusCode.UNKNOWN
-    try:
-        text = str(error)
-    except Exception:
-        text = ""
-    return StatusError(code, f"{call.name}() raised {type(error).__name__}: {text}".removesuffix(": "))
+    return StatusError(code, f"{call.name}() raised {describe(error)}".removesuffix(": "))

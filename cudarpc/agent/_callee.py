@@ -94,6 +94,14 @@ class IncomingCall:
         self.callee.run(self)
 
 
+def reset_switches() -> None:
+    """One handler's grad mode and default device must not reach the next on this thread."""
+    if not torch.is_grad_enabled():
+        torch.set_grad_enabled(True)
+    if torch._C._len_torch_function_stack():
+        torch.set_default_device(None)
+
+
 def _streams_for(call: IncomingCall, devices: Devices) -> list[torch.Stream]:
     shared = {} if call.streams is None else call.streams
     return [
@@ -189,10 +197,7 @@ class Callee:
                 self._run(call)
         finally:
             running_call.reset(token)
-            if not torch.is_grad_enabled():  # one handler's switch must not reach the next on this thread
-                torch.set_grad_enabled(True)
-            if torch._C._len_torch_function_stack():
-                torch.set_default_device(None)
+            reset_switches()
         self._executor.linger(call.peer.lane.read_here)
 
     def _run(self, call: IncomingCall) -> None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cudarpc._devices.streams import StreamGuard, idle_stream
+from cudarpc._devices.streams import on_idle_streams
 from cudarpc._errors import OwnerLostError, RemoteError, RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._proto.worker_pb2 import Cancel, Envelope
 from cudarpc._wire.memory import Buffer
@@ -257,7 +257,7 @@ class Caller:
         if self.probe:
             self.probe(Stage.ANSWER_DEQUEUED, call.peer, call.id, None)
         if devices := self._devices.bounds:
-            with StreamGuard([idle_stream(device) for device in devices], devices[0].index):
+            with on_idle_streams(devices):
                 uninterrupted(self._settle, call, *_outcome(call, delivery))
         else:
             value, failure = (None, None) if delivery is _NONE else _outcome(call, delivery)

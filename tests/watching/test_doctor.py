@@ -211,7 +211,7 @@ def test_faults_of_this_machine_are_named(doctor, quick_group, monkeypatch, tmp_
         raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
 
     versions = {"cudarpc": "1", "torch": "2.9.1+cpu", "numpy": "2.0.0rc1"}
-    monkeypatch.setattr(machine_checks, "_version_of", versions.get)
+    monkeypatch.setattr(machine_checks, "version_of", versions.get)
     monkeypatch.setattr(
         "importlib.metadata.requires", lambda _: ["torch>=2.11", "numpy>=1.26", "x>=1; extra"]
     )

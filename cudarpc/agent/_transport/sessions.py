@@ -42,6 +42,12 @@ _IDLE_SECONDS = 300
 # Between hosts, a dying worker's last reply may arrive just after its session has ended.
 _DRAIN_SECONDS = 0.1
 
+DIALLING_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),  # or http_proxy would divert even loopback
+    ("grpc.service_config_disable_resolution", 1),
+    ("grpc.use_local_subchannel_pool", 1),  # or a new dial would inherit an old one's backoff
+)
+
 
 class Group(Protocol):
     """What sessions need to know of the worker that they belong to."""
@@ -61,9 +67,7 @@ def _channel_options(dead_after: float) -> list[tuple[str, int]]:
     silence_ms = int(min(dead_after * 1000, 2**30))
     return [
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-        ("grpc.enable_http_proxy", 0),  # or http_proxy would divert even loopback
-        ("grpc.service_config_disable_resolution", 1),
-        ("grpc.use_local_subchannel_pool", 1),  # or a new dial would inherit an old one's backoff
+        *DIALLING_OPTIONS,
         ("grpc.enable_retries", 0),
         ("grpc.max_concurrent_streams", _STREAMS_OF_A_CONNECTION),
         ("grpc.http.overload_protection", 0),  # or a client that keeps to that limit is refused at times
