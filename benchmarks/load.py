@@ -1,16 +1,15 @@
 """How cudarpc behaves under load: small calls beside bulk, memory, idling, and ten times the size."""
 
-import re
 import statistics
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import groups
 import torch
 from groups import echo, nothing
+from memory import reset_peak, resident
 from report import Figure, duration, main
 
 import cudarpc
@@ -41,15 +40,6 @@ def latency_beside_bulk(rpc: Any, seconds: float) -> dict[str, float]:
     stop.set()
     streaming.join()
     return {"p99": statistics.quantiles(samples, n=100, method="inclusive")[98]}
-
-
-def resident(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
-
-
-def reset_peak() -> int:
-    Path("/proc/self/clear_refs").write_text("5")
-    return resident("VmRSS")
 
 
 def extra_copies(rpc: Any) -> tuple[float, float]:

@@ -72,8 +72,8 @@ class Watched:
         return placed
 
 
-def record(model: str) -> tuple[Trace, int]:
-    """One training step, and the bytes that are not activations."""
+def record(model: str) -> tuple[Trace, int, int, float]:
+    """One training step, its bytes that are not activations, the peak of the rest, and its forward cost."""
     workload = WORKLOADS[model]()
     workload.move_to_remat()
     workload.step()
@@ -81,17 +81,17 @@ def record(model: str) -> tuple[Trace, int]:
     pool.observer = recorder = Recorder(pool)
     workload.step()
     pool.observer = None
-    return recorder.trace, workload.static_bytes()
+    trace, static, unlimited = recorder.trace, workload.static_bytes(), Simulation()
+    unlimited.run(trace)
+    forward_cost = sum(event.cost for event in trace if isinstance(event, Run))
+    return trace, static, unlimited.pool.residence.peak_bytes - static, forward_cost
 
 
 def in_one_arena(model: str, percents: Sequence[int]) -> dict[str, Row]:
-    trace, static = record(model)
-    unlimited = Simulation()
-    unlimited.run(trace)
-    forward_cost = sum(event.cost for event in trace if isinstance(event, Run))
+    trace, static, activations, forward_cost = record(model)
     results: dict[str, Row] = {}
     for percent in percents:
-        room = (unlimited.pool.residence.peak_bytes - static) * percent // 100
+        room = activations * percent // 100
         for name, kind in (("dtr", DtrInArena), ("coop", Coop)):
             policy = Watched(kind(static + room))
             policy.simulation = simulation = Simulation(static + room, policy)
@@ -111,13 +111,10 @@ def in_one_arena(model: str, percents: Sequence[int]) -> dict[str, Row]:
 
 def with_a_plan(model: str, percents: Sequence[int]) -> dict[str, Row]:
     """What DTR and the plan recompute, in forward passes by the analytic costs, and the time to plan."""
-    trace, static = record(model)
-    unlimited = Simulation()
-    unlimited.run(trace)
-    forward_cost = sum(event.cost for event in trace if isinstance(event, Run))
+    trace, static, activations, forward_cost = record(model)
     results: dict[str, Row] = {}
     for percent in percents:
-        budget = static + (unlimited.pool.residence.peak_bytes - static) * percent // 100
+        budget = static + activations * percent // 100
         online = Simulation(budget, Dtr())
         online.run(trace)
         start, found = time.process_time(), plan(trace, budget)

@@ -8,7 +8,6 @@ import ctypes
 import gc
 import itertools
 import multiprocessing
-import re
 import resource
 import statistics
 import time
@@ -16,10 +15,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Self
 
 import torch
+from memory import reset_peak, resident
 from remat_models import WORKLOADS
 
 from cudarpc import remat
@@ -89,8 +88,7 @@ def _serve(contender: Contender, threads: int, pipe: Connection) -> None:
         workload.checkpoint_blocks()
     workload.step()  # loads code and makes the gradients, neither of which should count below
     ctypes.CDLL(None).malloc_trim(0)
-    rest_of_process = _status("VmRSS") - workload.static_bytes()
-    Path("/proc/self/clear_refs").write_text("5")  # restarts the high-water mark
+    rest_of_process = reset_peak() - workload.static_bytes()
     try:
         remat.set_budget(contender.budget, policy=contender.policy)
         while True:
@@ -105,7 +103,7 @@ def _serve(contender: Contender, threads: int, pipe: Connection) -> None:
                     "loss": loss,
                     "static": workload.static_bytes(),
                     "accounted": remat.stats().peak_bytes,
-                    "resident": _status("VmHWM") - rest_of_process,
+                    "resident": resident("VmHWM") - rest_of_process,
                     "replays": remat.stats().recomputations,
                 }
             )
@@ -116,12 +114,6 @@ def _serve(contender: Contender, threads: int, pipe: Connection) -> None:
 
 def _page_faults() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-
-
-def _status(field: str) -> int:
-    match = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert match is not None
-    return int(match[1]) * 1024
 
 
 def _one_step(contender: Contender) -> Row:
