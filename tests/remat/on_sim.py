@@ -11,6 +11,7 @@ from torch import nn
 from cudarpc import remat
 from cudarpc._devices.streams import StreamGuard
 from cudarpc.remat._memory import Memory
+from cudarpc.remat._tiers import InHost
 from tests import simdev
 from tests.remat.support import KIB, assert_same, block, evicted
 
@@ -191,6 +192,13 @@ def test_offloading_goes_to_pinned_memory_and_then_to_disk(monkeypatch, host_byt
     monkeypatch.setattr(
         Memory, "stage", lambda self, value: (staged.append(value is not None), stage(self, value))
     )
+    copying, read_into = set(), InHost.read_into
+
+    def note_stream(self, target):
+        copying.add(torch.accelerator.current_stream(0))
+        read_into(self, target)
+
+    monkeypatch.setattr(InHost, "read_into", note_stream)
     torch.manual_seed(0)
     expected, x = nn.Sequential(*(nn.Linear(128, 128) for _ in range(32))), torch.randn(4, 128)
     remat.set_budget(512 * KIB, "sim:0", policy)
@@ -200,12 +208,16 @@ def test_offloading_goes_to_pinned_memory_and_then_to_disk(monkeypatch, host_byt
     data = on_sim(x)
     waits = simdev.host_waits()
     with new_stream():
+        computing = {torch.accelerator.current_stream(0)}
+        copying.clear()
         loss = model(data).sum()
         with new_stream():
             assert (simdev.host_waits() == waits) == (host_bytes == 1 << 30)
+            computing.add(torch.accelerator.current_stream(0))
             loss.backward()
             gradient = remat.to(model[0].weight.grad, "cpu")
     expected(x).sum().backward()
     torch.testing.assert_close(gradient, expected[0].weight.grad)
     assert remat.stats("sim:0").peak_bytes <= 512 * KIB
     assert host_bytes < 1 << 30 or any(staged) == (policy == "dtr")
+    assert bool(copying - computing) == any(staged), "a copy ahead needs a stream of its own to overlap"

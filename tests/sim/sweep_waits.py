@@ -17,19 +17,23 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-FILES = [
-    "_devices/*.py",
-    "_wire/objects.py",
-    "_refs/owned.py",
-    "agent/_c*.py",
-    "futures/*.py",
-]
+CORE = [f"sim/test_{name}.py" for name in ("future_rules", "rpc_references", "rpc_scenarios", "rpc_faults")]
+SUITES = {
+    "_devices/*.py": CORE,
+    "_wire/objects.py": CORE,
+    "_refs/owned.py": CORE,
+    "agent/_c*.py": CORE,
+    "futures/*.py": CORE,
+    "_serving/*.py": ["sim/test_serving.py"],
+    "autograd/*.py": ["sim/test_autograd_streams.py"],
+    "collectives/_member.py": ["sim/test_collectives.py"],
+    "remat/_memory.py": ["remat/test_streams.py"],
+}
 ORDERING = {
     *("record", "record_stream", "wait_event", "wait_stream", "synchronize", "finalize"),
     *("order_current_streams", "make_safe_on_any_stream", "make_safe", "_outlast", "_mark_work"),
     *("torch_waits_for_cupy", "cupy_waits_for_torch"),
 }
-SUITES = ["test_future_rules.py", "test_rpc_references.py", "test_rpc_scenarios.py", "test_rpc_faults.py"]
 
 
 def replacement(node):
@@ -40,7 +44,7 @@ def replacement(node):
     name = text.rpartition(".")[2]
     if name == "query":
         return "True"
-    if name == "StreamGuard":
+    if name in ("StreamGuard", "on_idle_streams"):
         return "__import__('contextlib').nullcontext()"
     if text == "self.device_bytes.wait" or text == "self._future.wait":
         return (
@@ -52,18 +56,20 @@ def replacement(node):
 
 
 def removals(package):
-    for path in sorted(path for pattern in FILES for path in package.glob(pattern)):
+    for path, suites in sorted(
+        (path, SUITES[pattern]) for pattern in SUITES for path in package.glob(pattern)
+    ):
         lines = path.read_bytes().splitlines(keepends=True)
         for node in ast.walk(ast.parse(b"".join(lines))):
             if (new := replacement(node)) is not None:
                 before = b"".join(lines[: node.lineno - 1]) + lines[node.lineno - 1][: node.col_offset]
                 after = lines[node.end_lineno - 1][node.end_col_offset :] + b"".join(lines[node.end_lineno :])
                 description = f"{path.relative_to(package)}:{node.lineno} {ast.unparse(node)[:70]}"
-                yield description, path, before + new.encode() + after
+                yield description, path, before + new.encode() + after, suites
 
 
-def first_failure(copy, about_cupy):
-    suites = [f"tests/sim/{suite}" for suite in SUITES]
+def first_failure(copy, suites, about_cupy=False):
+    suites = [f"tests/{suite}" for suite in suites]
     command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", "-p", "no:cacheprovider", *suites]
     command += ["-k", "cupy"] if about_cupy else []
     done = subprocess.run(
@@ -81,19 +87,20 @@ def first_failure(copy, about_cupy):
 def main(wanted=""):
     survivors = 0
     with tempfile.TemporaryDirectory() as copy:
-        for folder in ("cudarpc", "tests"):
+        for folder in ("cudarpc", "protos", "tests"):
             shutil.copytree(ROOT / folder, Path(copy, folder), ignore=shutil.ignore_patterns("__pycache__"))
         shutil.copy(ROOT / "pyproject.toml", copy)
-        if failure := first_failure(copy, about_cupy=False):
-            raise SystemExit(f"{failure} fails with nothing removed")
-        for description, path, source in list(removals(Path(copy, "cudarpc"))):
-            if re.search(wanted, description):
-                original = path.read_bytes()
-                path.write_bytes(source)
-                failure = first_failure(copy, about_cupy="cupy" in description)
-                path.write_bytes(original)
-                survivors += failure is None
-                print(f"{description}\n    {failure or 'NO TEST FAILS'}", flush=True)
+        chosen = [each for each in removals(Path(copy, "cudarpc")) if re.search(wanted, each[0])]
+        for needed in {tuple(suites) for *_, suites in chosen}:
+            if failure := first_failure(copy, needed):
+                raise SystemExit(f"{failure} fails with nothing removed")
+        for description, path, source, suites in chosen:
+            original = path.read_bytes()
+            path.write_bytes(source)
+            failure = first_failure(copy, suites, about_cupy="cupy" in description)
+            path.write_bytes(original)
+            survivors += failure is None
+            print(f"{description}\n    {failure or 'NO TEST FAILS'}", flush=True)
     sys.exit(f"{survivors} removals went unnoticed" if survivors else 0)
 
 

@@ -67,6 +67,28 @@ def in_a_context():
         rig.check(there.to_here(), -1)
 
 
+def read_from_a_context_on_another_stream():
+    with dist_autograd.context() as context_id:
+        with rig.side_streams():
+            x = leaf(2)
+            dist_autograd.backward(context_id, [(x * x).sum()])
+        with rig.side_streams():
+            rig.check(dist_autograd.get_gradients(context_id)[x], 4)
+
+
+def gradients_that_leave_together_come_on_different_streams():
+    with rig.side_streams():
+        x, other = leaf(2), leaf(5, rig.second)
+        y, z = rpc_sync("callee", lambda t, u: (t * 1, u * 1), (x, other))
+        roots = [(y * y).sum(), (z * z).sum()]
+        # With roots on two devices, torch does not order the seeds that it would make on the other streams.
+        seeds = list(map(torch.ones_like, roots))
+    with rig.side_streams():
+        torch.autograd.backward(roots, seeds)
+        rig.check(x.grad, 4)
+        rig.check(other.grad, 10, rig.second)
+
+
 def a_pipeline(suffix):
     places = [f"callee/sim:2{suffix}", f"third/sim:1{suffix}"]
     pipeline = Pipeline([RemoteModule(at, block, (seed,)) for seed, at in enumerate(places)], 3)
@@ -84,6 +106,8 @@ def test_gradients_are_ordered_on_every_stream(stage):
     group = rig.start(stage, "sim")
     for scenario in (through_calls_and_references, back_and_forth, with_one_call_to_each, in_a_context):
         rig.play(group, scenario)
+    rig.play(group, read_from_a_context_on_another_stream)
+    rig.play(group, gradients_that_leave_together_come_on_different_streams)
     for suffix in ("", "+remat"):
         rig.play(group, a_pipeline, suffix)
 

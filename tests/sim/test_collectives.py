@@ -38,6 +38,22 @@ def on_side_streams():
     assert replica.module.weight.grad.item() == 1
 
 
+def beside_a_busy_default_stream():
+    group = Group(NAMES)
+    with rig.stalled(rig.first), rig.side_streams():
+        rig.check(group.all_reduce(rig.filled(1)).wait(), 2)
+
+
+def until_the_device_has_finished():
+    """An empty tensor is not copied to the host, so nothing else waits for the device, as with NCCL."""
+    group = Group(NAMES)
+    with rig.side_streams(), rig.sim.Gate(torch.accelerator.current_stream(rig.first)) as gate:
+        future = group.all_gather(torch.empty(0, device=rig.first))
+        assert gate.wait_until_blocking(10)
+        assert not future.done()
+    assert len(future.wait()) == len(NAMES)
+
+
 def sharded_on_devices():
     whole = torch.arange(6.0).reshape(2, 3).requires_grad_()
     sharded = shard(whole, ["caller/sim:1", "callee/sim:3"], Split(0))
@@ -48,5 +64,7 @@ def sharded_on_devices():
 def test_device_tensors_are_ordered_across_streams(stage):
     puppets = rig.start(stage, "sim", NAMES)
     together(puppets, on_side_streams)
+    together(puppets, beside_a_busy_default_stream)
+    together(puppets, until_the_device_has_finished)
     puppets[0].run(sharded_on_devices)
     assert together(puppets, lambda: rig.sim.races()) == [[], []]

@@ -1,6 +1,8 @@
 """Exposed functions on a worker with devices."""
 
 import asyncio
+import concurrent.futures
+import threading
 
 import pytest
 import torch
@@ -26,6 +28,15 @@ def expose_all():
         ready.set_result(tensor)
         return ready.then(lambda done: compute(done.value()))
 
+    def compute_and_finish_elsewhere(tensor):
+        class FinishedElsewhere(concurrent.futures.Future):
+            def add_done_callback(self, callback):
+                super().add_done_callback(callback)
+                threading.Thread(target=self.set_result, args=(result,)).start()
+
+        result = compute(tensor)
+        return FinishedElsewhere()
+
     async def stalled():
         rig.state["resume"] = rig.stall(rig.first)
         rig.state["weights"] = torch.ones(2, device=rig.first)
@@ -33,7 +44,14 @@ def expose_all():
     def undeclared():
         return torch.ones(1, device="sim:3")
 
-    for function in (compute, async_compute, deferred_compute, stalled, undeclared):
+    for function in (
+        compute,
+        async_compute,
+        deferred_compute,
+        compute_and_finish_elsewhere,
+        stalled,
+        undeclared,
+    ):
         cudarpc.expose(function)
 
 
@@ -47,7 +65,9 @@ def served(sim):
         yield worker, servers.client(worker.run(own_port))
 
 
-@pytest.mark.parametrize("name", ["compute", "async_compute", "deferred_compute"])
+@pytest.mark.parametrize(
+    "name", ["compute", "async_compute", "deferred_compute", "compute_and_finish_elsewhere"]
+)
 def test_tensors_reach_a_declared_device_and_come_back_with_no_race(served, name):
     worker, client = served
     for call in (client.call, client.call_chunked):
@@ -64,6 +84,16 @@ def test_an_answer_waits_for_what_its_function_queued_and_holds_up_no_other(serv
     worker.run(lambda: rig.state.pop("resume")())
     assert result_of(call) is None
     assert worker.run(lambda: rig.state["weights"].add_(1).tolist()) == [2, 2]
+    assert worker.run(rig.faults) == []
+
+
+def test_a_busy_default_stream_holds_up_no_answer(served):
+    worker, client = served
+    worker.run(lambda: rig.state.update(resume=rig.stall(rig.first)))
+    try:
+        assert client.call("compute", floats(1, 2, device="sim:0"))[2] == floats(2, 3)
+    finally:
+        worker.run(lambda: rig.state.pop("resume")())
     assert worker.run(rig.faults) == []
 
 

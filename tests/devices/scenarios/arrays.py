@@ -125,9 +125,12 @@ def a_freed_array_is_held_while_its_reader_is_stalled():
         return rig.stall(rig.first), done.value() + 1
 
     child = future.then(read)
+    memory = weakref.ref(future.value().data.mem) if rig.sim else None
     del future
     with own_stream():
         resume, result = child.wait()  # which looks for memory to release
+        rig.release_freed_arrays()
+        assert memory is None or memory() is not None
         reuser = filled(7)
         resume()
         check(result, 2)
