@@ -9,9 +9,6 @@ The token embedding is frozen, so the first and the last shard can each keep a c
 """
 
 import argparse
-import contextlib
-import io
-import runpy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -28,6 +25,7 @@ from cudarpc import remat
 from cudarpc.nn import Pipeline, RemoteModule
 from cudarpc.optim import DistributedOptimizer
 
+DOCS = Path(__file__).resolve().parent.parent / "docs" / "architecture.md"
 NO_DROPOUT = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # so that runs can be compared
 MIB = 1 << 20
 
@@ -84,15 +82,6 @@ def shard(folder: Path, depth: int, workers: list[str], device: str = "cpu") -> 
         RemoteModule.init_from_module_rref(f"{each.owner_name()}/{device}+remat", each) for each in loading
     ]
     return Pipeline(stages, micro_batches=2)
-
-
-def read_text(path: Path | None) -> str:
-    if path is None:
-        with contextlib.redirect_stdout(io.StringIO()) as zen:
-            runpy.run_module("this")
-        return zen.getvalue()
-    raw = path.read_bytes()
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
 
 
 def batches_of(tokens: torch.Tensor, steps: int, rows: int, length: int) -> list[torch.Tensor]:
@@ -165,13 +154,15 @@ def main() -> None:
     parser.add_argument(
         "--model", default="distilbert/distilgpt2", help="a GPT-2 on Hugging Face, or a folder"
     )
-    parser.add_argument("--text", type=Path, help="what to train on; by default the Zen of Python")
+    parser.add_argument(
+        "--text", type=Path, default=DOCS, help="what to train on; by default a page of the docs"
+    )
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--budget", default="192MiB", help="for each worker")
     parser.add_argument("--device", default="cpu", help="cpu or cuda:N")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
-    parser.add_argument("--prompt", default="Beautiful is better than")
+    parser.add_argument("--prompt", default="A worker that waits for a future")
     parser.add_argument(
         "--check", action="store_true", help="also train in one process, and compare the losses"
     )
@@ -185,7 +176,10 @@ def main() -> None:
         options = cudarpc.RpcOptions(
             remat_budget=arguments.budget, devices=[] if device == "cpu" else [device]
         )
-        text = read_text(arguments.text)
+        raw = arguments.text.read_bytes()
+        text = raw.decode(
+            "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace"
+        )
         folder = Path(arguments.model).expanduser()
         if not folder.is_dir():
             folder = Path(
