@@ -239,13 +239,23 @@ def test_a_worker_that_serves_exposed_functions_only_unpickles_nothing(servers, 
     assert server.run(handlers.noted) == []
 
     member = server.run(lambda: cudarpc._api._current().agent.roster.me.SerializeToString())
-    outcome = stage.joined("guest", 1, None, init_method=f"file://{tmp_path}/other").run(
-        dial_and_call, member
-    )
-    facts = (outcome, server.run(handlers.noted), len(server.run(listening_sockets)), store.exists())
-    assert facts == (
-        ("Method not found!", [], 1, False) if exposed_only else ("called", ["unpickled"], 3, True)
-    )
+    guest = stage.joined("guest", 1, None, init_method=f"file://{tmp_path}/other")
+    called = guest.run(dial_and_call, member) == "called"
+    facts = (called, server.run(handlers.noted), len(server.run(listening_sockets)), store.exists())
+    assert facts == ((False, [], 1, False) if exposed_only else (True, ["unpickled"], 3, True))
+
+
+def test_a_dial_that_a_server_ends_at_once_gives_a_true_reason(servers, tmp_path):
+    """About one dial in twenty is writing when the call ends, and grpcio then loses the call's status."""
+    options = {"exposed_only": True, "bind_host": "127.0.0.1"}
+    server = servers.stage.joined("server", 0, None, servers.puppet(), **options)
+    session = servers.client(server.run(own_port)).channel.unary_unary(SESSION)
+    assert failure(session, b"", timeout=30) == ("UNIMPLEMENTED", "Method not found!")
+
+    member = server.run(lambda: cudarpc._api._current().agent.roster.me.SerializeToString())
+    guest = servers.stage.joined("guest", 1, None, init_method=f"file://{tmp_path}/store")
+    reasons = guest.run(lambda: {dial_and_call(member) for _ in range(200)})
+    assert reasons - {"the connection closed"} == {"Method not found!"}
 
 
 def test_exposed_only_cannot_be_in_a_group(stage):

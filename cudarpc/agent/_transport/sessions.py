@@ -41,6 +41,8 @@ _STREAMS_OF_A_CONNECTION = 100
 _IDLE_SECONDS = 300
 # Between hosts, a dying worker's last reply may arrive just after its session has ended.
 _DRAIN_SECONDS = 0.1
+# grpc.aio puts this in place of a call's status if the call ends during a write.
+_STATUS_LOST = "Internal error from Core"
 
 DIALLING_OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # or http_proxy would divert even loopback
@@ -182,8 +184,10 @@ class Sessions:
             with contextlib.suppress(TimeoutError):
                 if fault := await asyncio.wait_for(self._tls.diagnose(member.host, member.port), 2):
                     return Refused(Refusal.REASON_TOKEN, fault)
-        detail = error.details() if isinstance(error, grpc.aio.AioRpcError) else "the connection closed"
-        return Refused(Refusal.REASON_UNSPECIFIED, str(detail).rpartition("last error: ")[2])
+        detail = error.details() if isinstance(error, grpc.aio.AioRpcError) else None
+        if not detail or detail == _STATUS_LOST:
+            detail = "the connection closed"
+        return Refused(Refusal.REASON_UNSPECIFIED, detail.rpartition("last error: ")[2])
 
     async def _greet_acceptor(self, handshake: Handshake, member: Member) -> tuple[Introduction, Lane | None]:
         hello = Hello(version=PROTOCOL_VERSION_CURRENT, nonce=new_nonce(), addressee=member.incarnation)
