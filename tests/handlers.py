@@ -93,3 +93,7 @@ def tls_options(directory, signer, trusted=None, host="127.0.0.1"):
     ):
         blob.write_to_path(path)
     return cudarpc.TlsOptions(*paths)
+
+
+def own_member():
+    return cudarpc._api._current().agent.roster.me.SerializeToString()

@@ -1,5 +1,7 @@
 """What a death leaves behind: no wait, and nothing held."""
 
+import asyncio
+import gc
 import os
 import signal
 import threading
@@ -83,6 +85,33 @@ def test_a_worker_that_dies_in_its_handshake_leaves_nothing(stage, lanes):
     with pytest.raises((EOFError, ConnectionError)):
         stage.joined("victim", 1, None, victim, transport=lanes)
     eventually(lambda: survivor.run(resources)["sockets"] == before)
+
+
+def stall_in_the_handshake():
+    async def never(self, introduction):
+        handlers.note("stalled")
+        await asyncio.Event().wait()
+
+    Handshake.send_introduction = never
+
+
+def start_dialling(member):
+    agent = cudarpc._api._current().agent
+    agent._loop.run(agent.sessions.dial(agent.roster.me.FromString(member)))
+
+
+@pytest.mark.parametrize("leaver", ["dialler", "acceptor"])
+def test_a_shutdown_in_the_middle_of_a_handshake_leaves_nothing(stage, tmp_path, leaver):
+    pair = {name: stage.puppet() for name in ("dialler", "acceptor")}
+    at_first = pair[leaver].run(resources)
+    for rank, (name, puppet) in enumerate(pair.items()):
+        stage.joined(name, rank, None, puppet, init_method=f"file://{tmp_path / name}", bind_host="127.0.0.1")
+        puppet.run(gc.disable)
+    pair["acceptor"].run(stall_in_the_handshake)
+    pair["dialler"].run(start_dialling, pair["acceptor"].run(handlers.own_member))
+    eventually(lambda: pair["acceptor"].run(handlers.noted))
+    pair[leaver].run(cudarpc.shutdown)
+    assert pair[leaver].run(resources) == at_first
 
 
 def shut_down_slowly():

@@ -154,17 +154,18 @@ class Sessions:
             raise
 
     async def _dial(self, member: Member, linked: asyncio.Future[None]) -> None:
-        try:
-            async with self._open_stream(member) as stream:
-                handshake = Handshake(stream, self._key, dialler=True)
-                peer, lane = await self._greet_acceptor(handshake, member)
-                await self._run(stream, peer, lane, linked)
-        except Refused as refused:
-            failure = Refused(refused.reason, str(refused))  # its traceback would keep the connection open
-        except (grpc.RpcError, asyncio.InvalidStateError) as error:
-            failure = await self._explain(member, error)
-        else:
-            failure = Refused(Refusal.REASON_ABSENT, "this worker is stopping")
+        """No exception leaves it, not even cancellation: a traceback would keep the connection open."""
+        failure = Refused(Refusal.REASON_ABSENT, "this worker is stopping")
+        with contextlib.suppress(asyncio.CancelledError):
+            try:
+                async with self._open_stream(member) as stream:
+                    handshake = Handshake(stream, self._key, dialler=True)
+                    peer, lane = await self._greet_acceptor(handshake, member)
+                    await self._run(stream, peer, lane, linked)
+            except Refused as refused:
+                failure = Refused(refused.reason, str(refused))
+            except (grpc.RpcError, asyncio.InvalidStateError) as error:
+                failure = await self._explain(member, error)
         if not linked.done():
             linked.set_exception(failure)
 
