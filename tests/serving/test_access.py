@@ -238,11 +238,11 @@ def test_a_worker_that_serves_exposed_functions_only_unpickles_nothing(servers, 
     assert failure(client.channel.unary_unary("/cudarpc.v1.Functions/Call"), bait, **client.how)
     assert server.run(handlers.noted) == []
 
-    member = server.run(lambda: cudarpc._api._current().agent.roster.me.SerializeToString())
     guest = stage.joined("guest", 1, None, init_method=f"file://{tmp_path}/other")
-    called = guest.run(dial_and_call, member) == "called"
-    facts = (called, server.run(handlers.noted), len(server.run(listening_sockets)), store.exists())
-    assert facts == ((False, [], 1, False) if exposed_only else (True, ["unpickled"], 3, True))
+    outcome = guest.run(dial_and_call, server.run(handlers.own_member))
+    assert outcome in (("Method not found!", "the connection closed") if exposed_only else ("called",))
+    facts = (server.run(handlers.noted), len(server.run(listening_sockets)), store.exists())
+    assert facts == (([], 1, False) if exposed_only else (["unpickled"], 3, True))
 
 
 def test_a_dial_that_a_server_ends_at_once_gives_a_true_reason(servers, tmp_path):
@@ -252,7 +252,7 @@ def test_a_dial_that_a_server_ends_at_once_gives_a_true_reason(servers, tmp_path
     session = servers.client(server.run(own_port)).channel.unary_unary(SESSION)
     assert failure(session, b"", timeout=30) == ("UNIMPLEMENTED", "Method not found!")
 
-    member = server.run(lambda: cudarpc._api._current().agent.roster.me.SerializeToString())
+    member = server.run(handlers.own_member)
     guest = servers.stage.joined("guest", 1, None, init_method=f"file://{tmp_path}/store")
     reasons = guest.run(lambda: {dial_and_call(member) for _ in range(200)})
     assert reasons - {"the connection closed"} == {"Method not found!"}
