@@ -3,7 +3,6 @@
 import copy
 import errno
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -14,6 +13,7 @@ from torch import nn
 from cudarpc import remat
 from tests.remat.invariants import check_invariants, cpu_pool
 from tests.remat.programs import Program
+from tests.remat.resident import status
 from tests.remat.support import KIB, assert_same, block, on_remat
 
 WIDTH, DEPTH = 128, 32  # 64 KiB a layer
@@ -248,9 +248,6 @@ def test_files_that_do_not_fit_change_nothing(checkpoint):
 
 def resident_growth(folder, budget, width, depth):
     """In a fresh process: how far its memory grows while it loads, infers and takes a training step."""
-
-    def status(field):
-        return int(re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[1]) * KIB
 
     def work(model):
         with torch.no_grad():
