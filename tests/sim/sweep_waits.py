@@ -23,6 +23,7 @@ SUITES = {
     "_wire/objects.py": CORE,
     "_refs/owned.py": CORE,
     "agent/_c*.py": CORE,
+    "agent/_outboxes.py": ["sim/test_rpc_faults.py"],
     "futures/*.py": CORE,
     "_serving/*.py": ["sim/test_serving.py"],
     "autograd/*.py": ["sim/test_autograd_streams.py"],

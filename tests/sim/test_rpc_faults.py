@@ -56,6 +56,29 @@ def test_ipc_pins_nothing(stage):
     assert together(group, peak_pinned) == [0, 0]
 
 
+def test_the_ipc_probe_does_not_queue_behind_a_busy_default_stream(stage):
+    def stall():
+        share = cuda_ipc.share
+
+        def share_after_a_blocking_copy(device, size):
+            torch.ones(1, device=device).cpu()  # a simulated outbox is host memory, which needs no stream
+            return share(device, size)
+
+        cuda_ipc.share = share_after_a_blocking_copy
+        rig.state["resume"] = rig.stall(rig.first)
+
+    group = [stage.puppet() for _ in PAIR]
+    for rank, (puppet, name) in enumerate(zip(group, PAIR, strict=True)):
+        devices = puppet.run(rig.prepare, "sim", name)
+        puppet.run(stall)
+        stage.joining(name, rank, len(PAIR), puppet, devices=devices, cuda_ipc=True)
+    for puppet in group:
+        puppet.result()
+    together(group, lambda: rig.state.pop("resume")())
+    rig.play(group, echo_long)
+    assert together(group, peak_pinned) == [0, 0]
+
+
 @pytest.mark.parametrize("fault", ["cannot share", "cannot open", "opens other memory", "option is off"])
 def test_ipc_falls_back_to_staging(stage, fault):
     def prepare():
