@@ -24,7 +24,7 @@ from rich.console import Console
 from rich.table import Table
 
 import cudarpc
-from cudarpc._sizes import format_size, parse_size
+from cudarpc._base.sizes import format_size, parse_size
 
 SMALL_BYTES = 4 << 10
 STAGING, IPC, TORCH = "cudarpc, staging", "cudarpc, CUDA IPC", "torch RPC"

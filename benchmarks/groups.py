@@ -35,7 +35,9 @@ ALTERNATING = ("default", "auto", "uv+basic", "tcp", "uv+mpt_uv")
 _TIMEOUT = 600
 
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["cudarpc._api", "torch.distributed.rpc", "torch._dynamo", "rich.progress"])
+processes.set_forkserver_preload(
+    ["cudarpc._worker.lifecycle", "torch.distributed.rpc", "torch._dynamo", "rich.progress"]
+)
 os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
 os.environ.setdefault("CUDARPC_TOKEN", secrets.token_hex())  # the workers import this module too
 

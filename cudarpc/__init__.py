@@ -21,29 +21,7 @@ if TYPE_CHECKING:
         weights,
     )
     from cudarpc import huggingface as huggingface
-    from cudarpc._actors.pool import ActorPool
-    from cudarpc._api import (
-        actor,
-        current_call,
-        drop_actor,
-        get_actor,
-        get_rpc_timeout,
-        get_worker_info,
-        init_rpc,
-        is_available,
-        on_worker_change,
-        remote,
-        rpc_async,
-        rpc_stream,
-        rpc_sync,
-        shutdown,
-        stats,
-        wait_for_workers,
-        workers,
-    )
-    from cudarpc._cluster import local_cluster
-    from cudarpc._devices.faults import DeviceOutOfMemoryError
-    from cudarpc._errors import (
+    from cudarpc._base.errors import (
         AuthError,
         CallCancelledError,
         MessageTooLargeError,
@@ -57,18 +35,36 @@ if TYPE_CHECKING:
         UnknownWorkerError,
         WorkerLostError,
     )
+    from cudarpc._base.options import BackendType, RpcOptions, TensorPipeRpcBackendOptions, TlsOptions
+    from cudarpc._devices.faults import DeviceOutOfMemoryError
     from cudarpc._observability.metrics import MetricsCollector
-    from cudarpc._observability.stats import ClientStats, DeviceStats, PeerStats, WorkerStats
+    from cudarpc._observability.stats import ClientStats, DeviceStats, PeerStats, WorkerStats, stats
     from cudarpc._observability.tracing import trace
-    from cudarpc._options import BackendType, RpcOptions, TensorPipeRpcBackendOptions, TlsOptions
-    from cudarpc._refs.rref import RRef
+    from cudarpc._rpc.actors.pool import ActorPool
+    from cudarpc._rpc.api import (
+        actor,
+        current_call,
+        drop_actor,
+        get_actor,
+        get_rpc_timeout,
+        get_worker_info,
+        is_available,
+        on_worker_change,
+        remote,
+        rpc_async,
+        rpc_stream,
+        rpc_sync,
+        wait_for_workers,
+        workers,
+    )
+    from cudarpc._rpc.refs.rref import RRef
+    from cudarpc._rpc.streams.call_stream import CallStream
     from cudarpc._serving.registry import expose
-    from cudarpc._streams.call_stream import CallStream
-    from cudarpc._switch.replacing import replace_torch_rpc
-    from cudarpc.agent._group.joining import MisconfiguredError
-    from cudarpc.agent._group.membership import WorkerInfo
-    from cudarpc.agent._transfers.routes import DeviceError
+    from cudarpc._torch_rpc.replacing import replace_torch_rpc
+    from cudarpc._worker.lifecycle import init_rpc, shutdown
+    from cudarpc.agent import DeviceError, MisconfiguredError, WorkerInfo
     from cudarpc.futures import CUDAFuture
+    from cudarpc.launchers._cluster import local_cluster
 
 __all__ = [
     "ActorPool",
@@ -134,28 +130,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_actors.pool": "ActorPool",
-    "_api": (
-        "actor current_call drop_actor get_actor get_rpc_timeout get_worker_info init_rpc is_available "
-        "on_worker_change remote rpc_async rpc_stream rpc_sync shutdown stats wait_for_workers workers "
+    "_rpc.actors.pool": "ActorPool",
+    "_rpc.api": (
+        "actor current_call drop_actor get_actor get_rpc_timeout get_worker_info is_available "
+        "on_worker_change remote rpc_async rpc_stream rpc_sync wait_for_workers workers "
     ),
-    "_cluster": "local_cluster",
+    "launchers._cluster": "local_cluster",
     "_devices.faults": "DeviceOutOfMemoryError",
-    "_errors": (
+    "_base.errors": (
         "AuthError CallCancelledError MessageTooLargeError ReferenceLostError RemoteError RpcError "
         "RpcTimeoutError SerializationError UnknownWorkerError WorkerLostError OwnerLostError MisuseError "
     ),
     "_observability.metrics": "MetricsCollector",
-    "_observability.stats": "ClientStats DeviceStats PeerStats WorkerStats",
+    "_observability.stats": "ClientStats DeviceStats PeerStats WorkerStats stats",
     "_observability.tracing": "trace",
-    "_options": "BackendType RpcOptions TensorPipeRpcBackendOptions TlsOptions",
-    "_refs.rref": "RRef",
+    "_base.options": "BackendType RpcOptions TensorPipeRpcBackendOptions TlsOptions",
+    "_rpc.refs.rref": "RRef",
     "_serving.registry": "expose",
-    "_switch.replacing": "replace_torch_rpc",
-    "_streams.call_stream": "CallStream",
-    "agent._group.joining": "MisconfiguredError",
-    "agent._group.membership": "WorkerInfo",
-    "agent._transfers.routes": "DeviceError",
+    "_torch_rpc.replacing": "replace_torch_rpc",
+    "_rpc.streams.call_stream": "CallStream",
+    "_worker.lifecycle": "init_rpc shutdown",
+    "agent": "DeviceError MisconfiguredError WorkerInfo",
     "futures": "CUDAFuture",
 }
 """The module that defines each name. The other names in `__all__` are modules themselves."""

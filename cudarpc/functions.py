@@ -6,8 +6,8 @@ import numbers
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from cudarpc._batching.calling import call_batched
-from cudarpc._batching.rules import Rules
+from cudarpc._rpc.batching.calling import call_batched
+from cudarpc._rpc.batching.rules import Rules
 
 __all__ = ["async_execution", "batched"]
 

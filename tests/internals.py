@@ -5,12 +5,12 @@ Only tests/logic, which tests private modules for themselves, and the generated 
 
 import importlib
 
-from cudarpc._current import current_worker
+from cudarpc._base.current import current_worker
 
 worker = current_worker
 
 _HOMES = {
-    "": "_cluster",
+    "launchers": "_cluster",
     "_cli": "machine_checks main self_test",
     "_devices": "cuda_runtime slots",
     "_devices.slots": "SHARED_SLOTS SharedRing",
@@ -51,7 +51,7 @@ _HOMES = {
 def __getattr__(name):
     for home, names in _HOMES.items():
         if name in names.split():
-            return getattr(__import__(f"cudarpc.{home}".rstrip("."), fromlist=[name]), name)
+            return getattr(__import__(f"cudarpc.{home}", fromlist=[name]), name)
     raise AttributeError(name)
 
 

@@ -23,7 +23,7 @@ TOKEN = "the tests' token"
 _context = multiprocessing.get_context("forkserver")
 # Any optimizer imports torch._dynamo.
 _context.set_forkserver_preload(
-    ["cudarpc._cluster", "torch._dynamo", "pytest", "tests.puppets", "tests.preloaded"]
+    ["cudarpc.launchers._cluster", "torch._dynamo", "pytest", "tests.puppets", "tests.preloaded"]
 )
 
 state = {}

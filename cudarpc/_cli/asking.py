@@ -19,8 +19,7 @@ from cudarpc._proto.observability_pb2 import (
     StatusRequest,
 )
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
-from cudarpc.agent._transport.connecting.auth import new_nonce
-from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS
+from cudarpc.agent import DIALLING_OPTIONS, new_nonce
 
 _CHANNEL_OPTIONS = [
     *DIALLING_OPTIONS,

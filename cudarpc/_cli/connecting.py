@@ -7,8 +7,7 @@ import socket
 import ssl
 
 from cudarpc._cli.findings import Fault
-from cudarpc.agent._transport.connecting.sessions import endpoint
-from cudarpc.agent._transport.connecting.tls import Tls
+from cudarpc.agent import Tls, endpoint
 
 # What an HTTP/2 client opens with: the preface, and an empty SETTINGS frame.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"

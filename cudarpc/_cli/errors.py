@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any, NoReturn
 
-from cudarpc import _errors
+from cudarpc._base import errors
 
 OK, FAILURE, USAGE, INTERRUPTED = 0, 1, 2, 130
 
@@ -37,10 +37,10 @@ class Parser(argparse.ArgumentParser):
 
 
 def describe(error: BaseException) -> str:
-    speaks_for_itself = isinstance(error, CommandError | _errors.RpcError | ValueError | OSError)
+    speaks_for_itself = isinstance(error, CommandError | errors.RpcError | ValueError | OSError)
     if speaks_for_itself and str(error):
         return str(error)
-    return _errors.describe(error).removesuffix(": ")
+    return errors.describe(error).removesuffix(": ")
 
 
 def printable(text: str) -> str:

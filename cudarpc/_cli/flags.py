@@ -5,8 +5,8 @@ import contextlib
 import importlib.metadata
 from typing import Any
 
+from cudarpc._base.limits import LONGEST_STATUS_TIMEOUT
 from cudarpc._cli.errors import Parser
-from cudarpc._limits import LONGEST_STATUS_TIMEOUT
 
 _ADDRESS_HELP = """\
 ADDRESS is one of:

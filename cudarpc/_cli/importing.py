@@ -7,8 +7,8 @@ import sys
 import traceback
 from pathlib import Path
 
+from cudarpc._base.errors import describe
 from cudarpc._cli.errors import CommandError
-from cudarpc._errors import describe
 
 
 def load(listed: str) -> None:

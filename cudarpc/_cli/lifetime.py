@@ -8,13 +8,12 @@ import threading
 import time
 from typing import NoReturn
 
-from cudarpc import _api
+from cudarpc._base.options import RpcOptions
 from cudarpc._cli.errors import FAILURE, INTERRUPTED, OK, report
-from cudarpc._options import RpcOptions
 from cudarpc._serving import registry
-from cudarpc._worker import Worker
-from cudarpc.agent._transport.connecting.addresses import is_loopback
-from cudarpc.agent._transport.connecting.sessions import endpoint
+from cudarpc._worker import lifecycle
+from cudarpc._worker.worker import Worker
+from cudarpc.agent import endpoint, is_loopback
 
 _log = logging.getLogger("cudarpc")
 
@@ -48,7 +47,7 @@ def serve(name: str, rank: int, world_size: int | None, options: RpcOptions, dra
     if not options.exposed_only:
         _log.info("%r is joining the group at %s", name, options.init_method)
     try:
-        worker = _api.start(name, rank, world_size, options, signals.check)
+        worker = lifecycle.start(name, rank, world_size, options, signals.check)
     except _Signalled:
         return signals.exit_code(OK)
     _announce(worker)

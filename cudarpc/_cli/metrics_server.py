@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from cudarpc._cli.errors import CommandError, UsageError
 from cudarpc._observability.metrics import MetricsCollector
-from cudarpc.agent._transport.connecting.sessions import endpoint
+from cudarpc.agent import endpoint
 
 _log = logging.getLogger("cudarpc")
 

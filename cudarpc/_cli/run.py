@@ -6,7 +6,7 @@ import sys
 from typing import NoReturn
 
 from cudarpc._cli.errors import UsageError
-from cudarpc._switch.children import switch_children
+from cudarpc._torch_rpc.children import switch_children
 
 
 def run(arguments: argparse.Namespace) -> NoReturn:

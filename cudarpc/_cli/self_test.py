@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from cudarpc import _api, remat
+from cudarpc import remat
+from cudarpc._base.options import RpcOptions
 from cudarpc._cli.errors import describe
 from cudarpc._cli.findings import Finding
-from cudarpc._cluster import local_cluster
-from cudarpc._options import RpcOptions
+from cudarpc._observability.stats import stats
+from cudarpc._rpc import api
+from cudarpc.launchers._cluster import local_cluster
 
 _TIMEOUT = 120
 """Seconds. On a network file system, a child may take most of that to import torch."""
@@ -60,14 +62,14 @@ def _require_equal(got: torch.Tensor, wanted: torch.Tensor) -> None:
 def _check_lane(lane: str) -> Finding:
     for size in _SIZES:
         tensor = torch.arange(size, dtype=torch.float32)
-        _require_equal(_api.rpc_sync(lane, torch.neg, (tensor,)), -tensor)
-    if (actual := _api.stats().peers[lane].lane) != lane:
+        _require_equal(api.rpc_sync(lane, torch.neg, (tensor,)), -tensor)
+    if (actual := stats().peers[lane].lane) != lane:
         text = f"It does not connect, so calls take the {actual} lane"
         return Finding(f"{lane} lane", text, "warning", "no-lane", _NO_LANE[lane])
     times = []
     for _ in range(_ROUND_TRIPS):
         began = time.perf_counter()
-        _api.rpc_sync(lane, int)
+        api.rpc_sync(lane, int)
         times.append(time.perf_counter() - began)
     milliseconds = statistics.median(times) * 1000
     return Finding(f"{lane} lane", f"Tensors arrive intact, and an empty call takes {milliseconds:.2f} ms")
@@ -76,7 +78,7 @@ def _check_lane(lane: str) -> Finding:
 def _check_device(device: torch.device) -> Finding:
     for size in _SIZES:
         tensor = torch.arange(size, dtype=torch.float32).to(device)
-        future = _api.rpc_async("shm", torch.neg, (tensor * 2,)).then(lambda done: done.value() + 1)
+        future = api.rpc_async("shm", torch.neg, (tensor * 2,)).then(lambda done: done.value() + 1)
         _require_equal(future.wait(_TIMEOUT), 1 - tensor * 2)
     return Finding("streams", f"Tensors on {device} go to another process, and back through a callback")
 

@@ -4,10 +4,10 @@ import dataclasses
 import io
 from typing import Any
 
+from cudarpc._base.sizes import format_size
 from cudarpc._cli.errors import printable
 from cudarpc._observability.stats import ClientStats, DeviceStats, WorkerStats, worker_stats
 from cudarpc._proto.observability_pb2 import GroupStatus
-from cudarpc._sizes import format_size
 
 _Row = GroupStatus.Worker
 _STATES = {_Row.STATE_UP: "up", _Row.STATE_SILENT: "silent", _Row.STATE_LOST: "lost"}

@@ -14,8 +14,7 @@ from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
 from cudarpc._cli.errors import UsageError
 from cudarpc._cli.findings import Fault
 from cudarpc._proto.observability_pb2 import GroupStatus
-from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
-from cudarpc.agent._group.settings import RendezvousSettings
+from cudarpc.agent import Rendezvous, RendezvousSettings, StoreUnavailable
 
 _NOT_STARTED = "Check that the job is running, and that this is its init_method"
 

@@ -10,8 +10,7 @@ from cudarpc._cli.connecting import Address
 from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.findings import Fault, Finding
 from cudarpc._proto.observability_pb2 import GroupStatus
-from cudarpc.agent._group.settings import RendezvousSettings
-from cudarpc.agent._transport.connecting.addresses import is_loopback
+from cudarpc.agent import RendezvousSettings, is_loopback
 
 
 def check_target(

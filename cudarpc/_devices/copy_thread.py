@@ -19,10 +19,10 @@ from typing import Generic, TypeVar
 
 import torch
 
+from cudarpc._base.reentry import service, tracked_lock
 from cudarpc._devices.event_watcher import EventWatcher
 from cudarpc._devices.events import Event
 from cudarpc._devices.streams import copy_stream
-from cudarpc._reentry import service, tracked_lock
 
 _Item = TypeVar("_Item")
 

@@ -11,7 +11,7 @@ import weakref
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices.discovery import bytes_of
 
 _LAZY_PEER_ACCESS = 1  # cudaIpcMemLazyEnablePeerAccess

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from cudarpc._devices.bounds import Devices
+from cudarpc._base.device_sets import Devices
 from cudarpc._devices.events import Event, native_stream
 
 DEVICE_TYPE = "cuda"

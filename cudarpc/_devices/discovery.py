@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices import cupy_arrays
 
 

@@ -14,8 +14,8 @@ from queue import SimpleQueue
 
 import torch
 
+from cudarpc._base.reentry import service
 from cudarpc._devices.events import Event
-from cudarpc._reentry import service
 
 _EXIT_SECONDS = 5
 

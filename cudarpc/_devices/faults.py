@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from cudarpc._errors import RpcError, describe
+from cudarpc._base.errors import RpcError, describe
 
 # The values of `cudaError_t` that are sticky: every later CUDA call of the process fails with them.
 # They are a kernel's bad access, assertion or timeout, and the hardware's uncorrectable errors.

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices.faults import never_free, on_fatal
 
 _guarded: dict[int, "weakref.ref[torch.UntypedStorage]"] = {}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from cudarpc._base.errors import RpcError
 from cudarpc._devices import slots
 from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
@@ -15,7 +16,6 @@ from cudarpc._devices.events import Event
 from cudarpc._devices.faults import transfer_error
 from cudarpc._devices.slots import BorrowedSlot, PinnedRing
 from cudarpc._devices.unpacking import Layout, OnDevices, OnHost, Pack, Received, allocate, not_reached
-from cudarpc._errors import RpcError
 
 Chunk = bytes | bytearray | memoryview | BorrowedSlot
 """The next bytes of a transfer."""

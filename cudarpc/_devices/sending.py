@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import torch
 
+from cudarpc._base.device_sets import Devices
+from cudarpc._base.errors import describe
 from cudarpc._devices import snapshot
-from cudarpc._devices.bounds import Devices
 from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import note_if_fatal
 from cudarpc._devices.slots import LentSlot, PinnedRing, Ring, SharedRing
-from cudarpc._errors import describe
 
 Emit = Callable[[memoryview | LentSlot | str], None]
 

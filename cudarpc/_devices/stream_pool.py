@@ -21,7 +21,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from cudarpc._devices.bounds import Devices
+from cudarpc._base.device_sets import Devices
 from cudarpc._devices.faults import note_if_fatal
 from cudarpc._devices.streams import StreamGuard
 

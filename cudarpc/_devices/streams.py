@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
+from cudarpc._base.device_sets import Devices, describe
 from cudarpc._devices import cupy_arrays
-from cudarpc._devices.bounds import Devices, describe
 from cudarpc._devices.discovery import find_device_use
 from cudarpc._devices.events import Event
 from cudarpc._devices.lifetime import keep_for, wait_when_freed

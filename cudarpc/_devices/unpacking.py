@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import as_transfer_error

@@ -6,24 +6,33 @@ from typing import Any, final
 
 import torch
 
-from cudarpc._devices.bounds import Devices
+from cudarpc._base.device_sets import Devices
 from cudarpc._devices.stream_pool import StreamOwner
 from cudarpc._devices.unpacking import Received
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Attach, Recipient, Reference
 from cudarpc._wire.tensors import Reduction, Shape, Views
-from cudarpc.agent._calls.codec import IncomingMessage, References, Request
-from cudarpc.agent._calls.core import Core
-from cudarpc.agent._calls.counters import CallCounters
-from cudarpc.agent._calls.credit import CreditQueue
-from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafLinks
-from cudarpc.agent._calls.probe import Probe, Stage
-from cudarpc.agent._group.peer import Peer, PerPeer
-from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
-from cudarpc.agent._transport.lane import Deliver
-from cudarpc.agent._transport.pool import BufferPool
-from cudarpc.agent._transport.tls_pipe import TlsPipe
+from cudarpc.agent import (
+    AutogradContext,
+    BufferPool,
+    CallCounters,
+    Core,
+    CreditQueue,
+    Deliver,
+    DeviceTraffic,
+    Gradients,
+    IncomingMessage,
+    LeafLinks,
+    Peer,
+    PerPeer,
+    Probe,
+    References,
+    Request,
+    Stage,
+    TlsPipe,
+    Transfer,
+)
 from cudarpc.futures._future import Call, CUDAFuture
 from cudarpc.futures._promise import Promise
 

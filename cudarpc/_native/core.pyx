@@ -30,11 +30,11 @@ from collections import deque
 import torch
 from google.protobuf.message import DecodeError
 
-from cudarpc import _torch
-from cudarpc._errors import RpcError, describe, log_exception
-from cudarpc._interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
+from cudarpc._base import _torch
+from cudarpc._base.errors import RpcError, describe, log_exception
+from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
 from cudarpc._proto.worker_pb2 import Cancel, Credit, Envelope, Piece
-from cudarpc._reentry import collect_early, held_here, reentered, service, tracked_lock
+from cudarpc._base.reentry import collect_early, held_here, reentered, service, tracked_lock
 
 include "system.pxi"
 include "memory.pxi"

@@ -7,12 +7,11 @@ and every byte of credit is spent, and they show in no counter or trace.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudarpc._interrupts import uninterrupted
+from cudarpc._base.interrupts import uninterrupted
 from cudarpc._proto.observability_pb2 import ObservabilityNote
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._calls.dispatcher import Dispatcher
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Dispatcher, Peer
 
 
 def send(peer: Peer, note: ObservabilityNote) -> None:

@@ -5,8 +5,7 @@ import logging
 import os
 from typing import ClassVar
 
-from cudarpc._batching.queues import Batches
-from cudarpc._errors import RpcTimeoutError
+from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._observability import notes
 from cudarpc._observability.recorder import recorder
 from cudarpc._observability.remote_recordings import RemoteRecordings
@@ -14,13 +13,12 @@ from cudarpc._observability.stats_collector import StatsCollector
 from cudarpc._observability.status_service import StatusService
 from cudarpc._observability.tracer import Tracer
 from cudarpc._proto.observability_pb2 import ObservabilityNote, TraceBatch
-from cudarpc._refs.table import ReferenceTable
+from cudarpc._rpc.batching.queues import Batches
+from cudarpc._rpc.refs.table import ReferenceTable
+from cudarpc._rpc.streams.table import StreamTable
 from cudarpc._serving.counters import ClientCounters
 from cudarpc._serving.services import ServiceRegistry
-from cudarpc._streams.table import StreamTable
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
-from cudarpc.agent._transport.connecting.sessions import endpoint
+from cudarpc.agent import Agent, Peer, endpoint
 from cudarpc.futures import wait_all
 
 _log = logging.getLogger("cudarpc")

@@ -7,12 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cudarpc._observability.events import CLIENT, WORK, Memory, pack
-from cudarpc._remat_hooks import Watched, engines
 from cudarpc._serving.counters import ClientCounters
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._calls.probe import Stage
-from cudarpc.agent._calls.spans import Spans
-from cudarpc.agent._group.peer import Peer
+from cudarpc._tensors.remat_hooks import Watched, engines
+from cudarpc.agent import Agent, Peer, Spans, Stage
 
 if TYPE_CHECKING:
     from cudarpc.remat._graph.residence import Residence

@@ -6,7 +6,7 @@ import time
 from cudarpc._observability import notes
 from cudarpc._observability.recorder import Recording, recorder
 from cudarpc._proto.observability_pb2 import ObservabilityNote, TraceBatch, TraceRequest
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Peer
 
 
 class RemoteRecordings:

@@ -6,7 +6,7 @@ Either end may be missing or cut short: the trace began or ended in between, or 
 import dataclasses
 from typing import Any
 
-from cudarpc.agent._calls.probe import Stage
+from cudarpc.agent import Stage
 
 CALLEE_STAGES = frozenset(stage for stage in Stage if Stage.REQUEST_ARRIVED <= stage <= Stage.ANSWER_SENT)
 SHORTEST = 2

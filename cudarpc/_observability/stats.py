@@ -3,7 +3,10 @@
 import dataclasses
 from typing import Any
 
+from cudarpc._base.current import current_worker
 from cudarpc._proto import observability_pb2 as proto
+from cudarpc._rpc.api import To
+from cudarpc._rpc.refs.requests import seconds_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,3 +120,16 @@ def device_stats(message: proto.DeviceStats) -> DeviceStats:
 
 def _fields(message: Any, **others: Any) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields} | others
+
+
+def stats(worker: To | None = None, timeout: float | None = -1) -> WorkerStats:
+    """What a worker, by default this one, is doing and has done: calls, bytes, references and remat memory.
+
+    It is not a call, so it is answered when all of that worker's handlers are busy, and is not counted.
+    """
+    current = current_worker()
+    seconds = seconds_of(timeout, current.agent.options.rpc_timeout)
+    stats_collector, roster = current.observability.stats_collector, current.agent.roster
+    return worker_stats(
+        stats_collector.snapshot() if worker is None else stats_collector.of(roster.find(worker), seconds)
+    )

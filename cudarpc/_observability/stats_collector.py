@@ -10,8 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from cudarpc._batching.queues import Batches
-from cudarpc._errors import RpcTimeoutError, WorkerLostError
+from cudarpc._base.errors import RpcTimeoutError, WorkerLostError
 from cudarpc._observability import notes
 from cudarpc._proto.observability_pb2 import (
     ClientStats,
@@ -21,13 +20,12 @@ from cudarpc._proto.observability_pb2 import (
     StatsAnswer,
     WorkerStats,
 )
-from cudarpc._refs.table import ReferenceTable
-from cudarpc._remat_hooks import engines
+from cudarpc._rpc.batching.queues import Batches
+from cudarpc._rpc.refs.table import ReferenceTable
+from cudarpc._rpc.streams.table import StreamTable
 from cudarpc._serving.counters import ClientCounters
-from cudarpc._streams.table import StreamTable
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
-from cudarpc.agent._transport.connecting.sessions import endpoint
+from cudarpc._tensors.remat_hooks import engines
+from cudarpc.agent import Agent, Peer, endpoint
 from cudarpc.futures import CUDAFuture
 
 Answer = CUDAFuture[WorkerStats | None]

@@ -6,7 +6,7 @@ import contextlib
 import grpc
 from google.protobuf.message import DecodeError
 
-from cudarpc._limits import LONGEST_STATUS_TIMEOUT
+from cudarpc._base.limits import LONGEST_STATUS_TIMEOUT
 from cudarpc._observability.stats_collector import StatsCollector
 from cudarpc._proto import observability_pb2
 from cudarpc._proto.observability_pb2 import (
@@ -19,10 +19,7 @@ from cudarpc._proto.observability_pb2 import (
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
 from cudarpc._serving.services import ServiceRegistry
 from cudarpc._serving.status import StatusError, invalid
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
-from cudarpc.agent._transport.connecting.auth import new_nonce
-from cudarpc.agent._transport.connecting.sessions import endpoint
+from cudarpc.agent import Agent, Peer, endpoint, new_nonce
 
 REQUEST_PROOF, RESPONSE_PROOF = b"status request", b"status response"
 

@@ -14,8 +14,7 @@ from cudarpc._observability import notes
 from cudarpc._observability.clock import Clock
 from cudarpc._observability.recorder import recorder
 from cudarpc._proto.observability_pb2 import ObservabilityNote, TraceBatch, TraceRequest
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Agent, Peer
 
 _FETCH_SECONDS = 0.25
 _ROUND_TRIPS = 8

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from cudarpc._devices.bounds import Devices
+from cudarpc._base.device_sets import Devices
+from cudarpc._base.sizes import format_size
 from cudarpc._proto.functions_pb2 import CallRequest, Tensor, Value
 from cudarpc._serving.schema import MAX_DEPTH, MAX_DIMENSIONS, TORCH_DTYPES, Path, spell
 from cudarpc._serving.status import exhausted, invalid
-from cudarpc._sizes import format_size
 from cudarpc._wire.memory import bytes_at
 
 _CPU = torch.device("cpu")

@@ -11,7 +11,7 @@ from cudarpc._serving.counters import Mark
 from cudarpc._serving.results import Result
 from cudarpc._serving.services import Exchange
 from cudarpc._serving.status import StatusError
-from cudarpc.agent._calls.clients import Client
+from cudarpc.agent import Client
 
 
 class ClientCall:

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from cudarpc._proto.functions_pb2 import CallResponse
+from cudarpc._rpc.streams.flow import ReaderWindow
+from cudarpc._rpc.streams.producer import Producer, producer_of
 from cudarpc._serving.client_call import ClientCall
 from cudarpc._serving.results import Result
 from cudarpc._serving.runner import Runner, status_of
 from cudarpc._serving.status import StatusError
-from cudarpc._streams.flow import ReaderWindow
-from cudarpc._streams.producer import Producer, producer_of
-from cudarpc.agent._agent import Agent
+from cudarpc.agent import Agent
 
 _WINDOW = 4
 """How many items the generator may be ahead of those that gRPC has taken."""

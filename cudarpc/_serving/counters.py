@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 from cudarpc._serving.services import Exchange
 from cudarpc._serving.status import StatusError
-from cudarpc.agent._calls.probe import Stage
+from cudarpc.agent import Stage
 
 Mark = Callable[[Stage, int | str | None], None]
 """Says, from any thread, that one call has reached a stage. The second argument is the stage's detail."""

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 import torch
 
+from cudarpc._base.sizes import format_size
 from cudarpc._proto import functions_pb2 as protos
 from cudarpc._serving import registry
 from cudarpc._serving.arguments import Arguments
@@ -19,10 +20,8 @@ from cudarpc._serving.results import Result
 from cudarpc._serving.runner import Runner
 from cudarpc._serving.services import Exchange, ServiceRegistry
 from cudarpc._serving.status import StatusError, exhausted, invalid
-from cudarpc._sizes import format_size
 from cudarpc._wire.exceptions import printable
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._calls.probe import Stage
+from cudarpc.agent import Agent, Stage
 
 # A larger request may hold so many values that going through them would stall the loop.
 _MOST_DECODED_ON_THE_LOOP = 16 << 10

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 import cudarpc
-from cudarpc import _remat_hooks
-from cudarpc._devices.bounds import Devices, describe
+from cudarpc._base.device_sets import Devices, describe
+from cudarpc._base.sizes import format_size
 from cudarpc._devices.discovery import recordable
 from cudarpc._devices.lifetime import keep_for
 from cudarpc._proto.functions_pb2 import CallResponse, Tensor, Value
 from cudarpc._serving.schema import DTYPE_NUMBERS, MAX_DEPTH, Path, spell
 from cudarpc._serving.status import StatusError, exhausted
-from cudarpc._sizes import format_size
+from cudarpc._tensors import remat_hooks
 from cudarpc._wire.memory import bytes_at
 
 _PIECE_BYTES = 1 << 20
@@ -163,7 +163,7 @@ def _is_attention_cache(item: object) -> bool:
 
 
 def _is_remat(tensor: torch.Tensor) -> bool:
-    return bool(_remat_hooks.engines) and cudarpc.remat.is_remat(tensor)
+    return bool(remat_hooks.engines) and cudarpc.remat.is_remat(tensor)
 
 
 def _snapshot(tensor: Any) -> torch.Tensor:

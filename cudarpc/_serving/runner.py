@@ -12,16 +12,14 @@ from typing import Any
 import grpc
 import torch
 
+from cudarpc._base.errors import RpcError, describe
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.streams import Fence
-from cudarpc._errors import RpcError, describe
 from cudarpc._serving.arguments import Arguments
 from cudarpc._serving.client_call import ClientCall
 from cudarpc._serving.results import Result
 from cudarpc._serving.status import StatusError, exhausted, invalid
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._calls.clients import served_client
-from cudarpc.agent._calls.probe import Stage
+from cudarpc.agent import Agent, Stage, served_client
 from cudarpc.futures._blocking import this_thread
 from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 

@@ -18,8 +18,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from cudarpc._serving.bearer import TOKEN_HEADERS, BearerCheck
 from cudarpc._serving.status import StatusError, exhausted, invalid
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._transport.connecting.preauth import Crowded
+from cudarpc.agent import Agent, Crowded
 
 _log = logging.getLogger("cudarpc")
 

@@ -4,7 +4,7 @@ import threading
 
 from cudarpc._serving.functions import FunctionService
 from cudarpc._serving.services import ServiceRegistry
-from cudarpc.agent._agent import Agent
+from cudarpc.agent import Agent
 
 
 class Serving:

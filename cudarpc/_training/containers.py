@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.refs.rref import RRef
 
 
 class Opaque:

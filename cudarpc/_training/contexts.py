@@ -1,7 +1,6 @@
 """The autograd context in which this thread's calls are made."""
 
-from cudarpc.agent._calls.callee import running_call
-from cudarpc.agent._calls.gradients import opened_context
+from cudarpc.agent import opened_context, running_call
 
 
 def open_context_id() -> int | None:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from cudarpc import _torch, remat
-from cudarpc._api import current_call, get_worker_info
-from cudarpc._current import current_worker
+from cudarpc import remat
+from cudarpc._base import _torch
+from cudarpc._base.current import current_worker
+from cudarpc._rpc.api import current_call, get_worker_info
 from cudarpc._training.containers import map_tensors
 
 

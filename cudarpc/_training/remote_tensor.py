@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 
-from cudarpc import _torch, remat
-from cudarpc._api import rpc_sync
-from cudarpc._refs.rref import RRef
+from cudarpc import remat
+from cudarpc._base import _torch
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.containers import map_tensors, tensors_in
 from cudarpc._training.contexts import open_context_id
 from cudarpc._training.placement import beside, plain_copy

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
-from cudarpc._api import rpc_sync
-from cudarpc._refs.rref import RRef
+from cudarpc._base import _torch
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import beside, for_caller, sendable
 from cudarpc.autograd import backward, get_gradients
 

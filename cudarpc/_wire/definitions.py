@@ -23,7 +23,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._wire import main_module, resident
 from cudarpc._wire.importing import import_module
 from cudarpc._wire.main_module import CachedFunction

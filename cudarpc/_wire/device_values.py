@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import bytes_of, recordable
 from cudarpc._devices.faults import as_transfer_error

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._wire.tensors import Reduction
 
 Place = tuple[int, list[list[int]]] | None

@@ -7,8 +7,8 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from cudarpc._errors import RemoteError
-from cudarpc._exception_parts import put_together, take_apart
+from cudarpc._base.errors import RemoteError
+from cudarpc._base.exception_parts import put_together, take_apart
 from cudarpc._wire.importing import Unpickler
 
 _MAX_CAUSES = 16

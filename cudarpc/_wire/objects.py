@@ -12,9 +12,9 @@ import cloudpickle
 import numpy as np
 import torch
 
+from cudarpc._base.errors import describe
 from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import Opaque
-from cudarpc._errors import describe
 from cudarpc._native import core
 from cudarpc._native.core import Encoded
 from cudarpc._wire import device_values, distributed_tensors

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cudarpc import _remat_hooks, _torch
+from cudarpc._base import _torch
 from cudarpc._devices.discovery import sparse_components
 from cudarpc._native.core import FREED_STORAGE
+from cudarpc._tensors import remat_hooks
 from cudarpc._wire.memory import LARGE_PART, Buffer
 
 Reduction = tuple[Any, ...]
@@ -128,7 +129,7 @@ def reduce_repeated_view(tensor: torch.Tensor, views: Views) -> Reduction | None
 
 def reduce_repeated_remat_view(tensor: torch.Tensor, views: Views) -> Reduction | None:
     """The same for a remat tensor, which has no address, and travels as a copy of its own."""
-    view = _remat_hooks.view_of(tensor)
+    view = remat_hooks.view_of(tensor)
     first = tensor if view is None else views.setdefault(view, tensor)
     return None if first is tensor else (_alias, (first,))
 

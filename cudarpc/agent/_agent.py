@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from cudarpc._base.errors import RpcError
+from cudarpc._base.options import RpcOptions
 from cudarpc._devices import cupy_arrays
-from cudarpc._errors import RpcError
-from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
 from cudarpc.agent._calls.callee import Callee, IncomingCall
 from cudarpc.agent._calls.caller import Caller

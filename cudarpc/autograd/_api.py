@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from cudarpc._refs.rref import RRef
-from cudarpc.agent._calls.gradients import opened_context
+from cudarpc._rpc.refs.rref import RRef
+from cudarpc.agent import opened_context
 from cudarpc.autograd._engine import current_engine
 from cudarpc.autograd._links import link_of, node_of
 from cudarpc.autograd._part import Job

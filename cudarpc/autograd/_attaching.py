@@ -6,17 +6,15 @@ from typing import Any, cast
 
 import torch
 
-from cudarpc._current import current_worker
-from cudarpc._errors import OwnerLostError
+from cudarpc._base.current import current_worker
+from cudarpc._base.errors import OwnerLostError
+from cudarpc._base.reentry import tracked_lock
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._reentry import tracked_lock
-from cudarpc._refs.rref import RRef, wrap
-from cudarpc._refs.table import ReferenceTable
+from cudarpc._rpc.refs.rref import RRef, wrap
+from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._wire.objects import Encoded
 from cudarpc._wire.tensors import Reduction
-from cudarpc.agent._calls.callee import running_call
-from cudarpc.agent._calls.core import Core
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Core, Peer, running_call
 from cudarpc.autograd._contexts import Context, Contexts
 from cudarpc.autograd._graph import look_onward
 from cudarpc.autograd._leaf_links import LeafLinks

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import live_links
 from cudarpc.autograd._part import Job, Results

@@ -8,13 +8,11 @@ from typing import Protocol
 
 import torch
 
+from cudarpc._base.interrupts import uninterrupted
 from cudarpc._devices.streams import Fence
-from cudarpc._interrupts import uninterrupted
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._calls.core import Core
-from cudarpc.agent._calls.releases import Releases
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Core, Peer, Releases
 
 _RANK_SHIFT = 48  # as in torch
 

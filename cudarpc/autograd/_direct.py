@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from cudarpc._base.errors import OwnerLostError
 from cudarpc._devices.streams import Fence
-from cudarpc._errors import OwnerLostError
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Peer
 from cudarpc.autograd._engine import DistributedEngine, current_engine
 from cudarpc.autograd._exchange import GradientExchange, Gradients
 from cudarpc.autograd._graph import Graph

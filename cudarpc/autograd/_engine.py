@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudarpc._current import current_worker
-from cudarpc._errors import WorkerLostError
+from cudarpc._base.current import current_worker
+from cudarpc._base.errors import WorkerLostError
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._refs.table import ReferenceTable
+from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Agent, Peer
 from cudarpc.autograd._attaching import Attacher
 from cudarpc.autograd._mailbox import AbandonedError, Mailbox
 from cudarpc.autograd._part import BackwardOptions, Job, Part

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 import torch
 
 from cudarpc._devices.streams import Fence
-from cudarpc._refs.table import ReferenceTable
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
+from cudarpc._rpc.refs.table import ReferenceTable
+from cudarpc.agent import Agent, Peer
 from cudarpc.autograd._links import Address, Link
 
 Gradients = dict[int, torch.Tensor | None]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.autograd._links import END_NODES, Address, Link, Node, Onward, link_of
 
 _ABOVE_SENDS = 1 << 62

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from cudarpc._devices.discovery import Opaque
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc.autograd._links import Link, Node, attach_leaf
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices.discovery import Opaque
-from cudarpc._refs.rref import RRef
-from cudarpc.agent._group.peer import Peer
+from cudarpc._rpc.refs.rref import RRef
+from cudarpc.agent import Peer
 
 Node = Any
 Onward = list[tuple[int, int]] | None

@@ -5,13 +5,11 @@ from collections.abc import Callable
 
 import torch
 
-from cudarpc._interrupts import uninterrupted
+from cudarpc._base.interrupts import uninterrupted
+from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
-from cudarpc._refs.table import ReferenceTable
-from cudarpc._timed_queue import TimedQueue
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._calls.codec import IncomingMessage, explain
-from cudarpc.agent._group.peer import Peer
+from cudarpc._rpc.refs.table import ReferenceTable
+from cudarpc.agent import Agent, IncomingMessage, Peer, explain
 from cudarpc.autograd._exchange import GradientExchange, Gradients
 from cudarpc.futures._blocking import block
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import GradientEdge
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.autograd._exchange import GradientExchange
 from cudarpc.autograd._graph import Graph

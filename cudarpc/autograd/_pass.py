@@ -14,10 +14,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
 
-from cudarpc._errors import OwnerLostError
-from cudarpc._interrupts import uninterrupted
+from cudarpc._base.errors import OwnerLostError
+from cudarpc._base.interrupts import uninterrupted
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Peer
 from cudarpc.autograd._attaching import PART_LOST
 from cudarpc.autograd._direct import Calls, end_calls, plan
 from cudarpc.autograd._engine import DistributedEngine, current_engine

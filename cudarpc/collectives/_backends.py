@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.collectives import _nccl
 from cudarpc.collectives._gpu_locks import GpuLocks
 

@@ -9,12 +9,11 @@ import torch
 import torch.distributed as dist
 
 from cudarpc import remat
-from cudarpc._api import To
-from cudarpc._current import current_worker
+from cudarpc._base.current import current_worker
 from cudarpc._devices.discovery import flat_bytes
-from cudarpc._refs.requests import seconds_of
-from cudarpc.agent._group.membership import WorkerInfo
-from cudarpc.agent._transport.connecting.addresses import is_loopback
+from cudarpc._rpc.api import To
+from cudarpc._rpc.refs.requests import seconds_of
+from cudarpc.agent import WorkerInfo, is_loopback
 from cudarpc.collectives._backends import EVERYONE, Backends, Route, wait_for
 from cudarpc.collectives._member import Member
 from cudarpc.collectives._staging import (

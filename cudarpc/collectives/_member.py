@@ -15,13 +15,12 @@ from typing import Any
 
 import torch
 
-from cudarpc._devices.bounds import Devices
+from cudarpc._base.device_sets import Devices
+from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
+from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.streams import Fence
-from cudarpc._errors import RpcError, RpcTimeoutError, WorkerLostError
-from cudarpc._reentry import tracked_lock
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Agent, Peer
 from cudarpc.collectives._backends import EVERYONE, Backends, Route, uses_nccl
 from cudarpc.collectives._rendezvous import arrive
 from cudarpc.collectives._store import MirroredStore

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._devices.event_watcher import EventWatcher
 from cudarpc._devices.events import Event
 

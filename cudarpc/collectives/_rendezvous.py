@@ -5,9 +5,9 @@ Nothing is numbered, so an attempt that was given up leaves no trace in the next
 
 from dataclasses import dataclass, field
 
-from cudarpc._api import current_call
-from cudarpc._reentry import tracked_lock
-from cudarpc.agent._calls.callee import CallContext
+from cudarpc._base.reentry import tracked_lock
+from cudarpc._rpc.api import current_call
+from cudarpc.agent import CallContext
 from cudarpc.functions import async_execution
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._promise import Promise

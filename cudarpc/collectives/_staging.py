@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from cudarpc import remat
-from cudarpc._devices.bounds import Devices
+from cudarpc._base.device_sets import Devices
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc.collectives._backends import carrier_of
 

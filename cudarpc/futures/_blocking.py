@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-from cudarpc._interrupts import interruptible
-from cudarpc._reentry import require_free_to_wait
+from cudarpc._base.interrupts import interruptible
+from cudarpc._base.reentry import require_free_to_wait
 
 # A signal that the kernel hands to another thread does not end the main thread's wait.
 _SIGNAL_CHECK_INTERVAL = 0.2

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from cudarpc import _torch
-from cudarpc._devices.bounds import bounding_set
-from cudarpc._errors import RpcTimeoutError
+from cudarpc._base import _torch
+from cudarpc._base.device_sets import bounding_set
+from cudarpc._base.errors import RpcTimeoutError
 from cudarpc.futures._blocking import block, check_timeout
 from cudarpc.futures._future import CUDAFuture, bounded_future
 from cudarpc.futures._inspection import exception_of

@@ -8,13 +8,13 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 
-from cudarpc._devices.bounds import DeviceLike, Devices, bounding_set, require_present
+from cudarpc._base.device_sets import DeviceLike, Devices, bounding_set, require_present
+from cudarpc._base.errors import CallCancelledError, RpcTimeoutError, log_exception
+from cudarpc._base.interrupts import interruptible, uninterrupted
 from cudarpc._devices.stream_pool import PoolStreams, release_pool_streams
 from cudarpc._devices.streams import Fence
-from cudarpc._errors import CallCancelledError, RpcTimeoutError, log_exception
-from cudarpc._interrupts import interruptible, uninterrupted
+from cudarpc._devices.thread_state import run_clean
 from cudarpc._native.core import add_unless_done, begin_future, store_outcome
-from cudarpc._thread_state import run_clean
 from cudarpc.futures._blocking import block, check_timeout
 from cudarpc.futures._torch_base import Failure, complete_base
 

@@ -16,9 +16,9 @@ from typing import NoReturn
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
+from cudarpc._base.exception_parts import without_traceback
 from cudarpc._devices.streams import Fence
-from cudarpc._exception_parts import without_traceback
 
 _log = logging.getLogger("cudarpc")
 

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import Cache
 
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.containers import Opaque, tensors_in
 from cudarpc._training.placement import Placement
 

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from transformers import Cache, PreTrainedConfig
 
-from cudarpc import _torch
-from cudarpc._api import get_rpc_timeout, rpc_sync
+from cudarpc._base import _torch
+from cudarpc._rpc.api import get_rpc_timeout, rpc_sync
 from cudarpc._training.containers import map_tensors, take_apart
 from cudarpc._training.placement import Modes, sendable
 from cudarpc.huggingface import _stage

@@ -15,8 +15,8 @@ import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from cudarpc import remat
-from cudarpc._refs.rref import RRef
-from cudarpc._sizes import parse_size
+from cudarpc._base.sizes import parse_size
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Placement
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all

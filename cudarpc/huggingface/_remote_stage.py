@@ -8,8 +8,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from cudarpc._api import rpc_sync
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import parse_remote_device
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.huggingface import _stage, _transformers

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from transformers import PreTrainedConfig
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._training.remote_tensor import RemoteTensor
 
 

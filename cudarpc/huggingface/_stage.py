@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Cache
 
-from cudarpc import _torch, remat
-from cudarpc._api import rpc_sync
-from cudarpc._errors import RpcError
-from cudarpc._refs.rref import RRef
+from cudarpc import remat
+from cudarpc._base import _torch
+from cudarpc._base.errors import RpcError
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.containers import map_tensors
 from cudarpc._training.placement import Modes, Placement, for_caller, sendable
 from cudarpc._training.remote_tensor import TensorRef

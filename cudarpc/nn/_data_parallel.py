@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from cudarpc._api import To, workers
-from cudarpc._errors import RpcError
+from cudarpc._base.errors import RpcError
+from cudarpc._rpc.api import To, workers
 from cudarpc.collectives import Group
 from cudarpc.nn._data_parallel_gradients import Averager
 from cudarpc.nn._data_parallel_state import copy_from_first, require_same_layout

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch, remat
+from cudarpc import remat
+from cudarpc._base import _torch
 from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.collectives import Group
 from cudarpc.futures import CUDAFuture, wait_all

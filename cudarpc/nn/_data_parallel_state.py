@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from cudarpc import _torch, remat
+from cudarpc import remat
+from cudarpc._base import _torch
 from cudarpc.collectives import Group
 
 BUCKET_BYTES = 25 << 20

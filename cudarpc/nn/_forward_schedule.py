@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cudarpc._api import get_rpc_timeout, remote
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.api import get_rpc_timeout, remote
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Modes, for_caller
 from cudarpc.futures import CUDAFuture
 from cudarpc.nn._remote_module import RemoteModule

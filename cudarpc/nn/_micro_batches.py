@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc._training.containers import map_tensors, put_together, take_apart, tensors_in
 
 

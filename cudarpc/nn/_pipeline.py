@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.contexts import open_context_id
 from cudarpc.futures import wait_all
 from cudarpc.nn._forward_schedule import run_forward

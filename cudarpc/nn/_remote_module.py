@@ -6,9 +6,9 @@ from typing import Any, NoReturn, Self
 
 import torch
 
-from cudarpc._api import rpc_sync
-from cudarpc._refs.requests import request_of
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.requests import request_of
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Modes, parse_remote_device
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.futures import CUDAFuture

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import _remat_hooks, _torch, remat
-from cudarpc._refs.rref import RRef
+from cudarpc import remat
+from cudarpc._base import _torch
+from cudarpc._rpc.refs.rref import RRef
+from cudarpc._rpc.turns import Turns
+from cudarpc._tensors import remat_hooks
 from cudarpc._training.containers import map_tensors
 from cudarpc._training.placement import Modes, Placement, for_caller
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.ties import Replica, Tie, role_of
-from cudarpc._turns import Turns
 from cudarpc._wire.tensors import view_of
 from cudarpc.nn._state import state_by_reference
 
@@ -145,7 +147,7 @@ def _view_of(tensor: torch.Tensor) -> object:
     """Equal for tensors that are the same view of one memory."""
     if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested:
         return view_of(tensor) if tensor.data_ptr() else id(tensor)
-    return _remat_hooks.view_of(tensor) or id(tensor)
+    return remat_hooks.view_of(tensor) or id(tensor)
 
 
 class _State(dict[str, Any]):

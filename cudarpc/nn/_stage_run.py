@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc._api import current_call
-from cudarpc._errors import CallCancelledError
-from cudarpc._refs.rref import RRef
+from cudarpc._base.errors import CallCancelledError
+from cudarpc._rpc.api import current_call
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.containers import map_tensors
 from cudarpc._training.placement import Modes, beside, for_caller, sendable
 from cudarpc.functions import async_execution

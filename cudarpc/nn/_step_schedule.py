@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from cudarpc._api import get_rpc_timeout, remote
-from cudarpc._errors import CallCancelledError, RpcError
-from cudarpc._refs.rref import RRef
+from cudarpc._base.errors import CallCancelledError, RpcError
+from cudarpc._rpc.api import get_rpc_timeout, remote
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Modes
 from cudarpc.futures import CUDAFuture, as_completed, wait_all
 from cudarpc.nn._mean_loss import MeanLoss

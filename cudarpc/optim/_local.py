@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cudarpc import remat
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.containers import map_tensors
 from cudarpc._training.placement import plain_copy
 from cudarpc._training.remote_tensor import TensorRef

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.containers import map_tensors
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.autograd._api import in_context

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from cudarpc._api import rpc_async
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.api import rpc_async
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.contexts import open_context_id
 from cudarpc.futures import CUDAFuture, wait_all
 from cudarpc.optim._local import Group, LocalOptimizer, Settings, build

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 
 Unscale = Callable[[float], bool]
 """Multiplies every gradient, and returns whether all are finite."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cudarpc import remat
-from cudarpc._api import rpc_async
+from cudarpc._rpc.api import rpc_async
 from cudarpc._training.placement import Modes
 from cudarpc.futures import wait_all
 from cudarpc.sharding import _pieces

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from cudarpc import remat
-from cudarpc._api import rpc_async
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.api import rpc_async
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Modes, for_caller
 from cudarpc.futures import CUDAFuture, wait_all
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from cudarpc import remat
-from cudarpc._api import To, get_worker_info
-from cudarpc._refs.rref import RRef
+from cudarpc._rpc.api import To, get_worker_info
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import parse_remote_device
 from cudarpc.sharding import _operations
 from cudarpc.sharding._layout import Layout, Site, scatter

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal
 
-from cudarpc import _api
-from cudarpc._api import To
-from cudarpc._current import current_worker
+from cudarpc._base.current import current_worker
 from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._rpc import api
+from cudarpc._rpc.api import To
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._group.peer import Peer
+from cudarpc.agent import Peer
 from cudarpc.testing._line import Line
 from cudarpc.testing._taps import received_from, sent_to
 
@@ -110,13 +110,13 @@ def cut(one: To, other: To) -> None:
     It returns when `one`, or this worker if it is one of the two, has noticed. This cannot be undone,
     because a lost worker stays lost until it is restarted.
     """
-    me, first, second = _api.get_worker_info(), _api.get_worker_info(one), _api.get_worker_info(other)
+    me, first, second = api.get_worker_info(), api.get_worker_info(one), api.get_worker_info(other)
     if first == second:
         raise ValueError(f"cut takes two different workers, not {first.name!r} twice")
     if me in (first, second):
         _cut_off(second.name if me == first else first.name)
     else:
-        _api.rpc_sync(first, _cut_off, (second.name,))
+        api.rpc_sync(first, _cut_off, (second.name,))
 
 
 def _cut_off(name: str) -> None:

@@ -6,8 +6,8 @@ import signal
 import time
 from collections.abc import Iterator
 
-from cudarpc._cluster import LocalCluster
-from cudarpc._current import current_worker
+from cudarpc._base.current import current_worker
+from cudarpc.launchers._cluster import LocalCluster
 
 
 @contextlib.contextmanager

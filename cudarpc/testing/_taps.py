@@ -7,8 +7,7 @@ from typing import Any
 
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._calls.dispatcher import Dispatcher
-from cudarpc.agent._group.peer import Peer, Receiver
+from cudarpc.agent import Dispatcher, Peer, Receiver
 
 Tap = Callable[[Envelope, Sequence[Buffer], Callable[[], None]], None]
 """Is given each message, and a function that sends it on its way."""

@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from cudarpc._api import rpc_sync
-from cudarpc._current import current_worker
-from cudarpc._errors import RpcError, RpcTimeoutError, describe
-from cudarpc._refs.requests import seconds_of
-from cudarpc._refs.rref import RRef
-from cudarpc._turns import running_turns
+from cudarpc._base.current import current_worker
+from cudarpc._base.errors import RpcError, RpcTimeoutError, describe
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.requests import seconds_of
+from cudarpc._rpc.refs.rref import RRef
+from cudarpc._rpc.turns import running_turns
 from cudarpc._wire.distributed_tensors import is_dtensor
-from cudarpc.agent._calls.callee import running_call
+from cudarpc.agent import running_call
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.weights import _target
 from cudarpc.weights._shards import Senders, senders_of

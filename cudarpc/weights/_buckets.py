@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from cudarpc import _remat_hooks
+from cudarpc._tensors import remat_hooks
 from cudarpc.weights._boxes import Box, Piece
 from cudarpc.weights._state import Entry, Weight, plain
 
@@ -52,7 +52,7 @@ def _part(tensor: torch.Tensor, held: Box, wanted: Box) -> torch.Tensor:
 
 def _beside(packed: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
     """A remat tensor takes values only from another."""
-    if not _remat_hooks.engines:
+    if not remat_hooks.engines:
         return packed
     from cudarpc import remat
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from cudarpc.agent._transport.shared_memory import new_memory_file
+from cudarpc.agent import new_memory_file
 
 
 class RingAddress(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from cudarpc._current import current_worker
-from cudarpc._errors import RpcError, describe
-from cudarpc._refs.rref import RRef
-from cudarpc._timed_queue import TimedQueue
-from cudarpc.agent._group.peer import Peer
+from cudarpc._base.current import current_worker
+from cudarpc._base.errors import RpcError, describe
+from cudarpc._base.timed_queue import TimedQueue
+from cudarpc._rpc.refs.rref import RRef
+from cudarpc.agent import Peer
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import _remat_hooks, _torch
+from cudarpc._base import _torch
+from cudarpc._tensors import remat_hooks
 from cudarpc._wire.distributed_tensors import is_dtensor
 from cudarpc.weights._shards import Shard, shards_of
 
@@ -148,7 +149,7 @@ def devices_of(weights: Collection[Weight]) -> set[torch.device]:
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`, or a copy outside remat."""
-    if not _remat_hooks.engines or is_dtensor(tensor):
+    if not remat_hooks.engines or is_dtensor(tensor):
         return tensor
     from cudarpc import remat  # loading it changes torch, but it is loaded
 

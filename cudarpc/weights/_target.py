@@ -15,14 +15,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc._api import rpc_sync
-from cudarpc._current import current_worker
-from cudarpc._errors import CallCancelledError, RpcError, WorkerLostError, describe
-from cudarpc._refs.rref import RRef
-from cudarpc._turns import Turns
-from cudarpc.agent._agent import Agent
-from cudarpc.agent._calls.callee import running_call
-from cudarpc.agent._group.peer import Peer
+from cudarpc._base.current import current_worker
+from cudarpc._base.errors import CallCancelledError, RpcError, WorkerLostError, describe
+from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.refs.rref import RRef
+from cudarpc._rpc.turns import Turns
+from cudarpc.agent import Agent, Peer, running_call
 from cudarpc.futures._promise import Promise
 from cudarpc.weights import _versions
 from cudarpc.weights._boxes import Piece

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudarpc._errors import RpcError
+from cudarpc._base.errors import RpcError
 from cudarpc.weights._state import Weight, write_counts
 
 _OWN_FORWARD, _LOAD_HOOK = "_cudarpc_own_forward", "_cudarpc_load_hook"

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from cudarpc._interrupts import interruptible, raised_by_handler, uninterrupted
+from cudarpc._base.interrupts import interruptible, raised_by_handler, uninterrupted
 
 
 @pytest.fixture

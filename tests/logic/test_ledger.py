@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from cudarpc._refs.ledger import Ledger, Note
+from cudarpc._rpc.refs.ledger import Ledger, Note
 
 from .schedules import Network, each_schedule
 

@@ -2,7 +2,7 @@
 
 import collections
 
-from cudarpc._streams.flow import ProducerWindow, ReaderWindow
+from cudarpc._rpc.streams.flow import ProducerWindow, ReaderWindow
 from tests.logic.schedules import Network, each_schedule
 
 

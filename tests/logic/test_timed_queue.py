@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cudarpc._timed_queue import TimedQueue
+from cudarpc._base.timed_queue import TimedQueue
 from tests.puppets import TIMEOUT
 
 

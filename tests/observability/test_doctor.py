@@ -203,7 +203,7 @@ def test_the_self_test_passes_and_notices_a_missing_lane_and_wrong_tensors(docto
     quick_group(shm="tcp")
     true = cudarpc.rpc_sync
     monkeypatch.setattr(
-        internals.module("_api"), "rpc_sync", lambda to, *rest: true(to, *rest) + (to == "grpc")
+        internals.module("_rpc.api"), "rpc_sync", lambda to, *rest: true(to, *rest) + (to == "grpc")
     )
     assert doctor() == ["no-lane", "lane-broken"]
 

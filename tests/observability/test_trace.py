@@ -31,7 +31,11 @@ def hooked():
     agent = internals.agent()
     return [
         hook is not None
-        for hook in (agent.caller.probe, agent.callee.probe, internals.module("_remat_hooks").Watched.watcher)
+        for hook in (
+            agent.caller.probe,
+            agent.callee.probe,
+            internals.module("_tensors.remat_hooks").Watched.watcher,
+        )
     ]
 
 

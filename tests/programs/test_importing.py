@@ -60,7 +60,7 @@ def dotted_names(path):
 def test_torchs_private_names_are_all_in_one_module():
     # An operator is public whatever its name, since the dispatcher hands it to every tensor subclass.
     private = re.compile(r"torch(?!\.ops\b)(\.\w+)*\._(?!_)\w+")
-    sources = set((ROOT / "cudarpc").rglob("*.py")) - {ROOT / "cudarpc" / "_torch.py"}
+    sources = set((ROOT / "cudarpc").rglob("*.py")) - {ROOT / "cudarpc" / "_base" / "_torch.py"}
     found = {(path.name, name) for path in sources for name in dotted_names(path) if private.match(name)}
     assert sorted(found) == []
 
@@ -76,7 +76,7 @@ def test_a_private_name_that_torch_lacks_fails_only_its_feature(stage):
         vars(torch.autograd)["_engine_run_backward"] = entry
 
     stage.joined("x", 0, 1).run(without_the_backward_entry)
-    missing = internals.module("_torch")._name("torch._C.no_such_name", "Juggling")
+    missing = internals.module("_base._torch")._name("torch._C.no_such_name", "Juggling")
     with pytest.raises(RuntimeError, match=r"Juggling cannot be used .* has no torch._C.no_such_name"):
         missing()
 

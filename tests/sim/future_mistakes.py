@@ -11,7 +11,7 @@ STREAMS = "_devices/streams.py"
 POOL = "_devices/stream_pool.py"
 LIFETIME = "_devices/lifetime.py"
 EVENTS = "_devices/events.py"
-BOUNDS = "_devices/bounds.py"
+BOUNDS = "_base/device_sets.py"
 DISCOVERY = "_devices/discovery.py"
 
 

@@ -23,10 +23,9 @@ CORE = [f"sim/test_{name}.py" for name in ("future_rules", "rpc_scenarios", "rpc
 SUITES = {
     "_devices/*.py": CORE,
     "_wire/device_values.py": CORE[1:],
-    "_refs/owned.py": CORE[1:],
-    "_thread_state.py": CORE[1:],
-    "_turns.py": CORE[1:],
-    "_batching/*.py": CORE[1:],
+    "_rpc/refs/owned.py": CORE[1:],
+    "_rpc/turns.py": CORE[1:],
+    "_rpc/batching/*.py": CORE[1:],
     "agent/_calls/*.py": CORE[1:],
     "agent/_transfers/*.py": ["sim/test_rpc_faults.py"],
     "futures/*.py": CORE,

@@ -15,7 +15,7 @@ def backward_with_a_new_keyword(crosses_workers):
         heard.append(novelty)
         return entry(*args, **kwargs)
 
-    torch.autograd._engine_run_backward = internals.module("_torch").run_backward = later_entry
+    torch.autograd._engine_run_backward = internals.module("_base._torch").run_backward = later_entry
     leaf = torch.ones(2, requires_grad=True)
     linked = cudarpc.rpc_sync("y", torch.mul, (leaf, 2))
     root = (linked if crosses_workers else leaf * 2).sum()

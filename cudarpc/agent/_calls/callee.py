@@ -7,9 +7,7 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cudarpc._devices.stream_pool import release_pool_streams
-from cudarpc._devices.streams import Fence
-from cudarpc._errors import (
+from cudarpc._base.errors import (
     CallCancelledError,
     MisuseError,
     RpcError,
@@ -17,6 +15,8 @@ from cudarpc._errors import (
     SerializationError,
     describe,
 )
+from cudarpc._devices.stream_pool import release_pool_streams
+from cudarpc._devices.streams import Fence
 from cudarpc._native.core import CalleeBase, IncomingCall, IncomingMessageBase, Source
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import printable

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from cudarpc._errors import OwnerLostError, RpcError, RpcTimeoutError, WorkerLostError, describe
-from cudarpc._interrupts import uninterrupted
+from cudarpc._base.errors import OwnerLostError, RpcError, RpcTimeoutError, WorkerLostError, describe
+from cudarpc._base.interrupts import uninterrupted
+from cudarpc._base.reentry import is_refusal_to_wait, reentered
 from cudarpc._native.core import CallerBase, Destination, IncomingMessageBase, OutgoingMessage, PendingCall
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._reentry import is_refusal_to_wait, reentered
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._calls.callee import running_call
 from cudarpc.agent._calls.codec import Codec, explain

@@ -5,11 +5,11 @@ import copy
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from cudarpc._errors import MessageTooLargeError, RemoteError, RpcError, SerializationError, describe
-from cudarpc._interrupts import raised_by_handler
+from cudarpc._base.errors import MessageTooLargeError, RemoteError, RpcError, SerializationError, describe
+from cudarpc._base.interrupts import raised_by_handler
+from cudarpc._base.sizes import format_size
 from cudarpc._native.core import CodecBase, Encoded, IncomingMessageBase, OutgoingMessage
 from cudarpc._proto.worker_pb2 import Envelope, Fork
-from cudarpc._sizes import format_size
 from cudarpc._wire.exceptions import format_with_traceback
 from cudarpc._wire.function_names import function_named
 from cudarpc._wire.memory import Buffer

@@ -2,7 +2,7 @@
 
 import collections
 
-from cudarpc._options import RpcOptions
+from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Member
 from cudarpc.agent._calls.counters import CallCounters, CountersByName
 from cudarpc.agent._calls.dispatcher import Dispatcher

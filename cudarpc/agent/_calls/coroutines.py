@@ -5,9 +5,9 @@ import contextvars
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-from cudarpc._devices.bounds import Devices
-from cudarpc._reentry import tracked_lock
-from cudarpc._thread_state import ThreadState
+from cudarpc._base.device_sets import Devices
+from cudarpc._base.reentry import tracked_lock
+from cudarpc._devices.thread_state import ThreadState
 from cudarpc.agent._runtime.loop import LoopThread
 
 Finish = Callable[[Any, BaseException | None], None]

@@ -3,8 +3,8 @@
 import threading
 import time
 
+from cudarpc._base.reentry import tracked_lock
 from cudarpc._native.core import SendWindow
-from cudarpc._reentry import tracked_lock
 from cudarpc.futures._blocking import block
 
 

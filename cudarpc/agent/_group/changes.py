@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from cudarpc._errors import RpcError, RpcTimeoutError
+from cudarpc._base.errors import RpcError, RpcTimeoutError
 from cudarpc.agent._group.membership import WorkerInfo
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.roster import Roster

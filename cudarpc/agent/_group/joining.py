@@ -10,8 +10,8 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from cudarpc._errors import AuthError, RpcError, RpcTimeoutError
-from cudarpc._options import RpcOptions
+from cudarpc._base.errors import AuthError, RpcError, RpcTimeoutError
+from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Formed, HostAddress, Member, Refusal
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer

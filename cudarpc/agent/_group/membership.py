@@ -7,7 +7,7 @@ but its name and rank are free for a new one.
 import re
 from dataclasses import dataclass
 
-from cudarpc._errors import MisuseError
+from cudarpc._base.errors import MisuseError
 from cudarpc._proto.worker_pb2 import Member, Refusal
 
 _NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")

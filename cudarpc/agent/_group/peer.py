@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from cudarpc._options import RpcOptions
+from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Introduction
 from cudarpc._wire.function_names import FunctionNames
 from cudarpc._wire.memory import Buffer

@@ -16,7 +16,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from google.protobuf.message import DecodeError
 
-from cudarpc._errors import RpcError
+from cudarpc._base.errors import RpcError
 from cudarpc._proto.worker_pb2 import HostAddress, Member
 from cudarpc.agent._group.settings import RendezvousSettings
 from cudarpc.agent._runtime.blocking_calls import BlockingCalls

@@ -6,10 +6,10 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cudarpc._errors import MisuseError, UnknownWorkerError
-from cudarpc._options import RpcOptions
+from cudarpc._base.errors import MisuseError, UnknownWorkerError
+from cudarpc._base.options import RpcOptions
+from cudarpc._base.reentry import tracked_lock
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Introduction, Member, Refusal
-from cudarpc._reentry import tracked_lock
 from cudarpc._wire import main_module
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.membership import Membership, WorkerInfo

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from cudarpc._errors import RpcTimeoutError
+from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._proto.worker_pb2 import Activity, Envelope, Goodbye, Probe, ReadyToStop
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cudarpc._errors import log_exception
-from cudarpc._reentry import service
+from cudarpc._base.errors import log_exception
+from cudarpc._base.reentry import service
 
 Action = Callable[[], object]
 

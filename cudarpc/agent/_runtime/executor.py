@@ -21,8 +21,8 @@ import time
 from collections.abc import Callable
 
 from cudarpc._devices.stream_pool import thread_keeps_streams
+from cudarpc._devices.thread_state import run_and_clean_up
 from cudarpc._native.core import ExecutorBase, Slot
-from cudarpc._thread_state import run_and_clean_up
 from cudarpc.futures._blocking import this_thread
 
 _log = logging.getLogger("cudarpc")

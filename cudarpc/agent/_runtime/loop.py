@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from cudarpc._reentry import service
+from cudarpc._base.reentry import service
 
 _T = TypeVar("_T")
 _log = logging.getLogger("cudarpc")

@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from cudarpc._errors import log_exception
-from cudarpc._reentry import service, tracked_lock
+from cudarpc._base.errors import log_exception
+from cudarpc._base.reentry import service, tracked_lock
 
 Action = Callable[[], object]
 Bucket = dict[Action, None]

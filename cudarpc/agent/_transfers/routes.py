@@ -5,10 +5,10 @@ import threading
 
 import torch
 
+from cudarpc._base.device_sets import bounding_set, describe, require_present
+from cudarpc._base.errors import RpcError
+from cudarpc._base.options import DeviceMap, RpcOptions
 from cudarpc._devices import cupy_arrays
-from cudarpc._devices.bounds import bounding_set, describe, require_present
-from cudarpc._errors import RpcError
-from cudarpc._options import DeviceMap, RpcOptions
 from cudarpc._proto.worker_pb2 import Introduction
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.roster import Roster

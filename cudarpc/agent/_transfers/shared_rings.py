@@ -19,12 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from cudarpc._base.errors import RpcError, describe
+from cudarpc._base.reentry import reentered, tracked_lock
 from cudarpc._devices import cuda_runtime, slots
 from cudarpc._devices.slots import BorrowedSlot, SharedRing
 from cudarpc._devices.streams import StreamGuard, copy_stream
-from cudarpc._errors import RpcError, describe
 from cudarpc._proto.worker_pb2 import Envelope, RingAnswer, RingOffer, RingSlot
-from cudarpc._reentry import reentered, tracked_lock
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import torch
 
-from cudarpc._devices.bounds import describe
+from cudarpc._base.device_sets import describe
+from cudarpc._base.errors import RpcError
+from cudarpc._base.interrupts import uninterrupted
+from cudarpc._base.options import RpcOptions
 from cudarpc._devices.faults import note_if_fatal, transfer_error
 from cudarpc._devices.receiving import IncomingTransfer, Receiver
 from cudarpc._devices.sending import OutgoingTransfer, Sender
 from cudarpc._devices.slots import LentSlot
 from cudarpc._devices.stream_pool import PoolStreams, StreamOwner, can_borrow
 from cudarpc._devices.unpacking import Received
-from cudarpc._errors import RpcError
-from cudarpc._interrupts import uninterrupted
-from cudarpc._options import RpcOptions
 from cudarpc._proto.worker_pb2 import Chunk, Envelope, RingSlot
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer

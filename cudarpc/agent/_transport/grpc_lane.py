@@ -8,10 +8,10 @@ import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 
-from cudarpc._errors import describe
+from cudarpc._base.errors import describe
+from cudarpc._base.reentry import tracked_lock
 from cudarpc._native.core import STALL_SECONDS, FrameReader, cut, frames_of, lay_out
 from cudarpc._proto.worker_pb2 import Envelope, Packet
-from cudarpc._reentry import tracked_lock
 from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.lane import Deliver, Lane

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from cudarpc._sizes import size_class
+from cudarpc._base.sizes import size_class
 from cudarpc._wire.memory import Buffer, copy_into
 
 _Block = TypeVar("_Block")

@@ -15,9 +15,9 @@ import os
 import weakref
 from collections import defaultdict
 
+from cudarpc._base.reentry import tracked_lock
+from cudarpc._base.sizes import size_class
 from cudarpc._native.core import FramingError, OffsetRing, cut, total_size, yield_cpu
-from cudarpc._reentry import tracked_lock
-from cudarpc._sizes import size_class
 from cudarpc._wire.memory import Buffer, copy_into
 from cudarpc.agent._transport.pool import IdleBlocks, Leases
 

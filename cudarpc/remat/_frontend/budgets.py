@@ -5,7 +5,7 @@ from typing import Literal
 
 import torch
 
-from cudarpc._sizes import parse_size
+from cudarpc._base.sizes import parse_size
 from cudarpc.remat._frontend.arguments import Device, engine_of, require_remat, require_tensor
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._operators.engine import RematEngine

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.scope import ModuleMode
 from cudarpc.remat._frontend.tensor import RematTensor
 from cudarpc.remat._graph.errors import BudgetError

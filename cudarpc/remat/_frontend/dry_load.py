@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._storage.checkpoint_reader import StoredTensor
 
 Source = StoredTensor | torch.Tensor

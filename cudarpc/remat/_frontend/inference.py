@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd.forward_ad import unpack_dual
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.mixing import mixing_is_allowed
 from cudarpc.remat._frontend.tensor import RematTensor, call_function, copy_in
 from cudarpc.remat._graph.values import SMALL_BYTES, Call

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.compiler import hook_compiler
 from cudarpc.remat._frontend.recurrent import RECURRENT_WORKAROUNDS
 from cudarpc.remat._frontend.scope import ScopedCall

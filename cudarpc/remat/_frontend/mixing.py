@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._storage.layout import is_dense

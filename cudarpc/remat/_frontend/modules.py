@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch.nn.parameter import is_lazy
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.raw_access import hook_state_dict
 from cudarpc.remat._frontend.scope import ScopedCall
 from cudarpc.remat._frontend.tensor import RematTensor, leaf_like, require_ordinary, transfer

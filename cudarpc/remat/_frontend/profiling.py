@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cudarpc._sizes import format_size, parse_size
+from cudarpc._base.sizes import format_size, parse_size
 from cudarpc.remat._frontend.arguments import Device, engine_of
 from cudarpc.remat._graph.demand import Demand
 from cudarpc.remat._graph.errors import BudgetError

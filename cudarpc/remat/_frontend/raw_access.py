@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._graph.values import Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.handle import Handle

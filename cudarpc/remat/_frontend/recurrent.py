@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.backends.cudnn import rnn as cudnn_rnn
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.tensor import copy_in, copy_out, transfer
 from cudarpc.remat._frontend.workarounds import Function, Workaround
 from cudarpc.remat._operators.handle import Handle

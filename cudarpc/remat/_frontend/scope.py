@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.inference import WHOLE_FUNCTIONS, adopt_if_large, call_whole
 from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function
 from cudarpc.remat._operators.dispatch import dispatch

@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._frontend.mixing import ATOMS, check_mixing, find_plain
 from cudarpc.remat._frontend.raw_access import expose, storage_of
 from cudarpc.remat._frontend.workarounds import WORKAROUNDS

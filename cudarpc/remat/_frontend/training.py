@@ -4,7 +4,7 @@ import weakref
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._graph.forecast import Training
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle

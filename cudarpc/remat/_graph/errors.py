@@ -2,7 +2,7 @@
 
 from torch import OutOfMemoryError as OutOfMemoryError
 
-from cudarpc._sizes import format_size
+from cudarpc._base.sizes import format_size
 
 
 class BudgetError(OutOfMemoryError):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from cudarpc._remat_hooks import Watched
+from cudarpc._tensors.remat_hooks import Watched
 from cudarpc.remat._graph.liveness import bytes_of, walk_back
 from cudarpc.remat._graph.residence import Backend, NoRoomError, Residence
 from cudarpc.remat._graph.values import Call, Value, lock, unlock

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from cudarpc._remat_hooks import Watched
+from cudarpc._tensors.remat_hooks import Watched
 from cudarpc.remat._graph.errors import BudgetError, OutOfMemoryError
 from cudarpc.remat._graph.offloading import STALE_AFTER, Offloading
 from cudarpc.remat._graph.policy import Policy

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
-from cudarpc._torch import OpOverload
+from cudarpc._base import _torch
+from cudarpc._base._torch import OpOverload
 from cudarpc.remat._operators.compute import compute
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.fast_path import repeat, update_constant

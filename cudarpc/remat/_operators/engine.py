@@ -9,7 +9,8 @@ from typing import TypeVar
 
 import torch
 
-from cudarpc import _interrupts, _remat_hooks
+from cudarpc._base import interrupts
+from cudarpc._tensors import remat_hooks
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
@@ -62,10 +63,10 @@ class RematEngine:
                 f"A {self.name} tensor was used from inside an operator that is running on {self.name}. "
                 "Pass it to the operator as an argument."
             )
-        held = _interrupts.hold()
+        held = interrupts.hold()
         while not self._lock.acquire(True, _SIGNAL_CHECK_SECONDS):
-            _interrupts.release(held)
-            held = _interrupts.hold()
+            interrupts.release(held)
+            held = interrupts.hold()
         self._owner, self._held = thread, held
         try:
             # Waiting threads may pass the lock round for long, and `_collect` never finds it free.
@@ -87,7 +88,7 @@ class RematEngine:
                 self._collect()
         finally:
             if held:
-                _interrupts.release(held)
+                interrupts.release(held)
 
     def begin(self, call: Call) -> list[Value]:
         """As `Pool.begin`. A collective that has just ended may take a moment to let go of its tensors."""
@@ -103,11 +104,11 @@ class RematEngine:
     def interruptibly(self, kernel: Callable[..., T], *args: object) -> T:
         """Run someone else's `kernel`, which may block for long, with the signal handlers in place."""
         try:
-            _interrupts.release(self._held)
+            interrupts.release(self._held)
             result = kernel(*args)
         finally:
             self._held = False
-            self._held = _interrupts.hold()
+            self._held = interrupts.hold()
         return result
 
     @contextmanager
@@ -207,7 +208,7 @@ class RematEngine:
         # Whoever holds the lock looks at the queue after releasing it, so nothing is left behind.
         if self._lock.locked():
             return
-        held = _interrupts.hold()
+        held = interrupts.hold()
         try:
             while self._dropped and self._lock.acquire(False):
                 self._owner = threading.get_ident()
@@ -221,10 +222,10 @@ class RematEngine:
                     self._lock.release()
         finally:
             if held:
-                _interrupts.release(held)
+                interrupts.release(held)
 
 
-_engines = _remat_hooks.engines
+_engines = remat_hooks.engines
 
 
 def engine_for(device: torch.device) -> RematEngine:

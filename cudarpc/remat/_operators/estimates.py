@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._operators.template import Template, TensorList, invoke, tensors_in
 from cudarpc.remat._operators.traits import Operator
 from cudarpc.remat._storage.layout import Layout, is_dense, layout_of

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections import deque
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._graph.pool import Pool
 from cudarpc.remat._graph.values import Value
 from cudarpc.remat._storage.memory import Memory

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 
 _Key = _torch.DispatchKey
 

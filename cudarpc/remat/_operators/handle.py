@@ -5,7 +5,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.guards import metadata_only, no_torch_function
 from cudarpc.remat._storage.layout import Layout

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.randomness import default_generator

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from cudarpc import _torch
-from cudarpc._torch import OpOverload, schema_of
+from cudarpc._base import _torch
+from cudarpc._base._torch import OpOverload, schema_of
 from cudarpc.remat._operators.precision import setting_for
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
 
 
 class Layout(NamedTuple):

@@ -119,7 +119,7 @@ def a_hundred_calls_at_once():
 
 @scenario
 def the_switchs_wait_all_orders_the_callers_streams():
-    wait_all = internals.module("_switch.waiting").wait_all
+    wait_all = internals.module("_torch_rpc.waiting").wait_all
     futures = [cudarpc.rpc_async("callee", rig.filled, (value,)) for value in (1, 2)]
     futures[1] = futures[1].then(lambda done: done.value() + rig.filled(1))
     with rig.side_streams():

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cudarpc._errors import RpcError
+from cudarpc._base.errors import RpcError
 
 LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915

@@ -9,7 +9,7 @@ import shlex
 import tempfile
 from pathlib import Path
 
-from cudarpc._errors import AuthError
+from cudarpc._base.errors import AuthError
 
 NONCE_BYTES = PROOF_BYTES = 32
 TOKEN_ADVICE = "Give every worker the same token=, CUDARPC_TOKEN, or ~/.config/cudarpc/token file"

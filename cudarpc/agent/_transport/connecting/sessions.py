@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from cudarpc._options import RpcOptions
+from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import (
     PROTOCOL_VERSION_CURRENT,
     Hello,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import grpc
 
-from cudarpc._options import TlsOptions
+from cudarpc._base.options import TlsOptions
 from cudarpc.agent._transport.tls_pipe import TlsPipe
 
 # How a certificate's public key begins, in DER. gRPC's BoringSSL signs handshakes with the first three alone.

@@ -14,9 +14,9 @@ from collections.abc import Callable
 
 import torch
 
-from cudarpc._errors import describe
+from cudarpc._base.errors import describe
+from cudarpc._base.reentry import tracked_lock
 from cudarpc._proto.worker_pb2 import NixlBlock
-from cudarpc._reentry import tracked_lock
 from cudarpc.agent._transport.nixl.endpoint import Block, Endpoint, Span, Task
 
 CPU = torch.device("cpu")

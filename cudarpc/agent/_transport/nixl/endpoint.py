@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from cudarpc import _torch
+from cudarpc._base import _torch
+from cudarpc._base.errors import log_exception
+from cudarpc._base.reentry import service
+from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._devices import cuda_runtime
 from cudarpc._devices.discovery import bytes_of
 from cudarpc._devices.faults import never_free
-from cudarpc._errors import log_exception
-from cudarpc._reentry import service
-from cudarpc._timed_queue import TimedQueue
 from cudarpc.agent._transport.nixl import library
 
 SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}

@@ -21,11 +21,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from cudarpc._errors import describe
+from cudarpc._base.errors import describe
+from cudarpc._base.reentry import tracked_lock
+from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._native.core import STALL_SECONDS, FramingError, cut, yield_cpu
 from cudarpc._proto.worker_pb2 import Envelope, NixlBlock, NixlPiece
-from cudarpc._reentry import tracked_lock
-from cudarpc._timed_queue import TimedQueue
 from cudarpc._wire.memory import LARGE_PART, Buffer, copy_into
 from cudarpc.agent._transport.lane import Deliver, Lane
 from cudarpc.agent._transport.nixl.channel import CPU, Channel, Mirror

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from cudarpc._errors import RpcError
+from cudarpc._base.errors import RpcError
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _IDLE_WAKEUP_MICROSECONDS = 1_000_000

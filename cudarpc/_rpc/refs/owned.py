@@ -1,0 +1,101 @@
+"""A value on its owner, and the calls that wait for it or for their turn on it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cudarpc._base.errors import RpcTimeoutError
+from cudarpc._rpc.streams.opening import Opener
+from cudarpc._rpc.turns import Turns, running_turns
+from cudarpc.agent import Core, DeviceRoutes, IncomingCall
+from cudarpc.futures._future import CUDAFuture
+from cudarpc.futures._inspection import has_failed, on_settled, wait_settled
+from cudarpc.futures._promise import Promise
+
+
+class Owned:
+    """An entry of the reference table: one value, which may not have been made yet."""
+
+    def __init__(self, devices: DeviceRoutes) -> None:
+        self.turns = Turns(devices)
+        self.created = False
+        self._promise: Promise[Any] = Promise()
+        self._future = self._promise.future
+        self._devices = devices
+
+    def await_creation(self, call: IncomingCall, max_concurrency: int) -> None:
+        """The value is the result of `call`. Unless `max_concurrency` is 0, it is an actor."""
+        self.created, self.turns.limit, call.keep = True, max_concurrency, self.complete
+
+    def complete(self, value: Any, error: BaseException | None, seen: bool = False) -> None:
+        """Set the value, with the streams current that made it. Only the first outcome counts."""
+        self._promise.set_devices(self._devices.bounds)  # an inferred set may have grown
+        if error is not None:
+            self._promise.set_exception(error, seen=seen)
+        elif not self._future.done():
+            self.turns.mark_work()
+            self._promise.set_result(value)
+        self.turns.open()
+
+    def wait(self) -> Any:
+        """The value, safe on the current streams."""
+        if self._devices.bounds and self.done(None):
+            self.turns.follow_latest_work()  # first, because the future passes the order on to CuPy
+        return self._future.wait()
+
+    def done(self, timeout: float | None) -> bool:
+        return wait_settled(self._future, timeout)
+
+    def failed(self) -> bool:
+        return has_failed(self._future)
+
+    def peek(self) -> Any:
+        """The value of a complete entry, or None if it failed. No stream is ordered."""
+        return None if has_failed(self._future) else self._future.value()
+
+    def as_future(self, timeout: float, core: Core) -> CUDAFuture[Any]:
+        """A future for `wait()`, which fails after `timeout` seconds unless that is 0."""
+        fetched: Promise[Any] = Promise(self._devices.bounds)
+
+        def in_pool(job: Callable[[], object]) -> None:  # completing it runs the user's callbacks
+            core.executor.submit(core.executor.callbacks, job)
+
+        def fetch(_ready: object) -> None:
+            try:
+                fetched.set_result(self.wait())
+            except Exception as error:
+                fetched.set_exception(error)
+
+        def expire() -> None:
+            text = f"The value of an RRef on worker {core.roster.me.name!r} took over {timeout:g} s"
+            in_pool(lambda: fetched.set_exception(RpcTimeoutError(text)))
+
+        if self._future.done():
+            self._future.add_done_callback(fetch)
+            return fetched.future
+        on_settled(self._future, lambda: in_pool(lambda: self._future.add_done_callback(fetch)))
+        if timeout:
+            bucket = core.timers.after(timeout, expire)
+            on_settled(fetched.future, lambda: bucket.pop(expire, None))
+        return fetched.future
+
+    def admit(self, call: IncomingCall) -> None:
+        """Run `call` on the value when there is one and, for an actor, when its turn has come."""
+        call.bind, call.streams = self._bind, self.turns.streams
+        call.callee.hold(call)
+        self.turns.take(functools.partial(self._start, call))
+
+    def _start(self, call: IncomingCall) -> None:
+        call.body_done = self.turns.end
+        call.callee.release(call)
+
+    def _bind(self, method: str | Opener | None) -> Any:
+        value = self.wait()
+        running_turns.set(self.turns)
+        if isinstance(method, Opener):
+            return method.bound_to(value)
+        return functools.partial(_identity, value) if method is None else getattr(value, method)
+
+
+def _identity(value: Any) -> Any:
+    return value

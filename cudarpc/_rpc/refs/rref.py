@@ -1,0 +1,167 @@
+"""RRef and its proxies."""
+
+from collections.abc import Callable
+from typing import Any, Generic, NoReturn, TypeVar
+
+from cudarpc._base.current import current_worker
+from cudarpc._base.errors import RpcTimeoutError
+from cudarpc._base.interrupts import hold, release
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._rpc.refs.ledger import WORKER_ID_BYTES
+from cudarpc._rpc.refs.owned import Owned
+from cudarpc._rpc.refs.requests import count_of, seconds_of
+from cudarpc._rpc.refs.table import HeldFork, ReferenceTable
+from cudarpc._rpc.streams.call_stream import CallStream
+from cudarpc._wire.objects import Reference
+from cudarpc.agent import Peer, Request, WorkerInfo, result_or_cancel
+from cudarpc.futures import CUDAFuture
+from cudarpc.futures._inspection import has_failed
+
+T = TypeVar("T")
+
+
+class RRef(Reference, Generic[T]):
+    """A reference to a value that lives on one worker, its owner.
+
+    `RRef(value)` makes one that this worker owns, and `remote` one that another does. It may travel in
+    any argument or result. The value is freed when the last holder, anywhere, drops it.
+    """
+
+    __slots__ = ("__weakref__", "_creation", "_fork")
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        self._fork = current_worker().references.own(value)
+        self._creation: CUDAFuture[None] | None = None
+
+    def owner(self) -> WorkerInfo:
+        """The worker that has the value."""
+        return WorkerInfo(self._fork.owner.name, self._fork.owner.rank)
+
+    def owner_name(self) -> str:
+        """The name of the worker that has the value."""
+        return self._fork.owner.name
+
+    def is_owner(self) -> bool:
+        """Whether the value is on this worker."""
+        return self._fork.owned is not None
+
+    def confirmed_by_owner(self) -> bool:
+        """False on the worker that called `remote` until the owner has finished that call."""
+        creation = self._creation
+        return creation is None or self.is_owner() or (creation.done() and not has_failed(creation))
+
+    def local_value(self) -> T:
+        """On the owner, the value itself, once it has been made."""
+        return self._owned().wait()  # type: ignore[no-any-return]
+
+    def to_here(self, timeout: float | None = -1) -> T:
+        """A copy of the value, or on the owner the value itself. Raises what making it raised."""
+        if self._fork.owned is None:
+            return result_or_cancel(self.to_here_async(timeout))
+        seconds = self._seconds(timeout)
+        if not self._fork.owned.done(seconds or None):
+            raise RpcTimeoutError(
+                f"The value of an RRef on worker {self.owner_name()!r} took over {seconds:g} s"
+            )
+        return self.local_value()
+
+    def to_here_async(self, timeout: float | None = -1) -> CUDAFuture[T]:
+        """A future for what `to_here` returns."""
+        fork = self._fork
+        if fork.owned is None:
+            return self._call((None, (), None), timeout)
+        return fork.owned.as_future(self._seconds(timeout), fork.table.core)
+
+    def rpc_sync(self, timeout: float | None = -1) -> Any:
+        """A proxy: `rref.rpc_sync().method(x)` runs the value's method on the owner, and waits."""
+        return Proxy(lambda request: result_or_cancel(self._call(request, timeout)))
+
+    def rpc_async(self, timeout: float | None = -1) -> Any:
+        """A proxy whose methods return a `CUDAFuture`."""
+        return Proxy(lambda request: self._call(request, timeout))
+
+    def rpc_stream(self, timeout: float | None = -1, window: int = 16) -> Any:
+        """A proxy whose methods return a `CallStream` of what the value's method yields."""
+        fork, seconds, size = self._fork, self._seconds(timeout), count_of(window, "window")
+
+        def send(request: Request) -> CallStream[Any]:
+            owner = self._fork.table.owner_of(fork)
+            return current_worker().streams.open(owner, request, seconds, size, fork.ref_id)
+
+        return Proxy(send)
+
+    def remote(self, timeout: float | None = -1) -> Any:
+        """A proxy whose methods return an `RRef` to their result."""
+        fork = self._fork
+
+        def send(request: Request) -> RRef[Any]:
+            envelope = Envelope(target=fork.ref_id)
+            return create(fork.table, fork.table.owner_of(fork), request, self._seconds(timeout), envelope)
+
+        return Proxy(send)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """Run backward from the value, a scalar tensor. Gradients go to the context, or else to `.grad`."""
+        current_worker().backward_from(self, dist_autograd_ctx_id, retain_graph)
+
+    def __repr__(self) -> str:
+        number = int.from_bytes(self._fork.ref_id[WORKER_ID_BYTES:], "little")
+        return f"RRef(owner={self.owner_name()!r}, id={self._fork.ref_id[:2].hex()}-{number})"
+
+    def __copy__(self) -> "RRef[T]":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "RRef[T]":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise RuntimeError("An RRef can be pickled only as part of a call. To save its value, use to_here()")
+
+    def _owned(self) -> Owned:
+        if self._fork.owned is None:
+            raise RuntimeError(f"local_value() works only on the owner, {self.owner_name()!r}. Use to_here()")
+        return self._fork.owned
+
+    def _seconds(self, timeout: float | None) -> float:
+        return seconds_of(timeout, self._fork.table.core.options.rpc_timeout)
+
+    def _call(self, request: Request, timeout: float | None) -> CUDAFuture[Any]:
+        references = self._fork.table
+        owner = references.owner_of(self._fork)
+        return current_worker().agent.caller.call(
+            owner, request, self._seconds(timeout), Envelope(target=self._fork.ref_id)
+        )
+
+
+class Proxy:
+    """What `RRef.rpc_sync()` and its kin return: its methods send a request for the value's method."""
+
+    __slots__ = ("__send",)
+
+    def __init__(self, send: Callable[[Request], Any]) -> None:
+        self.__send = send
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.__send((method, args, kwargs))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__send(("__call__", args, kwargs))
+
+
+def wrap(fork: HeldFork, creation: CUDAFuture[None] | None = None) -> RRef[Any]:
+    rref: RRef[Any] = RRef.__new__(RRef)
+    rref._fork, rref._creation = fork, creation
+    return rref
+
+
+def create(
+    references: ReferenceTable, owner: Peer, request: Request, timeout: float, envelope: Envelope
+) -> RRef[Any]:
+    """Have `owner` run `request` and keep the result."""
+    envelope.creates = references.new_id()
+    held = hold()  # or Ctrl-C could leave the owner with a value that nobody will drop
+    try:
+        creation = current_worker().agent.caller.call(owner, request, timeout, envelope)
+        return wrap(references.fork_of_created(envelope.creates, owner.member), creation)
+    finally:
+        release(held)

@@ -1,0 +1,1 @@
+"""What every layer needs to know of tensors, with no RPC in it."""

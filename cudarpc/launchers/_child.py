@@ -1,0 +1,80 @@
+"""What a `local_cluster` worker process runs."""
+
+import ast
+import contextlib
+import ctypes
+import dataclasses
+import os
+import pickle
+import signal
+import sys
+import threading
+import tokenize
+import types
+
+import torch
+
+from cudarpc._base.options import RpcOptions
+from cudarpc._wire import main_module
+from cudarpc._worker import lifecycle
+
+_PR_SET_PDEATHSIG = 1
+_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+@dataclasses.dataclass
+class Orders:
+    """What a child is told by its parent: who it is, and how to join."""
+
+    name: str
+    rank: int
+    world_size: int
+    options: RpcOptions
+    parent: int
+    argv: list[str]
+    main: tuple[str, str | None] | None
+    """The path and package of a script to import."""
+
+
+def importable_main() -> tuple[str, str | None] | None:
+    """This process's script, if it defines anything and importing it would not start another cluster.
+
+    Children import such a script as `mp.spawn`'s do, so that its functions keep state in their globals.
+    """
+    module = sys.modules["__main__"]
+    path = getattr(module, "__file__", None)
+    frame: types.FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_locals is not vars(module):
+        frame = frame.f_back
+    if frame is None or path is None or not main_module.definitions():
+        return None
+    with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(path) as source:
+        for node in ast.parse(source.read()).body:
+            guard = isinstance(node, ast.If) and ast.unparse(node.test) in _GUARDS
+            if guard and node.lineno <= frame.f_lineno <= (node.body[-1].end_lineno or 0):  # type: ignore[attr-defined]
+                return os.path.abspath(path), module.__package__
+    return None
+
+
+def main() -> None:
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != orders.parent:
+        return
+    sys.argv[:] = orders.argv
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    if "OMP_NUM_THREADS" not in os.environ:  # or each process would start a thread for every core
+        torch.set_num_threads(max(1, torch.get_num_threads() // orders.world_size))
+    if orders.main is not None:
+        _import_script(*orders.main)
+    lifecycle.init_rpc(orders.name, None, orders.rank, orders.world_size, orders.options)
+    lifecycle.shutdown()
+
+
+def _import_script(path: str, package: str | None) -> None:
+    module = types.ModuleType("__mp_main__")
+    module.__file__, module.__package__ = path, package
+    sys.modules["__main__"] = sys.modules["__mp_main__"] = module
+    with open(path, "rb") as source:
+        code = compile(source.read(), path, "exec")
+    exec(code, vars(module))
