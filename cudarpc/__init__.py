@@ -66,6 +66,8 @@ if TYPE_CHECKING:
     from cudarpc.futures import CUDAFuture
     from cudarpc.launchers._cluster import local_cluster
 
+__version__ = "0.2.0"
+
 __all__ = [
     "ActorPool",
     "AuthError",

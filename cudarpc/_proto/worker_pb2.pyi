@@ -90,7 +90,7 @@ class Introduction(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., joined: bool = ..., max_inflight_bytes: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., main_definitions: _Optional[_Mapping[str, bytes]] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., device_map: _Optional[_Mapping[str, str]] = ..., infers_devices: bool = ..., ipc_host: _Optional[str] = ..., nixl: bool = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls")
+    __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls", "cudarpc_version", "python_version")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,8 @@ class Member(_message.Message):
     PORT_FIELD_NUMBER: _ClassVar[int]
     WORLD_SIZE_FIELD_NUMBER: _ClassVar[int]
     TLS_FIELD_NUMBER: _ClassVar[int]
+    CUDARPC_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PYTHON_VERSION_FIELD_NUMBER: _ClassVar[int]
     name: str
     rank: int
     incarnation: bytes
@@ -105,7 +107,9 @@ class Member(_message.Message):
     port: int
     world_size: int
     tls: bool
-    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., incarnation: _Optional[bytes] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., world_size: _Optional[int] = ..., tls: bool = ...) -> None: ...
+    cudarpc_version: str
+    python_version: str
+    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., incarnation: _Optional[bytes] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., world_size: _Optional[int] = ..., tls: bool = ..., cudarpc_version: _Optional[str] = ..., python_version: _Optional[str] = ...) -> None: ...
 
 class HostAddress(_message.Message):
     __slots__ = ("host_id", "address")

@@ -36,7 +36,7 @@ def public_modules(module=cudarpc):
 
 def public_names():
     """Those in each `__all__`, their members, and the members of whatever they return."""
-    names, classes = [], []
+    names, classes = [Name("__version__")], []
     for module in public_modules():
         for name in module.__all__:
             value = getattr(module, name)
