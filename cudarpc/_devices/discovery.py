@@ -1,29 +1,13 @@
-"""Finds the device memory that a value uses.
+"""Finds the device memory that a value uses."""
 
-The search follows the garbage collector's view of each object. Unlike a search by pickling, it runs no
-user code, copies nothing, and works on values that cannot be pickled.
-"""
-
-import concurrent.futures
-import gc
-import logging
-import threading
-import types
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
 from cudarpc._base import _torch
 from cudarpc._devices import cupy_arrays
-
-
-class Opaque:
-    """The base of objects that synchronise their own contents, so the search stops at them."""
-
-    __slots__ = ()
+from cudarpc._tensors import is_wrapper, reachable
 
 
 @dataclass
@@ -34,68 +18,22 @@ class DeviceUse:
     tensors: list[torch.Tensor] = field(default_factory=list)
     """Dense tensors that between them cover the value's storages."""
     arrays: list[Any] = field(default_factory=list)
-    """CuPy's."""
-
-
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-# Through these the whole program is reachable, and none of it belongs to the value.
-_BOUNDARIES = (
-    Opaque,
-    _torch.Future,
-    concurrent.futures.Future,
-    type,
-    types.ModuleType,
-    types.FrameType,
-    types.TracebackType,
-    types.GeneratorType,
-    types.CoroutineType,
-    threading.Thread,
-    logging.Logger,
-)
+    """The CuPy arrays."""
 
 
 def find_device_use(value: object) -> DeviceUse:
     use = DeviceUse()
-    seen: dict[int, object] = {}  # keeps temporaries alive, so that no id is used twice
-    stack: list[Any] = [value]
     cupy_array = cupy_arrays.array_type() or ()
-    while stack:
-        item = stack.pop()
-        kind = type(item)
-        if kind in _ATOMS or id(item) in seen or issubclass(kind, _BOUNDARIES):
-            continue
-        seen[id(item)] = item
-        if issubclass(kind, torch.Tensor):
-            stack.extend(_visit_tensor(item, use))
-        elif kind is types.FunctionType:
-            stack.extend((item.__closure__, item.__defaults__, item.__kwdefaults__))
-        elif issubclass(kind, np.ndarray):
-            stack.extend(item.flat if item.dtype == object else ())
-        elif issubclass(kind, cupy_array):
+    for item in reachable(value):
+        if issubclass(type(item), torch.Tensor) and not (item.is_cpu or item.is_meta):
+            use.devices.add(item.device)
+            if not is_wrapper(item):
+                parts = [item] if item.layout is torch.strided else sparse_components(item)
+                use.tensors += map(recordable, parts)
+        elif issubclass(type(item), cupy_array):
             use.devices.add(cupy_arrays.device_of(item))
             use.arrays.append(item)
-        else:
-            stack.extend(gc.get_referents(item))
     return use
-
-
-def _visit_tensor(tensor: torch.Tensor, use: DeviceUse) -> Iterable[object]:
-    """Note what `tensor` uses, and return what else it holds."""
-    on_device = not (tensor.is_cpu or tensor.is_meta)
-    if on_device:
-        use.devices.add(tensor.device)
-    attributes = list(vars(tensor).values())
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        # A wrapper has no memory of its own, and its other attributes are its machinery.
-        flatten = getattr(tensor, "__tensor_flatten__", None)
-        if flatten is not None:
-            return [getattr(tensor, name) for name in flatten()[0]]
-        return [item for item in attributes if isinstance(item, torch.Tensor)]
-    if on_device and tensor.layout is torch.strided:
-        use.tensors.append(recordable(tensor))
-    elif on_device:
-        attributes += sparse_components(tensor)
-    return attributes
 
 
 def recordable(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,7 @@ A view is made on that worker. Any other operator fetches the values, runs here,
 """
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
@@ -13,7 +13,8 @@ from cudarpc import remat
 from cudarpc._base import _torch
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._training.containers import map_tensors, tensors_in
+from cudarpc._tensors import StandIn, map_tensors, tensors_in
+from cudarpc._tensors import identity_of as local_identity_of
 from cudarpc._training.contexts import open_context_id
 from cudarpc._training.placement import beside, plain_copy
 
@@ -51,7 +52,7 @@ class TensorRef(NamedTuple):
         return self.reference.local_value() if self.reference.is_owner() else RemoteTensor(self)
 
 
-class RemoteTensor(torch.Tensor):
+class RemoteTensor(StandIn):
     """It has no memory here, and says that it is on `device`, where its values arrive."""
 
     remote: TensorRef
@@ -70,6 +71,10 @@ class RemoteTensor(torch.Tensor):
             )
         tensor.remote = remote
         return tensor
+
+    def identity(self) -> Hashable:
+        reference = self.remote.reference
+        return local_identity_of(reference.local_value()) if reference.is_owner() else self.remote.identity
 
     def fetch(self) -> torch.Tensor:
         """A plain copy on the CPU."""

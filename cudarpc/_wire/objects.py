@@ -14,9 +14,9 @@ import torch
 
 from cudarpc._base.errors import describe
 from cudarpc._devices import cupy_arrays
-from cudarpc._devices.discovery import Opaque
 from cudarpc._native import core
 from cudarpc._native.core import Encoded
+from cudarpc._tensors import Opaque
 from cudarpc._wire import device_values, distributed_tensors
 from cudarpc._wire.definitions import DEFINITION_TYPES, Definitions
 from cudarpc._wire.exceptions import reduce_exception

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._devices.discovery import Opaque
+from cudarpc._tensors import Opaque
 from cudarpc._wire.main_module import closure_of
 from cudarpc._wire.memory import bytes_at
 

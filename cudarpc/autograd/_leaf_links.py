@@ -4,24 +4,22 @@ So `loss = rpc_sync(w, f, (weight,))` trains the caller's weight, and a model th
 trainer sends nothing back, even if something there, as DistributedDataParallel does, keeps its nodes.
 """
 
+import concurrent.futures
 import gc
-import logging
-import threading
 import types
 import weakref
-from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
-from cudarpc._devices.discovery import Opaque
+from cudarpc._base import _torch
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import contents_of, reachable
 from cudarpc.autograd._links import Link, Node, attach_leaf
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-# Through these the whole program is reachable, and none of it belongs to the result.
-_NOT_DATA = (type, types.ModuleType, types.FrameType, threading.Thread, logging.Logger, Opaque)
+# A reference's value may be one of these, and what they hold is then the caller's to fetch.
+_UNFINISHED = (_torch.Future, concurrent.futures.Future, types.GeneratorType, types.CoroutineType)
 
 
 class LeafLinks:
@@ -43,12 +41,12 @@ class LeafLinks:
         links = [(link, leaf) for reference, leaf in self._links if (link := reference()) is not None]
         if not links:
             return
-        search = _GraphSearch()
-        if search.finds_graph([result], enter_modules=False):
+        modules: list[Any] = []
+        if _has_graph(result, modules):
             opened = links
-        elif search.finds_graph(search.modules, enter_modules=True):
+        elif _has_graph(modules, None):
             # What a module computes from its own weights, as `weight_norm` does, is not meant for the caller.
-            own = {id(each) for module in search.modules for each in torch.nn.Module.parameters(module)}
+            own = {id(each) for module in modules for each in torch.nn.Module.parameters(module)}
             opened = [(link, leaf) for link, leaf in links if leaf not in own]
         else:
             opened = []
@@ -59,41 +57,21 @@ class LeafLinks:
             self._nodes.clear()
 
 
-class _GraphSearch:
-    """A breadth-first search for a tensor with a `grad_fn`. It follows the collector's view of each object.
+def _has_graph(value: object, modules: list[Any] | None) -> bool:
+    """Whether `value` holds a tensor with a `grad_fn`. Given a list, modules go there and are not entered."""
 
-    `isinstance` would ask the objects for their class, and so run users' code.
-    """
+    def contents(item: Any) -> Iterable[object]:
+        kind = type(item)
+        if issubclass(kind, RRef):
+            return (item._fork.owned.peek(),)
+        if modules is not None and issubclass(kind, torch.nn.Module):
+            modules.append(item)
+            return ()
+        return gc.get_referents(item) if issubclass(kind, _UNFINISHED) else contents_of(item)
 
-    def __init__(self) -> None:
-        self.modules: list[Any] = []
-        """Those that the search did not enter."""
-        self._seen: set[int] = set()
-
-    def finds_graph(self, starts: list[Any], *, enter_modules: bool) -> bool:
-        self._seen.difference_update(map(id, starts))
-        pending = deque(starts)
-        while pending:
-            value = pending.popleft()
-            kind = type(value)
-            if kind in _ATOMS or id(value) in self._seen:
-                continue
-            self._seen.add(id(value))
-            if issubclass(kind, torch.Tensor):
-                if value.grad_fn is not None:
-                    return True
-                pending.extend(list(vars(value).values()))
-            elif issubclass(kind, RRef):
-                owned = value._fork.owned
-                if owned is None or not owned.done(0):
-                    return True  # for all that we can see
-                pending.append(owned.peek())
-            elif issubclass(kind, torch.nn.Module) and not enter_modules:
-                self.modules.append(value)
-            elif kind is types.FunctionType:
-                pending += value.__closure__, value.__defaults__, value.__kwdefaults__
-            elif kind is np.ndarray:
-                pending.extend(value.flat if value.dtype == object else ())
-            elif not issubclass(kind, _NOT_DATA):
-                pending.extend(gc.get_referents(value))
-        return False
+    for item in reachable(value, contents):
+        if issubclass(type(item), torch.Tensor) and item.grad_fn is not None:
+            return True
+        if issubclass(type(item), RRef) and (item._fork.owned is None or not item._fork.owned.done(0)):
+            return True  # for all that we can see
+    return False

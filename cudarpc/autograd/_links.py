@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._devices.discovery import Opaque
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import Opaque
 from cudarpc.agent import Peer
 
 Node = Any

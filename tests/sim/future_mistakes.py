@@ -12,7 +12,7 @@ POOL = "_devices/stream_pool.py"
 LIFETIME = "_devices/lifetime.py"
 EVENTS = "_devices/events.py"
 BOUNDS = "_base/device_sets.py"
-DISCOVERY = "_devices/discovery.py"
+WALKS = "_tensors/walks.py"
 
 
 @dataclass(frozen=True)
@@ -251,17 +251,20 @@ MISTAKES = {
     ),
     # The search for tensors
     "only plain containers are searched": Mistake(
-        DISCOVERY,
-        "stack.extend(gc.get_referents(item))",
-        "stack.extend(gc.get_referents(item) if kind in (list, tuple, dict) else ())",
+        WALKS,
+        "return gc.get_referents(item)",
+        "return gc.get_referents(item) if kind in (list, tuple, dict) else ()",
         "object",
     ),
-    "closures are not searched": Mistake(DISCOVERY, "item.__closure__, ", "", "closure"),
-    "object arrays are not searched": Mistake(DISCOVERY, "item.flat if", "() if", "object array"),
+    "closures are not searched": Mistake(WALKS, "item.__closure__, ", "", "closure"),
+    "object arrays are not searched": Mistake(WALKS, "item.flat if", "() if", "object array"),
     "a tensor's attributes are not searched": Mistake(
-        DISCOVERY, "    return attributes\n", "    return []\n", "attribute of a tensor"
+        WALKS, "return attributes\n", "return []\n", "attribute of a tensor"
     ),
     "wrappers are not searched": Mistake(
-        DISCOVERY, "[item for item in attributes if isinstance(item, torch.Tensor)]", "[]", "wrapper subclass"
+        WALKS,
+        "[each for each in attributes if issubclass(type(each), torch.Tensor)]",
+        "[]",
+        "wrapper subclass",
     ),
 }
