@@ -35,6 +35,8 @@ cdef class IncomingMessageBase:
         """Unpickle, which runs user code. Device tensors become safe on the current streams."""
         if self.size == OVERHEAD:
             return None
+        if type(self.parts) is LostParts:
+            raise self.parts.error()
         device_bytes = () if self.device_bytes is None else self.device_bytes.wait().unpack()
         if self.pickle:
             return self._decode((self.pickle,), self.parts, self.references, device_bytes)
@@ -116,6 +118,8 @@ cdef class CodecBase:
         cdef IncomingMessageBase message = self.message_type()
         message.envelope, message.parts, message.pickle, message.references = envelope, parts, envelope.pickle, ()
         message.size = OVERHEAD + len(message.pickle) + total_size(parts)
+        if type(parts) is LostParts:
+            message.size += parts.size
         if message.size == OVERHEAD:
             return message
         forks = envelope.forks

@@ -7,6 +7,7 @@ from typing import Any, final
 import torch
 
 from cudarpc._base.device_sets import Devices
+from cudarpc._base.errors import MessageTooLargeError
 from cudarpc._devices.stream_pool import StreamOwner
 from cudarpc._devices.unpacking import Received
 from cudarpc._proto.worker_pb2 import Envelope
@@ -105,6 +106,12 @@ def cut(buffers: Iterable[Buffer], size: int) -> list[list[Buffer]]: ...
 def split_regions(part_sizes: Sequence[int], regions: list[memoryview]) -> list[Buffer]: ...
 
 class FramingError(Exception): ...
+
+class LostParts(tuple[Buffer, ...]):
+    size: int
+    by_sender: bool
+    def __new__(cls, size: int, by_sender: bool) -> LostParts: ...
+    def error(self) -> MessageTooLargeError: ...
 
 @final
 class FrameReader:

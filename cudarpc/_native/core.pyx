@@ -31,10 +31,12 @@ import torch
 from google.protobuf.message import DecodeError
 
 from cudarpc._base import _torch
-from cudarpc._base.errors import RpcError, describe, log_exception
+from cudarpc._base.errors import MessageTooLargeError, RpcError, describe, log_exception
 from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
 from cudarpc._proto.worker_pb2 import Cancel, Credit, Envelope, Piece
 from cudarpc._base.reentry import collect_early, held_here, reentered, service, tracked_lock
+from cudarpc._base.sizes import format_size
+from cudarpc._base.threads import require_headroom
 
 include "system.pxi"
 include "memory.pxi"

@@ -12,6 +12,24 @@ cdef enum:
 cdef uint64_t last_pieces_id = 0
 
 
+class LostParts(tuple):
+    """Delivered in place of a message's parts, if its sender or its receiver had no memory for them.
+
+    The envelope still arrives, so the message's credit and references are counted as those of any other.
+    """
+
+    def __new__(cls, size, by_sender):
+        parts = tuple.__new__(cls)
+        parts.size, parts.by_sender = size, by_sender
+        return parts
+
+    def error(self):
+        size = format_size(self.size)
+        if self.by_sender:
+            return MessageTooLargeError(f"the sending worker has no memory for a copy of its {size}")
+        return MessageTooLargeError(f"the receiving worker has no memory for its {size}")
+
+
 cpdef bytes head_of(envelope):
     cdef bytes data = envelope.SerializeToString()
     cdef Py_ssize_t size = len(data)
