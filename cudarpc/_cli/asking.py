@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from cudarpc import __version__
 from cudarpc._cli import connecting
 from cudarpc._cli.connecting import Address
 from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
@@ -19,7 +20,7 @@ from cudarpc._proto.observability_pb2 import (
     StatusRequest,
 )
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
-from cudarpc.agent import DIALLING_OPTIONS, new_nonce
+from cudarpc.agent import DIALLING_OPTIONS, dial_target, new_nonce
 
 _CHANNEL_OPTIONS = [
     *DIALLING_OPTIONS,
@@ -33,7 +34,7 @@ _NOT_OURS = (
 def ask(address: Address, credentials: Credentials, timeout: float, alone: bool = False) -> GroupStatus:
     """Raises a `Fault` that says why not."""
     connecting.resolve(address)
-    target = f"dns:///{address}"  # or gRPC would take a host named "unix" for a scheme
+    target = dial_target(address.host, address.port)
     if credentials.tls:
         channel = grpc.secure_channel(target, credentials.tls.grpc_client, _CHANNEL_OPTIONS)
     else:
@@ -78,7 +79,7 @@ def _exchange(
         raise Fault(
             "version",
             "other-version",
-            f"{address} speaks protocol version {challenge.version}, and this cudarpc speaks "
+            f"{address} speaks protocol version {challenge.version}, and cudarpc {__version__} speaks "
             f"{PROTOCOL_VERSION_CURRENT}",
             "Install the same cudarpc on every machine",
         )

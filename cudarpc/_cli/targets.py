@@ -5,7 +5,6 @@ import dataclasses
 import os
 import shutil
 import tempfile
-import urllib.parse
 from collections.abc import Iterator
 
 from cudarpc._cli import connecting
@@ -14,7 +13,7 @@ from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
 from cudarpc._cli.errors import UsageError
 from cudarpc._cli.findings import Fault
 from cudarpc._proto.observability_pb2 import GroupStatus
-from cudarpc.agent import Rendezvous, RendezvousSettings, StoreUnavailable
+from cudarpc.agent import Rendezvous, RendezvousSettings, StoreUnavailable, split_file_url
 
 _NOT_STARTED = "Check that the job is running, and that this is its init_method"
 
@@ -22,10 +21,10 @@ _NOT_STARTED = "Check that the job is running, and that this is its init_method"
 def parse(text: str) -> Address | RendezvousSettings:
     text = text.strip()
     if text.startswith("file://"):
-        parts = urllib.parse.urlparse(text)
-        if parts.netloc or not parts.path:
+        path, _ = split_file_url(text)
+        if not path:
             raise UsageError(f"{text!r} is not an address. Write file:///PATH, with the whole path")
-        return RendezvousSettings(text, 1, None, path=parts.path)
+        return RendezvousSettings(text, 1, None, path=path)
     if text == "env://":
         host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
         if not host or not port:
@@ -47,7 +46,7 @@ def parse_address(text: str) -> Address:
             f"{text!r} is not an address. Write HOST:PORT or [IPV6]:PORT for a worker, and tcp://HOST:PORT "
             "or file:///PATH for a rendezvous. A port is from 1 to 65535"
         )
-    return Address(host.strip("[]") or "127.0.0.1", int(port))
+    return Address(host.strip("[]").replace("%25", "%") or "127.0.0.1", int(port))
 
 
 def address_of(worker: GroupStatus.Worker) -> Address:

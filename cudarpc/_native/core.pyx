@@ -20,6 +20,15 @@ from libc.string cimport memcpy, memmove, memset
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 from posix.uio cimport iovec
 
+import sys
+
+# A free-threaded Python turns its GIL on to load this module, unless it was told not to.
+if hasattr(sys, "_is_gil_enabled") and not sys._is_gil_enabled():
+    raise ImportError(
+        "cudarpc needs the GIL, which this Python has turned off. "
+        "Start it without PYTHON_GIL=0 and -X gil=0, or use a build that is not free-threaded"
+    )
+
 import gc
 import os
 import pickle

@@ -21,7 +21,7 @@ from cudarpc.agent._group.membership import WorkerInfo, check_name
 from cudarpc.agent._group.peer import Peer, PerPeer, Receiver
 from cudarpc.agent._group.ranks import with_free_rank
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
-from cudarpc.agent._group.settings import RendezvousSettings
+from cudarpc.agent._group.settings import RendezvousSettings, split_file_url
 from cudarpc.agent._runtime.deferred import Deferred
 from cudarpc.agent._runtime.timers import Bucket
 from cudarpc.agent._transfers.routes import DeviceError, DeviceRoutes
@@ -37,7 +37,7 @@ from cudarpc.agent._transport.connecting.auth import (
     usual_token_file,
 )
 from cudarpc.agent._transport.connecting.preauth import Crowded
-from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS, endpoint
+from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS, dial_target, endpoint
 from cudarpc.agent._transport.connecting.tls import Tls
 from cudarpc.agent._transport.lane import Deliver
 from cudarpc.agent._transport.nixl import library as nixl
@@ -92,6 +92,7 @@ __all__ = [
     "address_of",
     "addresses",
     "check_name",
+    "dial_target",
     "endpoint",
     "explain",
     "group_key",
@@ -107,6 +108,7 @@ __all__ = [
     "result_or_cancel",
     "running_call",
     "served_client",
+    "split_file_url",
     "usual_token_file",
     "with_free_rank",
 ]

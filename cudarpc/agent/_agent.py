@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
+from cudarpc import __version__
 from cudarpc._base.errors import RpcError
 from cudarpc._base.options import RpcOptions
 from cudarpc._devices import cupy_arrays
@@ -21,6 +22,7 @@ from cudarpc.agent._group.rediscovery import Rediscovery
 from cudarpc.agent._group.rendezvous import Rendezvous
 from cudarpc.agent._group.settings import RendezvousSettings
 from cudarpc.agent._group.shutdown import GracefulShutdown
+from cudarpc.agent._group.versions import python_version
 from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.connecting.addresses import LOOPBACK, bound_socket
 from cudarpc.agent._transport.connecting.auth import group_key, group_token
@@ -48,6 +50,8 @@ def new_member(name: str, settings: RendezvousSettings, options: RpcOptions) -> 
         incarnation=secrets.token_bytes(8),
         world_size=settings.world_size,
         tls=options.tls is not None,
+        cudarpc_version=__version__,
+        python_version=python_version(),
     )
 
 

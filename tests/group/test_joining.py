@@ -52,6 +52,20 @@ def test_file_rendezvous_on_one_host_stays_on_loopback_and_survives_a_stale_file
             puppet.kill()
 
 
+@pytest.mark.parametrize("name", ["run #1", "what?", "a?b=c", "100%", "a%20b", "é [1];x"])
+def test_a_file_address_with_odd_characters_as_typed_and_as_a_uri(stage, tmp_path, name):
+    (tmp_path / name).mkdir()
+    path = tmp_path / name / "store"
+    typed = stage.joining("typed", -1, None, init_method=f"file://{path}?rank=0&world_size=2")
+    assert stage.joined("uri", 1, 2, init_method=path.as_uri()).run(rpc_sync, 0, os.getpid) == typed.pid
+    assert [each for each in tmp_path.rglob("*") if each.is_file()] == [path]
+
+
+def test_two_file_addresses_that_differ_after_a_hash_are_two_groups(stage, tmp_path):
+    puppets = [stage.joined(name, -1, None, init_method=f"file://{tmp_path}/job#{name}") for name in "ab"]
+    assert together(puppets, handlers.worker_names) == [["a"], ["b"]]
+
+
 def test_a_group_of_one(stage):
     (alone,) = stage.group(["alone"])
     assert alone.run(rpc_sync, 0, os.getpid) == alone.pid

@@ -8,6 +8,7 @@ import random
 import socket
 import stat
 import struct
+import sysconfig
 from pathlib import Path
 
 import grpc
@@ -79,6 +80,7 @@ def test_a_call_without_a_handshake_is_refused(target):
 
 def credentials(token, servers_nonce):
     member = Member(name="guest", rank=1, incarnation=b"12345678", world_size=2)
+    member.cudarpc_version, member.python_version = cudarpc.__version__, sysconfig.get_python_version()
     introduction = Introduction(member=member).SerializeToString()
     proof = group_key(token).prove(b"dialler", bytes(32), servers_nonce, introduction)
     return Packet(credentials=Credentials(introduction=introduction, proof=proof))
@@ -194,9 +196,7 @@ def write_token_file(directory, monkeypatch, content, mode=0o600):
     (directory / "cudarpc" / "token").chmod(mode)
 
 
-@pytest.mark.parametrize(
-    "content", [b"s3cret\n", b"s3cret\r\n", b"\xef\xbb\xbfs3cret", "s3cret\r\n".encode("utf-16")]
-)
+@pytest.mark.parametrize("content", [b"s3cret\n", b"s3cret\r\n", b"\xef\xbb\xbfs3cret"])
 def test_a_token_file_as_editors_save_it_equals_the_variable_and_the_option(
     stage, tmp_path, monkeypatch, content
 ):
@@ -209,7 +209,12 @@ def test_a_token_file_as_editors_save_it_equals_the_variable_and_the_option(
 
 
 @pytest.mark.parametrize(
-    ("content", "mode", "text"), [(b"\n", 0o600, "is empty"), (b"s3cret", 0o644, "chmod 600")]
+    ("content", "mode", "text"),
+    [
+        (b"\n", 0o600, "is empty"),
+        (b"s3cret", 0o644, "chmod 600"),
+        ("s3cret".encode("utf-16"), 0o600, "Save it as UTF-8"),
+    ],
 )
 def test_a_bad_token_file(stage, tmp_path, monkeypatch, content, mode, text):
     write_token_file(tmp_path, monkeypatch, content, mode)

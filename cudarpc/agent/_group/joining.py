@@ -17,6 +17,7 @@ from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.roster import Roster, former_peers
+from cudarpc.agent._group.versions import version_mismatch
 from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.connecting import addresses
 from cudarpc.agent._transport.connecting.auth import TOKEN_ADVICE
@@ -35,7 +36,7 @@ _SUSPICION_SECONDS = 2.0
 
 
 class MisconfiguredError(RpcError, ValueError):
-    """Two workers disagree on a name, a rank, the size of the group or the protocol."""
+    """Two workers disagree on a name, a rank, the group's size, or the version of cudarpc or Python."""
 
 
 class _Candidate:
@@ -71,6 +72,8 @@ class Joining:
         self._started = self._listening_since = time.monotonic()
         self._candidates: dict[bytes, _Candidate] = {}
         self._unsigned: dict[int, tuple[Member, float]] = {}
+        self._listed_later: set[bytes] = set()
+        """Workers that came after this one, whose entries therefore are not left over from an earlier run."""
         self._store_fault: str | None = None
         self._give_up_at: float | None = None
         self._check = check
@@ -159,6 +162,8 @@ class Joining:
             for listing in self._rendezvous.exchange_listings(self._me):
                 if listing.signed:
                     self._consider(listing.member, 0 if listing.earlier else DIAL_BACK_AFTER)
+                    if not listing.earlier:
+                        self._listed_later.add(listing.member.incarnation)
                 elif listing.member.name:
                     self._unsigned[listing.member.rank] = (listing.member, time.monotonic())
         for member in self._vouched_for():
@@ -191,19 +196,21 @@ class Joining:
     def _missing_ranks(self) -> set[int]:
         return {rank for rank in range(self._me.world_size) if rank not in self._roster.latest}
 
+    def _met_running_group(self) -> bool:
+        return any(peer.introduction.joined for peer in self._roster.others())
+
     def _complete(self) -> bool:
         others = self._roster.others()
         if self._me.world_size and not self._missing_ranks():
             return True
-        if self._me.world_size and not any(peer.introduction.joined for peer in others):
+        if self._me.world_size and not self._met_running_group():
             return False
         # The group is running, or has no fixed size: it is whoever answers or is vouched for.
         if not others and (self._store_fault or (self._unsigned and self._me.rank)):
             return False
         # A new store is empty, and does not show whether an earlier rank 0 has left workers behind.
-        met_the_group = any(peer.introduction.joined for peer in others)
         young = time.monotonic() < self._listening_since + _SURVIVORS_SECONDS
-        if self._rendezvous.settings.hosts_store and young and not met_the_group:
+        if self._rendezvous.settings.hosts_store and young and not self._met_running_group():
             return False
         if self._rendezvous.gaps and time.monotonic() < self._started + _SUSPICION_SECONDS:
             return False
@@ -212,6 +219,8 @@ class Joining:
 
     def _is_gone(self, candidate: _Candidate, vouched: bool) -> bool:
         refused = candidate.refused
+        if self._met_running_group() and version_mismatch(self._me, candidate.member):
+            return True  # the group that took us refuses it
         if refused is None or refused.reason not in (Refusal.REASON_UNSPECIFIED, Refusal.REASON_ABSENT):
             return False
         # One that was alive a moment ago has either just died, or is behind NAT and will dial us.
@@ -228,6 +237,9 @@ class Joining:
             return
         for candidate in self._unconnected():
             member, refused = candidate.member, candidate.refused
+            if mismatch := version_mismatch(self._me, member):
+                self._give_up_if_alive(candidate, mismatch)
+                continue
             if refused is None:
                 continue
             if member.tls != self._me.tls and addresses.accepts_connections(member.host, member.port):
@@ -246,6 +258,16 @@ class Joining:
         ):
             names = ", ".join(repr(self._unsigned[rank][0].name[:128]) for rank in sorted(wanted))
             raise AuthError(f"{prefix} {names}: the tokens differ. {TOKEN_ADVICE}")
+
+    def _give_up_if_alive(self, candidate: _Candidate, mismatch: str) -> None:
+        """Give up because `candidate` has other versions, unless its entry is stale or the group runs."""
+        member, refused = candidate.member, candidate.refused
+        answered = refused is not None and refused.reason == Refusal.REASON_VERSION
+        if (answered or member.incarnation in self._listed_later) and not self._met_running_group():
+            self._roster.conflict = mismatch
+            if member.cudarpc_version != self._me.cudarpc_version:
+                # With another protocol nothing proves who we are, so it believes only a dial of its own.
+                self._give_up_at = time.monotonic() + 2 * DIAL_BACK_AFTER
 
     def _describe_missing(self) -> str:
         missing = self._missing_ranks()

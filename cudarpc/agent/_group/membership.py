@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from cudarpc._base.errors import MisuseError
 from cudarpc._proto.worker_pb2 import Member, Refusal
+from cudarpc.agent._group.versions import version_mismatch
 
 _NAME = re.compile(r"[A-Za-z0-9_:.-]{1,127}")
 
@@ -51,6 +52,8 @@ class Membership:
             return Refusal(reason=Refusal.REASON_EXPELLED, detail=f"{me.name!r} has declared it dead")
         if member.incarnation in self.live:
             return Refusal(reason=Refusal.REASON_REDUNDANT, detail="already connected")
+        if mismatch := version_mismatch(me, member):
+            return Refusal(reason=Refusal.REASON_VERSION, detail=mismatch)
         if member.world_size != me.world_size:
             sizes = (f"{one.name!r} has world_size={one.world_size or None}" for one in (me, member))
             return Refusal(reason=Refusal.REASON_CONFLICT, detail=" but ".join(sizes))

@@ -19,6 +19,8 @@ from cudarpc.agent._transport.lane import Lane
 
 _log = logging.getLogger("cudarpc")
 
+_CONFLICTS = (Refusal.REASON_CONFLICT, Refusal.REASON_VERSION)
+
 former_peers: set[bytes] = set()
 """Members of fixed groups that this process has left. One may still be running when we join anew."""
 
@@ -106,8 +108,10 @@ class Roster:
             return Refusal(reason=Refusal.REASON_ABSENT, detail="it has left that group")
         with self._lock:
             objection = self._membership.objection(member)
-        if objection and objection.reason == Refusal.REASON_CONFLICT and self.me.world_size:
+        if objection and objection.reason in _CONFLICTS and self.me.world_size:
             self.conflict = objection.detail
+        if objection and objection.reason == Refusal.REASON_VERSION and self.joined:
+            _log.warning("Worker %r cannot join: %s", member.name, objection.detail)
         return objection
 
     def admit(self, introduction: Introduction, lane: Lane, ended: Callable[[], None]) -> None:

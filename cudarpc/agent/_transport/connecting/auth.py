@@ -67,12 +67,11 @@ def read_token_file(path: Path) -> str:
         if path.stat().st_mode & 0o077:
             command = shlex.join(["chmod", "600", str(path.absolute())])
             raise AuthError(f"Other users can read or write the token file. Run: {command}")
-        data = path.read_bytes()
-        token = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+        token = path.read_text("utf-8-sig").strip()
     except OSError as error:
         raise AuthError(f"Cannot use the token file {path}: {error.strerror}. {TOKEN_ADVICE}") from None
     except UnicodeError:
-        raise AuthError(f"The token file {path} is not text") from None
+        raise AuthError(f"The token file {path} is not UTF-8 text. Save it as UTF-8") from None
     if not token:
         raise AuthError(f"The token file {path} is empty. Fill it from `openssl rand -hex 32`")
     return token

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from cudarpc import __version__
 from cudarpc._proto.worker_pb2 import (
     PROTOCOL_VERSION_CURRENT,
     Credentials,
@@ -17,6 +18,8 @@ from cudarpc._proto.worker_pb2 import (
     Refusal,
 )
 from cudarpc.agent._transport.connecting.auth import NONCE_BYTES, TOKEN_ADVICE, Key
+
+_PROTOCOL_OF_0_1_0 = 2
 
 
 class Refused(Exception):
@@ -61,10 +64,12 @@ class Handshake:
     async def receive_hello(self) -> Hello:
         hello = (await self.receive("hello")).hello
         if hello.version != PROTOCOL_VERSION_CURRENT:
+            theirs = "0.1.0" if hello.version <= _PROTOCOL_OF_0_1_0 else "another version"
             raise Refused(
                 Refusal.REASON_VERSION,
-                f"protocol version {hello.version} met version {PROTOCOL_VERSION_CURRENT}; "
-                "install the same cudarpc on every worker",
+                f"it has cudarpc {__version__}, but the other worker has {theirs} "
+                f"(protocol version {hello.version} met version {PROTOCOL_VERSION_CURRENT}). "
+                "Install the same cudarpc on every worker",
             )
         if len(hello.nonce) != NONCE_BYTES:
             raise Refused(Refusal.REASON_UNSPECIFIED, f"a nonce has {NONCE_BYTES} bytes")

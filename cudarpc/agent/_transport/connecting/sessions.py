@@ -7,6 +7,7 @@ holds the GIL stays alive, and one that is frozen or cut off does not.
 import asyncio
 import contextlib
 import logging
+import urllib.parse
 import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
@@ -65,6 +66,11 @@ class Group(Protocol):
 
 def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def dial_target(host: str, port: int) -> str:
+    """gRPC reads a URI, in which a host named "unix" would be a scheme, and an IPv6 zone's % an escape."""
+    return f"dns:///{urllib.parse.quote(endpoint(host, port), safe='[]:')}"
 
 
 def _channel_options(dead_after: float) -> list[tuple[str, int]]:
@@ -191,7 +197,7 @@ class Sessions:
 
     @contextlib.asynccontextmanager
     async def _open_stream(self, member: Member) -> AsyncIterator[Any]:
-        address, options = endpoint(member.host, member.port), _channel_options(self._options.dead_after)
+        address, options = dial_target(member.host, member.port), _channel_options(self._options.dead_after)
         options.append(("grpc.min_reconnect_backoff_ms", int(_CONNECT_SECONDS * 1000)))  # the connect timeout
         if self._tls:
             channel = grpc.aio.secure_channel(address, self._tls.grpc_client, options)
