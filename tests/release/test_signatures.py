@@ -1,20 +1,17 @@
-"""Programs that were written against release f464595 keep working.
-
-The files in `f464595/` were written by that release, and must never be written again by a later one.
-"""
+"""Programs that were written against the last release keep working."""
 
 import ast
 import json
-from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2
 
 from tests import internals
 from tests.docs.surface import public_names
+from tests.release import RELEASES
 from tests.release.interface import command_flags, option_defaults, service_fields
 
-RELEASED = json.loads((Path(__file__).parent / "f464595" / "interface.json").read_text())
+RELEASED = json.loads((RELEASES[-1] / "interface.json").read_text())
 
 
 def parameters(spelling):

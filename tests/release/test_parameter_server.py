@@ -1,21 +1,22 @@
-"""The parameter server resumes from a checkpoint that release f464595 wrote, at step 25 with 3 trainers."""
+"""The parameter server resumes from a checkpoint that a release wrote, at step 25 with 3 trainers."""
 
 import dataclasses
 import shutil
 from pathlib import Path
 
+import pytest
 import safetensors.torch
 import torch
 
 from examples.digits import task
 from tests.programs.test_parameter_server import train, train_in_one_process
 from tests.puppets import hosting
+from tests.release import RELEASES
 
-RELEASED = Path(__file__).parent / "f464595" / "parameter_server.safetensors"
 
-
-def test_training_goes_on_as_if_it_had_never_stopped(tmp_path):
-    checkpoint = Path(shutil.copy(RELEASED, tmp_path))
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_training_goes_on_as_if_it_had_never_stopped(release, tmp_path):
+    checkpoint = Path(shutil.copy(release / "parameter_server.safetensors", tmp_path))
     settings = task.Settings(checkpoint, trainers=3, steps=30)
     saved = safetensors.torch.load(checkpoint.read_bytes())
     data, _ = task.load_digits()
