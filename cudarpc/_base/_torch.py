@@ -50,9 +50,16 @@ def _attribute(name: str, feature: str) -> Callable[[Any], Any]:
 
 
 _FUTURES = "A future"
-# The C++ base of every torch future. `torch.futures.wait_all` calls its unwrap function, and no override.
+# The C++ base of every torch future.
 Future = _name("torch._C.Future", _FUTURES)
-set_unwrap_function = _name("torch._C.Future._set_unwrap_func", _FUTURES)
+
+
+def wrap_future_waits(collect_all: Callable[..., Any], wait: Callable[..., Any]) -> None:
+    """Wrap the functions behind `torch.futures.collect_all` and `torch.jit.wait`. Each gets the original."""
+    for name, wrapper in (("_collect_all", collect_all), ("wait", wait)):
+        if original := getattr(torch._C, name, None):
+            setattr(torch._C, name, functools.wraps(original)(functools.partial(wrapper, original)))
+
 
 _CALLS = "A call"
 # A thread's stacks of modes, which torch offers no public way to see or to move to another thread.

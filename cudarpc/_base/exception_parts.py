@@ -1,4 +1,4 @@
-"""Takes an exception apart and puts a copy together, for messages and for futures.
+"""Takes an exception apart and puts a copy together.
 
 `pickle` and `copy` call the class with `args`, which fails or garbles the message whenever `__init__` takes
 something else. So the user's constructor is left out, unless the class says itself how it is to be pickled.
@@ -6,12 +6,9 @@ something else. So the user's constructor is left out, unless the class says its
 
 import contextlib
 import copyreg
-import traceback
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-_NESTING_LIMIT = 12  # an exception's attributes may lead back to it
 
 
 class Parts(NamedTuple):
@@ -58,11 +55,16 @@ def _is_native(method: object) -> bool:
     return isinstance(method, types.MethodDescriptorType | types.WrapperDescriptorType)
 
 
+def compiled_base(kind: Any) -> Any:
+    """The nearest class, from `kind` upwards, whose constructor is not written in Python."""
+    while not (_is_native(vars(kind).get("__init__")) or type(vars(kind).get("__new__")) is type(len)):
+        kind = kind.__base__  # of several bases, this is the one that decides the memory layout
+    return kind
+
+
 def _construct(kind: Any, arguments: tuple[Any, ...], args: tuple[Any, ...]) -> BaseException:
     """Run the compiled base's constructor, which fills fields such as `errno`, and not the user's."""
-    base = kind
-    while not (_is_native(vars(base).get("__init__")) or type(vars(base).get("__new__")) is type(len)):
-        base = base.__base__  # of several bases, this is the one that decides the memory layout
+    base = compiled_base(kind)
     try:
         error: BaseException = base.__new__(kind, *arguments)
     except TypeError:  # a subclass's `__new__` gave it others
@@ -72,29 +74,3 @@ def _construct(kind: Any, arguments: tuple[Any, ...], args: tuple[Any, ...]) -> 
             base.__init__(error, *arguments)
     put_together(error, None, {"args": args})
     return error
-
-
-def without_traceback(error: BaseException, depth: int = _NESTING_LIMIT) -> BaseException:
-    """A copy of `error` with no traceback, neither its own nor that of an exception which it wraps."""
-    with contextlib.suppress(Exception):
-        make, *parts = take_apart(error)
-        arguments, state, extras = (_strip(part, depth) for part in parts)
-        copy = make(*arguments)
-        put_together(copy, state, extras)
-        return copy
-    with contextlib.suppress(Exception):  # its class refuses to be pickled
-        return _construct(type(error), *[_strip(error.args, depth)] * 2)
-    return RuntimeError("".join(traceback.format_exception_only(error)))
-
-
-def _strip(value: Any, depth: int) -> Any:
-    kind = type(value)
-    if depth == 0:
-        return None
-    if issubclass(kind, BaseException):
-        return without_traceback(value, depth - 1) if depth > 3 else None
-    if kind is list or kind is tuple:
-        return kind(_strip(item, depth - 1) for item in value)
-    if kind is dict:
-        return {key: _strip(item, depth - 1) for key, item in value.items()}
-    return value

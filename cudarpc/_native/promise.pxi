@@ -6,6 +6,19 @@ cdef object init_torch_future = _torch.Future.__init__
 cdef object complete_torch_future = _torch.Future.set_result
 cdef list NO_DEVICES = []
 
+cdef extern from "Python.h":
+    bint PyObject_IS_GC(object)
+
+
+class ValueOnlyInPython:
+    """What torch's C++ finds in a future whose value it is not given. Searching it for tensors raises."""
+
+    def __reduce__(self):
+        raise TypeError("Torch's C++ can read a CUDAFuture only if its result is one tensor. Call its wait()")
+
+
+cdef object WITHHELD = ValueOnlyInPython()
+
 
 cpdef begin_future(future):
     init_torch_future(future, NO_DEVICES)
@@ -29,6 +42,19 @@ cpdef bint store_outcome(future, value, failure, fence, bint cancelled) except -
             except BaseException:
                 log_exception("Telling a waiter that a future is complete failed")
     return True
+
+
+cpdef complete_base(future):
+    """Complete the C++ base, for which torch's C++ waits if a hook of DistributedDataParallel returns the future.
+
+    The garbage collector cannot see what the base holds, so it gets nothing that could lead back to the future.
+    """
+    value = future._value
+    if type(value) is Tensor:
+        value = value.data  # the same memory, without the attributes and the graph
+    elif PyObject_IS_GC(value) or future._failure is not None:
+        value = WITHHELD
+    complete_torch_future(future, value)
 
 
 def add_unless_done(future, str name, item):
@@ -67,7 +93,7 @@ cdef class PromiseBase:
 
     cpdef run_callbacks(self):
         future = self.future
-        if future._callbacks or future._failure is not None or future._fence is not None:
+        if future._callbacks:
             future._run_callbacks()
         else:
-            complete_torch_future(future, future._value)
+            complete_base(future)

@@ -3,25 +3,22 @@
 import functools
 import io
 import traceback
-import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from cudarpc._base.errors import RemoteError
 from cudarpc._base.exception_parts import put_together, take_apart
+from cudarpc._base.tracebacks import MAX_FRAMES, Place, places_of, traceback_through
 from cudarpc._wire.importing import Unpickler
 
 _MAX_CAUSES = 16
-# Errors gather frames at every worker that they pass, and a RecursionError starts with a thousand.
-_MAX_FRAMES = 100
 
-Frame = tuple[str, str, int]
 EncodeApart = Callable[[object], tuple[bytes, list[bytearray]] | None]
 """Gives a value a pickle and buffers of its own, or None if it holds references or device tensors."""
 
 
 def format_with_traceback(error: BaseException) -> str:
-    text = "".join(traceback.format_exception(error, limit=-_MAX_FRAMES))
+    text = "".join(traceback.format_exception(error, limit=-MAX_FRAMES))
     return printable(text if len(text) < 1 << 15 else f"{text[: 1 << 14]}\n[...]\n{text[-(1 << 14) :]}")
 
 
@@ -41,7 +38,7 @@ def reduce_exception(error: BaseException, encode_apart: EncodeApart, depth: int
         for each in (error.__cause__, None if hidden else error.__context__)
     )
     extras |= {"__cause__": cause, "__context__": context, "__suppress_context__": hidden}
-    return make, arguments, (state, extras, _frames(error.__traceback__)), None, None, _restore
+    return make, arguments, (state, extras, places_of(error.__traceback__)), None, None, _restore
 
 
 class _Apart:
@@ -83,27 +80,7 @@ def _cause(cause: BaseException, encode_apart: EncodeApart, depth: int) -> objec
     return stand_in() if encoded is None else _Apart(encoded, stand_in)
 
 
-def _restore(error: BaseException, details: tuple[Any, dict[str, object], list[Frame]]) -> None:
-    state, extras, frames = details
+def _restore(error: BaseException, details: tuple[Any, dict[str, object], list[Place]]) -> None:
+    state, extras, places = details
     put_together(error, state, {name: value for name, value in extras.items() if type(value) is not _LeftOut})
-    BaseException.with_traceback(error, _traceback(frames))
-
-
-def _frames(tb: types.TracebackType | None) -> list[Frame]:
-    frames = [(frame.f_code.co_filename, frame.f_code.co_name, line) for frame, line in traceback.walk_tb(tb)]
-    return frames[-_MAX_FRAMES:]
-
-
-def _traceback(frames: list[Frame]) -> types.TracebackType | None:
-    """Frames taken from generators have no caller. Others, such as tblib's, would keep this thread's
-    whole stack, with its tensors and references, in a cycle with the exception."""
-    linked = None
-    for filename, name, line in reversed(frames):
-        line = max(line or 1, 1)
-        code = _stand_in.__code__.replace(co_filename=filename, co_name=name, co_firstlineno=line)
-        linked = types.TracebackType(linked, types.FunctionType(code, {})().gi_frame, -1, line)
-    return linked
-
-
-def _stand_in() -> Iterator[None]:
-    yield
+    BaseException.with_traceback(error, traceback_through(places))

@@ -14,7 +14,7 @@ from cudarpc._base import _torch
 from cudarpc._base.device_sets import bounding_set
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc.futures._blocking import block, check_timeout
-from cudarpc.futures._future import CUDAFuture, bounded_future
+from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of
 
 FUTURE_TYPES = (_torch.Future, concurrent.futures.Future)
@@ -41,9 +41,13 @@ def collect_all(futures: Iterable[F]) -> CUDAFuture[list[F]]:
 
     It is bounded by all of their devices. Call `wait()` on each future in the list to use its result.
     """
-    listed = _checked(futures)
+    return collect_into(CUDAFuture(), _checked(futures))
+
+
+def collect_into(collected: CUDAFuture[list[F]], listed: list[F]) -> CUDAFuture[list[F]]:
+    """Make the new future `collected` what `collect_all(listed)` returns."""
     devices = {device for future in listed if isinstance(future, CUDAFuture) for device in future.devices}
-    collected: CUDAFuture[list[F]] = bounded_future(bounding_set(devices))
+    collected._devices = bounding_set(devices)
     arrivals = itertools.count(1)
 
     def arrive(_future: object) -> None:

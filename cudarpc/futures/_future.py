@@ -10,13 +10,13 @@ import torch
 
 from cudarpc._base.device_sets import DeviceLike, Devices, bounding_set, require_present
 from cudarpc._base.errors import CallCancelledError, RpcTimeoutError, log_exception
-from cudarpc._base.interrupts import interruptible, uninterrupted
+from cudarpc._base.interrupts import interruptible, raised_by_handler, uninterrupted
 from cudarpc._devices.stream_pool import PoolStreams, release_pool_streams
 from cudarpc._devices.streams import Fence
 from cudarpc._devices.thread_state import run_clean
-from cudarpc._native.core import add_unless_done, begin_future, store_outcome
+from cudarpc._native.core import add_unless_done, begin_future, complete_base, store_outcome
 from cudarpc.futures._blocking import block, check_timeout
-from cudarpc.futures._torch_base import Failure, complete_base
+from cudarpc.futures._failure import Failure
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -77,10 +77,7 @@ class CUDAFuture(torch.futures.Future[T]):
         if not self._done:
             raise RuntimeError(f"{self._subject} is not complete yet; call wait() or use then()")
         if self._failure is not None:
-            try:
-                raise self._failure.observe()
-            finally:
-                del self  # the traceback holds this frame, and the future holds the traceback
+            raise self._failure.observe()
         return self._value  # type: ignore[no-any-return]
 
     def wait(self, timeout: float | None = None) -> T:
@@ -97,10 +94,7 @@ class CUDAFuture(torch.futures.Future[T]):
             raise RpcTimeoutError(f"{self._subject} was not complete after {timeout:g} s")
         if self._fence is not None:
             self._fence.order_current_streams()
-        try:
-            return self.value()
-        finally:
-            del self  # as in `value`
+        return self.value()
 
     def __await__(self) -> Generator[Any, None, T]:
         """As `wait`. Cancelling the awaiting task also cancels a call that this future stands for."""
@@ -142,7 +136,7 @@ class CUDAFuture(torch.futures.Future[T]):
             self._refuse_second_completion()
 
     def set_exception(self, result: BaseException) -> None:  # type: ignore[override]
-        """Complete with an exception, which `wait` and `value` then raise."""
+        """Complete with an exception. `wait` and `value` then raise a copy of it, which holds no frames."""
         if not isinstance(result, BaseException):
             raise TypeError(f"set_exception takes an exception object, not {result!r}")
         if not uninterrupted(self._try_set_exception, result):
@@ -198,7 +192,7 @@ class CUDAFuture(torch.futures.Future[T]):
         try:
             fence = Fence.after(result, self._devices)
         except Exception as error:
-            return self._settle(None, Failure(error.with_traceback(None)), None)
+            return self._settle(None, Failure(error), None)
         return self._settle(result, None, fence)
 
     def _settle(
@@ -206,7 +200,7 @@ class CUDAFuture(torch.futures.Future[T]):
     ) -> bool:
         """Store the outcome and wake the waiters, unless there is one already."""
         if failure is not None and self._devices:
-            fence = Fence.after_error(failure.error, self._devices)
+            fence = Fence.after_error(failure.stored.copy(), self._devices)
         if store_outcome(self, value, failure, fence, cancelled):
             return True
         if failure is not None:
@@ -215,7 +209,7 @@ class CUDAFuture(torch.futures.Future[T]):
 
     def _run_callbacks(self) -> None:
         """Run this future's callbacks and its descendants', depth first and without recursion."""
-        complete_base(self, self._value, self._failure, self._fence)
+        complete_base(self)
         if not self._callbacks:
             return
         stack = self._take_callbacks()
@@ -228,10 +222,13 @@ class CUDAFuture(torch.futures.Future[T]):
                 interrupt = error
                 settled = child is not None and child._settle(None, Failure(error, seen=True), None)
             if settled and child is not None:
-                complete_base(child, child._value, child._failure, child._fence)
+                complete_base(child)
                 stack += child._take_callbacks()
         if interrupt is not None:
-            raise interrupt
+            try:
+                raise interrupt
+            finally:
+                del interrupt  # its traceback holds this frame
 
     def _take_callbacks(self) -> list[tuple["CUDAFuture[Any]", _Callback]]:
         callbacks, self._callbacks = self._callbacks, None
@@ -260,9 +257,8 @@ class CUDAFuture(torch.futures.Future[T]):
                     release_pool_streams()
                 return child is not None and child._settle_with(result)
         except BaseException as error:
-            if self._failure is not None and error is self._failure.error:
-                # Only passed on. A traceback that grew at each link would make a chain quadratic.
-                self._failure.observe()
+            if self._failure and self._failure.stored.is_copy(error) and not raised_by_handler(error):
+                self._failure.stored.rewind(error)  # only passed on, so the links of a chain add no frames
             elif not isinstance(error, Exception):
                 raise
             if child is not None:

@@ -21,5 +21,5 @@ def has_failed(future: CUDAFuture[Any]) -> bool:
 
 
 def exception_of(future: CUDAFuture[Any]) -> BaseException | None:
-    """Its exception, which then counts as seen."""
+    """A copy of its exception, which then counts as seen."""
     return None if future._failure is None else future._failure.observe()

@@ -5,8 +5,8 @@ from typing import Generic, TypeVar
 from cudarpc._base.device_sets import Devices
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._native.core import PromiseBase
+from cudarpc.futures._failure import Failure
 from cudarpc.futures._future import CUDAFuture
-from cudarpc.futures._torch_base import Failure
 
 T = TypeVar("T")
 

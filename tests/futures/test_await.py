@@ -28,13 +28,13 @@ async def test_another_thread_wakes_every_task(threads):
     assert await asyncio.gather(*tasks) == [7, 7, 7]
 
 
-async def test_an_error_is_raised_itself():
+async def test_an_equal_error_is_raised():
     future, error = CUDAFuture(), KeyError("k")
     task = await suspended_on(future)
     future.set_exception(error)
     with pytest.raises(KeyError) as raised:
         await task
-    assert raised.value is error
+    assert repr(raised.value) == repr(error)
 
 
 async def test_gather_takes_futures():

@@ -164,7 +164,7 @@ def test_torchs_combinators_raise_our_errors(wait):
     cancelled.cancel()
     with pytest.raises(KeyError) as raised:
         wait([succeeded, failed])
-    assert raised.value is error
+    assert repr(raised.value) == repr(error)
     with pytest.raises(CallCancelledError):
         wait([succeeded, cancelled])
 

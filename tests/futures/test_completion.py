@@ -30,14 +30,14 @@ def test_the_result_comes_back_itself_any_number_of_times(result):
 @pytest.mark.parametrize(
     "error", [KeyError("k"), NeedsTwoArguments(1, "why"), SystemExit(3), StopIteration()]
 )
-def test_an_error_is_raised_itself(error, read):
+def test_an_equal_error_is_raised(error, read):
     future = CUDAFuture()
     future.set_exception(error)
     assert future.done()
     assert not future.cancelled()
     with pytest.raises(type(error)) as raised:
         read(future)
-    assert raised.value is error
+    assert (raised.type, raised.value.args, vars(raised.value)) == (type(error), error.args, vars(error))
 
 
 def test_an_error_may_refer_to_itself():
@@ -46,7 +46,7 @@ def test_an_error_may_refer_to_itself():
     future.set_exception(error)
     with pytest.raises(KeyError) as raised:
         future.wait()
-    assert raised.value.related == [error, {"again": error}]
+    assert raised.value.related == [raised.value, {"again": raised.value}]
 
 
 def test_a_traceback_keeps_its_origin_and_does_not_grow():

@@ -6,7 +6,7 @@ from .mutation import Mutation
 
 FUTURE = "futures/_future.py"
 COMBINATORS = "futures/_combinators.py"
-TORCH_BASE = "futures/_torch_base.py"
+TORCH_WAITS = "futures/_torch_waits.py"
 STREAMS = "_devices/streams.py"
 POOL = "_devices/stream_pool.py"
 LIFETIME = "_devices/lifetime.py"
@@ -73,14 +73,14 @@ MISTAKES = {
     ),
     "wait orders nothing": Mistake(
         FUTURE,
-        "self._fence.order_current_streams()\n        try:",
-        "pass\n        try:",
+        "self._fence.order_current_streams()\n        return self.value()",
+        "pass\n        return self.value()",
         "wait_orders_the_current_stream_of_every_used_device",
     ),
     "only the first wait orders": Mistake(
         FUTURE,
-        "            return self.value()\n",
-        "            self._fence = None\n            return self.value()\n",
+        "        return self.value()\n",
+        "        self._fence = None\n        return self.value()\n",
         "every_wait_orders_anew",
     ),
     "await orders nothing": Mistake(
@@ -218,36 +218,12 @@ MISTAKES = {
     ),
     "a collection has no devices": Mistake(
         COMBINATORS,
-        "bounded_future(bounding_set(devices))",
-        "bounded_future(())",
+        "collected._devices = bounding_set(devices)",
+        "pass",
         "a_collection_is_bounded_by_all_its_members",
     ),
-    "torch's wait_all orders nothing": Mistake(
-        TORCH_BASE, "    fence.order_current_streams()\n", "", "torchs_wait_all_orders_every_result"
-    ),
-    "torch's wait_all blocks the host": Mistake(
-        TORCH_BASE,
-        "is not torch.futures.wait_all.__code__",
-        "is not None",
-        "torchs_wait_all_orders_every_result",
-    ),
     "torch's collection orders nothing": Mistake(
-        TORCH_BASE,
-        "elif fence is not None:",
-        "elif False:",
-        "torchs_collection_is_safe_on_the_waiting_streams",
-    ),
-    "torch's collection is handed out unfinished": Mistake(
-        TORCH_BASE,
-        "fence.make_safe_on_any_stream()",
-        "pass",
-        "torchs_collection_can_be_read_on_other_streams",
-    ),
-    "torch's collection is freed under its readers": Mistake(
-        STREAMS,
-        "if not self._guards_frees:",
-        "if False:",
-        "torchs_collection_can_be_freed_after_use_on_other_streams",
+        TORCH_WAITS, "member.wait()", "pass", "torchs_collection_is_safe_on_the_waiting_streams"
     ),
     # The search for tensors
     "only plain containers are searched": Mistake(

@@ -45,7 +45,7 @@ def torchs_wait_all_orders_every_result(futures, sim):
 def torchs_collection_is_safe_on_the_waiting_streams(futures, sim):
     with new_streams(0, 1):
         for future in torch.futures.collect_all(_on_two_devices(futures)).wait():
-            consume(future.wait())
+            consume(future.value())
 
 
 @scenario
