@@ -11,7 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cudarpc import remat
-from cudarpc._tensors import Opaque, beside, identity_of, map_tensors, pieces_of, plain, reachable, tensors_in
+from cudarpc._tensors import (
+    Opaque,
+    beside,
+    checksum,
+    identity_of,
+    map_tensors,
+    pieces_of,
+    plain,
+    reachable,
+    tensors_in,
+)
+from cudarpc._tensors.checksums import _row_sums
 
 
 @dataclasses.dataclass
@@ -61,6 +72,24 @@ def test_pieces_cover_a_tensor_in_order(shape, max_bytes):
     pieces = list(pieces_of(tensor, max_bytes))
     assert torch.equal(torch.cat([each.flatten() for each in pieces]), tensor.flatten())
     assert all(each.nbytes <= max(8, max_bytes) for each in pieces)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float64, torch.complex64])
+def test_a_checksum_follows_the_values_and_not_the_memory(dtype):
+    tensor = torch.arange(15).remainder(2).view(3, 5).to(dtype)
+    same = [tensor.t().contiguous().t(), tensor.conj().clone().conj(), remat.to(tensor, "cpu+remat")]
+    assert set(map(checksum, same)) == {checksum(tensor)}
+    others = [tensor, tensor.roll(1), tensor.view(5, 3), tensor[0, 0], tensor[0, 1], tensor[:0]]
+    assert len(set(map(checksum, others))) == len(others)
+
+
+def test_the_sums_made_on_a_device_see_every_bit():
+    data = torch.zeros(4100, dtype=torch.uint8)[1:]
+    sums = {tuple(_row_sums(data).tolist())}
+    for bit in range(0, 8 * len(data), 31):
+        data[bit // 8] ^= 1 << bit % 8
+        sums.add(tuple(_row_sums(data).tolist()))
+    assert len(sums) == 1 + len(range(0, 8 * len(data), 31))
 
 
 def test_tensors_move_onto_remat_and_off_it():
