@@ -1,11 +1,68 @@
 # The common path of an incoming call: from its arrival, through a plain function, to its result.
+#
+# The callee runs every handler. Where a request comes from and where its reply goes is the business of the call:
+# a `WorkerCall` is another worker's, and _serving/client_call.py has that of a gRPC client.
 
 cdef enum:
     # With more requests than this in the queue, answers may wait for one another and share a write.
     ANSWER_BURST = 2
 
-cdef object Coroutine = types.CoroutineType, Generator = types.GeneratorType
-cdef object AsyncGenerator = types.AsyncGeneratorType
+cdef object Coroutine = types.CoroutineType
+
+
+cdef class IncomingCall:
+    """A call that this worker serves, as a job. It is queued once nothing holds it back."""
+
+    cdef readonly CalleeBase callee
+    cdef readonly uint64_t depth
+    cdef public bint cancelled
+    cdef public object deadline, name, context, leaf_links, deferred, streams, bind, keep
+    cdef public object body_done, on_skip, on_cancel
+    cdef readonly object unopened  # the request, taken by whichever comes first, its start or its cancellation
+    cdef bint queued, answered
+    cdef int holds
+
+    metadata = types.MappingProxyType({})
+
+    def __init__(self, CalleeBase callee not None, request, name):
+        self.begin(callee, request, name)
+
+    # Supplied by the subclass: `WorkerCall` below, or that in _serving/client_call.py.
+
+    cpdef _count(self, bint queued):
+        """Add the request's bytes to those that count against max_inflight_bytes, or take them off."""
+        raise NotImplementedError
+
+    cpdef _device_streams(self):
+        """The context manager of the streams on which to run the call, on a worker that has devices."""
+        raise NotImplementedError
+
+    cpdef tuple _open(self, request):
+        """Turn the request into (function, args, kwargs), or raise."""
+        raise NotImplementedError
+
+    cpdef _reply(self, result, error):
+        """Send the outcome, with the streams current on which it is safe. It is called once, and never raises."""
+        raise NotImplementedError
+
+    cdef inline begin(self, CalleeBase callee, request, name):
+        self.callee, self.unopened, self.name, self.holds, self.queued = callee, request, name, 1, True
+
+    def __call__(self):
+        self.callee.run(self)
+
+    cpdef set_queued(self, bint queued):
+        """Say whether the call is waiting in a queue, and so takes credit. It may wait again after its start."""
+        if queued != self.queued:
+            self.queued = queued
+            self._count(queued)
+
+    cpdef take_request(self):
+        """The request, unless it has been taken already."""
+        request, self.unopened = self.unopened, None
+        if request is not None:
+            self.set_queued(False)
+        return request
 
 
 @cython.final
@@ -21,21 +78,93 @@ cdef class Source:
 
 
 @cython.final
-cdef class IncomingCall:
-    """A call that this worker serves, as a job. It is queued once nothing holds it back."""
+cdef class WorkerCall(IncomingCall):
+    """The call of a worker, whose request and reply are messages on that worker's lane."""
 
-    cdef readonly CalleeBase callee
     cdef readonly object peer, id
-    cdef readonly uint64_t depth
     cdef readonly bint no_grad
-    cdef public bint cancelled
-    cdef public object deadline, name, context, leaf_links, deferred, streams, bind, keep, body_done, on_cancel
     cdef Source source
-    cdef readonly IncomingMessageBase unopened  # taken by whichever comes first, its start or its cancellation
-    cdef int channel, holds
+    cdef Py_ssize_t size
+    cdef int channel
 
     def __call__(self):
         self.callee.run(self)
+        self.callee.executor.linger(self.peer.lane.read_here)
+
+    cpdef _count(self, bint queued):
+        if queued:
+            self.source.window.requeued(self.channel, self.size)
+            return
+        credit = self.source.window.dequeued(self.channel, self.size)
+        if credit:
+            self.peer.lane.send(Envelope(credit=Credit(channel=self.channel, bytes=credit)))
+
+    cpdef _device_streams(self):
+        return self.callee.devices.handler_streams(self.peer, self.id, self.streams)
+
+    cpdef tuple _open(self, request):
+        cdef CalleeBase callee = self.callee
+        if callee.probe is not None:
+            callee.probe(callee.stages.REQUEST_DEQUEUED, self.peer, self.id, None)
+        if callee.executor.overloaded():
+            raise callee._overloaded()
+        try:
+            function, args, kwargs = (<IncomingMessageBase?>request).open_request()
+        except BaseException as error:
+            raise callee._unopenable(error) from error
+        if self.bind is not None:
+            function = self.bind(function)
+        name = getattr(function, "__name__", None)
+        if type(name) is str:
+            self.name = name
+        if callee.probe is not None:
+            callee.probe(callee.stages.HANDLER_STARTED, self.peer, self.id, self.name)
+        return function, args, kwargs
+
+    cpdef _reply(self, result, error):
+        try:
+            del self.source.unanswered[self.id]
+            self.send_outcome(result, error)
+        except BaseException as cause:
+            self.callee._reply_plainly(self, cause)
+
+    cdef send_outcome(self, result, error):
+        cdef CalleeBase callee = self.callee
+        if callee.probe is not None:
+            callee.probe(callee.stages.HANDLER_ENDED, self.peer, self.id, error)
+        if self.cancelled:
+            self.peer.lane.send(Envelope(kind=ERROR, call_id=self.id, error_text="cancelled"))
+            return
+        if self.leaf_links is not None:
+            self.leaf_links.settle(result)
+        if self.keep is not None:
+            self.keep(callee.codec.gradients.detached(result) if self.no_grad else result, error)
+            result = error = self.keep = None
+        if error is not None:
+            self.send_error(error)
+            return
+        try:
+            envelope = new_envelope()
+            envelope.kind, envelope.call_id = RESULT, self.id
+            if self.no_grad:
+                envelope.no_grad = True
+            if self.context is not None:
+                envelope.autograd_context = self.context.id
+            self.send(callee.codec.pack_value(self.peer, envelope, result))
+        except BaseException as cause:
+            self.send_error(callee._unpackable(self, result, cause))
+
+    cdef send_error(self, error):
+        self.send(self.callee.codec.pack_error(self.peer, Envelope(kind=ERROR, call_id=self.id), error))
+
+    cdef send(self, OutgoingMessage message):
+        cdef CalleeBase callee = self.callee
+        probe = callee.probe
+        if probe is not None:
+            probe(callee.stages.ANSWER_PACKED, self.peer, self.id, message.size - OVERHEAD)
+        callee.codec.ship(self.peer, message, callee.executor.handlers.length > ANSWER_BURST)
+        if probe is not None:
+            probe(callee.stages.ANSWER_SENT, self.peer, self.id, None)
 
 
 cdef class CalleeBase:
@@ -45,32 +174,53 @@ cdef class CalleeBase:
     cdef CodecBase codec
     cdef ExecutorBase executor
     cdef readonly Py_ssize_t _answering  # on any thread: shutdown would not wait for one of the user's
+    cdef Py_ssize_t skipped  # calls that have been cancelled before their start, since the last sweep
     cdef public object probe
-    cdef object devices, running_call, stages
+    cdef object devices, running_call, stages, release_streams, future_types
 
-    def __init__(self, core, CodecBase codec not None, sources, running_call, stages):
+    def __init__(self, core, CodecBase codec not None, sources, running_call, stages, release_streams, future_types):
         self.executor, self.devices, self.codec, self.sources = core.executor, core.devices, codec, sources
         self.running_call, self.stages = running_call, stages
+        self.release_streams, self.future_types = release_streams, future_types
 
-    def hold(self, IncomingCall call not None):
-        call.holds += 1
+    # Supplied by the subclass, in agent/_calls/callee.py.
 
-    cpdef release(self, IncomingCall call):
-        call.holds -= 1
-        if not call.holds:
-            self.executor.submit(self.executor.handlers, call)
+    def _hold_back(self, call, message):
+        """Have the call wait for its device tensors, and for the reference that it concerns."""
+        raise NotImplementedError
+
+    def _follow(self, call, result):
+        """The function has returned a coroutine or a future: answer the call when that has a result."""
+        raise NotImplementedError
+
+    def _reply_plainly(self, call, cause):
+        """Sending a reply has failed with `cause`: end the call in a way that runs none of the user's code."""
+        raise NotImplementedError
+
+    def _overloaded(self):
+        """The error for a call that the executor has no thread for."""
+        raise NotImplementedError
+
+    def _unopenable(self, cause):
+        """The error for a request that could not be unpickled."""
+        raise NotImplementedError
+
+    def _unpackable(self, call, result, cause):
+        """The error for a result that could not be sent."""
+        raise NotImplementedError
 
     def _on_request(self, peer, envelope, parts):
         if self.probe is not None:
             self.probe(self.stages.REQUEST_ARRIVED, peer, envelope.call_id, None)
         cdef IncomingMessageBase message = self.codec.accept(peer, envelope, parts)
-        cdef IncomingCall call = IncomingCall.__new__(IncomingCall)
+        cdef WorkerCall call = WorkerCall.__new__(WorkerCall)
         target = envelope.target
-        call.callee, call.peer, call.source, call.unopened = self, peer, self.sources[peer], message
+        call.begin(self, message, "a function")
+        call.peer, call.source, call.size = peer, self.sources[peer], message.size
         call.id, call.depth, call.no_grad = envelope.call_id, envelope.depth, envelope.no_grad
         timeout = envelope.timeout
         call.deadline = now() + timeout if timeout else None
-        call.name, call.holds, call.channel = "a function", 1, channel_of(bool(target), call.depth)
+        call.channel = channel_of(bool(target), call.depth)
         context_id = envelope.autograd_context
         if context_id:
             call.context = self.codec.gradients.join(peer, context_id)
@@ -80,68 +230,52 @@ cdef class CalleeBase:
             self._hold_back(call, message)
         self.release(call)
 
-    cpdef IncomingMessageBase _dequeue(self, IncomingCall call):
-        """The call's request, unless it has been taken already."""
-        message, call.unopened = call.unopened, None
-        if message is not None:
-            credit = call.source.window.dequeued(call.channel, message.size)
-            if credit:
-                call.peer.lane.send(Envelope(credit=Credit(channel=call.channel, bytes=credit)))
-        return message
+    def hold(self, IncomingCall call not None):
+        call.holds += 1
+
+    cpdef release(self, IncomingCall call):
+        """Take back a `hold`, or the one with which every call is made."""
+        call.holds -= 1
+        if not call.holds and call.unopened is not None:
+            self.executor.submit(self.executor.handlers, call)
 
     cdef run(self, IncomingCall call):
+        if call.unopened is None:
+            return
         self.running_call.set(call)  # in the job's own context
         try:
             if self.devices.bounds:
-                with self.devices.handler_streams(call.peer, call.id, call.streams):
+                with call._device_streams():
                     self.run_function(call)
             else:
                 self.run_function(call)
         except BaseException as error:  # a device has failed, perhaps before the call could start
-            self._dequeue(call)
+            call.take_request()
             self._finish(call, None, error)
         self.running_call.set(None)
-        self.executor.linger(call.peer.lane.read_here)
 
     cdef run_function(self, IncomingCall call):
         try:
-            request = self.open(call)
+            request = call.take_request()
             if request is None:
-                self._end_body(call)
                 return
-            function, args, kwargs = request
+            function, args, kwargs = call._open(request)
+            request = None
             call.deferred = deferred = getattr(function, "_wrapped_async_rpc_function", None)
             result = function(*args, **kwargs) if kwargs else function(*args)
             if self.devices.bounds:
-                self._release_streams()
-            kind = type(result)
-            if kind is Coroutine or kind is Generator or kind is AsyncGenerator or deferred is not None:
+                self.release_streams()
+            # An exposed function may return a future without being marked.
+            if (
+                type(result) is Coroutine
+                or deferred is not None
+                or (type(call) is not WorkerCall and isinstance(result, self.future_types))
+            ):
                 self._follow(call, result)
             else:
                 self._finish(call, result, None)
         except BaseException as error:
             self._finish(call, None, error)
-
-    cdef tuple open(self, IncomingCall call):
-        cdef IncomingMessageBase message = self._dequeue(call)
-        if message is None:
-            return None
-        if self.probe is not None:
-            self.probe(self.stages.REQUEST_DEQUEUED, call.peer, call.id, None)
-        if self.executor.overloaded():
-            raise self._overloaded()
-        try:
-            function, args, kwargs = message.open_request()
-        except BaseException as error:
-            raise self._unopenable(error) from error
-        if call.bind is not None:
-            function = call.bind(function)
-        name = getattr(function, "__name__", None)
-        if type(name) is str:
-            call.name = name
-        if self.probe is not None:
-            self.probe(self.stages.HANDLER_STARTED, call.peer, call.id, call.name)
-        return function, args, kwargs
 
     cpdef _finish(self, IncomingCall call, result, error):
         try:
@@ -150,7 +284,8 @@ cdef class CalleeBase:
             self._end_body(call)
 
     cpdef _end_body(self, IncomingCall call):
-        body_done, call.body_done, call.bind = call.body_done, None, None
+        body_done, call.body_done = call.body_done, None
+        call.bind = call.on_skip = None
         if body_done is not None:
             body_done()
 
@@ -159,45 +294,21 @@ cdef class CalleeBase:
         held = running_slot == NULL and hold()
         self._answering += 1
         try:
-            if call.source.unanswered.pop(call.id, None) is not None:
-                self.answer_once(call, result, error)
-        except BaseException as cause:
-            self._answer_plainly(call, cause)
+            if not call.answered:
+                call.answered, call.on_cancel = True, None
+                call._reply(result, error)
         finally:
             self._answering -= 1
             if held:
                 release(held)
 
-    cdef answer_once(self, IncomingCall call, result, error):
-        call.on_cancel = None
-        if self.probe is not None:
-            self.probe(self.stages.HANDLER_ENDED, call.peer, call.id, error)
-        if call.cancelled:
-            call.peer.lane.send(Envelope(kind=ERROR, call_id=call.id, error_text="cancelled"))
-            return
-        if call.leaf_links is not None:
-            call.leaf_links.settle(result)
-        if call.keep is not None:
-            call.keep(self.codec.gradients.detached(result) if call.no_grad else result, error)
-            result = error = call.keep = None
-        if error is not None:
-            self._send_error(call, error)
-            return
-        try:
-            envelope = new_envelope()
-            envelope.kind, envelope.call_id = RESULT, call.id
-            if call.no_grad:
-                envelope.no_grad = True
-            if call.context is not None:
-                envelope.autograd_context = call.context.id
-            self._send_answer(call, self.codec.pack_value(call.peer, envelope, result))
-        except BaseException as cause:
-            self._send_error(call, self._unpackable(call, cause))
+    def _sweep(self):
+        """A call has been cancelled before its start. Once such calls may be half of the queue, drop them all."""
+        self.skipped += 1
+        if 2 * self.skipped > self.executor.handlers.length:
+            self.skipped = 0
+            self.executor.drop_jobs(self.executor.handlers, is_skipped)
 
-    cpdef _send_answer(self, IncomingCall call, OutgoingMessage message):
-        probe = self.probe
-        if probe is not None:
-            probe(self.stages.ANSWER_PACKED, call.peer, call.id, message.size - OVERHEAD)
-        self.codec.ship(call.peer, message, self.executor.handlers.length > ANSWER_BURST)
-        if probe is not None:
-            probe(self.stages.ANSWER_SENT, call.peer, call.id, None)
+
+cdef bint is_skipped(job) noexcept:
+    return isinstance(job, IncomingCall) and (<IncomingCall>job).unopened is None

@@ -1,7 +1,9 @@
 """The compiled core, as Python sees it. The .pxi files beside this one have the explanations."""
 
 import contextvars
-from collections.abc import Callable, Iterable, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, final
 
 import torch
@@ -239,6 +241,7 @@ class ReceiveWindow:
     unreported: list[int]
     def __init__(self, senders_limit: int) -> None: ...
     def dequeued(self, channel: int, size: int) -> int: ...
+    def requeued(self, channel: int, size: int) -> None: ...
 
 # codec.pxi
 
@@ -280,19 +283,16 @@ class CodecBase:
 class Source:
     window: ReceiveWindow
     counters: CallCounters
-    unanswered: dict[int, IncomingCall]
+    unanswered: dict[int, WorkerCall]
     def __init__(self, senders_limit: int, counters: CallCounters) -> None: ...
 
-@final
 class IncomingCall:
     callee: CalleeBase
-    peer: Peer
-    id: int
     depth: int
-    no_grad: bool
     cancelled: bool
     deadline: float | None
     name: str
+    metadata: Mapping[str, str | bytes]
     context: AutogradContext | None
     leaf_links: LeafLinks | None
     deferred: object
@@ -304,10 +304,34 @@ class IncomingCall:
     keep: Callable[[Any, BaseException | None], None] | None
     """Takes the result or the error in the caller's stead."""
     body_done: Callable[[], None] | None
-    """Called when the function's own code has ended or been skipped, with its streams current."""
+    """Called when the function's own code has ended, with its streams current."""
+    on_skip: Callable[[], object] | None
+    """Called in place of `body_done` if the call is cancelled before it starts."""
     on_cancel: Callable[[], object] | None
-    unopened: IncomingMessageBase | None
+    """Called if it is cancelled after it has started."""
+    unopened: object
+    def __init__(self, callee: CalleeBase, request: object, name: str) -> None: ...
+    @abstractmethod
+    def _count(self, queued: bool) -> None: ...
+    @abstractmethod
+    def _device_streams(self) -> AbstractContextManager[None]: ...
+    @abstractmethod
+    def _open(self, request: Any) -> tuple[Any, Sequence[Any], dict[str, Any] | None]: ...
+    @abstractmethod
+    def _reply(self, result: Any, error: BaseException | None) -> None: ...
     def __call__(self) -> None: ...
+    def set_queued(self, queued: bool) -> None: ...
+    def take_request(self) -> object: ...
+
+@final
+class WorkerCall(IncomingCall):
+    peer: Peer
+    id: int
+    no_grad: bool
+    def _count(self, queued: bool) -> None: ...
+    def _device_streams(self) -> AbstractContextManager[None]: ...
+    def _open(self, request: Any) -> tuple[Any, Sequence[Any], dict[str, Any] | None]: ...
+    def _reply(self, result: Any, error: BaseException | None) -> None: ...
 
 class CalleeBase:
     sources: PerPeer[Source]
@@ -320,15 +344,28 @@ class CalleeBase:
         sources: PerPeer[Source],
         running_call: contextvars.ContextVar[IncomingCall | None],
         stages: type[Stage],
+        release_streams: Callable[[], None],
+        future_types: tuple[type, ...],
     ) -> None: ...
+    @abstractmethod
+    def _hold_back(self, call: IncomingCall, message: IncomingMessageBase) -> None: ...
+    @abstractmethod
+    def _follow(self, call: IncomingCall, result: Any) -> None: ...
+    @abstractmethod
+    def _reply_plainly(self, call: WorkerCall, cause: BaseException) -> None: ...
+    @abstractmethod
+    def _overloaded(self) -> Exception: ...
+    @abstractmethod
+    def _unopenable(self, cause: BaseException) -> Exception: ...
+    @abstractmethod
+    def _unpackable(self, call: IncomingCall, result: object, cause: BaseException) -> Exception: ...
     def hold(self, call: IncomingCall) -> None: ...
     def release(self, call: IncomingCall) -> None: ...
     def _on_request(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None: ...
-    def _dequeue(self, call: IncomingCall) -> IncomingMessageBase | None: ...
     def _finish(self, call: IncomingCall, result: Any, error: BaseException | None) -> None: ...
     def _end_body(self, call: IncomingCall) -> None: ...
     def _answer(self, call: IncomingCall, result: Any, error: BaseException | None) -> None: ...
-    def _send_answer(self, call: IncomingCall, message: OutgoingMessage) -> None: ...
+    def _sweep(self) -> None: ...
 
 # caller.pxi
 

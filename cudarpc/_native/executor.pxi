@@ -91,6 +91,15 @@ cdef class ExecutorBase:
         elif not (self.monitored or self.is_reading_here()):  # such a thread looks at the queues next
             self.wake(True)
 
+    cdef drop_jobs(self, JobQueue queue, bint (*unwanted)(object) noexcept):
+        """Take jobs out of a queue. `unwanted` must not call into Python."""
+        cdef list dropped = []  # their finalizers run when the queue is whole again
+        for _ in range(queue.length):
+            job = queue.jobs.popleft()
+            (dropped if unwanted(job) else queue.jobs).append(job)
+        queue.length -= len(dropped)
+        self.queued -= len(dropped)
+
     cpdef arm(self, int fd, uint32_t events):
         """Have the callback that watches `fd` called once, when one of `events` comes."""
         cdef epoll_event event

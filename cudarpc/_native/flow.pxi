@@ -1,16 +1,17 @@
 # Byte credit for requests to one peer.
 #
 # A request takes credit when it is sent and gives it back when it leaves the callee's queue, not when it is
-# answered: an answer may depend on a later request. The callee reports in batches.
+# answered: an answer may depend on a later request. The callee reports in batches. A call that goes on to wait
+# in a second queue, for a batch or for the event loop, counts again until it leaves that one.
 #
-# Plain calls share one channel, whose queue always drains because a waiting handler gives its slot back. A
-# call on a reference may queue behind a busy actor, which may itself be waiting for a nested call. So those
-# have a channel for each depth of nesting, and a flood blocks nothing that it waits for.
+# Whatever a queue waits for, such as a busy actor or a running batch, may itself be waiting for a nested call.
+# So each depth of nesting has a channel of its own, and a flood blocks nothing that it waits for. Calls on
+# references have their own channels too, so that a busy actor holds up no plain call.
 
 cdef enum:
     OVERHEAD = 1024  # about what a queued request costs beyond its payload
     DEEPEST = 7
-    CHANNEL_COUNT = DEEPEST + 2
+    CHANNEL_COUNT = 2 * (DEEPEST + 1)
     BATCHES = 8  # in a window
 
 REQUEST_OVERHEAD = OVERHEAD
@@ -18,7 +19,7 @@ CHANNELS = CHANNEL_COUNT
 
 
 cpdef int channel_of(bint on_reference, uint64_t depth) noexcept:
-    return 1 + min(depth, <uint64_t>DEEPEST) if on_reference else 0
+    return 2 * min(depth, <uint64_t>DEEPEST) + on_reference
 
 
 cdef inline int checked_channel(uint64_t channel) except -1:
@@ -67,3 +68,7 @@ cdef class ReceiveWindow:
         cdef int64_t total = self.unreported[checked_channel(channel)] + size
         self.unreported[channel] = total if total < self.batch else 0
         return 0 if total < self.batch else total
+
+    cpdef requeued(self, uint64_t channel, int64_t size):
+        """Undo `dequeued`. If those bytes have been reported, as many of the next requests' are not."""
+        self.unreported[checked_channel(channel)] -= size

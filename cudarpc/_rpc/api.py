@@ -16,7 +16,6 @@ from cudarpc.agent import (
     check_name,
     result_or_cancel,
     running_call,
-    served_client,
 )
 from cudarpc.futures import CUDAFuture
 
@@ -156,7 +155,7 @@ def is_available() -> bool:
 
 def current_call() -> CallContext:
     """Inside a handler: who is calling, until when, and whether the answer is still wanted."""
-    call = running_call.get() or served_client.get()
+    call = running_call.get()
     if call is None:
         raise RpcError("current_call() works only inside a function that a call is running")
     return CallContext(call)

@@ -2,9 +2,10 @@
 
 import contextlib
 import contextvars
+import functools
 import sys
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 
 from cudarpc._base.errors import RpcTimeoutError
@@ -12,7 +13,7 @@ from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.stream_pool import ReferenceStreams
 from cudarpc._devices.streams import Fence
-from cudarpc.agent import DeviceRoutes
+from cudarpc.agent import DeviceRoutes, IncomingCall
 from cudarpc.futures._blocking import block
 
 _lock = tracked_lock()
@@ -32,7 +33,8 @@ class Turns:
         """Calls on the value share streams, so one may replace a tensor that another made."""
         self._devices = devices
         self._latest_work: Fence | None = None
-        self._waiting: deque[tuple[Callable[[], object], bool]] = deque()
+        self._waiting: OrderedDict[Callable[[], object], bool] = OrderedDict()
+        """What starts each turn, and whether that turn is exclusive."""
         self._open = False
         self._taken = 0
 
@@ -45,15 +47,23 @@ class Turns:
 
         No other turn overlaps with an `exclusive` one.
         """
-        self._waiting.append((start, exclusive))
-        self._start_waiting()
+        with _lock:
+            self._waiting[start] = exclusive
+            self._start_waiting()
+
+    def admit(self, call: IncomingCall) -> None:
+        """Hold `call` back until its turn, which lasts for as long as its function's own code."""
+        start = functools.partial(self._start_call, call)
+        call.on_skip = functools.partial(self._skip_call, call, start)
+        call.callee.hold(call)
+        self.take(start)
 
     def end(self, exclusive: bool = False) -> None:
         """With the streams current on which the turn has queued its work."""
         try:
             if self._devices.bounds and (self.limit or exclusive):
                 with _lock:  # or of two turns that end together, one's work could be forgotten
-                    self.follow_latest_work()  # a cancelled call has not waited for it
+                    self.follow_latest_work()  # a call that failed before its function has not waited for it
                     self.mark_work()
         finally:
             self._start_waiting(ended=self._share(exclusive))
@@ -61,8 +71,7 @@ class Turns:
     def leave(self, start: Callable[[], object], exclusive: bool) -> None:
         """Take back a request for a turn, or end that turn if it has started."""
         with _lock:
-            if (start, exclusive) in self._waiting:
-                self._waiting.remove((start, exclusive))
+            if self._waiting.pop(start, None) is not None:
                 self._start_waiting()
                 return
         self.end(exclusive)
@@ -86,7 +95,8 @@ class Turns:
         come = threading.Lock()
         come.acquire()
         with _lock:  # its own turn is given up meanwhile, or two that ask would wait for each other
-            self._waiting.appendleft((come.release, True))
+            self._waiting[come.release] = True
+            self._waiting.move_to_end(come.release, last=False)
             self._start_waiting(ended=1)
         try:
             self._await_turn(come, timeout)
@@ -106,6 +116,20 @@ class Turns:
         if self._latest_work is not None:
             self._latest_work.order_current_streams()
 
+    def _start_call(self, call: IncomingCall) -> None:
+        if call.unopened is None:  # its caller was lost as it arrived
+            self._taken -= 1
+            return
+        call.body_done = self.end
+        call.callee.release(call)
+
+    def _skip_call(self, call: IncomingCall, start: Callable[[], object]) -> None:
+        """It has queued no device work, so the next turn follows the same work as this one would have."""
+        with _lock:
+            self._waiting.pop(start, None)
+            had_turn, call.body_done = call.body_done is not None, None
+            self._start_waiting(ended=had_turn)
+
     def _await_turn(self, come: threading.Lock, timeout: float | None) -> None:
         if not (come.acquire(False) or block(come.acquire, timeout)):
             raise RpcTimeoutError(f"The calls on a reference kept it busy for over {timeout:g} s")
@@ -118,8 +142,8 @@ class Turns:
         with _lock:
             self._taken -= ended
             while self._waiting and self._open:
-                share = self._share(self._waiting[0][1])
+                share = self._share(next(iter(self._waiting.values())))
                 if self._taken + share > (self.limit or sys.maxsize):
                     return
                 self._taken += share
-                self._waiting.popleft()[0]()
+                self._waiting.popitem(last=False)[0]()

@@ -55,7 +55,7 @@ class Arguments:
 
     def __init__(self, request: CallRequest, devices: Devices, chunked: bool) -> None:
         self._devices = {"": _CPU, "cpu": _CPU} | {str(device): device for device in devices}
-        self._chunked = chunked
+        self.chunked = chunked
         self._tensors: list[_Awaited] = []
         self._args = self._list(request.args, ("args",))
         self._kwargs = self._map(request.kwargs, ("kwargs",))
@@ -134,7 +134,7 @@ class Arguments:
         size = math.prod(shape) * dtype.itemsize
         awaited = _Awaited(container, path, dtype, shape, self._devices[tensor.device], size)
         if tensor.HasField("offset"):
-            if not self._chunked:
+            if not self.chunked:
                 raise invalid(f"{spell(path)} has an offset, which is for CallChunked. Call takes `data`")
             awaited.offset = tensor.offset
             return awaited

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import grpc
 
@@ -41,7 +41,7 @@ class Admission:
             return self._calls > 0
 
 
-class Window:
+class ByteCredit:
     """Credit in bytes, which is taken on the loop and given back from any thread.
 
     A request that is larger than the whole window may have it alone.
@@ -53,30 +53,31 @@ class Window:
         self._lock = threading.Lock()
         self._turn = asyncio.Lock()
         self._freed = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def try_take(self, size: int) -> Callable[[], None] | None:
-        """Returns what gives the credit back, which may be called more than once."""
+    def try_take(self, size: int) -> bool:
         with self._lock:
             if self._taken and self._taken + size > self._size:
-                return None
+                return False
             self._taken += size
-        loop = asyncio.get_running_loop()
+            return True
 
-        def give_back() -> None:
-            nonlocal size
-            with self._lock:
-                self._taken -= size
-                size = 0
-            if self._turn.locked():
-                with contextlib.suppress(RuntimeError):  # the loop has closed
-                    loop.call_soon_threadsafe(self._freed.set)
-
-        return give_back
-
-    async def take(self, size: int) -> Callable[[], None]:
+    async def take(self, size: int) -> None:
         """Wait for credit, in turn."""
         async with self._turn:
-            while (give_back := self.try_take(size)) is None:
+            self._loop = asyncio.get_running_loop()
+            while not self.try_take(size):
                 self._freed.clear()
                 await self._freed.wait()
-            return give_back
+
+    def overdraw(self, size: int) -> None:
+        """Take credit for a request that is here already."""
+        with self._lock:
+            self._taken += size
+
+    def give_back(self, size: int) -> None:
+        with self._lock:
+            self._taken -= size
+        if self._turn.locked() and self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._freed.set)

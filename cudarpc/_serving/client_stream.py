@@ -11,8 +11,7 @@ from cudarpc._rpc.streams.flow import ReaderWindow
 from cudarpc._rpc.streams.producer import Producer, producer_of
 from cudarpc._serving.client_call import ClientCall
 from cudarpc._serving.results import Result
-from cudarpc._serving.runner import Runner, status_of
-from cudarpc._serving.status import StatusError
+from cudarpc._serving.status import StatusError, status_of
 from cudarpc.agent import Agent
 
 _WINDOW = 4
@@ -24,9 +23,8 @@ _Outcome = concurrent.futures.Future[Result | StatusError]
 class ClientStream:
     """A `CallStream` call. It lives on gRPC's loop, where a write waits for HTTP/2's flow control."""
 
-    def __init__(self, agent: Agent, runner: Runner, call: ClientCall) -> None:
+    def __init__(self, agent: Agent, call: ClientCall) -> None:
         self._agent = agent
-        self._runner = runner
         self._call = call
         self._loop = asyncio.get_running_loop()
         # In order, though their tensors may reach the host in another. Each says whether it is the end.
@@ -49,12 +47,12 @@ class ClientStream:
                 producer.grant(limit)
 
     def close(self) -> None:
-        self._call.client.cancelled = True
+        self._call.cancelled = True
         if producer := self._producer:
             producer.close()
 
     def send(self, item: Any, more: bool) -> None:
-        self._runner.capture(self._call, item, self._enqueue(last=False).set_result)
+        self._call.capture(item, self._enqueue(last=False).set_result)
 
     def flush(self) -> None:
         """No item is held back."""
@@ -64,18 +62,17 @@ class ClientStream:
 
     def end(self, error: BaseException | None) -> None:
         self._producer = None
-        if self._call.client.cancelled:
+        if self._call.cancelled:
             return
         if error is None:  # as an item, so that the end waits for the generator's device work
-            self._runner.capture(self._call, None, self._enqueue(last=True).set_result)
+            self._call.capture(None, self._enqueue(last=True).set_result)
         else:
-            self._enqueue(last=True).set_result(status_of(self._call, error))
+            self._enqueue(last=True).set_result(status_of(self._call.name, error))
 
     def _start(self, result: Any) -> None:
-        self._call.start_stream = None
         self._producer = producer = producer_of(self._agent, self._call.name, result, self)
-        self._call.answer(Result(None, (), False, self._agent.options.max_message_bytes))
-        if self._call.client.cancelled:  # `close` may have come too early to see the producer
+        self._call.settle(Result(None, (), False, self._agent.options.max_message_bytes))
+        if self._call.cancelled:  # `close` may have come too early to see the producer
             producer.close()
         else:
             producer.grant(_WINDOW)

@@ -1,6 +1,13 @@
 """Ending a gRPC call with a status other than OK."""
 
+import logging
+
 import grpc
+import torch
+
+from cudarpc._base.errors import RpcError, describe
+
+_log = logging.getLogger("cudarpc")
 
 # Clients refuse more than 8 KiB of metadata, and a byte of the message may take three on the wire.
 _MOST_MESSAGE_BYTES = 2000
@@ -20,6 +27,20 @@ def invalid(message: str) -> StatusError:
 
 def exhausted(message: str) -> StatusError:
     return StatusError(grpc.StatusCode.RESOURCE_EXHAUSTED, message)
+
+
+def status_of(function: str, error: BaseException) -> StatusError:
+    """The status for what a function raised. It has no traceback to keep tensors alive: that is logged."""
+    if isinstance(error, StatusError):
+        return StatusError(error.code, str(error))
+    _log.info("The exposed function %r raised", function, exc_info=error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    elif isinstance(error, ValueError | TypeError) and not isinstance(error, RpcError):
+        code = grpc.StatusCode.INVALID_ARGUMENT
+    else:
+        code = grpc.StatusCode.UNKNOWN
+    return StatusError(code, f"{function}() raised {describe(error)}".removesuffix(": "))
 
 
 def _fitted(message: str) -> str:

@@ -14,7 +14,6 @@ from cudarpc._worker.forking import disown
 from cudarpc._worker.worker import Worker
 from cudarpc.agent import (
     running_call,
-    served_client,
 )
 from cudarpc.futures._blocking import this_thread
 
@@ -85,7 +84,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """
     worker = current_worker()
     seconds = seconds_of(timeout, 0)
-    if this_thread.slot is not None or running_call.get() or served_client.get():
+    if this_thread.slot is not None or running_call.get():
         raise RpcError("shutdown() cannot be called from a handler or a callback, which it would wait for")
     try:
         if graceful:

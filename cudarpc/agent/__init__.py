@@ -4,9 +4,8 @@ The names below are all that the layers above may use.
 """
 
 from cudarpc.agent._agent import Agent, Security, new_member
-from cudarpc.agent._calls.callee import CallContext, IncomingCall, running_call
+from cudarpc.agent._calls.callee import CallContext, IncomingCall, WorkerCall, running_call
 from cudarpc.agent._calls.caller import result_or_cancel
-from cudarpc.agent._calls.clients import Client, served_client
 from cudarpc.agent._calls.codec import IncomingMessage, References, Request, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.counters import CallCounters
@@ -55,7 +54,6 @@ __all__ = [
     "BufferPool",
     "CallContext",
     "CallCounters",
-    "Client",
     "Core",
     "CreditQueue",
     "Crowded",
@@ -88,6 +86,7 @@ __all__ = [
     "Tls",
     "TlsPipe",
     "Transfer",
+    "WorkerCall",
     "WorkerInfo",
     "address_of",
     "addresses",
@@ -107,7 +106,6 @@ __all__ = [
     "receive_arenas",
     "result_or_cancel",
     "running_call",
-    "served_client",
     "split_file_url",
     "usual_token_file",
     "with_free_rank",

@@ -12,13 +12,13 @@ from cudarpc._base.interrupts import uninterrupted
 from cudarpc._rpc.batching.queues import in_batch
 from cudarpc._rpc.batching.rules import Rules
 from cudarpc._rpc.turns import running_turns
-from cudarpc.agent import result_or_cancel, running_call, served_client
+from cudarpc.agent import result_or_cancel, running_call
 from cudarpc.futures._future import CUDAFuture
 
 
 def call_batched(rules: Rules, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     (receiver, row), worker = rules.split(args, kwargs), Process.worker
-    call = running_call.get() or served_client.get()
+    call = running_call.get()
     if worker is None or rules.identity in in_batch.get():  # there are no other calls that it could wait for
         result = rules.apply(function, receiver, [row])
         return _only_awaited(rules, result) if rules.is_async else _only(rules, result)

@@ -16,7 +16,7 @@ from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.thread_state import run_clean
 from cudarpc._rpc.batching.rules import Row, Rules
 from cudarpc._rpc.turns import Turns, running_turns
-from cudarpc.agent import Agent, Client, IncomingCall, Spans
+from cudarpc.agent import Agent, IncomingCall, Spans
 from cudarpc.futures._blocking import block
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._promise import Promise
@@ -33,7 +33,7 @@ class _Entry:
     function: Callable[..., Any]
     row: CUDAFuture[Row]
     """It orders the batch's streams after those that made the arguments."""
-    call: IncomingCall | Client | None
+    call: IncomingCall | None
     due: float
     outer_batches: frozenset[bytes]
     promise: Promise[Any]
@@ -57,7 +57,7 @@ class Batches:
         function: Callable[..., Any],
         receiver: Any,
         row: Row,
-        call: IncomingCall | Client | None,
+        call: IncomingCall | None,
         turns: Turns | None,
     ) -> CUDAFuture[Any]:
         devices, executor = self.agent.devices.bounds, self.agent.executor

@@ -82,12 +82,7 @@ class Owned:
     def admit(self, call: IncomingCall) -> None:
         """Run `call` on the value when there is one and, for an actor, when its turn has come."""
         call.bind, call.streams = self._bind, self.turns.streams
-        call.callee.hold(call)
-        self.turns.take(functools.partial(self._start, call))
-
-    def _start(self, call: IncomingCall) -> None:
-        call.body_done = self.turns.end
-        call.callee.release(call)
+        self.turns.admit(call)
 
     def _bind(self, method: str | Opener | None) -> Any:
         value = self.wait()

@@ -8,7 +8,7 @@ from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._rpc.streams.bundles import Bundler
 from cudarpc._rpc.streams.counters import StreamCounters
 from cudarpc._wire.exceptions import printable
-from cudarpc.agent import Agent, IncomingCall, explain
+from cudarpc.agent import Agent, WorkerCall, explain
 
 _RESULT, _ITEM = Envelope.KIND_RESULT, Envelope.KIND_ITEM
 
@@ -19,7 +19,7 @@ class Outlet:
     def __init__(
         self,
         agent: Agent,
-        call: IncomingCall,
+        call: WorkerCall,
         stream_id: int,
         counters: StreamCounters,
         ended: Callable[[], object],

@@ -16,7 +16,7 @@ from cudarpc._rpc.streams.producer import Producer, producer_of
 from cudarpc._rpc.streams.reader import Reader
 from cudarpc._rpc.turns import running_turns
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent import Agent, Deferred, IncomingCall, Peer, Request, running_call
+from cudarpc.agent import Agent, Deferred, Peer, Request, WorkerCall, running_call
 
 
 class StreamTable:
@@ -25,7 +25,7 @@ class StreamTable:
     def __init__(self, agent: Agent, deferred: Deferred) -> None:
         self.counters = StreamCounters()
         self.readers: dict[int, Reader] = {}
-        self.producers: dict[tuple[bytes, int], tuple[Producer, IncomingCall]] = {}
+        self.producers: dict[tuple[bytes, int], tuple[Producer, WorkerCall]] = {}
         self._agent = agent
         self._deferred = deferred
         self._ids = itertools.count(1)
@@ -65,7 +65,7 @@ class StreamTable:
     def serve(self, stream_id: int, window: int, name: str, result: Any) -> None:
         """In the call that opens a stream, with what the function `name` has returned."""
         call = running_call.get()
-        assert call is not None
+        assert isinstance(call, WorkerCall)
         key = (call.peer.incarnation, stream_id)
         outlet = Outlet(self._agent, call, stream_id, self.counters, lambda: self.producers.pop(key, None))
         producer = producer_of(self._agent, name, result, outlet, running_turns.get())

@@ -17,11 +17,10 @@ from cudarpc._base.errors import (
 )
 from cudarpc._devices.stream_pool import release_pool_streams
 from cudarpc._devices.streams import Fence
-from cudarpc._native.core import CalleeBase, IncomingCall, IncomingMessageBase, Source
+from cudarpc._native.core import CalleeBase, IncomingCall, IncomingMessageBase, Source, WorkerCall
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._calls.clients import Client
 from cudarpc.agent._calls.codec import Codec, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.coroutines import CoroutineRunner
@@ -33,24 +32,21 @@ from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, on_settled
 
-__all__ = ["CallContext", "Callee", "IncomingCall", "running_call"]
+__all__ = ["CallContext", "Callee", "IncomingCall", "WorkerCall", "running_call"]
 
 running_call: contextvars.ContextVar[IncomingCall | None] = contextvars.ContextVar("call", default=None)
-
-_ERROR = Envelope.KIND_ERROR
-_GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
 
 
 class CallContext:
     """What a handler can know of the call that it serves."""
 
-    def __init__(self, call: IncomingCall | Client) -> None:
+    def __init__(self, call: IncomingCall) -> None:
         self._call = call
 
     @property
     def caller(self) -> WorkerInfo | None:
         """The worker that made the call. None if a gRPC client has called an exposed function."""
-        return None if isinstance(self._call, Client) else self._call.peer.info
+        return self._call.peer.info if isinstance(self._call, WorkerCall) else None
 
     @property
     def deadline(self) -> float | None:
@@ -60,7 +56,7 @@ class CallContext:
     @property
     def metadata(self) -> Mapping[str, str | bytes]:
         """The metadata of a gRPC client's request. It is empty if a worker has called."""
-        return self._call.metadata if isinstance(self._call, Client) else {}
+        return self._call.metadata
 
     @property
     def cancelled(self) -> bool:
@@ -71,22 +67,19 @@ class CallContext:
 class Callee(CalleeBase):
     """The side of a worker that serves calls. The base class takes a plain function to its result."""
 
-    _release_streams = staticmethod(release_pool_streams)
-
     def __init__(self, core: Core, codec: Codec, route: Callable[[IncomingCall, Envelope], None]) -> None:
         """`route` sees each request that concerns a reference, in order of arrival."""
         counters = core.counters
         sources = PerPeer(lambda peer: Source(peer.introduction.max_inflight_bytes, counters[peer.name]))
-        super().__init__(core, codec, sources, running_call, Stage)
+        super().__init__(core, codec, sources, running_call, Stage, release_pool_streams, FUTURE_TYPES)
         self._name = core.roster.me.name
-        self._codec = codec
         self._devices = core.devices
         self._route = route
-        self.coroutines = CoroutineRunner()
+        self.coroutines = CoroutineRunner(core.executor)
         core.dispatcher.register({Envelope.KIND_REQUEST: self._on_request, "cancel": self._on_cancel})
         core.roster.on_loss.append(self._on_loss)
 
-    def serving(self, peer: Peer) -> list[IncomingCall]:
+    def serving(self, peer: Peer) -> list[WorkerCall]:
         """The calls of `peer` that have not been answered."""
         return list(self.sources[peer].unanswered.copy().values())
 
@@ -97,7 +90,6 @@ class Callee(CalleeBase):
         self.coroutines.stop()
 
     def _hold_back(self, call: IncomingCall, message: IncomingMessageBase) -> None:
-        """Have the call wait for its device tensors, and for the reference that it concerns."""
         if message.device_bytes is not None:
             self.hold(call)
             on_settled(message.device_bytes, functools.partial(self.release, call))
@@ -106,47 +98,50 @@ class Callee(CalleeBase):
 
     def _on_cancel(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
         if call := self.sources[peer].unanswered.get(envelope.cancel.call_id):
-            self._cancel(call, envelope.cancel.timed_out)
+            self.cancel(call, envelope.cancel.timed_out)
 
     def _on_loss(self, peer: Peer) -> None:
         for call in self.serving(peer):
             if call.keep is None:  # other workers may be waiting for a kept result
-                self._cancel(call, timed_out=False)
+                self.cancel(call)
 
-    def _cancel(self, call: IncomingCall, timed_out: bool) -> None:
+    def cancel(self, call: IncomingCall, timed_out: bool = False) -> None:
+        """Nobody wants the answer any more. A call that is waiting in a queue leaves it."""
         call.cancelled = True
         if call.keep is not None:
             why = "timed out" if timed_out else "was cancelled"
             text = f"The remote() call that makes this RRef on worker {self._name!r} {why}"
             call.keep(None, RpcTimeoutError(text) if timed_out else CallCancelledError(text))
-        if self._dequeue(call) is not None:
+        if call.take_request() is not None:
+            on_skip, call.on_skip, call.bind = call.on_skip, None, None
+            if on_skip is not None:
+                on_skip()
             self._answer(call, None, None)
-        elif call.on_cancel is not None:
-            call.on_cancel()
+            self._sweep()
+        elif on_cancel := call.on_cancel:
+            on_cancel()
 
     def _follow(self, call: IncomingCall, result: Any) -> None:
-        """The function has returned a coroutine, a generator or a future, and not yet its result."""
         if type(result) is types.CoroutineType:
-            finish = functools.partial(self._finish, call)
-            call.on_cancel = self.coroutines.start(result, finish, self._devices.bounds)
-        elif type(result) not in _GENERATORS:
-            self._defer(call, result)
-        elif call.keep is not None:
-            self._finish(call, result, None)
-        else:
-            raise SerializationError(
-                f"{call.name}() is a generator, and a call has one result. Use rpc_stream for its items"
+            call.set_queued(True)  # a busy event loop is a queue too
+            call.on_cancel = self.coroutines.start(
+                result,
+                functools.partial(self._finish, call),
+                self._devices.bounds,
+                on_dequeue=functools.partial(call.set_queued, False),
             )
-        if call.cancelled and call.on_cancel is not None:
-            call.on_cancel()
+        else:
+            self._defer(call, result)
+        if call.cancelled and (on_cancel := call.on_cancel):
+            on_cancel()
 
     def _defer(self, call: IncomingCall, future: Any) -> None:
         if not isinstance(future, FUTURE_TYPES):
             raise MisuseError(
                 f"{call.name}() has @async_execution, so it must return a future, not {future!r}"
             )
-        # The future may be shared with other calls, so cancelling this one leaves it alone.
-        call.on_cancel = functools.partial(self._answer, call, None, None)
+        if call.on_cancel is None:  # the future may be shared with other calls, so cancelling leaves it alone
+            call.on_cancel = functools.partial(self._answer, call, None, None)
         body = Fence(self._devices.bounds) if self._devices.bounds else None
         future.add_done_callback(lambda _: self._answer_with(call, future, body))
         self._end_body(call)
@@ -169,20 +164,16 @@ class Callee(CalleeBase):
         else:
             self._answer(call, result, None)
 
-    def _answer_plainly(self, call: IncomingCall, cause: BaseException) -> None:
-        """Answering has failed. This runs none of the user's code, and if it fails too, the lane ends."""
+    def _reply_plainly(self, call: WorkerCall, cause: BaseException) -> None:
         text = f"Worker {self._name!r} could not answer the call of {call.name}(): {describe(cause)}"
         try:
             if call.keep is not None:
                 call.keep(None, RpcError(text))
-            call.peer.lane.send(Envelope(kind=_ERROR, call_id=call.id, error_text=printable(text)))
+            call.peer.lane.send(
+                Envelope(kind=Envelope.KIND_ERROR, call_id=call.id, error_text=printable(text))
+            )
         except BaseException:
             call.peer.lane.close(text)
-
-    def _send_error(self, call: IncomingCall, error: BaseException) -> None:
-        self._send_answer(
-            call, self._codec.pack_error(call.peer, Envelope(kind=_ERROR, call_id=call.id), error)
-        )
 
     def _overloaded(self) -> Exception:
         return RpcError(
@@ -193,5 +184,9 @@ class Callee(CalleeBase):
     def _unopenable(self, cause: BaseException) -> Exception:
         return explain(cause, f"The function or arguments sent to worker {self._name!r}", "unpickled")
 
-    def _unpackable(self, call: IncomingCall, cause: BaseException) -> Exception:
+    def _unpackable(self, call: IncomingCall, result: object, cause: BaseException) -> Exception:
+        if type(result) in (types.GeneratorType, types.AsyncGeneratorType):
+            return SerializationError(
+                f"{call.name}() is a generator, and a call has one result. Use rpc_stream for its items"
+            )
         return explain(cause, f"The result of {call.name}() on worker {self._name!r}", "pickled")

@@ -8,6 +8,7 @@ from typing import Any
 from cudarpc._base.device_sets import Devices
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.thread_state import ThreadState
+from cudarpc.agent._runtime.executor import Executor
 from cudarpc.agent._runtime.loop import LoopThread
 
 Finish = Callable[[Any, BaseException | None], None]
@@ -20,21 +21,29 @@ _devices: contextvars.ContextVar[Devices] = contextvars.ContextVar("devices", de
 class CoroutineRunner:
     """The event loop of a worker's `async def` handlers, which is started for the first of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._loop: LoopThread | None = None
         self._lock = tracked_lock()
         self._running: set[_Handler] = set()
 
     def start(
-        self, coroutine: AnyCoroutine, finish: Finish, devices: Devices, background: bool = False
+        self,
+        coroutine: AnyCoroutine,
+        finish: Finish,
+        devices: Devices,
+        background: bool = False,
+        on_dequeue: Callable[[], object] | None = None,
     ) -> Callable[[], None]:
         """Run `coroutine`, then `finish`, with this thread's streams. Returns a way to cancel it.
 
-        A graceful shutdown does not wait for one that is in the `background`.
+        A graceful shutdown does not wait for one that is in the `background`. `on_dequeue` is called
+        when it no longer waits for the loop: at its first step, or when it is cancelled before that.
         """
         with self._lock:
             loop = self._loop = self._loop or LoopThread("cudarpc-async", task_factory=_isolated_task)
-        handler = _Handler(coroutine, ThreadState(devices), finish)
+        handler = _Handler(coroutine, ThreadState(devices), finish, on_dequeue)
+        unstarted = handler.unstarted
         if not background:
             self._running.add(handler)
         context = contextvars.copy_context()
@@ -49,12 +58,18 @@ class CoroutineRunner:
             self._running.discard(handler)
             tasks.clear()
 
-        def cancel() -> None:
+        def cancel_task() -> None:
             for task in tasks:
                 task.cancel()
 
+        def cancel() -> None:
+            if waiting := _claim(unstarted):  # which need not wait for a busy loop to let go of its arguments
+                self._executor.submit(self._executor.replies, waiting.skip)
+            else:
+                loop.call(cancel_task)
+
         loop.call(spawn)
-        return lambda: loop.call(cancel)
+        return cancel
 
     def busy(self) -> bool:
         return bool(self._running)
@@ -102,9 +117,45 @@ class _Isolated(Coroutine[Any, Any, Any]):
 class _Handler(_Isolated):
     """A handler's coroutine. However it ends, even cancelled before its first step, `finish` hears of it."""
 
-    def __init__(self, coroutine: AnyCoroutine, state: ThreadState, finish: Finish) -> None:
+    def __init__(
+        self,
+        coroutine: AnyCoroutine,
+        state: ThreadState,
+        finish: Finish,
+        on_dequeue: Callable[[], object] | None,
+    ) -> None:
         super().__init__(coroutine, state)
+        self.unstarted = [self]
+        """Emptied by whichever comes first, its first step or its cancellation."""
+        self._started = False
         self._finish = finish
+        self._on_dequeue = on_dequeue
+
+    def send(self, value: Any, /) -> Any:
+        self._begin()
+        return super().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        self._begin()
+        return super().throw(*error)
+
+    def skip(self) -> None:
+        """End it without running it, on any thread."""
+        self._leave_queue()
+        self._coroutine.close()
+        with self._state.applied():
+            self._finish(None, asyncio.CancelledError())
+
+    def _begin(self) -> None:
+        if not self._started:
+            if not _claim(self.unstarted):
+                raise StopIteration
+            self._started = True
+            self._leave_queue()
+
+    def _leave_queue(self) -> None:
+        if self._on_dequeue is not None:
+            self._on_dequeue()
 
     def _step(self, resume: Callable[..., Any], *args: Any) -> Any:
         try:
@@ -114,3 +165,10 @@ class _Handler(_Isolated):
         except BaseException as error:
             self._finish(None, error)
         raise StopIteration
+
+
+def _claim(unstarted: list[_Handler]) -> _Handler | None:
+    try:
+        return unstarted.pop()
+    except IndexError:
+        return None
