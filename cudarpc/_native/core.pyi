@@ -159,11 +159,12 @@ class SocketLaneBase:
     def _send_parts(self, envelope: Envelope, regions: list[list[Buffer]]) -> None: ...
     def _on_readable(self) -> None: ...
 
-# tensors.pxi, pickling.pxi and plain.pxi
+# borrowing.pxi, tensors.pxi, pickling.pxi and plain.pxi
 
 FREED_STORAGE: str
 PLAIN: bytes
 
+def borrow(storage: torch.UntypedStorage, address: int, size: int) -> memoryview: ...
 def reduce_host_tensor(
     tensor: torch.Tensor, address: int, strides: Shape | None, encoded: Encoded
 ) -> Reduction: ...
@@ -192,6 +193,7 @@ class Packing:
     views: Views
     pieces: list[Any]
     buffers: list[Any]
+    def write(self, piece: Buffer) -> None: ...
 
 @final
 class Encoder:

@@ -9,7 +9,8 @@ or by a signal handler. A finalizer may still run wherever a container is made o
 """
 
 cimport cython
-from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBUF_WRITE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.buffer cimport PyBUF_SIMPLE, PyBUF_WRITABLE, PyBUF_WRITE
+from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
 from cpython.object cimport PyObject
@@ -55,6 +56,7 @@ include "frames.pxi"
 include "frame_reader.pxi"
 include "socket_writer.pxi"
 include "socket_lane.pxi"
+include "borrowing.pxi"
 include "tensors.pxi"
 include "pickling.pxi"
 include "plain.pxi"

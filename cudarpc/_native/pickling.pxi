@@ -10,15 +10,14 @@ cdef object get_referents = gc.get_referents
 
 @cython.final
 cdef class Encoded:
-    """A pickled value. `buffers` are views of the value's own memory, valid while this object lives."""
+    """A pickled value. `buffers` are views of the value's own memory, and keep that memory alive."""
 
     cdef readonly list pieces, buffers, references, device_tensors
     cdef public object export  # autograd's record of the tensors that stay attached
-    cdef list owners
     cdef Py_ssize_t inlined  # bytes of tensors in the pickle, up to INLINE_PER_MESSAGE
 
     def __cinit__(self):
-        self.pieces, self.buffers, self.references, self.device_tensors, self.owners = [], [], [], [], []
+        self.pieces, self.buffers, self.references, self.device_tensors = [], [], [], []
 
 
 @cython.final
@@ -34,6 +33,10 @@ cdef class Packing:
 
     def __cinit__(self):
         self.pieces, self.buffers, self.views = [], [], {}
+
+    def write(self, piece):
+        """As a file's. A large bytearray comes as itself, and another thread may resize it before it is sent."""
+        self.pieces.append(bytes(piece) if type(piece) is bytearray else piece)
 
 
 @cython.binding(True)

@@ -36,9 +36,13 @@ cdef extern from * nogil:
     """
     #define load_acquire(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
     #define store_release(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    #define swap_if(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
+    #define rewrite_byte(place) __atomic_fetch_or((volatile char *)(place), 0, __ATOMIC_RELAXED)
     """
     uint64_t load_acquire(const uint64_t *place)
     void store_release(uint64_t *place, uint64_t value)
+    bint swap_if(void **place, void *expected, void *value)
+    void rewrite_byte(char *place)
 
 
 cdef inline double now() noexcept nogil:

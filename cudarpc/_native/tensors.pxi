@@ -80,16 +80,12 @@ cpdef tuple reduce_host_tensor(tensor, uintptr_t address, strides, Encoded encod
     """For a tensor whose bytes are one run at `address`. `strides` is None if it is contiguous."""
     cdef Layout layout = layout_of(tensor, strides)
     storage = tensor.untyped_storage()
-    cdef uintptr_t end = <uintptr_t>storage.data_ptr() + <uintptr_t>storage.nbytes()
-    if layout.size and (not address or address + layout.size > end):
-        raise ValueError(FREED_STORAGE)
     cdef bint has_room = not encoded.buffers and encoded.inlined + layout.size <= INLINE_PER_MESSAGE
     if has_room:
         encoded.inlined += layout.size
     if has_room or layout.size <= INLINE:
-        return rebuild, (layout.description, PyBytes_FromStringAndSize(<char *>address, layout.size))
-    encoded.buffers.append(PyMemoryView_FromMemory(<char *>address, layout.size, PyBUF_WRITE))
-    encoded.owners.append(storage)
+        return rebuild, (layout.description, copy_from(storage, address, layout.size))
+    encoded.buffers.append(borrow(storage, address, layout.size))
     return rebuild, (layout.description, NEXT_VIEW)
 
 
@@ -113,5 +109,4 @@ cpdef over_bytes(flat, dtype, shape, strides):
     return torch.empty(0, dtype=dtype, device=flat.device).set_(flat.untyped_storage(), 0, shape, strides or ())
 
 
-FREED_STORAGE = "a tensor's storage has been freed or shrunk"
 cdef object rebuild = rebuild_host_tensor

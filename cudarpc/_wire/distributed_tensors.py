@@ -5,13 +5,13 @@ Anywhere else, torch would compute with the shard as if it were the whole, so th
 """
 
 import functools
-import sys
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
 from cudarpc._base import _torch
+from cudarpc._tensors import is_dtensor, is_instance
 from cudarpc._wire.tensors import Reduction
 
 Place = tuple[int, list[list[int]]] | None
@@ -21,18 +21,9 @@ _HOME = "_cudarpc_home"
 _SHARD_WISE = frozenset({"aten::detach", "aten::alias", "aten::clone", "aten::_to_copy"})
 
 
-def _is_instance(tensor: torch.Tensor, module: str, name: str) -> bool:
-    """Without importing `module`, which is slow. If nobody has, it has no instances."""
-    return isinstance(tensor, getattr(sys.modules.get(module), name, ()))
-
-
-def is_dtensor(tensor: torch.Tensor) -> bool:
-    return _is_instance(tensor, "torch.distributed.tensor", "DTensor")
-
-
 def await_collective(tensor: Any) -> None:
     """The result of a functional collective is filled in only when it is first used."""
-    if _is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
         tensor.wait()
 
 

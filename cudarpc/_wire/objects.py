@@ -68,7 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.packing = packing = core.Packing()
         self._excuse = excuse
         # Writing to a file, pickle hands over large `bytes` objects without copying them.
-        super().__init__(types.SimpleNamespace(write=packing.pieces.append), 5, packing.buffers.append)
+        super().__init__(packing, 5, packing.buffers.append)
 
     def second_try(self, error: Exception) -> "_Pickler | None":
         """The culprit may be a global of a function that the receiver has defined since we met."""

@@ -9,14 +9,14 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._devices.discovery import sparse_components
-from cudarpc._native.core import FREED_STORAGE
-from cudarpc._tensors import remat_hooks
+from cudarpc._native.core import FREED_STORAGE, borrow, over_bytes
+from cudarpc._tensors import identity_of, is_remat, is_wrapper
 from cudarpc._wire.memory import LARGE_PART, Buffer
 
 Reduction = tuple[Any, ...]
 Shape = tuple[int, ...]
 Views = dict[object, torch.Tensor]
-"""A message's dense tensors so far: the first at each address under that, the rest under `view_of`."""
+"""A message's dense tensors so far: the first at each address under that, the rest under `(identity,)`."""
 
 _KNOWN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
@@ -25,9 +25,9 @@ def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], R
     """Peel off one layer (class and attributes, or layout) and leave plainer tensors to the pickler."""
     kind = type(tensor)
     if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
-        if kind.__reduce_ex__ not in _KNOWN_REDUCERS or _is_wrapper(kind):
+        if kind.__reduce_ex__ not in _KNOWN_REDUCERS or is_wrapper(tensor):
             return NotImplemented
-        return _reduce_dressed(tensor)
+        return _reduce_class_and_attributes(tensor)
     if tensor.is_nested:
         return _rebuild_nested, (list(tensor.unbind()), tensor.dtype)
     if tensor.layout is not torch.strided:
@@ -43,24 +43,20 @@ def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], R
     return reduce_dense(tensor)
 
 
-def _is_wrapper(kind: type[torch.Tensor]) -> bool:
-    return kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def _reduce_dressed(tensor: torch.Tensor) -> Reduction:
+def _reduce_class_and_attributes(tensor: torch.Tensor) -> Reduction:
     if type(tensor) is torch.Tensor and not tensor.__dict__:  # as for every activation in training
         return _require_grad, (tensor.detach(),)
     with _torch.DisableTorchFunctionSubclass():
         arguments = (type(tensor), torch.Tensor.detach(tensor), tensor.requires_grad)
     state = tensor.__getstate__()
-    return (_dress, arguments, state, None, None, _set_attributes) if state else (_dress, arguments)
+    return (_rebuild_as, arguments, state, None, None, _set_attributes) if state else (_rebuild_as, arguments)
 
 
 def _require_grad(bare: torch.Tensor) -> torch.Tensor:
     return bare.requires_grad_()
 
 
-def _dress(kind: type[torch.Tensor], bare: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+def _rebuild_as(kind: type[torch.Tensor], bare: torch.Tensor, requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return bare.requires_grad_(requires_grad)
     return _torch.make_subclass(kind, bare, requires_grad)  # type: ignore[no-any-return]
@@ -104,40 +100,50 @@ def dense_strides(tensor: torch.Tensor) -> Shape | None:
     return tensor.stride()
 
 
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias of a dense tensor, whose CPU memory stays valid if another thread resizes the original."""
+    if not (tensor.is_cpu and tensor.numel()):
+        return tensor
+    shape, strides = tensor.shape, tensor.stride()
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    memory = borrow(tensor.untyped_storage(), tensor.data_ptr(), elements * tensor.element_size())
+    alias = over_bytes(torch.frombuffer(memory, dtype=torch.uint8), tensor.dtype, tuple(shape), strides)
+    _torch.set_conjugate(alias, tensor.is_conj())
+    _torch.set_negative(alias, tensor.is_neg())
+    return alias
+
+
 def compact(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape | None]:
     """An equal tensor whose bytes are one run, and its strides unless it is contiguous."""
     if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = borrowed(tensor).resolve_conj().resolve_neg()
     if tensor.is_contiguous():
         return tensor, None
-    strides = dense_strides(tensor)
-    if strides is None and tensor.element_size() == 1:  # some one-byte dtypes have no copy kernel
+    if strides := dense_strides(tensor):
+        return tensor, strides
+    tensor = borrowed(tensor)
+    if tensor.element_size() == 1:  # some one-byte dtypes have no copy kernel
         return tensor.view(torch.uint8).contiguous().view(tensor.dtype), None
-    return (tensor if strides else tensor.contiguous()), strides
+    return tensor.contiguous(), None
 
 
 def reduce_repeated_view(tensor: torch.Tensor, views: Views) -> Reduction | None:
-    """If the message already has this very view of memory, as with tied weights: an alias of that tensor."""
+    """Send a view of memory that the message already has, as with tied weights, as an alias of the first."""
     first = views.setdefault(tensor.data_ptr(), tensor)
-    if first is tensor or not tensor.numel():
-        return None
-    view = view_of(tensor)
-    if view != view_of(first):
-        first = views.setdefault(view, tensor)
+    if first is not tensor and (identity := identity_of(tensor)) != identity_of(first):
+        first = views.setdefault((identity,), tensor)
     return None if first is tensor else (_alias, (first,))
 
 
 def reduce_repeated_remat_view(tensor: torch.Tensor, views: Views) -> Reduction | None:
-    """The same for a remat tensor, which has no address, and travels as a copy of its own."""
-    view = remat_hooks.view_of(tensor)
-    first = tensor if view is None else views.setdefault(view, tensor)
+    """Send a repeated view of a remat tensor as an alias of its first copy."""
+    if not is_remat(tensor) or tensor.requires_grad or vars(tensor).keys() - vars(tensor.detach()).keys():
+        return None  # an alias would lose what the user has set on it
+    first = views.setdefault((identity_of(tensor),), tensor)
     return None if first is tensor else (_alias, (first,))
 
 
-def view_of(tensor: torch.Tensor) -> object:
-    """Equal for dense tensors that are the same view of one memory."""
-    lazy = tensor.is_conj(), tensor.is_neg()
-    return tensor.data_ptr(), tensor.device, tensor.dtype, tensor.shape, tensor.stride(), lazy
+view_of = identity_of
 
 
 def _alias(tensor: torch.Tensor) -> torch.Tensor:

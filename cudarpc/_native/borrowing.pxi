@@ -1,0 +1,122 @@
+# Reading a CPU tensor's memory while another thread may resize the tensor, or free or move its storage.
+#
+# A reference to a storage does not keep its memory, and `resize_` frees that without the GIL. Torch's own
+# copy-on-write would move a tensor that is merely written to, and is not safe between threads. So for as long
+# as we read, we own the memory: the storage keeps its address, but loses the pointer that it would free.
+# Afterwards it gets that back, or if it has moved meanwhile, we free the old memory in its stead.
+
+FREED_STORAGE = "a tensor's storage has been freed or resized"
+
+ctypedef void (*Deleter)(void *) noexcept
+
+cdef struct StorageFields:  # the start of a c10::StorageImpl
+    void *methods
+    uint64_t references
+    char *data
+    Deleter deleter
+    void *allocation  # what the deleter is given, unless it is NULL
+    uint64_t device
+    int64_t size
+
+cdef object storage_address = _torch.storage_address
+cdef dict claims = {}  # the address of each storage's latest `Claim`, which is not kept alive by this
+cdef Deleter deleter_of_buffers = NULL  # that of `frombuffer` and `from_numpy`
+cdef int knows_fields = -1
+
+
+cdef bint check_fields() except -1:
+    """Whether this torch lays a storage out as `StorageFields` says. If not, its memory is copied."""
+    global deleter_of_buffers
+    own = empty_on_cpu((77,), (1,), torch.uint8).untyped_storage()
+    cdef StorageFields *fields = <StorageFields *><uintptr_t>storage_address(own)
+    if not (<uintptr_t>fields.data == own.data_ptr() and fields.allocation == fields.data and fields.size == 77):
+        return False
+    wrapped = torch.frombuffer(bytearray(1), dtype=torch.uint8).untyped_storage()
+    deleter_of_buffers = (<StorageFields *><uintptr_t>storage_address(wrapped)).deleter
+    return True
+
+
+@cython.final
+@cython.no_gc
+@cython.freelist(8)
+cdef class Claim:
+    """Keeps the memory that a storage had when this was made, and exports it as a buffer."""
+
+    cdef object storage, key
+    cdef StorageFields *fields
+    cdef char *data
+    cdef Py_ssize_t size
+    cdef void *allocation  # NULL if the storage still owns the memory
+    cdef Deleter deleter
+
+    def __getbuffer__(self, Py_buffer *view, int flags):
+        PyBuffer_FillInfo(view, self, self.data, self.size, False, flags)
+
+    def __dealloc__(self):
+        if self.allocation == NULL:
+            return
+        if claims.get(self.key) == <uintptr_t><PyObject *>self:
+            del claims[self.key]
+        if not (self.fields.data == self.data and swap_if(&self.fields.allocation, NULL, self.allocation)):
+            self.deleter(self.allocation)
+
+
+cdef Claim claim(storage):
+    """None if the memory could move, and cannot be claimed: torch looks at a pinned storage's allocation."""
+    global knows_fields
+    if knows_fields < 0:
+        knows_fields = check_fields()
+    if not knows_fields:
+        return None
+    key = storage_address(storage)
+    cdef StorageFields *fields = <StorageFields *><uintptr_t>key
+    cdef Claim made
+    if fields.allocation == NULL and key in claims:
+        made = <Claim><PyObject *><uintptr_t>claims[key]
+        if made.data == fields.data:
+            return made
+    made = Claim.__new__(Claim)
+    made.storage, made.key, made.fields = storage, key, fields
+    made.size, made.data, made.deleter = fields.size, fields.data, fields.deleter
+    cdef void *allocation = fields.allocation
+    if allocation == NULL:
+        return made
+    if allocation != made.data and made.deleter != deleter_of_buffers:
+        return made if storage.is_shared() or not storage.resizable() else None
+    if not swap_if(&fields.allocation, allocation, NULL):
+        raise ValueError(FREED_STORAGE)
+    made.allocation = allocation
+    claims[key] = <uintptr_t><PyObject *>made
+    return made
+
+
+cdef Py_ssize_t offset_in(uintptr_t start, Py_ssize_t length, uintptr_t address, Py_ssize_t size) except -1:
+    if not start or address < start or address + size > start + length:
+        raise ValueError(FREED_STORAGE)
+    return address - start
+
+
+cdef bytes copy_from(storage, uintptr_t address, Py_ssize_t size):
+    """The `size` bytes at `address`, which must lie in `storage`."""
+    if not size:
+        return b""
+    cdef Claim claimed = claim(storage)
+    if claimed is not None:
+        offset_in(<uintptr_t>claimed.data, claimed.size, address, size)
+        return PyBytes_FromStringAndSize(<char *>address, size)
+    start = storage.data_ptr()
+    offset_in(start, storage.nbytes(), address, size)
+    copy = PyBytes_FromStringAndSize(<char *>address, size)
+    if storage.data_ptr() != start:
+        raise ValueError(FREED_STORAGE)
+    return copy
+
+
+cpdef borrow(storage, uintptr_t address, Py_ssize_t size):
+    """As `copy_from`, but a view, which stays valid whatever becomes of the storage."""
+    cdef Claim claimed = claim(storage)
+    if claimed is None:
+        return memoryview(bytearray(copy_from(storage, address, size)))
+    cdef Py_ssize_t offset = offset_in(<uintptr_t>claimed.data, claimed.size, address, size)
+    view = memoryview(claimed)
+    return view if size == claimed.size else view[offset : offset + size]
