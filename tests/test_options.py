@@ -32,6 +32,9 @@ def test_defaults():
         ("1e9", 10**9),
         (1e9, 10**9),
         (np.int64(4096), 4096),
+        (np.float32(4096), 4096),
+        (0.5 * 16385, 8192),
+        ("8192.5", 8192),
     ],
 )
 def test_sizes_as_people_type_them(size, nbytes):
@@ -55,7 +58,10 @@ BAD_VALUES = {
     "tls": [True, ("a", "b", "c")],
     "max_inflight_bytes": [0, -1, "lots", "1,5G", "2 GiB each", None, float("inf")],
     "max_message_bytes": ["1e99"],
-    "remat_budget": ["much", -1, {"nonsense": 1}, {"cpu": "much"}],
+    "remat_budget": [
+        *("much", -1, {"nonsense": 1}, {"cpu": "much"}, {"cpu": 0.8}, True, np.True_, float("nan")),
+        *(0.8, "0.8", "8e-1", "80%", np.float32(0.8), 1.0, "1.0", 1.5, "1.5 bytes", 7.5, "0.0001KB"),
+    ],
 }
 
 

@@ -12,7 +12,7 @@ import torch
 from cudarpc._base.device_sets import DeviceLike, bounding_set, parse_device
 from cudarpc._base.sizes import parse_size
 
-Size = int | str
+Size = int | float | str
 DeviceMap = dict[torch.device, torch.device]
 
 

@@ -29,6 +29,11 @@ def check_invariants(pool: Pool, *, real: bool = True) -> None:
         stack += [output for reader in value.readers for output in reader.outputs if output]
         stack += value.recipe.inputs if value.recipe else []
 
+    if (offloading := residence.offloading).tracking:
+        constants = {*offloading._large._sizes, *offloading._small._sizes}
+        assert constants >= set(filter(offloading.may_leave, residence.values))
+        assert constants <= residence.values.keys()
+
     placed = {value for value in seen if value.address is not None}
     if isinstance(residence.policy, Coop):
         _check_arena(residence.policy.arena, placed)

@@ -103,6 +103,10 @@ def test_budgets_are_sizes_as_people_type_them():
     ("call", "error", "message"),
     [
         (lambda: remat.set_budget("plenty"), ValueError, "budget must be a size.*'plenty'"),
+        (lambda: remat.set_budget(0.8), ValueError, "not 0.8. A number counts bytes"),
+        (lambda: remat.manage(torch.nn.ReLU(), "0.8"), ValueError, "not a share of memory"),
+        (lambda: remat.manage(torch.nn.ReLU(), True), TypeError, "budget must be a size"),
+        (lambda: remat.manage(torch.nn.ReLU(), "1MiB", "no"), TypeError, "offload must be True or False"),
         (lambda: remat.set_budget(-1), ValueError, "budget must be a size"),
         (lambda: remat.set_budget(1, policy="lru"), ValueError, "'dtr' or 'coop', not 'lru'"),
         (lambda: remat.set_budget(1, device="cpu+remt"), ValueError, r"not 'cpu\+remt'"),

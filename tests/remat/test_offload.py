@@ -67,6 +67,16 @@ def test_training_with_weights_of_four_times_the_budget_equals_eager(policy, kin
     assert remat.stats().peak_bytes <= BUDGET
 
 
+@pytest.mark.parametrize("rows", [1, 64])
+def test_small_weights_make_way_for_activations(policy, rows):
+    model, x = network(width=48, depth=60), torch.ones(rows, 48)  # 9 KiB a layer
+    remat.set_budget(60 * 5 * KIB, policy=policy)
+    remat.to(model, "cpu+remat", offload=True)(on_remat(x)).sum().backward()
+    assert remat.stats().recomputations <= 2 * len(model)
+    (expected := network(width=48, depth=60))(x).sum().backward()
+    assert_same(model[0].weight.grad, expected[0].weight.grad)
+
+
 def test_unchanged_weights_are_dropped_without_a_write():
     model, x = offloaded_network(), on_remat(inputs())
     with torch.no_grad():

@@ -25,6 +25,15 @@ def test_as_many_weights_as_fit_stay_until_their_model_is_no_longer_used():
     assert reads_of_a_round(small) == 0
 
 
+@torch.no_grad()
+def test_small_weights_stay_between_rounds_too():
+    model = remat.manage(nn.Sequential(*(nn.Linear(48, 48, False) for _ in range(40))), 200 * KIB, True)
+    for _ in range(4):
+        remat.reset_stats()
+        model(torch.ones(48))
+    assert remat.stats().offload_reads <= 22  # 22 of them fit
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_generation_equals_accelerates_and_its_cache_stays_under_the_budget(tmp_path, mode):
     options = {

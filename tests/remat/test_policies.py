@@ -42,6 +42,12 @@ class TestBoth:
         trace = [value(cost=9), value(cost=1), value(cost=9), use(0, 1, 2), value()]
         assert missing(simulate(policy, 3, trace)) == [1]
 
+    def test_small_values_leave_room_for_large_ones(self, policy):
+        sizes = [SMALL_BYTES] * 100 + [2 * SMALL_BYTES] * 100
+        chain = [Run("op", (n - 1,) if n else (), (size,), cost=1.0) for n, size in enumerate(sizes)]
+        backward = [event for n in reversed(range(200)) for event in (use(n), Drop(n))]
+        assert simulate(policy, 12, chain + backward).pool.replayer.recomputations <= 2 * len(chain)
+
     def test_the_stalest_goes(self, policy):
         assert missing(simulate(policy, 3, [value(), value(), value(), use(0), use(2), value()])) == [1]
 

@@ -17,6 +17,8 @@ def engine_of(device: Device) -> RematEngine:
 def parse_target(device: Device, offload: bool) -> tuple[torch.device, bool]:
     """As `parse_device`, for a device that tensors are about to move to. Prepares torch for remat ones."""
     target, remat = parse_device(device)
+    if offload not in (True, False):
+        raise TypeError(f"offload must be True or False, not {offload!r}")
     if offload and not remat:
         raise ValueError(f"offload=True needs a remat device, such as '{device}+remat'")
     if remat:

@@ -11,16 +11,45 @@ loaded last makes way for the next, and as many as fit stay for good.
 """
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
-from cudarpc.remat._graph.values import SMALL_BYTES, Value
+from cudarpc.remat._graph.values import SMALL_BYTES, SMALL_SHARE, Value
 
 STALE_AFTER = 8
 """Calls since its last use. A fresher constant is about to be used again, so recomputable values go first."""
 
 _LOOK_AHEAD = 4
 _last_use = attrgetter("last_used")
+
+
+class _LruSet:
+    """A set of values that counts their bytes and finds the least recently used."""
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._sizes: dict[Value, int] = {}
+        self._by_age: list[tuple[int, Value]] = []  # each with its last use when sorted, the oldest last
+
+    def set_member(self, value: Value, member: bool) -> None:
+        self.nbytes -= self._sizes.pop(value, 0)
+        if member:
+            self._sizes[value] = value.nbytes
+            self.nbytes += value.nbytes
+
+    def oldest(self, eligible: Callable[[Value], bool]) -> Value | None:
+        """One sort serves until all in it have left or been used."""
+        while self._by_age:
+            last_used, value = self._by_age[-1]
+            if value.last_used == last_used and eligible(value):
+                return value
+            self._by_age.pop()
+        in_order = sorted(filter(eligible, self._sizes), key=_last_use)
+        self._by_age = [(value.last_used, value) for value in reversed(in_order)]
+        return in_order[0] if in_order else None
+
+    def next_few(self) -> Iterator[Value]:
+        return (value for _, value in self._by_age[: -_LOOK_AHEAD - 1 : -1])
 
 
 class Offloading:
@@ -40,7 +69,9 @@ class Offloading:
         self._scanned: dict[Value, None] = {}  # the weights that inference has loaded, the latest last
         self._period = 0  # the calls between two uses of that one
         self._last_uses: dict[Value, int] = {}  # of each weight, when it last left
-        self._by_age: list[tuple[int, Value]] = []  # each with its last use when sorted, the oldest last
+        self.tracking = False
+        """Whether `update` must be told of every change. That starts when a constant first has to leave."""
+        self._large, self._small, self._recomputable = _LruSet(), _LruSet(), _LruSet()
 
     @property
     def active(self) -> bool:
@@ -57,6 +88,23 @@ class Offloading:
             del self._by_number[self.weights.pop(value)]
             self._scanned.pop(value, None)
             self._last_uses.pop(value, None)
+            if not self.weights:
+                self.tracking = False
+                self._large, self._small, self._recomputable = _LruSet(), _LruSet(), _LruSet()
+
+    def update(self, value: Value) -> None:
+        """Note that the residence, recipe or pin of `value` may have changed."""
+        movable = value.resident and not (value.pinned or value.anchored)
+        constants = self._large if value.nbytes > SMALL_BYTES else self._small
+        constants.set_member(value, movable and value.recipe is None)
+        self._recomputable.set_member(value, movable and value.recipe is not None)
+
+    def is_spared(self, value: Value) -> bool:
+        """Whether the constant `value` leaves only as a last resort, because that would hardly help."""
+        if value.nbytes > SMALL_BYTES:
+            return False
+        small = self._small.nbytes
+        return small <= SMALL_SHARE * (small + self._large.nbytes + self._recomputable.nbytes)
 
     def applies_to(self, value: Value) -> bool:
         return (
@@ -74,7 +122,7 @@ class Offloading:
         self.reads += 1
         if not self.scanning:
             self._scanned.clear()
-        elif value in self.weights and value.nbytes > SMALL_BYTES:
+        elif value in self.weights and not self.is_spared(value):
             self._scanned[value] = None
             self._period = now - self._last_uses.get(value, 0)
 
@@ -86,7 +134,11 @@ class Offloading:
 
     def choose(self, resident: Collection[Value], now: int) -> Value | None:
         """The constant that should leave next."""
-        oldest = self._oldest(resident)
+        if not self.tracking:
+            self.tracking = True
+            for value in resident:
+                self.update(value)
+        oldest = self._oldest()
         # One that has missed a whole round is no part of the loop.
         if self.scanning and oldest is not None and now - oldest.last_used <= 2 * self._period:
             for value in reversed(self._scanned):
@@ -96,21 +148,14 @@ class Offloading:
 
     def next_to_write(self) -> Value | None:
         """The first of the next few to leave that has no backing."""
-        soon = (value for _, value in self._by_age[: -_LOOK_AHEAD - 1 : -1])
+        soon = self._large.next_few()
         return next((value for value in soon if value.backing is None and self.may_leave(value)), None)
 
-    def _oldest(self, resident: Collection[Value]) -> Value | None:
-        """A small one only if there is no other. One sort serves until all in it have left or been used."""
-        while self._by_age:
-            last_used, value = self._by_age[-1]
-            if value.last_used == last_used and self.may_leave(value):
-                return value
-            self._by_age.pop()
-        large = [value for value in resident if value.nbytes > SMALL_BYTES and self.may_leave(value)]
-        if not large:
-            return min(filter(self.may_leave, resident), key=_last_use, default=None)
-        self._by_age = [(value.last_used, value) for value in sorted(large, key=_last_use)[::-1]]
-        return self._by_age[-1][1]
+    def _oldest(self) -> Value | None:
+        large, small = self._large.oldest(self.may_leave), self._small.oldest(self.may_leave)
+        if large is None or small is None:
+            return large or small
+        return large if self.is_spared(small) or large.last_used <= small.last_used else small
 
     def next_after(self, loaded: Value) -> Value | None:
         """The offloaded weight that is likely to be next: forward goes up the numbers, backward down."""

@@ -152,6 +152,8 @@ class Pool:
         self.history.add(value)
         if value.resident and value.recipe is not None:
             self.residence.release(value)
+        elif value.resident:
+            self.residence.update(value)  # it is no longer pinned or anchored
 
     def set_pinned(self, value: Value, pinned: bool) -> None:
         if pinned:

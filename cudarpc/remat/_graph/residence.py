@@ -7,7 +7,7 @@ from cudarpc._tensors.remat_hooks import Watched
 from cudarpc.remat._graph.errors import BudgetError, OutOfMemoryError
 from cudarpc.remat._graph.offloading import STALE_AFTER, Offloading
 from cudarpc.remat._graph.policy import Policy
-from cudarpc.remat._graph.values import SMALL_BYTES, Call, Value
+from cudarpc.remat._graph.values import Call, Value
 
 T = TypeVar("T")
 
@@ -83,9 +83,7 @@ class Residence:
         self.offloading = Offloading()
         self._staged: tuple[Value, Value] | None = None  # a value on its way in, and the room that it takes
         self._written_ahead: Value | None = None
-        self.changed: dict[Value, None] | None = (
-            None  # for a profile: those that may have become fixed, or not
-        )
+        self.changed: dict[Value, None] | None = None  # for a profile: those whose `is_fixed` may differ now
         self.clock = 0  # counts calls: real time would make runs differ
 
     def admit(self, value: Value, expensive: bool = False) -> None:
@@ -106,6 +104,8 @@ class Residence:
             Watched.watcher.resized(self)
         if value.recipe is not None or self.changed is not None:
             self.update(value)
+        elif self.offloading.tracking:
+            self.offloading.update(value)
 
     def release(self, value: Value) -> None:
         value.resident = False
@@ -236,7 +236,7 @@ class Residence:
 
     def _is_stale(self, value: Value) -> bool:
         idle_limit = STALE_AFTER if value.backing is None else 1  # an unchanged one costs no write
-        return value.nbytes > SMALL_BYTES and self.clock - value.last_used > idle_limit
+        return self.clock - value.last_used > idle_limit and not self.offloading.is_spared(value)
 
     def hand_over(self, old: Value, new: Value) -> None:
         """Give the memory of `old` to `new`, which an in-place call computes from it."""
@@ -251,6 +251,8 @@ class Residence:
             self.policy.update(value)
         if self.changed is not None:
             self.changed[value] = None
+        if self.offloading.tracking:
+            self.offloading.update(value)
 
     def unevictable_bytes(self) -> int:
         return sum(value.nbytes for value in self.values if value.locks or self.is_fixed(value))

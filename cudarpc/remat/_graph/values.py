@@ -10,7 +10,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 SMALL_BYTES = 10 * 1024
-"""Evicting a value of this size or less is a last resort: it costs as much and frees next to nothing."""
+"""Evicting a value of this size or less costs as much as any other, and frees next to nothing."""
+
+SMALL_SHARE = 1 / 8
+"""Small values are evicted last while they are at most this share of the bytes that could be evicted.
+
+Beyond it they compete like the rest, which would otherwise be left with no room and be recomputed on end.
+"""
 
 _births = itertools.count()
 

@@ -12,26 +12,21 @@ from collections.abc import Sequence
 
 from cudarpc.remat._graph.values import SMALL_BYTES, Value
 from cudarpc.remat._policies.arena import Arena, block_size
-from cudarpc.remat._policies.neighbourhoods import Neighbourhoods
+from cudarpc.remat._policies.dtr import Dtr
 
 
-class Coop:
+class Coop(Dtr):
     """The eviction policy that frees the cheapest contiguous run of an arena."""
 
     name = "coop"
 
     def __init__(self, budget: int) -> None:
+        super().__init__()
         self.arena = Arena(budget)
         self.arena_bytes = self.arena.capacity
-        self._neighbourhoods = Neighbourhoods()
-        self._candidates: dict[Value, None] = {}
 
     def update(self, value: Value) -> None:
-        self._neighbourhoods.update(value)
-        if value.resident and value.recipe is not None and value.nbytes:
-            self._candidates[value] = None
-        else:
-            self._candidates.pop(value, None)
+        super().update(value)
         if value.address is not None and (value.exposed or not value.resident):
             self.arena.free(value)
 
@@ -48,11 +43,7 @@ class Coop:
             if window:
                 return window
         # Either small values have used up the budget, or pinned ones break every run. Any bytes help.
-        evictable = [value for value in self._candidates if value.evictable]
-        evictable = [value for value in evictable if value.nbytes > SMALL_BYTES] or evictable
-        if not evictable:
-            return ()
-        return (min(evictable, key=lambda value: self._score(value, now) / value.nbytes),)
+        return super().choose_victims(nbytes, now)
 
     def compact(self) -> Sequence[Value]:
         return self.arena.compact()

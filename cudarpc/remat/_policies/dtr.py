@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Iterable, Sequence
 
-from cudarpc.remat._graph.values import SMALL_BYTES, Value
+from cudarpc.remat._graph.values import SMALL_BYTES, SMALL_SHARE, Value
 from cudarpc.remat._policies.neighbourhoods import Neighbourhoods
 
 SAMPLE_SIZE = 48
@@ -46,12 +46,12 @@ class Dtr:
     def choose_victims(self, nbytes: int, now: int) -> Sequence[Value]:
         if (victim := self._free_sibling()) is not None:
             return (victim,)
-        for bag in (self._large, self._small):
-            victim = None
-            if len(bag.items) > self.sample_size:
-                victim = self._cheapest(self._random.choices(bag.items, k=self.sample_size), now)
+        large, small = self._large, self._small
+        spares_small = small.nbytes <= SMALL_SHARE * (small.nbytes + large.nbytes)
+        for bags in ([large], [small]) if spares_small else ([large, small],):
+            victim = self._cheapest([value for bag in bags for value in self._sample(bag)], now)
             # A sample can consist of locked values alone.
-            victim = victim or self._cheapest(bag.items, now)
+            victim = victim or self._cheapest([value for bag in bags for value in bag.items], now)
             if victim is not None:
                 self._latest = victim
                 return (victim,)
@@ -59,6 +59,11 @@ class Dtr:
 
     def compact(self) -> Sequence[Value]:
         return ()
+
+    def _sample(self, bag: "_Bag") -> list[Value]:
+        if len(bag.items) <= self.sample_size:
+            return bag.items
+        return self._random.choices(bag.items, k=self.sample_size)
 
     def _free_sibling(self) -> Value | None:
         """Another output of the latest victim's call. That has to run again anyway, so this costs nothing."""
@@ -87,16 +92,19 @@ class _Bag:
 
     def __init__(self) -> None:
         self.items: list[Value] = []
+        self.nbytes = 0
         self._positions: dict[Value, int] = {}
 
     def add(self, value: Value) -> None:
         if value not in self._positions:
             self._positions[value] = len(self.items)
             self.items.append(value)
+            self.nbytes += value.nbytes
 
     def discard(self, value: Value) -> None:
         position = self._positions.pop(value, None)
         if position is not None:
+            self.nbytes -= value.nbytes
             last = self.items.pop()
             if last is not value:
                 self.items[position] = last
