@@ -17,6 +17,7 @@ _HOMES = {
     "_devices.streams": "StreamGuard",
     "_observability.clock": "Clock",
     "_serving.bearer": "BearerCheck",
+    "_tensors": "Box",
     "_wire.objects": "Recipient encode",
     "agent._transfers": "traffic",
     "agent._transport.connecting.addresses": "accepts_connections",
@@ -42,7 +43,7 @@ _HOMES = {
     "remat._storage": "capacity heap",
     "remat._storage.memory": "Memory",
     "remat._storage.tiers": "InHost",
-    "weights._boxes": "Box fill_buckets",
+    "weights._pieces": "fill_buckets",
     "weights._relays": "Schedule WINDOW",
 }
 """The names that can be imported from here, by their module. Each is loaded on first use."""

@@ -174,6 +174,11 @@ make_wrapper_subclass = _name("torch.Tensor._make_wrapper_subclass", _MODELS)
 no_torch_function_override = _name("torch._C._disabled_torch_function_impl", _MODELS)
 schema_of = _attribute("_schema", _MODELS)
 
+# The wrapper that `torch.compile` makes of a module, its name for that module, and the key of extra state.
+COMPILED_MODULE = "torch._dynamo.eval_frame", "OptimizedModule"
+COMPILED_CHILD = "_orig_mod"
+EXTRA_STATE = "_extra_state"
+
 _REMAT = "cudarpc.remat"
 # Remat works below autograd, where torch has no public interface. An operator, and a mode that sees each one.
 if TYPE_CHECKING:

@@ -3,6 +3,8 @@
 Torch's count of writes cannot tell that: fused optimizers, `.data`, NumPy and custom kernels go round it.
 """
 
+import ctypes
+
 import numpy as np
 import torch
 import xxhash
@@ -28,11 +30,15 @@ def checksum(tensor: torch.Tensor) -> int:
     if tensor.numel() and not tensor.is_meta:
         for piece in pieces_of(tensor, _CHUNK_BYTES):
             data = _bytes_of(piece)
-            digest.update((data if data.is_cpu else _row_sums(data).cpu()).numpy().data)
+            data = data if data.is_cpu else _row_sums(data).cpu()
+            # Not through `numpy()`, after which the tensor's storage could never be resized.
+            digest.update((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
     return digest.intdigest()
 
 
 def _bytes_of(piece: torch.Tensor) -> torch.Tensor:
+    if not is_wrapper(piece) and not piece.untyped_storage().nbytes():
+        raise ValueError("This tensor's storage has been freed, so it has no values")
     if is_wrapper(piece) or piece.is_conj() or piece.is_neg() or not piece.is_contiguous():
         piece = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece)
     return piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)

@@ -10,19 +10,22 @@ import torch
 
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError, RpcTimeoutError, describe
+from cudarpc._base.stored_error import StoredError
+from cudarpc._rpc.actors.pool import ActorPool
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.requests import seconds_of
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import running_turns
-from cudarpc._wire.distributed_tensors import is_dtensor
+from cudarpc._tensors import is_dtensor
 from cudarpc.agent import running_call
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.weights import _target
+from cudarpc.weights._guard import require_whole
 from cudarpc.weights._shards import Senders, senders_of
 from cudarpc.weights._source import Push, Target
-from cudarpc.weights._state import Weight, devices_of, find, require_module, source_weights
+from cudarpc.weights._state import Weight, devices_of, find, is_remote_module, require_module, source_weights
 from cudarpc.weights._target import Key, Update
-from cudarpc.weights._versions import history_of, require_whole
+from cudarpc.weights._versions import Label, history_of
 
 
 class PushError(RpcError):
@@ -63,11 +66,11 @@ def push(
                 target = Target(worker.references.owner_of(reference._fork), key, reference, attribute)
                 by_position[position] = by_key.setdefault(key, target)
             except RpcError as error:
-                failed[position] = error
-        if by_key:
-            Push(weights, senders, version, list(by_key.values()), seconds).run()
-    if version is not None and isinstance(source, torch.nn.Module):
-        history_of(source).label(version, weights)
+                failed[position] = StoredError(error).copy()
+        sending = Push(weights, senders, list(by_key.values()), seconds)
+        sending.run("next" if version is None else version)
+    if version is not None and isinstance(source, torch.nn.Module) and senders.total == 1:
+        history_of(source).label = Label(version, weights, sending.checksums)
     failed |= {position: target.error for position, target in by_position.items() if target.error}
     if failed:
         raise _push_error(dict(sorted(failed.items())), references)
@@ -78,7 +81,8 @@ def pull(
 ) -> None:
     """Write the tensors of `source`, a `RemoteModule` or a reference, into those of the local module `into`.
 
-    `attribute` names the module inside the referenced object. `timeout` is as for `push`.
+    `attribute` names the module inside the referenced object. `timeout` is as for `push`. `into` gets the
+    source's version, or None if the source has none or has changed since.
     """
     worker = current_worker()
     seconds = seconds_of(timeout, worker.agent.options.rpc_timeout)
@@ -103,17 +107,18 @@ def pull(
 
 
 def version(module: Any) -> int | None:
-    """The version last written whole into a module, a `RemoteModule` or a referenced module.
+    """The version of the weights in a module, a `RemoteModule` or a referenced module. It reads them all.
 
-    It is None before the first push or pull, and after one that broke off.
+    It is None before the first push, after one that broke off, and while the weights differ from
+    those that were written.
     """
-    if isinstance(module, RRef) or hasattr(module, "module_rref"):
+    if isinstance(module, RRef) or is_remote_module(module):
         reference = _reference_of(module, "The module")
         owner = current_worker().references.owner_of(reference._fork)
         return rpc_sync(owner.name, _version_here, (reference,))  # type: ignore[no-any-return]
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"version() takes a module, not a {type(module).__name__}")
-    return history_of(module).version
+    return history_of(module).version(module)
 
 
 def _version_here(reference: RRef[Any]) -> int | None:
@@ -131,11 +136,13 @@ def _serve_pull(source: RRef[Any], attribute: str | None, key: Key, timeout: flo
             raise ValueError("The source is sharded over several ranks. Have each of them call push")
         for device in devices_of(weights):
             torch.accelerator.synchronize(device)  # its last step may have run on any stream
-        label = history_of(value).label_of(weights) if isinstance(value, torch.nn.Module) else None
         target = Target(call.peer, key, None, None)
-        Push(weights, Senders(key[0]), label, [target], timeout).run()
+        sending = Push(weights, Senders(key[0]), [target], timeout)
+        label = history_of(value).label if isinstance(value, torch.nn.Module) else None
+        # Without a label, any number could be one under which the source pushes other values.
+        sending.run(label.version if label and label.fits(weights, sending.checksums) else None)
     if target.error is not None:
-        raise target.error
+        raise StoredError(target.error).copy()
 
 
 def _weights_of(source: object) -> list[Weight]:
@@ -146,7 +153,7 @@ def _weights_of(source: object) -> list[Weight]:
 
 
 def _listed(targets: Any) -> list[Any]:
-    if hasattr(targets, "actors"):
+    if isinstance(targets, ActorPool):
         return list(targets.actors.values())
     if isinstance(targets, str | Mapping | torch.nn.Sequential) or not isinstance(targets, Iterable):
         raise TypeError(f"targets must be a list or an ActorPool, not a {type(targets).__name__}")
@@ -154,7 +161,7 @@ def _listed(targets: Any) -> list[Any]:
 
 
 def _reference_of(given: Any, what: str) -> RRef[Any]:
-    reference = getattr(given, "module_rref", given)
+    reference = given.module_rref if is_remote_module(given) else given
     if not isinstance(reference, RRef):
         raise TypeError(f"{what} must be a RemoteModule or an RRef, not a {type(given).__name__}")
     return reference

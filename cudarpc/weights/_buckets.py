@@ -1,20 +1,30 @@
 """Copies pieces of weights into a bucket, and out of it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from cudarpc._tensors import remat_hooks
-from cudarpc.weights._boxes import Box, Piece
-from cudarpc.weights._state import Entry, Weight, plain
+from cudarpc._base.errors import RpcError
+from cudarpc._tensors import beside, checksum, is_remat, plain
+from cudarpc.weights._pieces import Piece
+from cudarpc.weights._state import Entry, Weight
+from cudarpc.weights._versions import Checksums
 
 
-def pack(weights: Sequence[Weight], pieces: Sequence[Piece], bucket: torch.Tensor) -> None:
-    """In the order of the current streams. A bucket on the host is complete when this returns."""
+def pack(
+    weights: Sequence[Weight], pieces: Sequence[Piece], bucket: torch.Tensor, expected: Checksums
+) -> None:
+    """Copies in the order of the current streams. Raises unless the values have the `expected` checksums."""
     for piece in pieces:
         weight = weights[piece.weight]
-        for own, packed in _pairs(weight, piece, bucket, weight.tensor.dtype):
-            packed.copy_(plain(own))
+        name, own = weight.names[0], weight.part(piece.box)
+        packed = _place_of(piece, bucket, own.dtype)
+        # What is checked is a copy, which cannot change any more, on the device of the first checksum.
+        copy = packed.copy_(plain(own)) if own.device == packed.device else plain(own, copy=True)
+        if checksum(copy) != expected[name, piece.box]:
+            raise RpcError(f"The source's weights were changed while they were being sent, as {name!r} was")
+        if copy is not packed:
+            packed.copy_(copy)
 
 
 def unpack(
@@ -22,38 +32,22 @@ def unpack(
     takers: Sequence[Sequence[Weight]],
     pieces: Sequence[Piece],
     bucket: torch.Tensor,
-) -> None:
-    """When this returns the devices have finished too, so the bucket may be reused."""
-    devices = {bucket.device}
+) -> Checksums:
+    """Returns the checksums of what it wrote. The devices have then finished, so the bucket may be reused."""
+    written: Checksums = {}
     for piece in pieces:
+        packed = _place_of(piece, bucket, entries[piece.weight].dtype)
         for weight in takers[piece.weight]:
             with torch.inference_mode(weight.tensor.is_inference()), torch.no_grad():
-                for own, packed in _pairs(weight, piece, bucket, entries[piece.weight].dtype):
-                    own.copy_(_beside(packed, own))
-                    devices.add(own.device)
-    for device in devices:
-        if device.type != "cpu":
-            torch.accelerator.current_stream(device).synchronize()
+                for box, tensor in weight.shards:
+                    if common := box.overlap(piece.box):
+                        own, new = common.view(tensor, box), common.view(packed, piece.box)
+                        own.copy_(beside(new, own) if is_remat(own) else new)
+                        written[weight.names[0], common] = checksum(own)
+    if not bucket.is_cpu:  # a checksum has waited for each weight's device
+        torch.accelerator.current_stream(bucket.device).synchronize()
+    return written
 
 
-def _pairs(
-    weight: Weight, piece: Piece, bucket: torch.Tensor, dtype: torch.dtype
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Views of the same elements in one of the weight's shards and in the bucket."""
-    packed = bucket[piece.offset : piece.offset + piece.nbytes].view(dtype).view(piece.box.shape)
-    for box, tensor in weight.shards:
-        if common := box if box == piece.box else box.overlap(piece.box):
-            yield _part(tensor, box, common), _part(packed, piece.box, common)
-
-
-def _part(tensor: torch.Tensor, held: Box, wanted: Box) -> torch.Tensor:
-    return tensor if wanted == held else tensor[wanted.index_in(held)]
-
-
-def _beside(packed: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    """A remat tensor takes values only from another."""
-    if not remat_hooks.engines:
-        return packed
-    from cudarpc import remat
-
-    return remat.to(packed, remat.device_of(own)) if remat.is_remat(own) else packed
+def _place_of(piece: Piece, bucket: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return bucket[piece.offset : piece.offset + piece.nbytes].view(dtype).view(piece.box.shape)

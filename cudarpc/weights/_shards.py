@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudarpc._wire.distributed_tensors import is_dtensor
-from cudarpc.weights._boxes import Box
+from cudarpc._tensors import Box, is_dtensor
 
 Shard = tuple[Box, torch.Tensor]
 """A box of a weight, and the tensor that holds it."""
@@ -21,7 +20,7 @@ Shard = tuple[Box, torch.Tensor]
 def shards_of(name: str, tensor: Any) -> list[Shard]:
     """With gradients off, under which a DTensor gives its own local tensor."""
     if not is_dtensor(tensor):
-        return [(Box((0,) * tensor.dim(), tuple(tensor.shape)), tensor)]
+        return [(Box.whole(tensor.shape), tensor)]
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError(f"{name!r} is a sum that its ranks have yet to reduce. Redistribute it first")
     if tensor.device_mesh.get_coordinate() is None:
@@ -38,7 +37,7 @@ def shards_of(name: str, tensor: Any) -> list[Shard]:
     shards = []
     for chosen in itertools.product(*runs):
         box = Box(tuple(first for first, _, _ in chosen), tuple(size for _, _, size in chosen))
-        shards.append((box, local[tuple(slice(at, at + size) for _, at, size in chosen)]))
+        shards.append((box, Box(tuple(at for _, at, _ in chosen), box.shape).view(local)))
     return shards
 
 
@@ -52,7 +51,7 @@ def _runs(
     """
     from torch.distributed.tensor import Replicate, distribute_tensor
 
-    along = [each if hasattr(each, "dim") and each.dim % dims == dim else Replicate() for each in placements]
+    along = [Replicate() if each.is_replicate() or each.dim % dims != dim else each for each in placements]
     if all(each.is_replicate() for each in along):
         return [(0, 0, size)]
     indices = torch.arange(size).view([size if each == dim else 1 for each in range(dims)])

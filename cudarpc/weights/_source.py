@@ -16,18 +16,20 @@ from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError, describe
 from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import checksum, plain
 from cudarpc.agent import Peer
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled
 from cudarpc.weights import _target
-from cudarpc.weights._boxes import fill_buckets
 from cudarpc.weights._buckets import pack
+from cudarpc.weights._pieces import fill_buckets
 from cudarpc.weights._relays import WINDOW, Delivery, Schedule
 from cudarpc.weights._ring import Ring
 from cudarpc.weights._shards import Senders
-from cudarpc.weights._state import Weight, plain, write_counts
-from cudarpc.weights._target import Acceptance, Key, Offer, Relay
+from cudarpc.weights._state import Weight
+from cudarpc.weights._target import Acceptance, Key, Offer, Relay, Version
+from cudarpc.weights._versions import Checksums
 
 BUCKET_BYTES = 4 << 20
 """For all the senders of a push together, since a target takes from all at once."""
@@ -49,26 +51,26 @@ class Target:
 
 
 class Push:
-    """One sender's part in a push. With gradients off. `timeout` is for each call that it makes."""
+    """One sender's part in a push. With gradients off. `timeout` is for each call that it makes.
+
+    It sends the values that the weights have when it is made, or raises: it takes their checksums then, and
+    checks each bucket against those. So all rounds, and all the ranks of a sharded source, agree.
+    """
 
     def __init__(
         self,
         weights: list[Weight],
         senders: Senders,
-        version: int | None,
         targets: Sequence[Target],
         timeout: float,
     ) -> None:
         self._agent = current_worker().agent
         self._weights = weights
-        self._write_counts = write_counts(weights)
-        self._offer = Offer(senders, version, [weight.entry() for weight in weights])
+        self._senders = senders
         self._sender = senders.position
         self._targets = targets
         self._timeout = timeout
-        limit = min(
-            BUCKET_BYTES // senders.total, *(target.peer.max_message_bytes // 2 for target in targets)
-        )
+        limit = min([BUCKET_BYTES // senders.total, *(each.peer.max_message_bytes // 2 for each in targets)])
         self._capacity = max(_PAGE, limit // _PAGE * _PAGE)
         boxes = (
             (number, box, weight.tensor.element_size())
@@ -77,13 +79,20 @@ class Push:
             for box, _ in weight.shards
         )
         self._buckets = list(fill_buckets(boxes, self._capacity))
+        self.checksums: Checksums = {
+            (weights[number].names[0], box): checksum(weights[number].part(box))
+            for bucket in self._buckets
+            for number, box, _, _ in bucket
+        }
         self._calls: dict[CUDAFuture[Any], tuple[Target, Callable[[Any], object]]] = {}
         self._answered: TimedQueue[CUDAFuture[Any]] = TimedQueue()
         self._in_ring: dict[int, int] = {}
         """The bucket in each slot."""
 
-    def run(self) -> None:
+    def run(self, version: Version) -> None:
         """Afterwards each target is `done`, or has an `error`."""
+        offer = Offer(self._senders, version, [weight.entry() for weight in self._weights])
+        cause = "The push was interrupted"
         self._ring = Ring(WINDOW, self._capacity)
         try:
             for target in self._targets:
@@ -91,7 +100,7 @@ class Push:
                     target.peer.lane.shares_memory or target.peer.name == self._agent.roster.me.name
                 )
                 ring = self._ring.address if shares_memory else None
-                arguments = (target.reference, target.attribute, self._offer, ring)
+                arguments = (target.reference, target.attribute, offer, ring)
                 self._call(target, _target.hold, arguments, functools.partial(self._accepted, target))
             waiting, grace = list(self._targets), _FIRST_ROUND_SECONDS
             while waiting := [target for target in waiting if target.error is None]:
@@ -102,11 +111,14 @@ class Push:
                 grace = (self._timeout or self._agent.options.dead_after) / 2
             while self._calls:
                 self._take_answers(None)
+        except RpcError as error:
+            cause = describe(error)
+            raise
         finally:
             self._ring.close()
             for target in self._targets:
                 if not target.done:
-                    self._fail(target, RpcError("The push was interrupted"))
+                    self._fail(target, RpcError(cause))
 
     def _accepted(self, target: Target, acceptance: Acceptance) -> None:
         for first, *others in acceptance.tied:
@@ -145,8 +157,6 @@ class Push:
             for delivery in schedule.due():
                 self._deliver(schedule, delivery, targets)
             self._take_answers(None)
-        if write_counts(self._weights) != self._write_counts:
-            raise RpcError("The source's weights were changed while they were being sent")
         for target in targets:
             self._call(target, _target.finish, (self._sender,), functools.partial(_mark_done, target))
 
@@ -177,7 +187,7 @@ class Push:
     def _place_in_ring(self, number: int) -> slice:
         place = self._ring.place_of(number, self._size_of(number))
         if self._in_ring.get(place.start) != number:
-            pack(self._weights, self._buckets[number], self._ring.memory[place])
+            pack(self._weights, self._buckets[number], self._ring.memory[place], self.checksums)
             self._in_ring[place.start] = number
         return place
 
@@ -188,7 +198,7 @@ class Push:
         if device.type == "cpu" or not self._agent.devices.reaches(peer, device, request=True):
             return self._ring.memory[self._place_in_ring(number)]
         bucket = torch.empty(self._size_of(number), dtype=torch.uint8, device=device)
-        pack(self._weights, pieces, bucket)
+        pack(self._weights, pieces, bucket, self.checksums)
         return bucket
 
     def _call(

@@ -1,14 +1,13 @@
 """A model's weights by name, and the matching of a source's with a target's."""
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._tensors import remat_hooks
-from cudarpc._wire.distributed_tensors import is_dtensor
+from cudarpc._tensors import Box, StandIn, identity_of, is_dense, is_instance
 from cudarpc.weights._shards import Shard, shards_of
 
 
@@ -30,6 +29,10 @@ class Weight(NamedTuple):
     def entry(self) -> Entry:
         return Entry(self.names, tuple(self.tensor.shape), self.tensor.dtype)
 
+    def part(self, box: Box) -> torch.Tensor:
+        """A view of `box`, which lies within one of the shards."""
+        return next(box.view(tensor, held) for held, tensor in self.shards if held.overlap(box))
+
 
 def find(value: Any, attribute: str | None) -> Any:
     return value if attribute is None else operator.attrgetter(attribute)(value)
@@ -44,13 +47,20 @@ def require_module(value: object, what: str) -> torch.nn.Module:
     return value
 
 
+def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers, by their paths. It runs no hook."""
+    return dict(
+        [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    )
+
+
 def source_weights(source: torch.nn.Module | Mapping[str, Any]) -> list[Weight]:
-    return _weights(source if isinstance(source, Mapping) else _state_of(source), "The source")
+    return _weights(_renamed(source) if isinstance(source, Mapping) else _state_of(source), "The source")
 
 
 def target_weights(module: torch.nn.Module) -> list[Weight]:
     weights = _weights(_state_of(module), "The target")
-    own = {id(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    own = set(map(id, own_tensors(module).values()))
     for weight in weights:
         if id(weight.tensor) not in own:
             raise ValueError(
@@ -59,45 +69,69 @@ def target_weights(module: torch.nn.Module) -> list[Weight]:
     return weights
 
 
-def _state_of(module: torch.nn.Module) -> Mapping[str, Any]:
-    if any(hasattr(type(each), "remote_parameters") for each in module.modules()):
+def is_remote_module(value: object) -> bool:
+    return is_instance(value, "cudarpc.nn", "RemoteModule")
+
+
+def _state_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+    """The state dict without extra state, under the names that it would have without wrappers."""
+    modules = list(module.modules())
+    if any(map(is_remote_module, modules)) or any(
+        isinstance(each, StandIn) for each in own_tensors(module).values()
+    ):
         raise TypeError(
             f"This {type(module).__name__} has weights on other workers. Push from there, or pull"
         )
-    # Not `named_parameters`: FSDP2 goes back to its shards in a hook of this, and wrappers mend their names.
+    wrapped = {(name, id(getattr(each, name))) for each in modules if (name := _wrapped_child(each))}
+    # Not `named_parameters`: FSDP2 goes back to its shards in a hook of this, and some wrappers mend names.
     state = module.state_dict(keep_vars=True)
-    is_replica = isinstance(module, torch.nn.parallel.DistributedDataParallel) or hasattr(
-        type(module), "no_sync"
-    )
-    return {name.removeprefix("module."): value for name, value in state.items()} if is_replica else state
+    own = set(map(id, own_tensors(module).values()))
+    for key, value in state.items():
+        *path, last = key.split(".")
+        if last != _torch.EXTRA_STATE or id(value) in own:
+            owner, kept = module, []
+            for name in path:
+                owner = getattr(owner, name, None)  # type: ignore[assignment]
+                if (name, id(owner)) not in wrapped:
+                    kept.append(name)
+            yield ".".join([*kept, last]), value
 
 
-def _weights(state: Mapping[str, Any], whose: str) -> list[Weight]:
+def _wrapped_child(module: torch.nn.Module) -> str | None:
+    """If `module` only wraps another, and so adds a prefix to its names: that prefix."""
+    if is_instance(module, *_torch.COMPILED_MODULE):
+        return _torch.COMPILED_CHILD
+    is_replica = isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
+    return "module" if is_replica or is_instance(module, "cudarpc.nn", "DistributedDataParallel") else None
+
+
+def _renamed(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """A state dict has no types to go by, so only the two names that torch reserves are understood."""
+    for key, value in state.items():
+        if not isinstance(key, str):
+            raise TypeError(f"The source must have names as its keys, not {key!r}")
+        *path, last = key.split(".")
+        if last != _torch.EXTRA_STATE:
+            yield ".".join([*(name for name in path if name != _torch.COMPILED_CHILD), last]), value
+
+
+def _weights(state: Iterable[tuple[str, Any]], whose: str) -> list[Weight]:
     weights: dict[object, Weight] = {}
-    for name, tensor in state.items():
-        if not isinstance(name, str):
-            raise TypeError(f"{whose} must have names as its keys, not {name!r}")
-        if name.endswith("_extra_state"):
-            continue
+    identities: dict[str, object] = {}
+    for name, tensor in state:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{whose} has a {type(tensor).__name__} as {name!r}, and only tensors are pushed")
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{whose} has no memory for {name!r} yet")
-        if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+        if not is_dense(tensor):
             raise TypeError(f"{whose} has {name!r}, which is sparse, quantized or nested")
-        identity = _identity(tensor)
+        identity = identity_of(tensor)
+        if identities.setdefault(name, identity) != identity:
+            raise ValueError(f"{whose} has two weights that are named {name!r} without their wrappers")
         if identity not in weights:
             weights[identity] = Weight([], tensor, shards_of(name, tensor))
-        weights[identity].names.append(name.replace("_orig_mod.", ""))  # as before `torch.compile`
+        weights[identity].names.append(name)
     return list(weights.values())
-
-
-def _identity(tensor: Any) -> object:
-    """Equal for tied weights, which in a state dict are different tensors on the same memory."""
-    local = tensor.to_local() if is_dtensor(tensor) else tensor
-    if type(local) not in (torch.Tensor, torch.nn.Parameter) or not local.numel():
-        return id(tensor)
-    return local.device, local.data_ptr(), local.dtype, local.stride(), tensor.shape, local is tensor
 
 
 def match(entries: Sequence[Entry], weights: Sequence[Weight]) -> tuple[list[list[Weight]], list[list[int]]]:
@@ -138,19 +172,5 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:3])) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def write_counts(weights: Collection[Weight]) -> list[int]:
-    """They change when a weight is written."""
-    return [_torch.version_of(weight.tensor) for weight in weights if not weight.tensor.is_inference()]
-
-
 def devices_of(weights: Collection[Weight]) -> set[torch.device]:
     return {tensor.device for weight in weights for _, tensor in weight.shards if tensor.device.type != "cpu"}
-
-
-def plain(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor`, or a copy outside remat."""
-    if not remat_hooks.engines or is_dtensor(tensor):
-        return tensor
-    from cudarpc import remat  # loading it changes torch, but it is loaded
-
-    return remat.to(tensor, tensor.device) if remat.is_remat(tensor) else tensor

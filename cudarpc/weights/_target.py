@@ -11,7 +11,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -22,22 +22,25 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
 from cudarpc.agent import Agent, Peer, running_call
 from cudarpc.futures._promise import Promise
-from cudarpc.weights import _versions
-from cudarpc.weights._boxes import Piece
 from cudarpc.weights._buckets import unpack
+from cudarpc.weights._guard import guard, unguard
+from cudarpc.weights._pieces import Piece
 from cudarpc.weights._ring import RingAddress
 from cudarpc.weights._shards import Senders
 from cudarpc.weights._state import Entry, Weight, devices_of, find, match, require_module, target_weights
+from cudarpc.weights._versions import Checksums, Label, Receipt, history_of
 
 Key = tuple[str, bytes]
 """An update's name on its worker: the ids of the push and of the reference."""
+Version = int | Literal["next"] | None
+"""What a push makes its target's version. With "next", each target counts on from its last one."""
 
 
 class Offer(NamedTuple):
     """What a sender is about to send."""
 
     senders: Senders
-    version: int | None
+    version: Version
     entries: list[Entry]
 
 
@@ -87,6 +90,7 @@ class Update:
         self._module: torch.nn.Module | None = None
         self._weights: list[Weight] = []
         self._written = False
+        self._checksums: Checksums = {}
 
     def join(self, peer: Peer, offer: Offer, ring: RingAddress | None) -> None:
         with self._lock:
@@ -119,10 +123,10 @@ class Update:
             self._require_open()
             assert self._module is not None
             if not self._written:
-                self._written, _versions.history_of(self._module).version = True, None
+                self._written, history_of(self._module).receipt = True, None
                 # So that backward refuses a graph from before. A DTensor does not see a write to its shard.
                 torch.autograd.graph.increment_version([weight.tensor for weight in self._weights])
-            unpack(inlet.offer.entries, inlet.takers, pieces, bucket)
+            self._checksums |= unpack(inlet.offer.entries, inlet.takers, pieces, bucket)
             self.steps += 1
 
     def finish(self, sender: int) -> None:
@@ -141,14 +145,14 @@ class Update:
             _note_failure(self.key, describe(error))
             try:
                 if self._written and self._module is not None:
-                    _versions.guard(self._module)
+                    guard(self._module)
             finally:
                 self._close()
                 self._admitted.settle_exception(error, seen=True)
                 self._ended.settle_exception(error, seen=True)
 
     def _open(self, module: torch.nn.Module) -> None:
-        writing = _versions.history_of(module).writing
+        writing = history_of(module).writing
         if not writing.acquire(blocking=False):
             raise RpcError("Another push is writing this module, through another reference")
         self._held.callback(writing.release)
@@ -156,12 +160,16 @@ class Update:
         for device in devices_of(self._weights):
             torch.accelerator.synchronize(device)  # a graph or a stream of the module's own may read them
 
-    def _commit(self, version: int | None) -> None:
+    def _commit(self, version: Version) -> None:
         assert self._module is not None
-        history = _versions.history_of(self._module)
-        history.version = history.last_whole = history.last_whole + 1 if version is None else version
-        history.label(history.last_whole, self._weights)
-        _versions.unguard(self._module)
+        history = history_of(self._module)
+        if version is None:
+            history.receipt = history.label = None
+        else:
+            history.last_whole = history.last_whole + 1 if version == "next" else version
+            history.label = Label(history.last_whole, self._weights, self._checksums)
+            history.receipt = Receipt(history.label, self._module, self._weights)
+        unguard(self._module)
         self._close()
         self._ended.settle_result(None)
 

@@ -1,37 +1,97 @@
-"""The version of each module that has been written, and the guard on one that was written in part."""
+"""Which version a module's weights are. A version goes with checksums, and counts only while they hold."""
 
-import contextlib
-import functools
 import threading
-from collections.abc import Collection
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudarpc._base.errors import RpcError
-from cudarpc.weights._state import Weight, write_counts
+from cudarpc._tensors import Box, checksum, is_dtensor
+from cudarpc.weights._shards import shards_of
+from cudarpc.weights._state import Weight, own_tensors
 
-_OWN_FORWARD, _LOAD_HOOK = "_cudarpc_own_forward", "_cudarpc_load_hook"
-"""The guard keeps its state in these attributes of the module, so that a copy is guarded too."""
-_MIXED = "holds a mix of two versions, because a push into it broke off. Push or pull again"
+Checksums = dict[tuple[str, Box], int]
+"""Of boxes that cover what a process holds of some weights, by each weight's first name."""
+
+
+class Label:
+    """A version, and the values that were pushed under it."""
+
+    def __init__(self, version: int, weights: Sequence[Weight], checksums: Checksums) -> None:
+        self.version = version
+        self._entries = [weight.entry() for weight in weights]
+        self._checksums = checksums
+
+    def fits(self, weights: Sequence[Weight], known: Checksums) -> bool:
+        """Whether `weights` have those values. It reads all but the boxes whose checksums are `known`."""
+        if [weight.entry() for weight in weights] != self._entries:
+            return False
+        by_name = {weight.names[0]: weight for weight in weights}
+        for (name, box), expected in self._checksums.items():
+            found = known[name, box] if (name, box) in known else checksum(by_name[name].part(box))
+            if found != expected:
+                return False
+        return True
+
+
+class Receipt:
+    """The label of a push into a module, and where in the module each weight lies.
+
+    So the weights can be found while the module runs. `state_dict` will not do, since it runs hooks, and in
+    one of them FSDP2 frees the parameters that it has gathered for a forward.
+    """
+
+    def __init__(self, label: Label, module: torch.nn.Module, weights: Sequence[Weight]) -> None:
+        self.label = label
+        paths = {id(tensor): path for path, tensor in own_tensors(module).items()}
+        self._places = [(weight.names, paths.get(id(weight.tensor), "")) for weight in weights]
+        self._sharded = {
+            weight.names[0]: weakref.ref(weight.tensor) for weight in weights if is_dtensor(weight.tensor)
+        }
+        self._parameters = _parameter_paths(module)
+
+    def is_current(self, module: torch.nn.Module) -> bool:
+        """Whether the module still has the values that the push wrote, and no other parameters."""
+        tensors, weights = own_tensors(module), []
+        for names, path in self._places:
+            tensor = tensors.get(path)
+            if names[0] in self._sharded:
+                sharded = self._sharded[names[0]]()
+                if sharded is not None and _sharding_of(tensor) != _sharding_of(sharded):
+                    tensor = sharded  # the module has a gathered copy in its place, for a forward
+            if tensor is None:
+                return False
+            weights.append(Weight(names, tensor, shards_of(names[0], tensor)))
+        return _parameter_paths(module) == self._parameters and self.label.fits(weights, {})
+
+
+def _sharding_of(tensor: Any) -> object:
+    return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
+
+
+def _parameter_paths(module: torch.nn.Module) -> set[str]:
+    """A tied parameter has one, so untying it shows."""
+    return {path for path, _ in module.named_parameters()}
 
 
 class History:
     """What pushes have done with one module."""
 
     def __init__(self) -> None:
-        self.version: int | None = None
-        self.last_whole = 0
         self.writing = threading.Lock()
-        self._label: tuple[int, list[int]] | None = None
+        self.last_whole = 0
+        """The version of the last push into the module, from which a push with no version counts on."""
+        self.receipt: Receipt | None = None
+        """Of the last push into the module, unless that broke off."""
+        self.label: Label | None = None
+        """Of the last push into the module or from it, for whoever pulls it."""
 
-    def label(self, version: int, weights: Collection[Weight]) -> None:
-        """Until they are written again, these weights are that version to whoever pulls them."""
-        self._label = version, write_counts(weights)
-
-    def label_of(self, weights: Collection[Weight]) -> int | None:
-        return self._label[0] if self._label and self._label[1] == write_counts(weights) else None
+    def version(self, module: torch.nn.Module) -> int | None:
+        receipt = self.receipt
+        with torch.no_grad():
+            return receipt.label.version if receipt and receipt.is_current(module) else None
 
 
 _histories = WeakIdKeyDictionary()
@@ -39,47 +99,3 @@ _histories = WeakIdKeyDictionary()
 
 def history_of(module: torch.nn.Module) -> History:
     return _histories.setdefault(module, History())  # type: ignore[no-any-return]
-
-
-def guard(module: torch.nn.Module) -> None:
-    """Make `forward` raise, here and in every part, until all the weights have been written.
-
-    A hook will not do, since `module.forward(x)` runs none.
-    """
-    for each in module.modules():
-        attributes = vars(each)
-        if _OWN_FORWARD not in attributes:
-            attributes[_OWN_FORWARD] = attributes.get("forward")
-            attributes["forward"] = functools.partial(_refuse, type(module).__name__)
-    if _LOAD_HOOK not in vars(module):
-        with contextlib.suppress(RuntimeError):  # TorchScript takes no hooks
-            vars(module)[_LOAD_HOOK] = module.register_load_state_dict_post_hook(_after_loading)
-
-
-def unguard(module: torch.nn.Module) -> None:
-    _restore_forwards(module)
-    if hook := vars(module).pop(_LOAD_HOOK, None):
-        hook.remove()
-
-
-def require_whole(source: torch.nn.Module) -> None:
-    if any(_OWN_FORWARD in vars(each) for each in source.modules()):
-        raise RpcError(f"The source {_MIXED}")
-
-
-def _refuse(name: str, /, *_args: object, **_kwargs: object) -> NoReturn:
-    raise RpcError(f"This {name} {_MIXED}")
-
-
-def _after_loading(module: torch.nn.Module, outcome: Any) -> None:
-    if not outcome.missing_keys:
-        _restore_forwards(module)  # the hook stays, because torch is iterating over the hooks
-
-
-def _restore_forwards(module: torch.nn.Module) -> None:
-    for each in module.modules():
-        attributes = vars(each)
-        if _OWN_FORWARD in attributes:
-            del attributes["forward"]
-            if own := attributes.pop(_OWN_FORWARD):
-                attributes["forward"] = own

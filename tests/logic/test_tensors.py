@@ -81,6 +81,7 @@ def test_a_checksum_follows_the_values_and_not_the_memory(dtype):
     assert set(map(checksum, same)) == {checksum(tensor)}
     others = [tensor, tensor.roll(1), tensor.view(5, 3), tensor[0, 0], tensor[0, 1], tensor[:0]]
     assert len(set(map(checksum, others))) == len(others)
+    tensor.untyped_storage().resize_(0)  # as FSDP does
 
 
 def test_the_sums_made_on_a_device_see_every_bit():

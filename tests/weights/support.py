@@ -112,7 +112,7 @@ def stop_at_bucket(count, gate):
         if left[0] < 0:
             module.unpack = unpack
             handlers.pass_gate(gate)
-        unpack(*args)
+        return unpack(*args)
 
     module.unpack = gated
 

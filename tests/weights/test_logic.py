@@ -18,7 +18,7 @@ def test_buckets_hold_each_element_once_and_are_full():
         for bucket in buckets:
             end = 0
             for piece in bucket:
-                part = counts[piece.weight][piece.box.index_in(boxes[piece.weight])]
+                part = piece.box.view(counts[piece.weight], boxes[piece.weight])
                 part += 1
                 assert piece.offset >= end and piece.offset % 16 == 0
                 assert piece.nbytes == part.numel() * 2 ** (piece.weight % 5)

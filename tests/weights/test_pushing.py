@@ -123,6 +123,42 @@ def test_wrappers_keep_their_names_out_of_it():
     assert target.rpc_sync().look() == {3}
 
 
+def test_wrappers_are_known_by_their_types_in_any_order_and_at_any_depth():
+    def compiled(module):
+        return torch.compile(module, backend="eager")
+
+    def replica(module):
+        return cudarpc.nn.DistributedDataParallel(module, ["main"])
+
+    for value, wrapped in enumerate([compiled(replica(Level(0))), replica(compiled(Level(1)))]):
+        weights.push(wrapped, [cudarpc.RRef(model := Level(9))])
+        assert values_in(model) == {value}
+    inner = torch.nn.Sequential(replica(Level(9)))
+    weights.push(torch.nn.Sequential(compiled(Level(2))).state_dict(), [cudarpc.RRef(inner)])
+    assert values_in(inner) == {2}
+
+
+class LookAlike(torch.nn.Module):
+    """An ordinary module, with the names by which wrappers, pools and remote modules might be guessed."""
+
+    no_sync = remote_parameters = module_rref = None
+
+    def __init__(self, value):
+        super().__init__()
+        self.module, self.my_orig_mod, self.value = Level(value), Level(value), value
+        self.my_extra_state = torch.nn.Parameter(torch.full((2,), float(value)))
+
+    def get_extra_state(self):
+        return self.value
+
+
+def test_names_alone_mean_nothing():
+    model = LookAlike(0)
+    for value, source in enumerate([LookAlike(1), LookAlike(2).state_dict()], 1):
+        weights.push(source, [cudarpc.RRef(model)])
+        assert (values_in(model), model.value, weights.version(model)) == ({value}, 0, value)
+
+
 def test_a_module_made_in_inference_mode_is_written():
     with torch.inference_mode():
         source, model = Level(2), Level(0)
@@ -215,7 +251,7 @@ def test_a_pull_fills_a_local_module(owner):
     assert_same(model.state_dict(), Model(8), torch.float64)
     with pytest.raises(ValueError, match="The source lacks"):
         weights.pull(cudarpc.remote(owner, Level), model)
-    assert weights.version(model) == 2
+    assert weights.version(model) is None  # neither source has been pushed
 
 
 def test_a_pull_takes_the_version_of_weights_that_have_not_changed_since():
@@ -225,19 +261,75 @@ def test_a_pull_takes_the_version_of_weights_that_have_not_changed_since():
     assert late.rpc_sync().version() == 12
     late.rpc_sync().pull(cudarpc.RRef(learner))
     assert late.rpc_sync().version() == 12
-    learner.load_state_dict(Level(4).state_dict())
+    for each in learner.parameters():
+        each.data.fill_(4)
     late.rpc_sync().pull(cudarpc.RRef(learner))
-    assert (late.rpc_sync().look(), late.rpc_sync().version()) == ({4}, 13)
+    assert (late.rpc_sync().look(), late.rpc_sync().version()) == ({4}, None)
 
 
-def test_a_source_that_changes_meanwhile_is_an_error_and_the_target_refuses_to_run(monkeypatch):
+def fused_step(model):
+    model.layers[7].grad = -torch.ones(2048)
+    torch.optim.SGD(model.parameters(), lr=1, fused=True).step()
+
+
+CHANGES = {
+    "in place": lambda model: model.layers[7].detach().add_(1),
+    "fused": fused_step,
+    "data": lambda model: model.layers[7].data[-1].add_(1),
+    "new data": lambda model: setattr(model.layers[7], "data", torch.zeros(2048)),
+    "numpy": lambda model: model.layers[7].detach().numpy().fill(9),
+}
+REPLACEMENTS = {
+    "new parameter": lambda model: model.layers.__setitem__(7, torch.zeros(2048)),
+    "one more": lambda model: model.layers.append(torch.ones(1)),
+    "cast": lambda model: model.double(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES | REPLACEMENTS)
+def test_a_target_that_has_been_changed_has_no_version(change):
+    model, late = Level(0), Level(0)
+    weights.push(Level(1), [reference := cudarpc.RRef(model)], version=5)
+    assert weights.version(model) == 5
+    (CHANGES | REPLACEMENTS)[change](model)
+    assert (weights.version(model), weights.version(reference)) == (None, None)
+    if change != "one more":
+        weights.pull(reference, late)
+        assert weights.version(late) is None
+
+
+def test_a_version_is_back_when_its_values_are():
+    model = Level(0)
+    weights.push(Level(1), [cudarpc.RRef(model)], version=5)
+    model.load_state_dict(Level(2).state_dict())
+    model.load_state_dict(Level(1).state_dict(), assign=True)
+    assert weights.version(model) == 5
+
+
+def test_a_source_that_is_changed_and_put_back_never_passes_for_unchanged(monkeypatch):
+    module, source, model = internals.module("weights._source"), Level(1), Level(0)
+    pack = module.pack
+
+    def with_other_values(*args):
+        source.layers[7].data.fill_(2)
+        pack(*args)
+        source.layers[7].data.fill_(1)
+
+    monkeypatch.setattr(module, "pack", with_other_values)
+    with pytest.raises(cudarpc.RpcError, match=r"were being sent, as 'layers\.7' was"):
+        weights.push(source, [cudarpc.RRef(model)])
+    assert 2 not in values_in(model)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_source_that_changes_meanwhile_is_an_error_and_the_target_refuses_to_run(monkeypatch, change):
     module, source, model = internals.module("weights._source"), Level(1), Level(0)
     pack = module.pack
     with (
         monkeypatch.context() as patch,
         pytest.raises(cudarpc.RpcError, match="changed while they were being sent"),
     ):
-        patch.setattr(module, "pack", lambda *args: (pack(*args), source.layers[7].add_(1)))
+        patch.setattr(module, "pack", lambda *args: (pack(*args), CHANGES[change](source)))
         weights.push(source, [reference := cudarpc.RRef(model)])
     with pytest.raises(cudarpc.RpcError, match="mix of two versions"):
         reference.rpc_sync().forward()

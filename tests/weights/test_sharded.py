@@ -7,8 +7,8 @@ import torch.distributed as dist
 import cudarpc
 from cudarpc import weights
 from tests import handlers
-from tests.puppets import hosting
-from tests.weights.support import assert_same, use_small_buckets
+from tests.puppets import eventually, hosting
+from tests.weights.support import assert_same, use_small_buckets, waiting_pushes
 
 RANKS = ["r0", "r1", "r2", "r3"]
 
@@ -120,7 +120,26 @@ def test_targets_may_be_sharded_in_another_way(source, target):
     else:
         on_ranks(push, build(source, 1), targets)
     torch.testing.assert_close(on_ranks(forward, targets, x)[0], network(1)(x))
+    assert list(map(weights.version, targets)) == [1] * 4  # while FSDP2 has them gathered
     assert_same(on_ranks(gather, targets)[0], network(1))
+    cudarpc.rpc_sync("r1", change, (targets,))
+    assert list(map(weights.version, targets)) == [1, None, 1, 1]
+
+
+def change(parts):
+    own(parts)[1].weight.data.to_local().add_(1)
+
+
+def test_a_rank_that_steps_while_it_waits_for_the_others_fails_the_push():
+    parts, model = build("fsdp", 1), network(0)
+    targets = [cudarpc.RRef(model)]
+    early = start_push("r1", parts, targets, version=3)
+    eventually(waiting_pushes, "the first rank's offer")
+    cudarpc.rpc_sync("r1", change, (parts,))
+    for each in [early, *(start_push(rank, parts, targets, version=3) for rank in RANKS if rank != "r1")]:
+        with pytest.raises(cudarpc.RpcError, match=r"changed while they were being sent|has broken off"):
+            each.wait()
+    assert weights.version(model) is None
 
 
 def test_a_rank_sends_only_its_own_shards():
