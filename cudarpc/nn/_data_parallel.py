@@ -85,7 +85,8 @@ class DistributedDataParallel(torch.nn.Module):
 
     def _refuse_unsynchronized_norms(self) -> None:
         """Without torch's own process group, a `SyncBatchNorm` quietly takes this replica's statistics."""
-        if len(self._membership.names) == 1 or torch.distributed.is_initialized():
+        has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
+        if len(self._membership.names) == 1 or has_peers:
             return
         for name, each in self.module.named_modules():
             if each.training and isinstance(each, torch.nn.SyncBatchNorm):

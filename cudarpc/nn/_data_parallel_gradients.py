@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from cudarpc import remat
 from cudarpc._base import _torch
+from cudarpc._tensors import is_remat, tensors_in
 from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.collectives import Group
 from cudarpc.futures import CUDAFuture, wait_all
@@ -85,8 +85,9 @@ class Averager:
         self._synchronizing = self._expecting = synchronizing
         if synchronizing:
             on_output = functools.partial(_call_weakly, weakref.WeakMethod(self._on_output))
-            for tensor in _attached_tensors(output):
-                tensor.register_hook(on_output)
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(on_output)
 
     def on_context_backward(self, context: Context, leaves: Iterable[torch.Tensor]) -> None:
         """Gradients that go to a context never reach `.grad`, so they are averaged when all are there."""
@@ -182,7 +183,7 @@ class Averager:
             view.zero_()
         elif gradient.is_sparse:
             view.zero_().add_(gradient, alpha=share)
-        elif remat.is_remat(gradient):
+        elif is_remat(gradient):
             view.copy_(gradient).mul_(share)
         else:
             torch.mul(gradient, share, out=view)
@@ -211,16 +212,3 @@ def _signature(parameters: Mapping[str, torch.Tensor]) -> list[object]:
 def _call_weakly(method: "weakref.WeakMethod[Any]", *args: object) -> None:
     if (bound := method()) is not None:
         bound(*args)
-
-
-def _attached_tensors(output: object) -> Iterator[torch.Tensor]:
-    if isinstance(output, torch.Tensor):
-        if output.grad_fn is not None:
-            yield output
-    elif isinstance(output, Mapping | list | tuple):
-        for each in output.values() if isinstance(output, Mapping) else output:
-            yield from _attached_tensors(each)
-    elif dataclasses.is_dataclass(output):
-        yield from _attached_tensors(
-            [getattr(output, each.name, None) for each in dataclasses.fields(output)]
-        )

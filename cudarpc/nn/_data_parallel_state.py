@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from cudarpc import remat
 from cudarpc._base import _torch
+from cudarpc._tensors import is_remat
 from cudarpc.collectives import Group
 
 BUCKET_BYTES = 25 << 20
@@ -51,7 +51,7 @@ def copy_from_first(tensors: Iterable[torch.Tensor], group: Group, what: str) ->
 
 
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    if any(map(remat.is_remat, targets + sources)):  # one by one, to need the least room in the budget
+    if any(map(is_remat, targets + sources)):  # one by one, to need the least room in the budget
         for target, source in zip(targets, sources, strict=True):
             target.copy_(source)
     else:

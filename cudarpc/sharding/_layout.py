@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import remat
 from cudarpc._rpc.api import rpc_async
+from cudarpc._tensors import device_of, plain
 from cudarpc._training.placement import Modes
 from cudarpc.futures import wait_all
 from cudarpc.sharding import _pieces
@@ -58,6 +58,16 @@ class Layout:
             return self.placed(Split(self.shape.index(max(self.shape)))).placed(target)
         return self.run(self._steps_to(target), self.shape, target)
 
+    def computed_once(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Layout":
+        """`function` of the whole tensor. One worker runs it for all, since two runs need not agree."""
+        first, *others = self.sites
+        whole = self.pieces
+        if not isinstance(self.placement, Broadcast):
+            whole = run([first], list(self._steps_to(Broadcast()))[:1])
+        made = run([first], [(_pieces.apply, (function, whole[0].reference))])
+        steps = [(functools.partial(_pieces.assemble, made, None, None, each.device), ()) for each in others]
+        return Layout(made[0].shape, Broadcast(), [*made, *run(others, steps)], self.home)
+
     def _steps_to(self, target: Placement) -> Iterable[Step]:
         source, count = self.placement, len(self.pieces)
         cuts = zip(
@@ -83,11 +93,14 @@ def run(sites: Sequence[Site], steps: Iterable[Step]) -> list[Piece]:
         rpc_async(site.worker, _pieces.make, (Modes.current(site.device), site.device, *step))
         for site, step in zip(sites, steps, strict=True)
     ]
-    return wait_all(calls)
+    pieces = wait_all(calls)
+    if len({piece.dtype for piece in pieces}) > 1:  # by a function given to map, or by one device's autocast
+        raise ValueError(f"The workers made several dtypes: {[each.dtype for each in pieces]}")
+    return pieces
 
 
 def scatter(tensor: torch.Tensor, sites: Sequence[Site], placement: Placement) -> Layout:
-    whole = remat.to(tensor, "cpu")  # the holder need not have a device that pairs with the workers'
+    whole = plain(tensor, "cpu")  # the holder need not have a device that pairs with the workers'
     # A view, because a leaf would travel by value and get no gradient.
     whole = whole.view_as(whole) if torch.is_grad_enabled() else whole.detach()
     steps: list[Step] = [
@@ -96,7 +109,7 @@ def scatter(tensor: torch.Tensor, sites: Sequence[Site], placement: Placement) -
         else (_pieces.keep, (whole if cut is None else whole.narrow(*cut),))
         for rank, cut in enumerate(_cuts(whole.shape, placement, len(sites)))
     ]
-    return Layout(tensor.shape, placement, run(sites, steps), remat.device_of(tensor))
+    return Layout(tensor.shape, placement, run(sites, steps), device_of(tensor))
 
 
 def _cuts(shape: Sequence[int], placement: Placement, parts: int) -> list[Cut]:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from cudarpc._tensors import split_device
+from cudarpc.sharding import _pieces
 from cudarpc.sharding._layout import Layout, run, scatter
 from cudarpc.sharding._placements import Broadcast, Partial, Placement, Split, axis_of, local_shapes
 from cudarpc.sharding._reshaping import reshape_split_axes, resolved_shape
@@ -57,23 +59,19 @@ def total(x: Layout, dims: Sequence[int], keepdim: bool) -> Layout:
 
 
 def mapped(x: Layout, function: Callable[[torch.Tensor], torch.Tensor]) -> Layout:
-    x = x.placed(Broadcast()) if isinstance(x.placement, Partial) else x
-    pieces = run(x.sites, x.each(function))
+    if not isinstance(x.placement, Split):
+        return x.computed_once(function)
+    pieces = run(x.sites, [(_pieces.apply, (function, piece.reference)) for piece in x.pieces])
     found = [piece.shape for piece in pieces]
     shape = list(found[0])
-    split = x.placement.axis if isinstance(x.placement, Split) else None
-    if split is not None and len(shape) == len(x.shape):
-        shape[split] = x.shape[split]
-    if (split is not None and len(shape) != len(x.shape)) or found != local_shapes(
-        shape, x.placement, len(found)
-    ):
+    if len(shape) == len(x.shape):
+        shape[x.placement.axis] = x.shape[x.placement.axis]
+    if len(shape) != len(x.shape) or found != local_shapes(shape, x.placement, len(found)):
         raise ValueError(
             f"The function given to map made pieces of shapes {list(map(tuple, found))} from "
             f"{[tuple(piece.shape) for piece in x.pieces]}. On a split tensor it must keep the number of "
             "axes and the split axis's length, and the other axes must agree"
         )
-    if len({piece.dtype for piece in pieces}) > 1:
-        raise ValueError(f"The function given to map made several dtypes: {[each.dtype for each in pieces]}")
     return Layout(torch.Size(shape), x.placement, pieces, x.home)
 
 
@@ -154,9 +152,12 @@ def _lead(operands: Sequence[Operand]) -> Layout:
         raise ValueError(
             f"Both operands must be on the same workers in the same order, not {first} and {last}"
         )
-    return max(
-        layouts, key=lambda layout: ("+remat" in layout.pieces[0].device, layout.pieces[0].device != "cpu")
-    )
+
+    def rank(layout: Layout) -> tuple[bool, bool]:
+        device, is_remat = split_device(layout.pieces[0].device)
+        return is_remat, device != "cpu"
+
+    return max(layouts, key=rank)
 
 
 def _is_linear(function: Callable[..., Any], operands: Sequence[Operand]) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import remat
 from cudarpc._rpc.api import rpc_async
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import device_of, to_device
 from cudarpc._training.placement import Modes, for_caller
 from cudarpc.futures import CUDAFuture, wait_all
 
@@ -33,13 +33,13 @@ def make(modes: Modes, device: str, function: Callable[..., Any], operands: Sequ
 
     def here(operand: Any) -> Any:
         value = operand.local_value() if isinstance(operand, RRef) else operand
-        return remat.to(value, device) if isinstance(value, torch.Tensor) else value
+        return to_device(value, device) if isinstance(value, torch.Tensor) else value
 
     with modes.applied():
         result = function(*map(here, operands))
     if not isinstance(result, torch.Tensor):
         raise TypeError(f"The function given to map must return a tensor, not {type(result).__name__}")
-    return Piece(RRef(result), result.shape, result.dtype, remat.device_of(result))
+    return Piece(RRef(result), result.shape, result.dtype, device_of(result))
 
 
 def fetch(piece: Piece, cut: Cut = None) -> CUDAFuture[torch.Tensor]:
@@ -51,12 +51,16 @@ def assemble(sources: Sequence[Piece], cut: Cut, axis: int | None, device: str) 
     fetches = [None if source.reference.is_owner() else fetch(source, cut) for source in sources]
     fetched = iter(wait_all([each for each in fetches if each is not None]))
     parts = [
-        remat.to(_cut(source.reference, cut) if each is None else next(fetched), device)
+        to_device(_cut(source.reference, cut) if each is None else next(fetched), device)
         for source, each in zip(sources, fetches, strict=True)
     ]
     if axis is not None:
         return torch.cat(parts, axis)
     return sum(parts[1:], parts[0]) if len(parts) > 1 else parts[0].clone()
+
+
+def apply(function: Callable[[torch.Tensor], torch.Tensor], piece: torch.Tensor) -> torch.Tensor:
+    return function(piece.clone())  # it may write to its argument, and a sharded tensor never changes
 
 
 def keep(piece: torch.Tensor) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from cudarpc import remat
 from cudarpc._rpc.api import To, get_worker_info
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import device_of, is_dense
 from cudarpc._training.placement import parse_remote_device
 from cudarpc.sharding import _operations
 from cudarpc.sharding._layout import Layout, Site, scatter
@@ -109,9 +109,9 @@ class ShardedTensor:
         return ShardedTensor(_operations.total(self._layout, dims, keepdim))
 
     def map(self, fn: Callable[[torch.Tensor], torch.Tensor]) -> "ShardedTensor":
-        """Apply `fn` to each piece, on its worker. A `Partial()` tensor is summed first.
+        """Apply `fn` to a copy of each piece of a split tensor, on its worker.
 
-        `fn` must not write to its argument or combine elements along the split axis.
+        Under the other placements it runs once, on the whole tensor, and every worker gets the result.
         """
         if not callable(fn):
             raise TypeError(f"map takes a function, not {fn!r}")
@@ -137,10 +137,9 @@ class ShardedTensor:
     def __torch_function__(
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        name = getattr(func, "__name__", str(func))
-        if getattr(func, "__qualname__", "").startswith("Tensor") and name.strip("_") in _REFLECTED:
+        if func in _REFLECTED:
             return NotImplemented  # for `tensor + sharded`, Python then calls our `__radd__`
-        raise UnsupportedError(f"torch's {name}")
+        raise UnsupportedError(f"torch's {getattr(func, '__name__', func)}")
 
     def __getattr__(self, name: str) -> NoReturn:
         raise UnsupportedError(repr(name))
@@ -150,7 +149,11 @@ class ShardedTensor:
         return f"ShardedTensor({list(self.shape)}, {self.dtype}, {self.placement} on {workers})"
 
 
-_REFLECTED = frozenset({"add", "sub", "mul", "div", "pow", "matmul"})
+_REFLECTED = frozenset(
+    getattr(torch.Tensor, form.format(name), None)
+    for name in ("add", "sub", "mul", "div", "pow", "matmul")
+    for form in ("{}", "{}_", "__{}__", "__i{}__")
+)
 
 
 def shard(tensor: torch.Tensor, workers: Iterable[To], placement: Placement) -> ShardedTensor:
@@ -159,14 +162,14 @@ def shard(tensor: torch.Tensor, workers: Iterable[To], placement: Placement) -> 
     A worker may name the device of its piece, as in "worker1/cuda:0" or "worker1/cpu+remat". The default
     is the device of `tensor`. Under `Partial()` the first worker gets the tensor, and the rest zeros.
     """
-    if not isinstance(tensor, torch.Tensor) or tensor.layout is not torch.strided or tensor.is_nested:
+    if not is_dense(tensor):
         raise TypeError(f"shard takes a dense tensor, not this {type(tensor).__name__}")
     if isinstance(workers, str) or not isinstance(workers, Iterable):
         raise TypeError(f"workers must be a list of workers, such as ['a', 'b'], not {workers!r}")
     sites = [
         Site(*parse_remote_device(worker))
         if isinstance(worker, str) and "/" in worker
-        else Site(get_worker_info(worker).name, remat.device_of(tensor))
+        else Site(get_worker_info(worker).name, device_of(tensor))
         for worker in workers
     ]
     names = [site.worker for site in sites]

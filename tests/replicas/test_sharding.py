@@ -306,3 +306,24 @@ def test_what_is_wrong_or_unsupported_says_so():
         with pytest.raises(error, match=text or None):
             call()
     assert_holds(x, numbers(4, 3))
+
+
+@pytest.mark.parametrize("placement", [Broadcast(), Partial()])
+@pytest.mark.parametrize("value", [0.0, 1.0])  # on zeros, different masks show only in the gradient
+def test_a_random_function_gives_one_tensor_and_its_gradient(placement, value):
+    x = torch.full((4, 60), value, requires_grad=True)
+    y = shard(x, THREE, placement).map(torch.nn.functional.dropout)
+    first, *others = (piece.to_here() for piece in y.pieces)
+    assert all(torch.equal(first, each) for each in others)
+    gradients = [torch.autograd.grad(each.sum(), x, retain_graph=True)[0] for each in (first, *others)]
+    assert set(gradients[0].unique().tolist()) == {0, 2}
+    assert all(torch.equal(gradients[0], each) for each in gradients)
+    assert torch.equal(y.redistribute(Split(1)).gather(), x * gradients[0])
+
+
+@pytest.mark.parametrize("placement", [Split(0), Broadcast(), Partial()])
+def test_a_function_that_writes_to_its_piece_changes_only_the_result(placement):
+    x = torch.arange(-3.0, 3)
+    sharded = shard(x, TWO, placement)
+    assert torch.equal(sharded.map(torch.relu_).gather(), x.relu())
+    assert torch.equal(sharded.gather(), x)
