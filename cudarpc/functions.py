@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from cudarpc._rpc.batching.calling import call_batched
-from cudarpc._rpc.batching.rules import Rules
+from cudarpc._rpc.batching.rules import BatchRules
 
 __all__ = ["async_execution", "batched"]
 
@@ -53,7 +53,7 @@ def batched(
             raise TypeError(
                 f"batched takes a function, not a {type(fn).__name__}. Put that decorator above it"
             )
-        rules = Rules(fn, int(max_size), float(max_wait))
+        rules = BatchRules(fn, int(max_size), float(max_wait))
 
         @functools.wraps(fn)
         def wrapper(*args: Any, **kwargs: Any) -> Any:

@@ -66,7 +66,7 @@ cdef class IncomingCall:
 
 
 @cython.final
-cdef class Source:
+cdef class CallSource:
     """What the callee keeps about one peer."""
 
     cdef readonly ReceiveWindow window
@@ -83,7 +83,7 @@ cdef class WorkerCall(IncomingCall):
 
     cdef readonly object peer, id
     cdef readonly bint no_grad
-    cdef Source source
+    cdef CallSource source
     cdef Py_ssize_t size
     cdef int channel
 
@@ -105,7 +105,7 @@ cdef class WorkerCall(IncomingCall):
     cpdef tuple _open(self, request):
         cdef CalleeBase callee = self.callee
         if callee.probe is not None:
-            callee.probe(callee.stages.REQUEST_DEQUEUED, self.peer, self.id, None)
+            callee.probe(callee.events.REQUEST_DEQUEUED, self.peer, self.id, None)
         if callee.executor.overloaded():
             raise callee._overloaded()
         try:
@@ -118,7 +118,7 @@ cdef class WorkerCall(IncomingCall):
         if type(name) is str:
             self.name = name
         if callee.probe is not None:
-            callee.probe(callee.stages.HANDLER_STARTED, self.peer, self.id, self.name)
+            callee.probe(callee.events.HANDLER_STARTED, self.peer, self.id, self.name)
         return function, args, kwargs
 
     cpdef _reply(self, result, error):
@@ -131,7 +131,7 @@ cdef class WorkerCall(IncomingCall):
     cdef send_outcome(self, result, error):
         cdef CalleeBase callee = self.callee
         if callee.probe is not None:
-            callee.probe(callee.stages.HANDLER_ENDED, self.peer, self.id, error)
+            callee.probe(callee.events.HANDLER_ENDED, self.peer, self.id, error)
         if self.cancelled:
             self.peer.lane.send(Envelope(kind=ERROR, call_id=self.id, error_text="cancelled"))
             return
@@ -161,10 +161,10 @@ cdef class WorkerCall(IncomingCall):
         cdef CalleeBase callee = self.callee
         probe = callee.probe
         if probe is not None:
-            probe(callee.stages.ANSWER_PACKED, self.peer, self.id, message.size - OVERHEAD)
+            probe(callee.events.ANSWER_PACKED, self.peer, self.id, message.size - OVERHEAD)
         callee.codec.ship(self.peer, message, callee.executor.handlers.length > ANSWER_BURST)
         if probe is not None:
-            probe(callee.stages.ANSWER_SENT, self.peer, self.id, None)
+            probe(callee.events.ANSWER_SENT, self.peer, self.id, None)
 
 
 cdef class CalleeBase:
@@ -176,11 +176,11 @@ cdef class CalleeBase:
     cdef readonly Py_ssize_t _answering  # on any thread: shutdown would not wait for one of the user's
     cdef Py_ssize_t skipped  # calls that have been cancelled before their start, since the last sweep
     cdef public object probe
-    cdef object devices, running_call, stages, release_streams, future_types
+    cdef object devices, running_call, events, release_streams, future_types
 
-    def __init__(self, core, CodecBase codec not None, sources, running_call, stages, release_streams, future_types):
+    def __init__(self, core, CodecBase codec not None, sources, running_call, events, release_streams, future_types):
         self.executor, self.devices, self.codec, self.sources = core.executor, core.devices, codec, sources
-        self.running_call, self.stages = running_call, stages
+        self.running_call, self.events = running_call, events
         self.release_streams, self.future_types = release_streams, future_types
 
     # Supplied by the subclass, in agent/_calls/callee.py.
@@ -211,7 +211,7 @@ cdef class CalleeBase:
 
     def _on_request(self, peer, envelope, parts):
         if self.probe is not None:
-            self.probe(self.stages.REQUEST_ARRIVED, peer, envelope.call_id, None)
+            self.probe(self.events.REQUEST_ARRIVED, peer, envelope.call_id, None)
         cdef IncomingMessageBase message = self.codec.accept(peer, envelope, parts)
         cdef WorkerCall call = WorkerCall.__new__(WorkerCall)
         target = envelope.target

@@ -31,7 +31,7 @@ cdef class PendingCall:
     cdef readonly double timeout
     cdef readonly int channel
     cdef readonly bint quiet, on_reference
-    cdef public bint landing  # its answer is here, and the transfer of the device tensors decides how it ends
+    cdef public bint awaits_transfer  # its answer is here, and the transfer of the device tensors decides how it ends
     cdef public PromiseBase promise
     cdef CallerBase caller
     cdef object streams  # those that were current when it was made
@@ -105,19 +105,63 @@ cdef class CallerBase:
     cdef public str _disabled
     cdef public object probe
     cdef CodecBase codec
-    cdef object devices, timers, promise_type, running_call, opened_context, stages
+    cdef object devices, timers, promise_type, running_call, opened_context, nesting_depth, events
 
-    def __init__(self, core, CodecBase codec not None, destinations, promise_type, running_call, opened_context, stages):
+    def __init__(
+        self, core, CodecBase codec not None, destinations, promise_type, running_call, opened_context, nesting_depth, events
+    ):
         self._executor, self.devices, self.timers = core.executor, core.devices, core.timers
         self.codec, self.destinations, self.promise_type = codec, destinations, promise_type
-        self.running_call, self.opened_context, self.stages = running_call, opened_context, stages
+        self.running_call, self.opened_context, self.events = running_call, opened_context, events
+        self.nesting_depth = nesting_depth
 
-    def call(self, peer, tuple request, double timeout, envelope=None):
-        """Send (function, args, kwargs). Raises if it cannot be sent, unless the peer is gone."""
+    # Supplied by the subclass, in agent/_calls/caller.py.
+
+    def notify(self, peer, envelope):
+        """Send a control message from any code, a finalizer's included."""
+        raise NotImplementedError
+
+    def _await_credit(self, call, size):
+        """Block until the call has its credit, or raise."""
+        raise NotImplementedError
+
+    def _send_later(self, call, promise, message, deadline, context):
+        """Have another thread `_send` a call that a finalizer has made, in the middle of work that sending needs."""
+        raise NotImplementedError
+
+    def _await_transfer(self, call, message):
+        """The answer is here: `_queue_answer` it when its device tensors have come too."""
+        raise NotImplementedError
+
+    def _time_out(self, call):
+        """End a call whose time is up. It runs on the timers' thread."""
+        raise NotImplementedError
+
+    def _on_loss(self, peer):
+        """Fail the calls that a lost peer has not answered."""
+        raise NotImplementedError
+
+    def _fail_to_complete(self, call, promise, cause):
+        """End a call whose answer could not be handed over."""
+        raise NotImplementedError
+
+    def _unpackable(self, call, cause):
+        """The error for a request that could not be pickled."""
+        raise NotImplementedError
+
+    def _unopenable(self, call, cause):
+        """The error for a result that could not be unpickled."""
+        raise NotImplementedError
+
+    def call(self, peer, tuple request, double timeout, envelope=None, Encoded encoded=None):
+        """Send (function, args, kwargs). Raises if it cannot be sent, unless the peer is gone.
+
+        If the request has been `encoded` already, `request` only gives the call its name.
+        """
         collect_early()
         held = running_slot == NULL and hold()
         try:
-            future = self.start(peer, request, timeout, envelope)
+            future = self.start(peer, request, timeout, envelope, encoded)
         finally:
             if held:
                 release(held)
@@ -127,7 +171,7 @@ cdef class CallerBase:
         if self._disabled:
             raise RpcError(self._disabled)
 
-    cdef start(self, peer, tuple request, double timeout, envelope):
+    cdef start(self, peer, tuple request, double timeout, envelope, Encoded encoded):
         """Signals are held, but for the pickling and the wait for credit, at which nothing has been taken."""
         self.require_enabled()
         cdef PendingCall call = PendingCall.__new__(PendingCall)
@@ -137,7 +181,7 @@ cdef class CallerBase:
         call.to, call.name = self.destinations[peer], name_of(request[0])
         probe = self.probe
         if probe is not None:
-            probe(self.stages.CALLED, peer, call.id, call.name)
+            probe(self.events.CALLED, peer, call.id, call.name)
         if envelope is None:
             envelope = new_envelope()
         else:
@@ -148,13 +192,16 @@ cdef class CallerBase:
         call.streams = self.devices.current_streams() if bounds else ()
         cdef OutgoingMessage message
         try:
-            message = self.codec.pack_request(peer, envelope, request)
+            if encoded is None:
+                message = self.codec.pack_request(peer, envelope, request)
+            else:
+                message = self.codec.pack_encoded(peer, envelope, encoded, True)
         except Exception as error:
             if raised_by_handler(error):
                 raise
             raise self._unpackable(call, error) from error
         if probe is not None:
-            probe(self.stages.REQUEST_PACKED, peer, call.id, message.size - OVERHEAD)
+            probe(self.events.REQUEST_PACKED, peer, call.id, message.size - OVERHEAD)
         cdef PromiseBase promise = self.promise_type(bounds, call)
         if reentered():
             self._send_later(call, promise, message, deadline, context)
@@ -167,14 +214,18 @@ cdef class CallerBase:
 
     cdef address(self, PendingCall call, envelope):
         """Say in `envelope` what the call is, and where it is made. Returns its autograd context."""
-        cdef uint64_t depth = 0
+        cdef uint64_t depth
         envelope.kind, envelope.call_id, envelope.timeout = REQUEST, call.id, call.timeout
         context = self.opened_context.get()
         cdef IncomingCall outer = self.running_call.get()
-        if outer is not None:
-            envelope.depth = depth = outer.depth + 1
+        if outer is None:
+            depth = self.nesting_depth.get()
+        else:
+            depth = outer.depth + 1
             if context is None:
                 context = outer.context
+        if depth:
+            envelope.depth = depth
         if context is not None:
             envelope.autograd_context = context.id
         if not grad_enabled():
@@ -187,7 +238,7 @@ cdef class CallerBase:
         cdef dict unanswered = call.to.unanswered
         peer, probe = call.peer, self.probe
         if probe is not None:
-            probe(self.stages.REQUEST_ADMITTED, peer, call.id, None)
+            probe(self.events.REQUEST_ADMITTED, peer, call.id, None)
         call.to.counters.calls_made += 1
         unanswered[call.id] = call
         try:
@@ -208,14 +259,14 @@ cdef class CallerBase:
         elif call.promise is None:  # it timed out while it was being sent, and that news went first
             call.cancel(True)
         if probe is not None:
-            probe(self.stages.REQUEST_SENT, peer, call.id, None)
+            probe(self.events.REQUEST_SENT, peer, call.id, None)
         if context is not None:
             context.reached(peer)
 
     def _on_answer(self, peer, envelope, parts):
         call_id = envelope.call_id
         if self.probe is not None:
-            self.probe(self.stages.ANSWER_ARRIVED, peer, call_id, None)
+            self.probe(self.events.ANSWER_ARRIVED, peer, call_id, None)
         cdef IncomingMessageBase message = self.codec.accept(peer, envelope, parts)
         cdef PendingCall call = (<Destination?>self.destinations[peer]).unanswered.get(call_id)
         if call is None:
@@ -223,7 +274,7 @@ cdef class CallerBase:
         if message.device_bytes is None:
             self._queue_answer(call, message)
         else:
-            self._await_landing(call, message)
+            self._await_transfer(call, message)
 
     cpdef _queue_answer(self, PendingCall call, IncomingMessageBase message):
         if call.promise is not None:
@@ -238,7 +289,7 @@ cdef class CallerBase:
         cdef PromiseBase promise = call.promise
         call.answer = None
         if self.probe is not None:
-            self.probe(self.stages.ANSWER_DEQUEUED, call.peer, call.id, None)
+            self.probe(self.events.ANSWER_DEQUEUED, call.peer, call.id, None)
         try:
             if self.devices.bounds:
                 with self.devices.answer_streams(message.envelope, call.streams):
@@ -269,7 +320,7 @@ cdef class CallerBase:
         if error is not None:
             call.to.counters.calls_failed += 1
         if self.probe is not None:
-            self.probe(self.stages.COMPLETED, call.peer, call.id, error)
+            self.probe(self.events.COMPLETED, call.peer, call.id, error)
         if promise.settle_result(value) if error is None else promise.settle_exception(error, seen=call.quiet):
             self._run_callbacks(promise)
 

@@ -31,6 +31,20 @@ cdef class IncomingMessageBase:
     cdef readonly Py_ssize_t size  # equal to the `size` of the `OutgoingMessage` that it was
     cdef bytes pickle
 
+    # Supplied by the subclass, in agent/_calls/codec.py.
+
+    def _decode(self, pieces, buffers, references, device_bytes):
+        """The value of the pickle in `pieces`, given all that travelled outside it."""
+        raise NotImplementedError
+
+    def _function_named(self, name):
+        """The function that a request names. Finding it may import a module."""
+        raise NotImplementedError
+
+    def open_exception(self, subject, sender):
+        """What `pack_error` packed, or a stand-in. `subject` is the call, as error messages name it."""
+        raise NotImplementedError
+
     cpdef open(self):
         """Unpickle, which runs user code. Device tensors become safe on the current streams."""
         if self.size == OVERHEAD:
@@ -63,6 +77,16 @@ cdef class CodecBase:
         self.gradients, self._references = gradients, references
         self.encoder, self.attach, self.message_type = encoder, gradients.reduce, message_type
 
+    # Supplied by the subclass, in agent/_calls/codec.py.
+
+    def _check(self, peer, size, parts, encoded):
+        """Raise if a message that is large, or has references, cannot be sent."""
+        raise NotImplementedError
+
+    def pack_error(self, peer, envelope, error):
+        """The message of an exception with its text, or of only the text if the exception cannot travel."""
+        raise NotImplementedError
+
     def pack(self, peer, envelope, value):
         """Everything that can fail. Pass what it raises through `explain`."""
         return self.pack_value(peer, envelope, value)
@@ -84,6 +108,9 @@ cdef class CodecBase:
         cdef bint is_request = envelope.kind == REQUEST
         recipient = peer.request_recipient if is_request else peer.reply_recipient
         cdef Encoded encoded = self.encoder.encode(value, recipient, 0, self.attach, (peer, envelope))
+        return self.pack_encoded(peer, envelope, encoded, is_request)
+
+    cdef OutgoingMessage pack_encoded(self, peer, envelope, Encoded encoded, bint is_request):
         cdef list parts = encoded.buffers
         cdef Py_ssize_t size = len(encoded.pieces[0])
         if len(encoded.pieces) == 1 and size <= INLINE_PICKLE:
@@ -107,8 +134,8 @@ cdef class CodecBase:
             message.envelope.forks.extend(self._references.export(message.encoded.references, peer))
         if message.size > OVERHEAD:
             self.counters[peer.name].bytes_sent += message.size - OVERHEAD
-        if self.releases.napping:
-            self.releases.send_with_riders(peer, message.envelope, message.parts, more)
+        if self.releases.flush_scheduled:
+            self.releases.send_piggybacked(peer, message.envelope, message.parts, more)
         else:
             peer.lane.send(message.envelope, message.parts, more)
         if message.transfer is not None:

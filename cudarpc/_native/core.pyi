@@ -20,19 +20,19 @@ from cudarpc.agent import (
     AutogradContext,
     BufferPool,
     CallCounters,
+    CallEvent,
     Core,
     CreditQueue,
     Deliver,
     DeviceTraffic,
     Gradients,
     IncomingMessage,
-    LeafLinks,
+    LeafArguments,
     Peer,
     PerPeer,
     Probe,
     References,
     Request,
-    Stage,
     TlsPipe,
     Transfer,
 )
@@ -261,6 +261,19 @@ class IncomingMessageBase:
     references: Sequence[Reference]
     device_bytes: CUDAFuture[Received] | None
     size: int
+    @staticmethod
+    @abstractmethod
+    def _decode(
+        pieces: Sequence[Buffer],
+        buffers: Sequence[Buffer],
+        references: Sequence[Reference],
+        device_bytes: Sequence[torch.Tensor],
+    ) -> Any: ...
+    @staticmethod
+    @abstractmethod
+    def _function_named(name: str) -> Any: ...
+    @abstractmethod
+    def open_exception(self, subject: object, sender: str) -> Exception: ...
     def open(self) -> Any: ...
 
 class CodecBase:
@@ -275,6 +288,10 @@ class CodecBase:
         encoder: Encoder,
         message_type: type[IncomingMessage],
     ) -> None: ...
+    @abstractmethod
+    def _check(self, peer: Peer, size: int, parts: Sequence[Buffer], encoded: Encoded) -> None: ...
+    @abstractmethod
+    def pack_error(self, peer: Peer, envelope: Envelope, error: BaseException) -> OutgoingMessage: ...
     def pack(self, peer: Peer, envelope: Envelope, value: object) -> OutgoingMessage: ...
     def ship(self, peer: Peer, message: OutgoingMessage, more: bool = False) -> None: ...
     def accept(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> IncomingMessage: ...
@@ -282,7 +299,7 @@ class CodecBase:
 # callee.pxi
 
 @final
-class Source:
+class CallSource:
     window: ReceiveWindow
     counters: CallCounters
     unanswered: dict[int, WorkerCall]
@@ -296,7 +313,7 @@ class IncomingCall:
     name: str
     metadata: Mapping[str, str | bytes]
     context: AutogradContext | None
-    leaf_links: LeafLinks | None
+    leaf_links: LeafArguments | None
     deferred: object
     """What the function wraps, if it is marked as one that returns a future."""
     streams: StreamOwner | None
@@ -336,16 +353,16 @@ class WorkerCall(IncomingCall):
     def _reply(self, result: Any, error: BaseException | None) -> None: ...
 
 class CalleeBase:
-    sources: PerPeer[Source]
+    sources: PerPeer[CallSource]
     probe: Probe | None
     _answering: int
     def __init__(
         self,
         core: Core,
         codec: CodecBase,
-        sources: PerPeer[Source],
+        sources: PerPeer[CallSource],
         running_call: contextvars.ContextVar[IncomingCall | None],
-        stages: type[Stage],
+        events: type[CallEvent],
         release_streams: Callable[[], None],
         future_types: tuple[type, ...],
     ) -> None: ...
@@ -388,7 +405,7 @@ class PendingCall:
     channel: int
     quiet: bool
     on_reference: bool
-    landing: bool
+    awaits_transfer: bool
     promise: Promise[Any] | None
     def __call__(self) -> None: ...
     def cancel(self, timed_out: bool = False) -> None: ...
@@ -409,10 +426,43 @@ class CallerBase:
         promise_type: type[Promise[Any]],
         running_call: contextvars.ContextVar[IncomingCall | None],
         opened_context: contextvars.ContextVar[AutogradContext | None],
-        stages: type[Stage],
+        nesting_depth: contextvars.ContextVar[int],
+        events: type[CallEvent],
     ) -> None: ...
+    @abstractmethod
+    def notify(self, peer: Peer, envelope: Envelope) -> None: ...
+    @abstractmethod
+    def _await_credit(self, call: PendingCall, size: int) -> None: ...
+    @abstractmethod
+    def _send_later(
+        self,
+        call: PendingCall,
+        promise: Promise[Any],
+        message: OutgoingMessage,
+        deadline: float,
+        context: AutogradContext | None,
+    ) -> None: ...
+    @abstractmethod
+    def _await_transfer(self, call: PendingCall, message: IncomingMessageBase) -> None: ...
+    @abstractmethod
+    def _time_out(self, call: PendingCall) -> None: ...
+    @abstractmethod
+    def _on_loss(self, peer: Peer) -> None: ...
+    @abstractmethod
+    def _fail_to_complete(
+        self, call: PendingCall, promise: Promise[Any] | None, cause: BaseException
+    ) -> None: ...
+    @abstractmethod
+    def _unpackable(self, call: PendingCall, cause: BaseException) -> Exception: ...
+    @abstractmethod
+    def _unopenable(self, call: PendingCall, cause: BaseException) -> Exception: ...
     def call(
-        self, peer: Peer, request: Request, timeout: float, envelope: Envelope | None = None
+        self,
+        peer: Peer,
+        request: Request,
+        timeout: float,
+        envelope: Envelope | None = None,
+        encoded: Encoded | None = None,
     ) -> CUDAFuture[Any]: ...
     def _send(
         self, call: PendingCall, message: OutgoingMessage, deadline: float, context: AutogradContext | None

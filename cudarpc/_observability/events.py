@@ -14,7 +14,7 @@ _HEAD = struct.Struct("<BqQd8s8sH")
 
 
 class Memory(enum.IntEnum):
-    """The kinds that are not a call's `Stage`. The text is the device, a space, and the operator."""
+    """The kinds that are not a call's `CallEvent`. The text is the device, a space, and the operator."""
 
     RESIZED = 100
     """The number is the resident bytes, and the amount is the budget or -1."""

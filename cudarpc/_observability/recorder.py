@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from cudarpc._observability.events import CLIENT, WORK, Memory, pack
 from cudarpc._serving.counters import ClientCounters
 from cudarpc._tensors.remat_hooks import Watched, engines
-from cudarpc.agent import Agent, Peer, Spans, Stage
+from cudarpc.agent import Agent, CallEvent, Peer, Spans
 
 if TYPE_CHECKING:
     from cudarpc.remat._graph.residence import Residence
@@ -105,10 +105,10 @@ class Recorder:
         for recording in self._recordings:
             recording.add(event)
 
-    def _probe(self, stage: Stage, peer: Peer, call_id: int, detail: Any) -> None:
+    def _probe(self, stage: CallEvent, peer: Peer, call_id: int, detail: Any) -> None:
         self._record(stage, call_id, detail, peer.incarnation)
 
-    def _record(self, stage: Stage, call_id: int, detail: Any, there: bytes = CLIENT) -> None:
+    def _record(self, stage: CallEvent, call_id: int, detail: Any, there: bytes = CLIENT) -> None:
         now = time.monotonic_ns()
         amount, text = (detail, "") if type(detail) is int else (0, _text_of(detail))
         self._add(pack(stage, now, call_id, amount, self._me, there, text))

@@ -6,41 +6,43 @@ Either end may be missing or cut short: the trace began or ended in between, or 
 import dataclasses
 from typing import Any
 
-from cudarpc.agent import Stage
+from cudarpc.agent import CallEvent
 
-CALLEE_STAGES = frozenset(stage for stage in Stage if Stage.REQUEST_ARRIVED <= stage <= Stage.ANSWER_SENT)
+CALLEE_STAGES = frozenset(
+    stage for stage in CallEvent if CallEvent.REQUEST_ARRIVED <= stage <= CallEvent.ANSWER_SENT
+)
 SHORTEST = 2
 """Ticks. An arrow needs a moment that lies strictly inside a phase."""
 
 _PHASES: dict[int, str] = {  # by the stage at which each begins
-    Stage.CALLED: "serialize",
-    Stage.REQUEST_PACKED: "wait for credit",
-    Stage.REQUEST_ADMITTED: "transfer request",
-    Stage.REQUEST_ARRIVED: "queue",
-    Stage.REQUEST_DEQUEUED: "deserialize",
-    Stage.HANDLER_STARTED: "handler",
-    Stage.HANDLER_ENDED: "serialize",
-    Stage.ANSWER_PACKED: "transfer answer",
-    Stage.ANSWER_ARRIVED: "queue",
-    Stage.ANSWER_DEQUEUED: "deserialize",
+    CallEvent.CALLED: "serialize",
+    CallEvent.REQUEST_PACKED: "wait for credit",
+    CallEvent.REQUEST_ADMITTED: "transfer request",
+    CallEvent.REQUEST_ARRIVED: "queue",
+    CallEvent.REQUEST_DEQUEUED: "deserialize",
+    CallEvent.HANDLER_STARTED: "handler",
+    CallEvent.HANDLER_ENDED: "serialize",
+    CallEvent.ANSWER_PACKED: "transfer answer",
+    CallEvent.ANSWER_ARRIVED: "queue",
+    CallEvent.ANSWER_DEQUEUED: "deserialize",
 }
 _SIZES: dict[int, str] = {
-    Stage.REQUEST_PACKED: "request bytes",
-    Stage.REQUEST_DEQUEUED: "request bytes",
-    Stage.ANSWER_PACKED: "answer bytes",
+    CallEvent.REQUEST_PACKED: "request bytes",
+    CallEvent.REQUEST_DEQUEUED: "request bytes",
+    CallEvent.ANSWER_PACKED: "answer bytes",
 }
 _TRANSFERS = (  # it begins, `send` returns, and it ends
-    (Stage.REQUEST_ADMITTED, Stage.REQUEST_SENT, Stage.REQUEST_ARRIVED),
-    (Stage.ANSWER_PACKED, Stage.ANSWER_SENT, Stage.ANSWER_ARRIVED),
+    (CallEvent.REQUEST_ADMITTED, CallEvent.REQUEST_SENT, CallEvent.REQUEST_ARRIVED),
+    (CallEvent.ANSWER_PACKED, CallEvent.ANSWER_SENT, CallEvent.ANSWER_ARRIVED),
 )
 # A call that raised in the caller, or was cancelled, ends at one of the other stages with no further word.
 _STILL_UNDER_WAY = {
-    Stage.REQUEST_ADMITTED,
-    Stage.REQUEST_SENT,
-    Stage.REQUEST_ARRIVED,
-    Stage.REQUEST_DEQUEUED,
-    Stage.HANDLER_STARTED,
-    Stage.ANSWER_DEQUEUED,
+    CallEvent.REQUEST_ADMITTED,
+    CallEvent.REQUEST_SENT,
+    CallEvent.REQUEST_ARRIVED,
+    CallEvent.REQUEST_DEQUEUED,
+    CallEvent.HANDLER_STARTED,
+    CallEvent.ANSWER_DEQUEUED,
 }
 
 Phase = tuple[str, int, int]
@@ -76,18 +78,18 @@ def span_of(side: Side, other: Side | None, serving: bool) -> Span:
     times = _times(side, other.times if other else {})
     known = side.details | other.details if other else side.details
     details: dict[str, Any] = {label: int(known[stage]) for stage, label in _SIZES.items() if stage in known}
-    endings = (Stage.HANDLER_ENDED, Stage.ANSWER_SENT) if serving else (Stage.COMPLETED,)
+    endings = (CallEvent.HANDLER_ENDED, CallEvent.ANSWER_SENT) if serving else (CallEvent.COMPLETED,)
     if error := next(filter(None, map(side.details.get, endings)), None):
         details["error"] = error
     first, last = min(times), max(times)
-    if first != (Stage.REQUEST_ARRIVED if serving else Stage.CALLED):
+    if first != (CallEvent.REQUEST_ARRIVED if serving else CallEvent.CALLED):
         details["began before the trace"] = True
-        times[Stage.REQUEST_SENT if first > Stage.ANSWER_SENT else first - 1] = side.recorded[0]
+        times[CallEvent.REQUEST_SENT if first > CallEvent.ANSWER_SENT else first - 1] = side.recorded[0]
     marks = sorted(times.items())
     if last in _STILL_UNDER_WAY:
         details["unfinished"] = True
         marks.append((0, side.recorded[1]))
-    elif last < Stage.REQUEST_ADMITTED:
+    elif last < CallEvent.REQUEST_ADMITTED:
         details["not sent"] = True
     phases = []
     stage, begin = marks[0]
@@ -113,7 +115,7 @@ def arrow(sender: Span, receiver: Span) -> tuple[int, int] | None:
 
 
 def _times(side: Side, theirs: dict[int, int]) -> dict[int, int]:
-    completed = side.times.get(Stage.COMPLETED)
+    completed = side.times.get(CallEvent.COMPLETED)
     if completed is None:
         times = side.times.copy()
     else:  # an answer may come after the timeout
@@ -121,13 +123,13 @@ def _times(side: Side, theirs: dict[int, int]) -> dict[int, int]:
     for began, sent, arrived in _TRANSFERS:
         if began in times and arrived in theirs:
             times[sent] = theirs[arrived]
-    answered = times.get(Stage.ANSWER_ARRIVED, completed)
-    if answered is not None and times.get(Stage.REQUEST_SENT, answered) > answered:
-        times[Stage.REQUEST_SENT] = answered
+    answered = times.get(CallEvent.ANSWER_ARRIVED, completed)
+    if answered is not None and times.get(CallEvent.REQUEST_SENT, answered) > answered:
+        times[CallEvent.REQUEST_SENT] = answered
     return times
 
 
 def _name(known: dict[int, Any], caller: Side | None) -> str:
-    if caller is not None and Stage.CALLED in caller.times:
-        return str(known.get(Stage.CALLED, "to_here"))
-    return str(known.get(Stage.HANDLER_STARTED) or known.get(Stage.REQUEST_ARRIVED, "a function"))
+    if caller is not None and CallEvent.CALLED in caller.times:
+        return str(known.get(CallEvent.CALLED, "to_here"))
+    return str(known.get(CallEvent.HANDLER_STARTED) or known.get(CallEvent.REQUEST_ARRIVED, "a function"))

@@ -15,9 +15,9 @@ from cudarpc._serving.arguments import Arguments
 from cudarpc._serving.backlog import ByteCredit
 from cudarpc._serving.counters import Mark
 from cudarpc._serving.results import Result
-from cudarpc._serving.services import Exchange
+from cudarpc._serving.services import GrpcExchange
 from cudarpc._serving.status import StatusError, exhausted, invalid, status_of
-from cudarpc.agent import Agent, IncomingCall, Stage, running_call
+from cudarpc.agent import Agent, CallEvent, IncomingCall, running_call
 from cudarpc.futures._blocking import this_thread
 
 Done = Callable[[Result | StatusError], None]
@@ -36,7 +36,7 @@ class ClientCall(IncomingCall):
         function: Callable[..., Any],
         arguments: Arguments,
         size: int,
-        exchange: Exchange,
+        exchange: GrpcExchange,
         mark: Mark,
     ) -> None:
         super().__init__(agent.callee, arguments, name)
@@ -66,7 +66,7 @@ class ClientCall(IncomingCall):
         if isinstance(outcome, StatusError):
             # Raising that very object would make a cycle, through its traceback, that holds this call.
             raise StatusError(outcome.code, str(outcome))
-        self._mark(Stage.ANSWER_PACKED, outcome.nbytes)
+        self._mark(CallEvent.ANSWER_PACKED, outcome.nbytes)
         return outcome
 
     def settle(self, outcome: Result | StatusError) -> None:
@@ -89,7 +89,6 @@ class ClientCall(IncomingCall):
                     executor.callbacks, functools.partial(self._fetch, result, Fence(devices), done)
                 )
             else:
-                result.fetch()
                 done(result)
         except BaseException as failure:
             done(status_of(self.name, failure))
@@ -102,16 +101,16 @@ class ClientCall(IncomingCall):
 
     def _open(self, request: Arguments) -> tuple[Any, list[Any], dict[str, Any]]:
         self._started = True
-        self._mark(Stage.REQUEST_DEQUEUED, self.size)
+        self._mark(CallEvent.REQUEST_DEQUEUED, self.size)
         if self._agent.executor.overloaded():
             raise exhausted("The worker has too many handlers waiting, each on a thread. Try later")
         args, kwargs = request.finish()
-        self._mark(Stage.HANDLER_STARTED, self.name)
+        self._mark(CallEvent.HANDLER_STARTED, self.name)
         return self._function, args, kwargs
 
     def _reply(self, result: Any, error: BaseException | None) -> None:
         if self._started:
-            self._mark(Stage.HANDLER_ENDED, None)
+            self._mark(CallEvent.HANDLER_ENDED, None)
         start_stream, self.start_stream = self.start_stream, None
         if self.cancelled and (start_stream is None or result is None):  # a generator must still be closed
             return

@@ -70,7 +70,7 @@ class ClientStream:
             self._enqueue(last=True).set_result(status_of(self._call.name, error))
 
     def _start(self, result: Any) -> None:
-        self._producer = producer = producer_of(self._agent, self._call.name, result, self)
+        self._producer = producer = producer_of(self._agent, self._call, result, self)
         self._call.settle(Result(None, (), False, self._agent.options.max_message_bytes))
         if self._call.cancelled:  # `close` may have come too early to see the producer
             producer.close()

@@ -1,4 +1,4 @@
-"""Counts clients' calls for `stats`, and tells a trace of their stages."""
+"""Counts clients' calls for `stats`, and tells a trace of their events."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,12 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
-from cudarpc._serving.services import Exchange
+from cudarpc._serving.services import GrpcExchange
 from cudarpc._serving.status import StatusError
-from cudarpc.agent import Stage
+from cudarpc.agent import CallEvent
 
-Mark = Callable[[Stage, int | str | None], None]
-"""Says, from any thread, that one call has reached a stage. The second argument is the stage's detail."""
+Mark = Callable[[CallEvent, int | str | None], None]
+"""Says, from any thread, that one call has reached an event. The second argument is the event's detail."""
 
 
 class ClientCounters:
@@ -23,15 +23,15 @@ class ClientCounters:
         self.queued: set[int] = set()
         self.running: set[int] = set()
         """A function may run on after its client has gone."""
-        self.probe: Callable[[Stage, int, object], None] | None = None
+        self.probe: Callable[[CallEvent, int, object], None] | None = None
         self._ids = itertools.count(1)
 
     @contextlib.contextmanager
-    def counting(self, exchange: Exchange, name: str | None) -> Iterator[Mark]:
+    def counting(self, exchange: GrpcExchange, name: str | None) -> Iterator[Mark]:
         """Around one call, whose function's `name` may not be known yet."""
         mark = functools.partial(self._mark, next(self._ids))
         self.calls_received += 1
-        mark(Stage.REQUEST_ARRIVED, name)
+        mark(CallEvent.REQUEST_ARRIVED, name)
         failure = None
         try:
             yield mark
@@ -42,19 +42,19 @@ class ClientCounters:
         finally:
             self.bytes_sent += exchange.bytes_written
             self.bytes_received += exchange.bytes_read
-            mark(Stage.ANSWER_SENT, failure)
+            mark(CallEvent.ANSWER_SENT, failure)
 
-    def _mark(self, call_id: int, stage: Stage, detail: int | str | None) -> None:
-        if stage is Stage.REQUEST_ARRIVED:
+    def _mark(self, call_id: int, event: CallEvent, detail: int | str | None) -> None:
+        if event is CallEvent.REQUEST_ARRIVED:
             self.queued.add(call_id)
         else:
             self.queued.discard(call_id)
-        if stage is Stage.REQUEST_DEQUEUED:
+        if event is CallEvent.REQUEST_DEQUEUED:
             self.running.add(call_id)
-        elif stage is Stage.HANDLER_ENDED:
+        elif event is CallEvent.HANDLER_ENDED:
             self.running.discard(call_id)
         if probe := self.probe:
-            probe(stage, call_id, detail)
+            probe(event, call_id, detail)
 
 
 def _describe(error: BaseException) -> str:

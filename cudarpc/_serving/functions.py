@@ -17,7 +17,7 @@ from cudarpc._serving.client_call import ClientCall
 from cudarpc._serving.client_stream import ClientStream
 from cudarpc._serving.counters import ClientCounters, Mark
 from cudarpc._serving.results import Result
-from cudarpc._serving.services import Exchange, ServiceRegistry
+from cudarpc._serving.services import GrpcExchange, ServiceRegistry
 from cudarpc._serving.status import StatusError, exhausted, invalid
 from cudarpc._wire.exceptions import printable
 from cudarpc.agent import Agent
@@ -46,12 +46,12 @@ class FunctionService:
             },
         )
 
-    async def _call(self, request: protos.CallRequest, exchange: Exchange) -> None:
+    async def _call(self, request: protos.CallRequest, exchange: GrpcExchange) -> None:
         with self.counters.counting(exchange, request.function) as mark, self.admission.admitted():
             call = await self._prepare(request, exchange, mark, chunked=False)
             await exchange.write((await self._run_unchunked(call)).response)
 
-    async def _call_stream(self, request: protos.CallRequest, exchange: Exchange) -> None:
+    async def _call_stream(self, request: protos.CallRequest, exchange: GrpcExchange) -> None:
         with self.counters.counting(exchange, request.function) as mark, self.admission.admitted():
             call = await self._prepare(request, exchange, mark, chunked=False)
             stream = ClientStream(self._agent, call)
@@ -71,7 +71,7 @@ class FunctionService:
             raise exhausted(f"The worker's queue of {window} (max_inflight_bytes) is full. Try later")
         return await call.run(self._requests)
 
-    async def _call_chunked(self, _chunks: object, exchange: Exchange) -> None:
+    async def _call_chunked(self, _chunks: object, exchange: GrpcExchange) -> None:
         with self.counters.counting(exchange, None) as mark, self.admission.admitted():
             first = await exchange.read()
             if first is None or not first.HasField("request"):
@@ -89,7 +89,7 @@ class FunctionService:
                 await exchange.write(protos.ResponseChunk(data=piece))
 
     async def _prepare(
-        self, request: protos.CallRequest, exchange: Exchange, mark: Mark, chunked: bool
+        self, request: protos.CallRequest, exchange: GrpcExchange, mark: Mark, chunked: bool
     ) -> ClientCall:
         function = registry.find(request.function)
         if function is None:
@@ -112,7 +112,7 @@ class FunctionService:
         return ClientCall(self._agent, request.function, function, arguments, size, exchange, mark)
 
 
-async def _receive_payload(exchange: Exchange, arguments: Arguments) -> None:
+async def _receive_payload(exchange: GrpcExchange, arguments: Arguments) -> None:
     async for chunk in exchange:
         if chunk.WhichOneof("content") != "data":
             raise invalid("Every chunk after the first must have data")
@@ -120,7 +120,7 @@ async def _receive_payload(exchange: Exchange, arguments: Arguments) -> None:
     arguments.require_whole_payload()
 
 
-async def _list_functions(_request: object, _exchange: Exchange) -> protos.ListFunctionsResponse:
+async def _list_functions(_request: object, _exchange: GrpcExchange) -> protos.ListFunctionsResponse:
     return protos.ListFunctionsResponse(functions=await asyncio.to_thread(_describe_all))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 from grpc_health.v1.health_pb2 import DESCRIPTOR, HealthCheckResponse
 
-from cudarpc._serving.services import Exchange, ServiceRegistry
+from cudarpc._serving.services import GrpcExchange, ServiceRegistry
 from cudarpc._serving.status import StatusError, exhausted
 
 _MOST_WATCHERS = 1024
@@ -35,13 +35,13 @@ class Health:
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     loop.call_soon_threadsafe(changed.set)
 
-    async def _check(self, request: Any, _exchange: Exchange) -> Any:
+    async def _check(self, request: Any, _exchange: GrpcExchange) -> Any:
         response = self._status(request.service)
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
             raise StatusError(grpc.StatusCode.NOT_FOUND, f"There is no service {request.service!r:.140}")
         return response
 
-    async def _watch(self, request: Any, exchange: Exchange) -> None:
+    async def _watch(self, request: Any, exchange: GrpcExchange) -> None:
         if len(self._watchers) >= _MOST_WATCHERS:
             raise exhausted(f"{_MOST_WATCHERS} clients are watching already. Use Check")
         changed = asyncio.Event()

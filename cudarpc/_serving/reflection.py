@@ -6,11 +6,11 @@ from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pool import DescriptorPool
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from cudarpc._serving.services import Exchange, ServiceRegistry
+from cudarpc._serving.services import GrpcExchange, ServiceRegistry
 
 
 def add_reflection(services: ServiceRegistry) -> None:
-    async def reflect(requests: Any, exchange: Exchange) -> None:
+    async def reflect(requests: Any, exchange: GrpcExchange) -> None:
         pool = DescriptorPool()  # the default one would show all of the program's own protos
         for service in services.services.values():
             _add_file(pool, service.file)

@@ -1,7 +1,6 @@
 """From a function's result to a `CallResponse` and its payload."""
 
 import dataclasses
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -9,7 +8,6 @@ import grpc
 import numpy as np
 import torch
 
-import cudarpc
 from cudarpc._base.device_sets import Devices, describe
 from cudarpc._base.sizes import format_size
 from cudarpc._devices.discovery import recordable
@@ -17,7 +15,7 @@ from cudarpc._devices.lifetime import keep_for
 from cudarpc._proto.functions_pb2 import CallResponse, Tensor, Value
 from cudarpc._serving.schema import DTYPE_NUMBERS, MAX_DEPTH, Path, spell
 from cudarpc._serving.status import StatusError, exhausted
-from cudarpc._tensors import remat_hooks
+from cudarpc._tensors import contiguous_copy, is_instance, is_remat, is_wrapper
 from cudarpc._wire.memory import bytes_at
 
 _PIECE_BYTES = 1 << 20
@@ -25,7 +23,7 @@ _MOST_IN_ONE_MESSAGE = 1 << 30  # protobuf's own limit is just under twice this
 
 
 class Result:
-    """A snapshot, taken in the order of the current streams. Raises `StatusError` if it cannot be sent."""
+    """A response, encoded in the order of the current streams. Raises `StatusError` if it cannot be sent."""
 
     def __init__(self, result: Any, devices: Devices, chunked: bool, limit: int) -> None:
         self.response = CallResponse()
@@ -35,7 +33,9 @@ class Result:
         self._message_bytes = self._payload_bytes = 0
         self._tensors: list[tuple[Tensor, Any]] = []
         self._put(result, self.response.result, ("result",))
-        self._tensors = [(message, _snapshot(tensor)) for message, tensor in self._tensors]
+        found, self._tensors = self._tensors, []
+        for message, tensor in found:  # only now, when all is known to fit
+            self._keep(message, _copy(tensor))
 
     @property
     def nbytes(self) -> int:
@@ -43,11 +43,10 @@ class Result:
         return self._message_bytes + self._payload_bytes
 
     def fetch(self) -> None:
-        """Bring the tensors to the host. Their snapshots must have been waited for."""
-        self._tensors = [(message, tensor.cpu()) for message, tensor in self._tensors]
-        while self._tensors and not self._chunked:
-            message, tensor = self._tensors.pop()
-            message.data = bytes_at(tensor.data_ptr(), tensor.nbytes).tobytes()
+        """Bring device tensors to the host. Their copies must have been waited for."""
+        copies, self._tensors = self._tensors, []
+        for message, tensor in copies:
+            self._keep(message, tensor.cpu())
 
     def pieces(self) -> Iterator[bytes]:
         """The payload. Small tensors share a piece."""
@@ -63,6 +62,12 @@ class Result:
                     views, room = [], _PIECE_BYTES
         if views:
             yield b"".join(views)
+
+    def _keep(self, message: Tensor, copy: torch.Tensor) -> None:
+        if copy.is_cpu and not self._chunked:
+            message.data = bytes_at(copy.data_ptr(), copy.nbytes).tobytes()
+        else:
+            self._tensors.append((message, copy))
 
     def _put(self, item: Any, value: Value, path: Path) -> None:
         if isinstance(item, np.bool_ | np.integer | np.floating):
@@ -138,9 +143,9 @@ class Result:
             raise _unfit(path, "a tensor that is not dense")
         if not tensor.is_cpu and tensor.device not in self._devices:
             raise _unfit(path, f"on {tensor.device}, while the worker has devices={describe(self._devices)}")
-        if _is_remat(tensor):
+        if is_remat(tensor):
             return
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if is_wrapper(tensor):
             raise _unfit(path, f"of the type {type(tensor).__qualname__}")
         if tensor.numel() and not tensor.untyped_storage().nbytes():
             raise _unfit(path, "a tensor whose storage has been freed")
@@ -158,23 +163,16 @@ class Result:
 
 def _is_attention_cache(item: object) -> bool:
     """The attention cache in a Hugging Face output, which iterates over its layers' tensors."""
-    caches = sys.modules.get("transformers.cache_utils")
-    return caches is not None and isinstance(item, caches.Cache) and isinstance(item, Iterable)
+    return is_instance(item, "transformers.cache_utils", "Cache") and isinstance(item, Iterable)
 
 
-def _is_remat(tensor: torch.Tensor) -> bool:
-    return bool(remat_hooks.engines) and cudarpc.remat.is_remat(tensor)
-
-
-def _snapshot(tensor: Any) -> torch.Tensor:
+def _copy(tensor: Any) -> torch.Tensor:
     """A contiguous copy on the same device, which nobody else can change."""
     if isinstance(tensor, np.ndarray):
         return torch.from_numpy(np.array(tensor, tensor.dtype.newbyteorder("="), order="C"))
-    with torch.no_grad():
-        plain = cudarpc.remat.to(tensor, tensor.device) if _is_remat(tensor) else tensor
-        if not plain.is_cpu:  # a future may have been finished on another stream than made its result
-            keep_for(recordable(plain), torch.accelerator.current_stream(plain.get_device()))
-        return torch.empty(plain.shape, dtype=plain.dtype, device=plain.device).copy_(plain)
+    if not (tensor.is_cpu or is_remat(tensor)):  # a future may have been finished on another stream
+        keep_for(recordable(tensor), torch.accelerator.current_stream(tensor.get_device()))
+    return contiguous_copy(tensor)
 
 
 def _text(text: str, path: Path) -> str:

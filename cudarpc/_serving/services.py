@@ -25,7 +25,7 @@ _log = logging.getLogger("cudarpc")
 _MOST_PUBLIC_REQUEST_BYTES = 1024
 
 
-class Exchange:
+class GrpcExchange:
     """One call, as a service's method sees it. Iterating gives the requests."""
 
     def __init__(self, context: Any, request_class: type[Message], timeout: float | None) -> None:
@@ -87,7 +87,7 @@ class Exchange:
             ) from None
 
 
-Method = Callable[[Any, Exchange], Awaitable[Message | None]]
+Method = Callable[[Any, GrpcExchange], Awaitable[Message | None]]
 """Takes the request, or if the client streams an iterator of them. Runs on gRPC's loop, so must not block.
 
 It returns the response, or writes its responses and returns None, or raises `StatusError`.
@@ -118,7 +118,7 @@ class ServiceRegistry:
     async def _serve(
         self, descriptor: MethodDescriptor, method: Method, public: bool, _requests: object, context: Any
     ) -> None:
-        exchange = Exchange(context, GetMessageClass(descriptor.input_type), self._timeout)
+        exchange = GrpcExchange(context, GetMessageClass(descriptor.input_type), self._timeout)
         try:
             if refusal := self._check.refusal(context.peer(), context.invocation_metadata() or ()):
                 if not public:
@@ -134,7 +134,7 @@ class ServiceRegistry:
         except grpc.aio.BaseError:
             _log.debug("The client of %s has gone", descriptor.full_name)
 
-    async def _read_unauthenticated(self, exchange: Exchange, connection: str) -> Any:
+    async def _read_unauthenticated(self, exchange: GrpcExchange, connection: str) -> Any:
         try:
             async with self._sessions.preauth.waiting(connection):
                 request = await exchange.read_only_request()

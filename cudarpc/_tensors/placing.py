@@ -92,6 +92,11 @@ def plain(tensor: torch.Tensor, device: Device | None = None, *, copy: bool = Fa
     return tensor.to(device, copy=copy or isinstance(tensor, StandIn))
 
 
+def contiguous_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A dense tensor's elements in row-major order, in a new plain tensor on its device. It has no graph."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
+
+
 def allow_mixing(device: Device) -> contextlib.AbstractContextManager[Any]:
     """Let plain tensors meet those of `device`, if it is a remat one. As a block, only until its end."""
     text, remat = split_device(device)

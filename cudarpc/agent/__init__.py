@@ -5,15 +5,16 @@ The names below are all that the layers above may use.
 
 from cudarpc.agent._agent import Agent, Security, new_member
 from cudarpc.agent._calls.callee import CallContext, IncomingCall, WorkerCall, running_call
-from cudarpc.agent._calls.caller import result_or_cancel
+from cudarpc.agent._calls.caller import current_context, current_depth, nesting_depth, result_or_cancel
 from cudarpc.agent._calls.codec import IncomingMessage, References, Request, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.counters import CallCounters
 from cudarpc.agent._calls.credit import CreditQueue
 from cudarpc.agent._calls.dispatcher import Dispatcher
-from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafLinks, opened_context
-from cudarpc.agent._calls.probe import Probe, Stage
+from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafArguments, opened_context
+from cudarpc.agent._calls.probe import CallEvent, Probe
 from cudarpc.agent._calls.releases import Releases
+from cudarpc.agent._calls.snapshot import RequestSnapshot
 from cudarpc.agent._calls.spans import Spans
 from cudarpc.agent._group.joining import MisconfiguredError
 from cudarpc.agent._group.membership import WorkerInfo, check_name
@@ -54,6 +55,7 @@ __all__ = [
     "BufferPool",
     "CallContext",
     "CallCounters",
+    "CallEvent",
     "Core",
     "CreditQueue",
     "Crowded",
@@ -67,7 +69,7 @@ __all__ = [
     "IncomingCall",
     "IncomingMessage",
     "Key",
-    "LeafLinks",
+    "LeafArguments",
     "MisconfiguredError",
     "Peer",
     "PerPeer",
@@ -79,9 +81,9 @@ __all__ = [
     "Rendezvous",
     "RendezvousSettings",
     "Request",
+    "RequestSnapshot",
     "Security",
     "Spans",
-    "Stage",
     "StoreUnavailable",
     "Tls",
     "TlsPipe",
@@ -91,12 +93,15 @@ __all__ = [
     "address_of",
     "addresses",
     "check_name",
+    "current_context",
+    "current_depth",
     "dial_target",
     "endpoint",
     "explain",
     "group_key",
     "group_token",
     "is_loopback",
+    "nesting_depth",
     "new_member",
     "new_memory_file",
     "new_nonce",

@@ -60,6 +60,10 @@ class Attacher:
         onward = look_onward(tensor.grad_fn, peer.incarnation) if is_foretold else None
         return (_arrive, (*arguments, onward), *by_value[2:])
 
+    def readdress(self, encoded: Encoded, peer: Peer) -> None:
+        if encoded.export is not None:
+            encoded.export[0].receiver = peer
+
     def detached(self, result: Any) -> Any:
         kind = type(result)
         if kind is dict and any(map(_is_computed, result.values())):

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from cudarpc import remat
 from cudarpc._base.current import current_worker
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._rpc.api import To
 from cudarpc._rpc.refs.requests import seconds_of
+from cudarpc._tensors import contiguous_copy, device_of, to_device
 from cudarpc.agent import WorkerInfo, is_loopback
 from cudarpc.collectives._backends import EVERYONE, Backends, Route, wait_for
 from cudarpc.collectives._member import Member
@@ -22,7 +22,6 @@ from cudarpc.collectives._staging import (
     bounds_of,
     describe,
     require_writable,
-    snapshot,
     stage,
     write_back,
 )
@@ -87,7 +86,7 @@ class Group:
     def all_gather(self, tensor: torch.Tensor) -> CUDAFuture[list[torch.Tensor]]:
         """A future for every member's `tensor`, by rank."""
         call = f"all_gather({describe(tensor)})"
-        ours, device = snapshot(tensor), remat.device_of(tensor)
+        ours, device = contiguous_copy(tensor), device_of(tensor)
 
         def run(backends: Backends) -> list[torch.Tensor]:
             staged = stage(ours)
@@ -95,7 +94,7 @@ class Group:
             if staged.numel():
                 work = backends.of(staged).allgather([list(map(flat_bytes, gathered))], [flat_bytes(staged)])
                 wait_for(work, staged)
-            return [remat.to(each, device) for each in gathered]
+            return [to_device(each, device) for each in gathered]
 
         return self._submit(call, run, tensor)
 
@@ -112,7 +111,7 @@ class Group:
             raise ValueError("The tensors of reduce_scatter must have one dtype and one device")
         reduction = Reduction(op, parts[0].dtype)
         call = f"reduce_scatter({described}, {reduction.name}) of sizes {[part.numel() for part in parts]}"
-        ours, device = list(map(snapshot, parts)), remat.device_of(parts[0])
+        ours, device = list(map(contiguous_copy, parts)), device_of(parts[0])
 
         def run(backends: Backends) -> torch.Tensor:
             staged = list(map(stage, ours))
@@ -120,7 +119,7 @@ class Group:
             options = reduction.configure(dist.ReduceScatterOptions())
             parts = list(map(as_numbers, staged))
             wait_for(backends.of(total).reduce_scatter([as_numbers(total)], [parts], options), total)
-            return remat.to(reduction.finish(total, backends.size), device)
+            return to_device(reduction.finish(total, backends.size), device)
 
         return self._submit(call, run, parts[0])
 
@@ -128,7 +127,7 @@ class Group:
         """Send `tensor` to the next `recv` that `dst` calls for this worker."""
         route = self._route(self.rank, self._rank_of(dst, "dst"))
         call = f"send or recv({describe(tensor)})"
-        ours = snapshot(tensor)
+        ours = contiguous_copy(tensor)
         return self._submit(
             call, lambda backends: backends.transfer(flat_bytes(stage(ours)), route), tensor, route
         )

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import copy
 import functools
 import os
 import secrets
@@ -18,6 +17,8 @@ import torch
 from cudarpc._base.device_sets import Devices
 from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._base.reentry import tracked_lock
+from cudarpc._base.stored_error import StoredError
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.streams import Fence
 from cudarpc.agent import Agent, Peer
@@ -66,7 +67,7 @@ class Member:
         self._finished: set[int] = set()
         """Those of them that have no operation left."""
         self._rendezvous: CUDAFuture[list[bytes]] | None = None
-        self._error: Exception | None = None
+        self._error: StoredError | None = None
         self._ended = threading.Event()
 
     def __str__(self) -> str:
@@ -95,19 +96,24 @@ class Member:
         with self._lock:
             operation = _Operation(call, run, promise, self._issued[route], inputs_ready, on_nccl)
             self._issued[route] += 1
-            if error := self._error or self._loss(route) or self._dropped_by(operation, route):
-                promise.set_exception(copy.copy(error))
+            if self._error is not None:
+                promise.set_exception(self._error.copy())
+            elif error := self._loss(route) or self._dropped_by(operation, route):
+                promise.set_exception(error)
             elif route in self._queues:
                 self._queues[route].append(operation)
             else:
                 self._queues[route] = deque([operation])
-                _spawn(self._serve, route)
+                try:
+                    start_thread(_THREAD_NAME, self._serve, route)
+                except ThreadRefusedError as refusal:  # the others count on this operation
+                    self._explain(refusal, call or "Joining")
         return promise.future
 
     def drop(self) -> None:
         """The user has freed the group. Pending operations still finish."""
         if self._error is None:
-            _spawn(self._announce_drop)
+            self._spawn(self._announce_drop)
 
     def _connect(self, backends: Backends) -> None:
         incarnations = frozenset(peer.incarnation for peer in self._peers)
@@ -178,15 +184,25 @@ class Member:
             if self._error is None and operation.promise.settle_result(result):
                 self._in_pool(operation.promise.run_callbacks)
 
-    def _fail(self, operation: _Operation, error: Exception) -> None:
+    def _fail(self, operation: _Operation, error: BaseException) -> None:
         self._in_pool(functools.partial(operation.promise.set_exception, error))
 
     def _in_pool(self, job: Callable[[], object]) -> None:
         """Callbacks never run on a route's thread, so one may wait for a later operation."""
         if self._agent.roster.stopping:
-            _spawn(job)
+            self._spawn(job)
         else:
             self._agent.executor.submit(self._agent.executor.callbacks, job)
+
+    def _spawn(self, job: Callable[[], object]) -> None:
+        """Run a short job on another thread, or on this one if there is no other to be had."""
+        try:
+            start_thread(_THREAD_NAME, job)
+        except ThreadRefusedError:
+            if self._agent.roster.stopping:
+                job()
+            else:
+                self._agent.executor.submit(self._agent.executor.callbacks, job)
 
     def _disagreement(self, calls: dict[int, str]) -> ValueError:
         (first, call), *others = calls.items()
@@ -234,21 +250,21 @@ class Member:
         with self._lock:
             if self._error is not None:
                 return
-            self._error = error
+            self._error = stored = StoredError(error)
             pending = [operation for queue in self._queues.values() for operation in queue]
         _members.pop(self._address, None)
-        _spawn(self._tear_down, error, pending, tell)
+        self._spawn(functools.partial(self._tear_down, stored, pending, tell))
 
-    def _tear_down(self, error: Exception, pending: list[_Operation], tell: bool) -> None:
+    def _tear_down(self, error: StoredError, pending: list[_Operation], tell: bool) -> None:
         if self._rendezvous is not None:
             self._rendezvous.cancel()
         if tell:
-            self._tell_others("_on_failure", error)
+            self._tell_others("_on_failure", error.copy())
         self._store.close()
         self._ended.set()
         self._backends.abort()  # first, so that nothing arrives in a tensor whose future has failed
         for operation in pending:
-            self._fail(operation, copy.copy(error))
+            self._fail(operation, error.copy())
 
     def _announce_drop(self) -> None:
         self._tell_others("_on_drop", self.rank, self._issued)
@@ -305,10 +321,6 @@ class Member:
 
 def _is_broken_connection(error: Exception) -> bool:
     return "gloo/transport" in str(error) or "NCCL" in str(error)
-
-
-def _spawn(job: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=job, args=args, name=_THREAD_NAME, daemon=True).start()
 
 
 def _ignore_outcome(told: CUDAFuture[None]) -> None:

@@ -14,7 +14,7 @@ from cudarpc.futures._promise import Promise
 
 
 @dataclass
-class _Arrival:
+class _JoiningMember:
     """A member's call, which waits for those of the others."""
 
     names: list[str]
@@ -24,7 +24,7 @@ class _Arrival:
 
 
 _lock = tracked_lock()
-_waiting: dict[frozenset[bytes], dict[str, list[_Arrival]]] = {}
+_waiting: dict[frozenset[bytes], dict[str, list[_JoiningMember]]] = {}
 """By the members' incarnations, then by name."""
 
 
@@ -33,7 +33,7 @@ def arrive(
     incarnations: frozenset[bytes], names: list[str], name: str, address: bytes
 ) -> CUDAFuture[list[bytes]]:
     """Answers with every member's address, in the order of `names`, once all have come."""
-    arrival = _Arrival(names, address, current_call())
+    arrival = _JoiningMember(names, address, current_call())
     with _lock:
         lines = _waiting.setdefault(incarnations, {each: [] for each in names})
         for line in lines.values():

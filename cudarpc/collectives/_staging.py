@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from cudarpc import remat
 from cudarpc._base.device_sets import Devices
 from cudarpc._devices.discovery import flat_bytes
+from cudarpc._tensors import contiguous_copy, is_dtensor, is_wrapper
 from cudarpc.collectives._backends import carrier_of
 
 _OPS = {
@@ -53,6 +53,8 @@ def describe(tensor: torch.Tensor) -> str:
         raise TypeError(f"A collective takes a tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
         raise TypeError("A collective takes dense tensors: not sparse, nested, quantized or meta ones")
+    if is_dtensor(tensor):
+        raise TypeError("A collective does not take a DTensor. Give it to_local() or full_tensor()")
     return (
         f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} by {carrier_of(tensor.device).type}"
     )
@@ -69,30 +71,23 @@ def bounds_of(tensor: torch.Tensor) -> Devices:
     return () if tensor.device.type == "cpu" else (tensor.device,)
 
 
-def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain, contiguous copy on the same device."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor.detach())
-
-
 def stage(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`'s own memory if c10d can use it, and otherwise a copy."""
-    plain = tensor.detach()
-    if remat.is_remat(plain) or plain.is_conj() or plain.is_neg() or not plain.is_contiguous():
-        plain = snapshot(plain)
-    return plain.to(carrier_of(plain.device))
+    usable = _has_own_bytes(tensor) and tensor.is_contiguous()
+    return (tensor.detach() if usable else contiguous_copy(tensor)).to(carrier_of(tensor.device))
 
 
 def write_back(tensor: torch.Tensor, staged: torch.Tensor) -> torch.Tensor:
-    if (
-        remat.is_remat(tensor)
-        or tensor.is_conj()
-        or tensor.is_neg()
-        or tensor.data_ptr() != staged.data_ptr()
-    ):
+    if not _has_own_bytes(tensor) or tensor.data_ptr() != staged.data_ptr():
         tensor.detach().copy_(staged)
     else:
         torch.autograd.graph.increment_version(tensor)
     return tensor
+
+
+def _has_own_bytes(tensor: torch.Tensor) -> bool:
+    """Whether the bytes at its address are its values."""
+    return not (is_wrapper(tensor) or tensor.is_conj() or tensor.is_neg())
 
 
 def as_numbers(staged: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 
 
 @dataclasses.dataclass(eq=False)
-class Member:
+class PoolMember:
     """An actor that is ready for calls, for as long as its worker lives."""
 
     peer: Peer
@@ -32,7 +32,7 @@ class Member:
     last_chosen: int = 0
 
 
-class Members:
+class PoolMembers:
     """Builds the actors, each in a job of the executor."""
 
     def __init__(
@@ -51,12 +51,12 @@ class Members:
         self._request = request
         self._on_start = on_start
         self._on_ready = on_ready
-        self._members: dict[str, Member | None] = dict.fromkeys(names)
+        self._members: dict[str, PoolMember | None] = dict.fromkeys(names)
         self._incarnations: dict[bytes, object] = {}
         """Those for which a build has been started."""
         self._closed = False
 
-    def live(self) -> list[Member]:
+    def live(self) -> list[PoolMember]:
         return [each for each in self._members.values() if each and each.peer.departure is None]
 
     def start(self) -> list[CUDAFuture[None]]:
@@ -111,7 +111,7 @@ class Members:
         if self._on_start is not None and isinstance(started := self._on_start(actor), FUTURE_TYPES):
             result_of(started)
         if peer.departure is None and not self._closed:
-            members[peer.name], self.failure = Member(peer, actor), ""
+            members[peer.name], self.failure = PoolMember(peer, actor), ""
             self._on_ready()
 
 

@@ -11,11 +11,11 @@ from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._rpc.actors.members import Member, Members
-from cudarpc._rpc.actors.snapshot import Snapshot
+from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._rpc.actors.members import PoolMember, PoolMembers
 from cudarpc._rpc.refs.requests import count_of, request_of, seconds_of
 from cudarpc._rpc.refs.rref import Proxy, RRef
-from cudarpc.agent import Bucket, Peer, Request, WorkerInfo
+from cudarpc.agent import Bucket, Peer, Request, RequestSnapshot, WorkerInfo
 from cudarpc.futures._combinators import wait_all
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, on_settled
@@ -44,6 +44,7 @@ class ActorPool:
     ) -> None:
         worker = current_worker()
         self._core = core = worker.references.core
+        self._agent = worker.agent
         if isinstance(workers, str) or not isinstance(workers, Iterable):
             raise TypeError(f"workers must be a list of names, not {workers!r}")
         self._names = names = [core.roster.find(each).name for each in workers]
@@ -56,7 +57,7 @@ class ActorPool:
         self._choices = itertools.count(1)
         self._closed = ""
         send_waiting = _weakly(self._send_waiting)
-        self._members = Members(
+        self._members = PoolMembers(
             worker.references, names, request_of(cls, args, kwargs), on_start, send_waiting
         )
         on_change = _weakly(self._on_change)
@@ -94,7 +95,7 @@ class ActorPool:
         def send(request: Request) -> dict[str, CUDAFuture[Any]]:
             while self._closed or not (members := self._members.live()):
                 _PoolCall(self, request[0], seconds).start(None).wait()
-            return {member.peer.name: _send(member, request, seconds) for member in members}
+            return {member.peer.name: self._send(member, request, seconds) for member in members}
 
         return Proxy(send)
 
@@ -126,7 +127,7 @@ class ActorPool:
         elif self._core.roster.stopping:
             self._close(f"worker {self._core.roster.me.name!r} has shut down")
 
-    def _choose(self, call: "_PoolCall", queue: bool) -> Member | None:
+    def _choose(self, call: "_PoolCall", queue: bool) -> PoolMember | None:
         """The least busy member, which then counts `call` as its own. Failing that, it may be queued."""
         with _lock:
             if self._closed:
@@ -140,6 +141,20 @@ class ActorPool:
             elif queue:
                 self._waiting[call] = None
             return member
+
+    def _send(
+        self, member: PoolMember, request: Request | RequestSnapshot, timeout: float
+    ) -> CUDAFuture[Any]:
+        """It counts as the member's until it ends."""
+        caller, envelope = self._agent.caller, Envelope(target=member.actor._fork.ref_id)
+        if isinstance(request, RequestSnapshot):
+            future = request.send(caller, member.peer, timeout, envelope)
+        else:
+            future = caller.call(member.peer, request, timeout, envelope)
+        key = object()
+        member.calls.add(key)
+        on_settled(future, functools.partial(member.calls.discard, key))
+        return future
 
     def _send_waiting(self) -> None:
         with _lock:
@@ -158,7 +173,7 @@ class _PoolCall:
         self._deadline = time.monotonic() + timeout
         self._retries = pool._retries
         self._promise: Promise[Any] | None = None
-        self._snapshot: Snapshot | None = None
+        self._snapshot: RequestSnapshot | None = None
         self._attempt: CUDAFuture[Any] | None = None
         self._bucket: Bucket | None = None
 
@@ -170,11 +185,12 @@ class _PoolCall:
         pool, core = self._pool, self._pool._core
         if request is not None and not self._retries and (member := pool._choose(self, queue=False)):
             try:
-                return _send(member, request, self._timeout)
+                return pool._send(member, request, self._timeout)
             finally:
                 member.calls.discard(self)
         if request is not None:
-            self._snapshot = Snapshot(request, core.devices.bounds)
+            peers = list(map(core.roster.find, pool._names))
+            self._snapshot = RequestSnapshot(pool._agent.codec, request, peers, self)
         promise: Promise[Any] = Promise(core.devices.bounds, self)
         self._promise = promise
         on_settled(promise.future, self._forget)
@@ -209,7 +225,7 @@ class _PoolCall:
                 promise.set_result(None)
                 return
             left = max(self._deadline - time.monotonic(), 0.001) if self._timeout else 0
-            self._attempt = attempt = snapshot.send(lambda request: _send(member, request, round(left, 3)))
+            self._attempt = attempt = self._pool._send(member, snapshot, round(left, 3))
         finally:
             member.calls.discard(self)
         attempt.add_done_callback(functools.partial(self._on_answer, member.peer))
@@ -247,20 +263,6 @@ class _PoolCall:
     def _stop_timer(self) -> None:
         if (bucket := self._bucket) is not None:
             bucket.pop(self._expire, None)
-
-
-def _send(member: Member, request: Request, timeout: float) -> CUDAFuture[Any]:
-    """It counts as the member's until it ends."""
-    try:
-        future = member.actor._call(request, timeout)
-    except WorkerLostError as error:  # its successor has joined already
-        lost: Promise[Any] = Promise()
-        lost.set_exception(error)
-        return lost.future
-    key = object()
-    member.calls.add(key)
-    on_settled(future, functools.partial(member.calls.discard, key))
-    return future
 
 
 def _weakly(method: Callable[..., None]) -> Callable[..., None]:

@@ -10,13 +10,13 @@ from typing import Any
 from cudarpc._base.current import Process
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._rpc.batching.queues import in_batch
-from cudarpc._rpc.batching.rules import Rules
+from cudarpc._rpc.batching.rules import BatchRules
 from cudarpc._rpc.turns import running_turns
 from cudarpc.agent import result_or_cancel, running_call
 from cudarpc.futures._future import CUDAFuture
 
 
-def call_batched(rules: Rules, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_batched(rules: BatchRules, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     (receiver, row), worker = rules.split(args, kwargs), Process.worker
     call = running_call.get()
     if worker is None or rules.identity in in_batch.get():  # there are no other calls that it could wait for
@@ -29,14 +29,14 @@ def call_batched(rules: Rules, function: Callable[..., Any], args: Any, kwargs: 
     return result_or_cancel(uninterrupted(worker.batches.add, rules, function, receiver, row, None, None))
 
 
-def _only(rules: Rules, result: Any) -> Any:
+def _only(rules: BatchRules, result: Any) -> Any:
     (outcome,) = rules.outcomes(result, 1)
-    if isinstance(outcome, Exception):
+    if isinstance(outcome, BaseException):
         raise outcome
     return outcome
 
 
-async def _only_awaited(rules: Rules, result: Any) -> Any:
+async def _only_awaited(rules: BatchRules, result: Any) -> Any:
     return _only(rules, await result)
 
 

@@ -1,12 +1,17 @@
-"""The queues in which calls wait for a batch, and the jobs that run the batches."""
+"""The queues in which calls wait for a batch, and the jobs that run the batches.
+
+A call that waits counts against its caller's max_inflight_bytes, unless it is in the next batch. So a batch
+can always fill, however small that limit is.
+"""
 
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import threading
 import time
 import types
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -14,11 +19,13 @@ from cudarpc._base.errors import RpcError
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.thread_state import run_clean
-from cudarpc._rpc.batching.rules import Row, Rules
+from cudarpc._rpc.batching.copies import fingerprint
+from cudarpc._rpc.batching.rules import BatchRules, Row
 from cudarpc._rpc.turns import Turns, running_turns
-from cudarpc.agent import Agent, IncomingCall, Spans
+from cudarpc.agent import Agent, IncomingCall, Spans, WorkerCall, current_depth, nesting_depth
 from cudarpc.futures._blocking import block
 from cudarpc.futures._future import CUDAFuture
+from cudarpc.futures._inspection import on_settled
 from cudarpc.futures._promise import Promise
 
 _lock = tracked_lock()
@@ -27,19 +34,30 @@ in_batch: contextvars.ContextVar[frozenset[bytes]] = contextvars.ContextVar("bat
 
 
 @dataclasses.dataclass(eq=False)
-class _Entry:
+class _BatchedCall:
     """A call in a queue."""
 
     function: Callable[..., Any]
     row: CUDAFuture[Row]
     """It orders the batch's streams after those that made the arguments."""
-    call: IncomingCall | None
+    served: IncomingCall | None
+    """None if code in this process has called the function."""
     due: float
     outer_batches: frozenset[bytes]
+    depth: int
     promise: Promise[Any]
 
-    def wanted(self) -> bool:
-        return not (self.promise.future.done() or (self.call is not None and self.call.cancelled))
+    def set_queued(self, queued: bool) -> None:
+        if self.served is not None:
+            self.served.set_queued(queued)
+
+    def needs_gradients(self) -> bool:
+        return not (isinstance(self.served, WorkerCall) and self.served.no_grad)
+
+    def discard(self) -> None:
+        """It will be in no batch. This may run the user's finalizers and callbacks."""
+        del self.function, self.row
+        self.promise.future.cancel()
 
 
 class Batches:
@@ -47,36 +65,40 @@ class Batches:
 
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
-        self.queues: dict[Hashable, _Queue] = {}
+        self.queues: dict[Hashable, _BatchQueue] = {}
         self.batches_run = self.calls_batched = 0
         self._stopped = False
 
     def add(
         self,
-        rules: Rules,
+        rules: BatchRules,
         function: Callable[..., Any],
         receiver: Any,
         row: Row,
-        call: IncomingCall | None,
+        served: IncomingCall | None,
         turns: Turns | None,
     ) -> CUDAFuture[Any]:
         devices, executor = self.agent.devices.bounds, self.agent.executor
         arguments: Promise[Row] = Promise(devices)
         arguments.set_result(row)
         due = time.monotonic() + rules.max_wait
-        entry = _Entry(function, arguments.future, call, due, in_batch.get(), Promise(devices))
+        call = _BatchedCall(
+            function, arguments.future, served, due, in_batch.get(), current_depth(), Promise(devices)
+        )
         key = (rules.identity, id(receiver), turns)
         with _lock:
             if self._stopped:
                 raise self._refusal(rules)
             queue = self.queues.get(key)
             if queue is None:
-                queue = self.queues[key] = _Queue(self, key, rules, receiver, turns)
+                queue = self.queues[key] = _BatchQueue(self, key, rules, receiver, turns)
                 executor.submit(executor.handlers, queue.run)
-            queue.entries.append(entry)
-            if len(queue.entries) >= rules.max_size:
-                queue.wake()
-        return entry.promise.future
+            queue.add(call)
+        if served is None:
+            on_settled(call.promise.future, functools.partial(queue.remove, call))
+        else:
+            served.on_cancel = functools.partial(queue.remove, call)
+        return call.promise.future
 
     def stop(self) -> None:
         """The executor drops the jobs that have not started, and a caller in this process may be waiting."""
@@ -84,93 +106,128 @@ class Batches:
             self._stopped = True
             queues = list(self.queues.values())
         for queue in queues:
-            for entry in queue.entries.copy():
-                entry.promise.set_exception(self._refusal(queue.rules), seen=True)
-            with _lock:
-                queue.wake()
+            while batch := queue.take():
+                for call in batch:
+                    call.promise.set_exception(self._refusal(queue.rules), seen=True)
 
-    def _refusal(self, rules: Rules) -> RpcError:
+    def _refusal(self, rules: BatchRules) -> RpcError:
         return RpcError(
             f"The batch of {rules.name}() cannot run: worker {self.agent.roster.me.name!r} has shut down"
         )
 
 
-class _Queue:
+class _BatchQueue:
     """The calls that wait for one function. Its batches run one at a time, so the next fills meanwhile."""
 
     def __init__(
-        self, batches: Batches, key: Hashable, rules: Rules, receiver: Any, turns: Turns | None
+        self, batches: Batches, key: Hashable, rules: BatchRules, receiver: Any, turns: Turns | None
     ) -> None:
-        self.entries: deque[_Entry] = deque()
-        self._filled = threading.Lock()
-        """Released whenever there may be enough calls for a batch."""
+        self.rules = rules
+        self._next_batch: OrderedDict[_BatchedCall, None] = OrderedDict()
+        self._backlog: OrderedDict[_BatchedCall, None] = OrderedDict()
+        self._changed = threading.Lock()
+        """Released whenever the next batch may be full, or empty."""
         self._batches = batches
         self._key = key
-        self.rules = rules
         self._receiver = receiver
         self._turns = turns
 
-    def wake(self) -> None:
+    def add(self, call: _BatchedCall) -> None:
         """Under the lock."""
-        if self._filled.locked():
-            self._filled.release()
+        if self._is_full():
+            self._backlog[call] = None
+            call.set_queued(True)
+        else:
+            self._next_batch[call] = None
+            self._wake_if_ready()
+
+    def remove(self, call: _BatchedCall) -> None:
+        """Take out a call that has ended, unless its batch has started. It runs none of the user's code."""
+        with _lock:
+            line = self._backlog if call in self._backlog else self._next_batch
+            if call not in line:
+                return
+            del line[call]
+            advanced = self._refill()
+        for each in (call, *advanced):
+            each.set_queued(False)
+        executor = self._batches.agent.executor
+        executor.submit(executor.replies, call.discard)
+
+    def take(self) -> list[_BatchedCall]:
+        with _lock:
+            batch = list(self._next_batch)
+            self._next_batch.clear()
+            advanced = self._refill()
+        for call in advanced:
+            call.set_queued(False)
+        return batch
 
     def run(self) -> None:
         while due := self._next_due():
             left = due - time.monotonic()
-            if left <= 0 or len(self.entries) >= self.rules.max_size:
+            if left <= 0 or self._is_full():
                 run_clean(self._run_batch)
             else:
-                block(self._filled.acquire, left)
+                block(self._changed.acquire, left)
+
+    def _is_full(self) -> bool:
+        return len(self._next_batch) >= self.rules.max_size
+
+    def _refill(self) -> list[_BatchedCall]:
+        """Move calls from the backlog to the next batch, and return them. Under the lock."""
+        room = self.rules.max_size - len(self._next_batch)
+        advanced = [self._backlog.popitem(last=False)[0] for _ in range(min(room, len(self._backlog)))]
+        self._next_batch.update(dict.fromkeys(advanced))
+        self._wake_if_ready()
+        return advanced
+
+    def _wake_if_ready(self) -> None:
+        if (self._is_full() or not self._next_batch) and self._changed.locked():
+            self._changed.release()
 
     def _next_due(self) -> float | None:
         """When the oldest call will have waited enough. With none left, the queue is dropped."""
-        if len(self.entries) <= self.rules.max_size:  # a longer one is weeded as it is taken
-            for entry in [entry for entry in self.entries.copy() if not entry.wanted()]:
-                self.entries.remove(entry)
-                entry.promise.future.cancel()
         with _lock:
-            if self.entries:
-                return self.entries[0].due
+            if self._next_batch:
+                return next(iter(self._next_batch)).due
             del self._batches.queues[self._key]
             return None
 
-    def _take(self) -> list[_Entry]:
-        batch: list[_Entry] = []
-        while self.entries and len(batch) < self.rules.max_size:
-            entry = self.entries.popleft()
-            if entry.wanted():
-                batch.append(entry)
-            else:
-                entry.promise.future.cancel()
-        return batch
-
     def _run_batch(self) -> None:
         devices, turns = self._batches.agent.devices.bounds, self._turns
-        batch: list[_Entry] | None = None
+        batch: list[_BatchedCall] | None = None
         try:
             with (
                 on_pool_streams(devices, turns.streams if turns else None),
                 turns.taken() if turns else contextlib.nullcontext(),
             ):
-                if batch := self._take():
-                    self._call(batch)
+                batch = self.take()
+                rows = {call: call.row.wait() for call in batch}
+                for calls in _by_function(batch):
+                    try:
+                        run_clean(self._call, calls, [rows[call] for call in calls])
+                    except BaseException as error:
+                        self._deliver(calls, None, error)
         except BaseException as error:
-            self._deliver(self._take() if batch is None else batch, None, error)
+            self._deliver(self.take() if batch is None else batch, None, error)
 
-    def _call(self, batch: list[_Entry]) -> None:
+    def _call(self, batch: list[_BatchedCall], rows: list[Row]) -> None:
         agent, rules, began = self._batches.agent, self.rules, time.monotonic_ns()
         self._batches.batches_run += 1
         self._batches.calls_batched += len(batch)
-        in_batch.set(frozenset([rules.identity]).union(*(entry.outer_batches for entry in batch)))
+        in_batch.set(frozenset([rules.identity]).union(*(call.outer_batches for call in batch)))
+        nesting_depth.set(max(call.depth for call in batch))  # or its calls could wait behind the backlog
         running_turns.set(self._turns)
-        result = rules.apply(batch[0].function, self._receiver, [entry.row.wait() for entry in batch])
+        result = rules.apply(batch[0].function, self._receiver, rows)
         if type(result) is types.CoroutineType:
             finished: Promise[None] = Promise()
 
             def finish(result: Any, error: BaseException | None) -> None:
-                self._deliver(batch, result, error)
-                finished.set_result(None)
+                try:
+                    self._deliver(batch, result, error)
+                finally:
+                    finished.set_result(None)
 
             agent.callee.coroutines.start(result, finish, agent.devices.bounds)
             finished.future.wait()
@@ -179,16 +236,25 @@ class _Queue:
         if record := Spans.record:
             record(f"batch {rules.name}", began, len(batch))
 
-    def _deliver(self, batch: list[_Entry], result: Any, error: BaseException | None) -> None:
+    def _deliver(self, batch: list[_BatchedCall], result: Any, error: BaseException | None) -> None:
         """Within the turn, so that the actor's next call cannot change a result before it has been sent."""
-        outcomes: list[Any] = [error] * len(batch)
         try:
-            if error is None:
-                outcomes = self.rules.outcomes(result, len(batch))
-        except Exception as failure:
-            outcomes = [failure] * len(batch)
-        for entry, outcome in zip(batch, outcomes, strict=True):
+            outcomes = self.rules.outcomes(result, len(batch)) if error is None else [error] * len(batch)
+        except BaseException as failure:
+            self._deliver(batch, None, failure)
+            return
+        for call, outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, BaseException):
-                entry.promise.set_exception(outcome, seen=True)
+                call.promise.set_exception(outcome, seen=True)
             else:
-                entry.promise.set_result(outcome)
+                call.promise.set_result(outcome)
+
+
+def _by_function(batch: list[_BatchedCall]) -> list[list[_BatchedCall]]:
+    """The calls in groups, for each of which the function of its first call will do."""
+    if len({id(call.function) for call in batch}) == 1:
+        return [batch]
+    groups: dict[Hashable, list[_BatchedCall]] = {}
+    for call in batch:
+        groups.setdefault(fingerprint(call.function, call.needs_gradients()), []).append(call)
+    return list(groups.values())

@@ -14,8 +14,8 @@ Row = dict[str, Any]
 """One call's arguments by name, with the defaults filled in."""
 
 
-class Rules:
-    """How one function is batched. A copy that has travelled by value still joins the same batches."""
+class BatchRules:
+    """How one function is batched. A copy that has travelled by value still joins the same queue."""
 
     def __init__(self, function: Callable[..., Any], max_size: int, max_wait: float) -> None:
         self.name: str = getattr(function, "__name__", type(function).__name__)
@@ -53,7 +53,12 @@ class Rules:
 
     def outcomes(self, result: Any, count: int) -> list[Any]:
         rows = isinstance(result, torch.Tensor | np.ndarray) and result.ndim > 0
-        if not (rows or isinstance(result, list | tuple)):
+        if isinstance(result, tuple):
+            raise RpcError(
+                f"{self.name}() is batched, and returned a tuple, which could hold a result for each call or "
+                "several outputs for them all. Return list(results), or list(zip(*outputs))"
+            )
+        if not (rows or isinstance(result, list)):
             raise RpcError(
                 f"{self.name}() is batched, so it must return a list, not a {type(result).__name__}"
             )

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._native.core import OutgoingMessage
 from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._tensors import ATOMS
 from cudarpc.agent import Agent, Peer
 
 _MOST_BYTES = 16 << 10
-_ATOMS = frozenset({type(None), bool, int, float, str})
 _lock = tracked_lock()
 
 
@@ -46,7 +46,7 @@ class Bundler:
         if not self._suitable:
             return False
         try:
-            data = pickle.dumps(item, 5) if type(item) in _ATOMS else _dump_built_ins(item)
+            data = pickle.dumps(item, 5) if type(item) in ATOMS else _dump_built_ins(item)
         except (pickle.PicklingError, RecursionError):
             data = b""
         if not 0 < len(data) <= self._limit:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from cudarpc._base.errors import CallCancelledError, RpcTimeoutError
@@ -11,6 +13,32 @@ from cudarpc._rpc.streams.reader import END, NOT_YET, Reader
 from cudarpc.futures._blocking import block
 
 T = TypeVar("T")
+
+
+class Interrupt:
+    """Ends a generator's wait for another stream, once the generator's own reader has gone.
+
+    Like the cancellation of a task it is raised only once, so a generator may wait again while it cleans up.
+    """
+
+    def __init__(self) -> None:
+        self.waiters: set[Callable[[], object]] = set()
+        self.spent = False
+        self._requested = False
+
+    def request(self) -> None:
+        self._requested = True
+        for waiter in self.waiters.copy():
+            waiter()
+
+    def take(self) -> bool:
+        due = self._requested and not self.spent
+        self.spent |= due
+        return due
+
+
+step_interrupt: contextvars.ContextVar[Interrupt | None] = contextvars.ContextVar("interrupt", default=None)
+"""That of the stream whose generator is running this code."""
 
 
 class CallStream(Generic[T]):
@@ -82,14 +110,19 @@ class CallStream(Generic[T]):
             with contextlib.suppress(RuntimeError):  # it is open already
                 gate.release()
 
+        interrupt = step_interrupt.get() or Interrupt()
         try:
-            reader.waiters.add(wake)
+            reader.waiters[wake] = True
+            interrupt.waiters.add(wake)
             while (item := self._take_awaited()) is NOT_YET:
+                if interrupt.take():
+                    raise CallCancelledError(f"{reader} was being read for a stream that has been closed")
                 if not block(gate.acquire, max(0.0, deadline - time.monotonic()) if reader.timeout else None):
                     self._time_out()
             return item
         finally:
-            reader.waiters.discard(wake)
+            reader.waiters.pop(wake, None)
+            interrupt.waiters.discard(wake)
 
     async def _await(self) -> Any:
         reader, loop, woken = self._reader, asyncio.get_running_loop(), asyncio.Event()
@@ -100,7 +133,7 @@ class CallStream(Generic[T]):
                 loop.call_soon_threadsafe(woken.set)
 
         try:
-            reader.waiters.add(wake)
+            reader.waiters[wake] = step_interrupt.get() is None  # else the next stream's reader counts
             while (item := self._take_awaited()) is NOT_YET:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout_at(deadline):
@@ -110,7 +143,7 @@ class CallStream(Generic[T]):
                 woken.clear()
             return item
         finally:
-            reader.waiters.discard(wake)
+            reader.waiters.pop(wake, None)
 
     def _take_awaited(self) -> Any:
         item = self._reader.take()

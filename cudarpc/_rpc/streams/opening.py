@@ -36,4 +36,4 @@ class Opener:
         self._serve(await result)
 
     def _serve(self, result: Any) -> None:
-        current_worker().streams.serve(self.stream_id, self.window, self.__name__, result)
+        current_worker().streams.serve(self.stream_id, self.window, result)

@@ -18,9 +18,10 @@ import torch
 from cudarpc._base.errors import log_exception
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.thread_state import ThreadState
+from cudarpc._rpc.streams.call_stream import CallStream, Interrupt, step_interrupt
 from cudarpc._rpc.streams.flow import ProducerWindow
 from cudarpc._rpc.turns import Turns
-from cudarpc.agent import Agent, Spans
+from cudarpc.agent import Agent, IncomingCall, Spans
 from cudarpc.futures._promise import Promise
 
 _lock = tracked_lock()
@@ -48,29 +49,38 @@ class Sink(Protocol):
         """Called once, when the generator has been closed."""
 
 
-def producer_of(agent: Agent, name: str, result: Any, sink: Sink, turns: Turns | None = None) -> "Producer":
-    """For what the function `name` has just returned on this thread. Nothing runs until `grant`."""
+def producer_of(
+    agent: Agent, call: IncomingCall, result: Any, sink: Sink, turns: Turns | None = None
+) -> "Producer":
+    """For what the function of `call` has just returned on this thread. Nothing runs until `grant`."""
     if isinstance(result, str | bytes | Mapping | torch.Tensor | np.ndarray):
         pass  # these can be iterated, but whoever returns one means it as a single value
-    elif isinstance(result, Iterable):
-        return _PlainProducer(agent, name, iter(result), sink, turns)
+    elif isinstance(result, Iterable) and not isinstance(result, CallStream):  # a relay needs no thread
+        return _PlainProducer(agent, call, iter(result), sink, turns)
     elif isinstance(result, AsyncIterable):
-        return _AsyncProducer(agent, name, aiter(result), sink, turns)
-    raise TypeError(f"{name}() must yield or return an iterator, but it returned a {type(result).__name__}")
+        return _AsyncProducer(agent, call, aiter(result), sink, turns)
+    raise TypeError(
+        f"{call.name}() must yield or return an iterator, but it returned a {type(result).__name__}"
+    )
 
 
 class Producer(ABC):
     """The producing end of one stream. `grant` and `close` do not block, and any thread may call them."""
 
-    def __init__(self, agent: Agent, name: str, iterator: Any, sink: Sink, turns: Turns | None) -> None:
+    def __init__(
+        self, agent: Agent, call: IncomingCall, iterator: Any, sink: Sink, turns: Turns | None
+    ) -> None:
         self._agent = agent
-        self._name = name
+        self._call = call
+        self._name = call.name
+        self._interrupt = Interrupt()
         self._iterator = iterator
         self._sink = sink
         self._turns = turns or Turns(agent.devices)
         self._turns.open()
         self._window = ProducerWindow()
         self._quick_steps = self._began = self._step_began = self._sent_before = 0
+        call.set_queued(True)  # its arguments wait for the first turn
 
     def grant(self, limit: int) -> None:
         """Let it go on until it has sent `limit` items in all."""
@@ -82,6 +92,7 @@ class Producer(ABC):
     def close(self) -> None:
         with _lock:
             claimed = self._window.close()
+        self._interrupt.request()
         if claimed:
             self._turns.take(self._start_turn)
 
@@ -91,6 +102,7 @@ class Producer(ABC):
 
     def _begin_turn(self) -> bool:
         """Whether to take a step."""
+        self._call.set_queued(False)
         self._began, self._sent_before = time.monotonic_ns(), self._window.sent
         self._turns.follow_latest_work()
         self._step_began = self._began
@@ -113,7 +125,8 @@ class Producer(ABC):
     @contextlib.contextmanager
     def _ending(self, error: BaseException | None) -> Iterator[None]:
         """Around the closing of the generator."""
-        self._window.ended = True
+        self._window.ended = self._interrupt.spent = True
+        self._call.set_queued(False)
         try:
             yield
         except BaseException:
@@ -139,10 +152,13 @@ class Producer(ABC):
 class _PlainProducer(Producer):
     """The producer of a plain generator. Each turn is a job, in which it gets its own thread state back."""
 
-    def __init__(self, agent: Agent, name: str, iterator: Any, sink: Sink, turns: Turns | None) -> None:
-        super().__init__(agent, name, iterator, sink, turns)
+    def __init__(
+        self, agent: Agent, call: IncomingCall, iterator: Any, sink: Sink, turns: Turns | None
+    ) -> None:
+        super().__init__(agent, call, iterator, sink, turns)
         self._state = ThreadState(agent.devices.bounds)
         self._context = contextvars.copy_context()
+        self._context.run(step_interrupt.set, self._interrupt)
 
     def _start_turn(self) -> None:
         executor = self._agent.executor
@@ -186,8 +202,10 @@ class _AsyncProducer(Producer):
     _task: "asyncio.Task[Any] | None" = None
     _stepping = False
 
-    def __init__(self, agent: Agent, name: str, iterator: Any, sink: Sink, turns: Turns | None) -> None:
-        super().__init__(agent, name, iterator, sink, turns)
+    def __init__(
+        self, agent: Agent, call: IncomingCall, iterator: Any, sink: Sink, turns: Turns | None
+    ) -> None:
+        super().__init__(agent, call, iterator, sink, turns)
         self._turn: Promise[None] = Promise()
         agent.callee.coroutines.start(self._run(), lambda *_: None, agent.devices.bounds, background=True)
 
@@ -195,9 +213,9 @@ class _AsyncProducer(Producer):
         super().close()
         if self._task is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._task.get_loop().call_soon_threadsafe(self._interrupt)
+                self._task.get_loop().call_soon_threadsafe(self._cancel_step)
 
-    def _interrupt(self) -> None:
+    def _cancel_step(self) -> None:
         if self._stepping and self._task is not None:
             self._stepping = False
             self._task.cancel()
@@ -207,6 +225,7 @@ class _AsyncProducer(Producer):
 
     async def _run(self) -> None:
         self._task = asyncio.current_task()
+        step_interrupt.set(self._interrupt)
         try:
             while not self._window.ended:
                 await self._turn.future
@@ -238,5 +257,7 @@ class _AsyncProducer(Producer):
     async def _finish(self, error: BaseException | None) -> None:
         self._stepping = False
         with self._ending(error):
-            if close := getattr(self._iterator, "aclose", None):
+            if isinstance(self._iterator, CallStream):
+                self._iterator.close()
+            elif close := getattr(self._iterator, "aclose", None):
                 await close()

@@ -18,6 +18,7 @@ from cudarpc._devices.thread_state import run_clean
 from cudarpc._proto.worker_pb2 import Cancel, Envelope, StreamCredit
 from cudarpc._rpc.streams.flow import ReaderWindow
 from cudarpc._rpc.streams.opening import Opener
+from cudarpc._tensors import ATOMS
 from cudarpc.agent import Agent, IncomingMessage, Peer, explain
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled
@@ -26,7 +27,7 @@ NOT_YET, END = object(), object()
 """What `Reader.take` returns in place of an item."""
 
 _ITEM = Envelope.KIND_ITEM
-_BUILT_INS = frozenset({type(None), bool, int, float, str, bytes, tuple, list, dict})
+_BUILT_INS = ATOMS | {tuple, list, dict}
 _lock = tracked_lock()
 
 
@@ -45,8 +46,11 @@ class Reader:
         """`forget` takes it out of the table, when no more messages are wanted."""
         self.peer = peer
         self.timeout = timeout
-        self.waiters: set[Callable[[], object]] = set()
-        """Each is called whenever `take` may have something new, and must not block."""
+        self.waiters: dict[Callable[[], object], bool] = {}
+        """Each is called whenever `take` may have something new, and must not block.
+
+        Its value says whether a graceful shutdown waits for it.
+        """
         self.cut_short = False
         """Whether `close` was called before the end had been read."""
         self._caller = agent.caller
@@ -130,8 +134,10 @@ class Reader:
                 if raised_by_handler(error):  # Ctrl-C ends the wait, not the stream
                     self._queue.appendleft(entry)
                     self._read -= 1
-                else:
-                    self._close()
+                    raise
+                self._close()
+                if isinstance(error, StopIteration | StopAsyncIteration):  # a loop would take it for the end
+                    raise RuntimeError(f"{self} raised {type(error).__name__}") from error
                 raise
             finally:
                 del entry  # an error's traceback holds this frame

@@ -62,13 +62,13 @@ class StreamTable:
         finally:
             release(held)
 
-    def serve(self, stream_id: int, window: int, name: str, result: Any) -> None:
-        """In the call that opens a stream, with what the function `name` has returned."""
+    def serve(self, stream_id: int, window: int, result: Any) -> None:
+        """In the call that opens a stream, with what its function has returned."""
         call = running_call.get()
         assert isinstance(call, WorkerCall)
         key = (call.peer.incarnation, stream_id)
         outlet = Outlet(self._agent, call, stream_id, self.counters, lambda: self.producers.pop(key, None))
-        producer = producer_of(self._agent, name, result, outlet, running_turns.get())
+        producer = producer_of(self._agent, call, result, outlet, running_turns.get())
         self.producers[key] = producer, call
         # A reader cancels the call before it closes the stream, so one of the two is never missed.
         if call.cancelled or call.peer.departure is not None:
@@ -117,4 +117,4 @@ class StreamTable:
 
     def _awaits_items(self) -> bool:
         """A graceful shutdown waits for an item that somebody waits for, and not for an idle stream."""
-        return any(reader.waiters for reader in self.readers.copy().values())
+        return any(any(reader.waiters.copy().values()) for reader in self.readers.copy().values())

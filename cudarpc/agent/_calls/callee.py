@@ -17,14 +17,14 @@ from cudarpc._base.errors import (
 )
 from cudarpc._devices.stream_pool import release_pool_streams
 from cudarpc._devices.streams import Fence
-from cudarpc._native.core import CalleeBase, IncomingCall, IncomingMessageBase, Source, WorkerCall
+from cudarpc._native.core import CalleeBase, CallSource, IncomingCall, IncomingMessageBase, WorkerCall
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._calls.codec import Codec, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.coroutines import CoroutineRunner
-from cudarpc.agent._calls.probe import Stage
+from cudarpc.agent._calls.probe import CallEvent
 from cudarpc.agent._group.membership import WorkerInfo
 from cudarpc.agent._group.peer import Peer, PerPeer
 from cudarpc.agent._runtime.executor import MAX_WAITING_THREADS
@@ -70,8 +70,8 @@ class Callee(CalleeBase):
     def __init__(self, core: Core, codec: Codec, route: Callable[[IncomingCall, Envelope], None]) -> None:
         """`route` sees each request that concerns a reference, in order of arrival."""
         counters = core.counters
-        sources = PerPeer(lambda peer: Source(peer.introduction.max_inflight_bytes, counters[peer.name]))
-        super().__init__(core, codec, sources, running_call, Stage, release_pool_streams, FUTURE_TYPES)
+        sources = PerPeer(lambda peer: CallSource(peer.introduction.max_inflight_bytes, counters[peer.name]))
+        super().__init__(core, codec, sources, running_call, CallEvent, release_pool_streams, FUTURE_TYPES)
         self._name = core.roster.me.name
         self._devices = core.devices
         self._route = route
@@ -140,11 +140,16 @@ class Callee(CalleeBase):
             raise MisuseError(
                 f"{call.name}() has @async_execution, so it must return a future, not {future!r}"
             )
-        if call.on_cancel is None:  # the future may be shared with other calls, so cancelling leaves it alone
-            call.on_cancel = functools.partial(self._answer, call, None, None)
+        call.on_cancel = functools.partial(self._stop_waiting, call, call.on_cancel)
         body = Fence(self._devices.bounds) if self._devices.bounds else None
         future.add_done_callback(lambda _: self._answer_with(call, future, body))
         self._end_body(call)
+
+    def _stop_waiting(self, call: IncomingCall, on_cancel: Callable[[], object] | None) -> None:
+        """The future may be shared with other calls, so it is left to the function's own `on_cancel`."""
+        if on_cancel is not None:
+            on_cancel()
+        self._answer(call, None, None)
 
     def _answer_with(self, call: IncomingCall, future: Any, body: Fence | None) -> None:
         # Raising it here would give it a traceback that holds the future, and its completer's frames.

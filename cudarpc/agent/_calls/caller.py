@@ -1,5 +1,6 @@
 """Outgoing calls. Each ends exactly once: by its answer, its timeout, `cancel`, or the loss of the callee."""
 
+import contextvars
 import functools
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -8,20 +9,35 @@ from cudarpc._base.errors import OwnerLostError, RpcError, RpcTimeoutError, Work
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.reentry import is_refusal_to_wait, reentered
 from cudarpc._native.core import CallerBase, Destination, IncomingMessageBase, OutgoingMessage, PendingCall
-from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._proto.worker_pb2 import Cancel, Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._calls.callee import running_call
 from cudarpc.agent._calls.codec import Codec, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.credit import CreditQueue
 from cudarpc.agent._calls.gradients import AutogradContext, opened_context
-from cudarpc.agent._calls.probe import Stage
+from cudarpc.agent._calls.probe import CallEvent
 from cudarpc.agent._group.peer import Peer, PerPeer
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import has_failed, on_settled
 from cudarpc.futures._promise import Promise
 
 _T = TypeVar("_T")
+
+nesting_depth: contextvars.ContextVar[int] = contextvars.ContextVar("depth", default=0)
+"""What `current_depth` says outside a handler. Code that works for several calls at once sets it."""
+
+
+def current_depth() -> int:
+    """How many calls, each made by the handler of the one before, lead to this code."""
+    call = running_call.get()
+    return nesting_depth.get() if call is None else call.depth + 1
+
+
+def current_context() -> AutogradContext | None:
+    """The autograd context in which this code's calls are made."""
+    call = running_call.get()
+    return opened_context.get() or (None if call is None else call.context)
 
 
 class Caller(CallerBase):
@@ -30,7 +46,9 @@ class Caller(CallerBase):
     def __init__(self, core: Core, codec: Codec) -> None:
         limit, counters = core.options.max_inflight_bytes, core.counters
         destinations = PerPeer(lambda peer: Destination(CreditQueue(limit), counters[peer.name]))
-        super().__init__(core, codec, destinations, Promise, running_call, opened_context, Stage)
+        super().__init__(
+            core, codec, destinations, Promise, running_call, opened_context, nesting_depth, CallEvent
+        )
         self._deferred = core.deferred
         self._unsent: set[PendingCall] = set()
         """Calls that finalizers have made, and that the deferred thread has yet to send."""
@@ -43,7 +61,6 @@ class Caller(CallerBase):
         return len(self.destinations[peer].unanswered)
 
     def notify(self, peer: Peer, envelope: Envelope) -> None:
-        """Send a control message from any code, a finalizer's included."""
         if reentered():
             self._deferred.submit(functools.partial(peer.lane.send, envelope))
         else:
@@ -56,13 +73,15 @@ class Caller(CallerBase):
         self._disabled = reason
 
     def fail(self, call: PendingCall, error: Exception) -> None:
+        self._reject(call, call.take_promise(), error)
+
+    def _reject(self, call: PendingCall, promise: Promise[Any] | None, error: Exception) -> None:
         """Waiters hear at once. Callbacks are user code, so they go to the pool."""
-        promise = call.take_promise()
         if promise is None:
             return
         call.to.counters.calls_failed += 1
         if self.probe:
-            self.probe(Stage.COMPLETED, call.peer, call.id, error)
+            self.probe(CallEvent.COMPLETED, call.peer, call.id, error)
         if promise.settle_exception(error, seen=call.quiet):
             self._executor.submit(self._executor.replies, functools.partial(self._run_callbacks, promise))
 
@@ -73,8 +92,13 @@ class Caller(CallerBase):
             call.to.unanswered.pop(call_id, None)
 
     def _time_out(self, call: PendingCall) -> None:
-        self.fail(call, RpcTimeoutError(f"{call} timed out after {call.timeout:g} s"))
-        call.cancel(timed_out=True)
+        promise = call.take_promise()  # first, or the answer to the cancellation could end the call
+        try:
+            # Before the caller wakes, so that whatever it sends next arrives after the cancellation.
+            if call.id in call.to.unanswered:
+                call.peer.lane.send(Envelope(cancel=Cancel(call_id=call.id, timed_out=True)))
+        finally:
+            self._reject(call, promise, RpcTimeoutError(f"{call} timed out after {call.timeout:g} s"))
 
     def _await_credit(self, call: PendingCall, size: int) -> None:
         if not call.to.credit.take(call.channel, size, call.timeout):
@@ -90,16 +114,13 @@ class Caller(CallerBase):
         deadline: float,
         context: AutogradContext | None,
     ) -> None:
-        """A finalizer has made the call, in the middle of work that sending it needs."""
-
         def send() -> None:
             try:
                 if call.promise is not None:  # else it has been cancelled
                     call.to.credit.overdraw(call.channel, message.size)
                     self._send(call, message, deadline, context)
             except BaseException as error:
-                call.promise = promise
-                self.fail(call, RpcError(f"{call} could not be sent: {describe(error)}"))
+                self._reject(call, promise, RpcError(f"{call} could not be sent: {describe(error)}"))
             finally:
                 self._unsent.discard(call)
 
@@ -112,7 +133,7 @@ class Caller(CallerBase):
         destination = self.destinations[peer]
         destination.credit.close()
         for call in list(destination.unanswered.values()):
-            if not call.landing:
+            if not call.awaits_transfer:
                 self._fail_as_lost(call)
 
     def _fail_as_lost(self, call: PendingCall) -> None:
@@ -120,14 +141,13 @@ class Caller(CallerBase):
         self.fail(call, kind(f"{call} failed: that worker is gone, because {call.peer.departure}"))
         call.to.unanswered.pop(call.id, None)
 
-    def _await_landing(self, call: PendingCall, message: IncomingMessageBase) -> None:
-        """The answer is here, and its device tensors are on their way."""
+    def _await_transfer(self, call: PendingCall, message: IncomingMessageBase) -> None:
         transfer = message.device_bytes
         assert transfer is not None
-        call.landing = True
-        on_settled(transfer, functools.partial(self._on_landed, call, message))
+        call.awaits_transfer = True
+        on_settled(transfer, functools.partial(self._on_transferred, call, message))
 
-    def _on_landed(self, call: PendingCall, message: IncomingMessageBase) -> None:
+    def _on_transferred(self, call: PendingCall, message: IncomingMessageBase) -> None:
         if call.peer.departure and message.device_bytes and has_failed(message.device_bytes):
             self._fail_as_lost(call)
         else:
@@ -136,10 +156,11 @@ class Caller(CallerBase):
     def _fail_to_complete(
         self, call: PendingCall, promise: Promise[Any] | None, cause: BaseException
     ) -> None:
-        """Whatever has failed, the call must end."""
         if promise is not None and not promise.future.done():
-            call.promise = promise
-            self.fail(call, RpcError(f"{call} was answered, but could not be completed: {describe(cause)}"))
+            call.take_promise()
+            self._reject(
+                call, promise, RpcError(f"{call} was answered, but could not be completed: {describe(cause)}")
+            )
 
     def _unpackable(self, call: PendingCall, cause: BaseException) -> Exception:
         return explain(cause, str(call), "pickled")
@@ -159,5 +180,3 @@ def result_or_cancel(future: CUDAFuture[_T]) -> _T:
         if not is_refusal_to_wait(error):
             future.cancel()
         raise
-    finally:
-        del future  # an error's traceback holds this frame, and the future holds the error

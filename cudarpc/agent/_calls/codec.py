@@ -45,7 +45,6 @@ class IncomingMessage(IncomingMessageBase):
     _function_named = staticmethod(function_named)
 
     def open_exception(self, subject: object, sender: str) -> Exception:
-        """What `Codec.pack_error` packed, or a stand-in. `subject` is the call, as error messages name it."""
         try:
             error = self.open()
             if issubclass(type(error), Exception):
@@ -67,7 +66,6 @@ class Codec(CodecBase):
         super().__init__(core, references, gradients, encoder, IncomingMessage)
 
     def pack_error(self, peer: Peer, envelope: Envelope, error: BaseException) -> OutgoingMessage:
-        """An exception with its text, or only the text if the exception cannot travel."""
         envelope.error_text = format_with_traceback(error)
         if issubclass(type(error), Exception):  # a handler's SystemExit must not end the caller
             with contextlib.suppress(BaseException):
@@ -75,7 +73,6 @@ class Codec(CodecBase):
         return self.pack(peer, envelope, None)
 
     def _check(self, peer: Peer, size: int, parts: Sequence[Buffer], encoded: Encoded) -> None:
-        """Raise if a message that is large, or has references, cannot be sent."""
         if size > peer.max_message_bytes:
             raise MessageTooLargeError(
                 f"{format_size(size)} is more than the {format_size(peer.max_message_bytes)} that the option "

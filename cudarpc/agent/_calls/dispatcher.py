@@ -19,7 +19,7 @@ class Dispatcher:
         self.receivers.update(receivers)
 
     def dispatch(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
-        if riders := envelope.riders:
-            for rider in riders:
-                self.receivers[rider.WhichOneof("control")](peer, rider, ())
+        if piggybacked := envelope.piggybacked:
+            for control in piggybacked:
+                self.receivers[control.WhichOneof("control")](peer, control, ())
         self.receivers[envelope.kind or envelope.WhichOneof("control")](peer, envelope, parts)

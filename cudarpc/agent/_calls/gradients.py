@@ -20,7 +20,7 @@ class AutogradContext(Protocol):
         """A call made in this context has been sent to `peer`."""
 
 
-class LeafLinks(Protocol):
+class LeafArguments(Protocol):
     """The arguments of a call that are leaves and require grad."""
 
     def settle(self, result: object, final: bool = True) -> None:
@@ -34,6 +34,9 @@ class Gradients(Protocol):
         self, message: tuple[Peer, Envelope], encoded: Encoded, tensor: torch.Tensor, by_value: Reduction
     ) -> Reduction:
         """How to pickle a tensor that requires grad, given how to pickle it as a leaf."""
+
+    def readdress(self, encoded: Encoded, peer: Peer) -> None:
+        """A request that was encoded earlier is going to `peer`, so its gradients will come from there."""
 
     def detached(self, result: object) -> object:
         """What to keep of the result of a `remote` call that was made with gradients turned off."""

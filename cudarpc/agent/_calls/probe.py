@@ -7,8 +7,8 @@ from typing import Any
 from cudarpc.agent._group.peer import Peer
 
 
-class Stage(enum.IntEnum):
-    """In order. A call that fails, times out or is cancelled skips stages. Some come with a detail."""
+class CallEvent(enum.IntEnum):
+    """In order. A call that fails, times out or is cancelled skips events. Some come with a detail."""
 
     CALLED = enum.auto()
     """The detail is the function's or method's name, or None for the fetch of an RRef."""
@@ -36,8 +36,8 @@ class Stage(enum.IntEnum):
     """The detail is the exception, if any."""
 
 
-Probe = Callable[[Stage, Peer, int, Any], None]
-"""Called with the other worker, the call's id and the detail, on the thread that reached the stage.
+Probe = Callable[[CallEvent, Peer, int, Any], None]
+"""Called with the other worker, the call's id and the detail, on the thread that reached the event.
 
 It must neither block nor raise. Set it as `probe` on the agent's `caller` and `callee`.
 """

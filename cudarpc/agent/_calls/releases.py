@@ -16,9 +16,9 @@ from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._runtime.deferred import Deferred
 
-_NAP_SECONDS = 0.02
-"""The longest that a release waits for a message to ride on."""
-_MOST_RIDERS = 64
+_FLUSH_SECONDS = 0.02
+"""The longest that a release waits for a message to be piggybacked on."""
+_MOST_PIGGYBACKED = 64
 
 
 class Releases(Deferred):
@@ -26,10 +26,10 @@ class Releases(Deferred):
 
     def __init__(self) -> None:
         self._posted: deque[tuple[Peer, Envelope]] = deque()
-        self.napping = False
-        """While this is False the thread is about to do whatever there is, and senders need not."""
-        self._sending = threading.Lock()  # held until the riders are in the lane, which keeps them in order
-        self._riders: dict[Peer, deque[Envelope]] = {}
+        self.flush_scheduled = False
+        """Whether the thread is pausing before its next flush. Meanwhile, senders take releases along."""
+        self._sending = threading.Lock()  # held until releases are in the lane, which keeps them in order
+        self._unsent: dict[Peer, deque[Envelope]] = {}
         self._traffic = False
         super().__init__("cudarpc-releases")
 
@@ -37,8 +37,8 @@ class Releases(Deferred):
         """Send a control message soon. Those to one peer stay in order."""
         self._posted.append((peer, envelope))
         self._traffic = True
-        if not self.napping:
-            self.submit(bool)  # to wake the thread
+        if not self.flush_scheduled:
+            self._wake()
 
     def catch_up(self) -> None:
         """Do the actions that are waiting."""
@@ -49,16 +49,16 @@ class Releases(Deferred):
             except queue.Empty:
                 return
 
-    def send_with_riders(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer], more: bool) -> None:
-        """As `Lane.send`."""
+    def send_piggybacked(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer], more: bool) -> None:
+        """As `Lane.send`, but the message also carries the releases that are waiting for `peer`."""
         self.catch_up()
-        if not ((self._posted or self._riders) and self._sending.acquire(False)):
+        if not ((self._posted or self._unsent) and self._sending.acquire(False)):
             peer.lane.send(envelope, parts, more)
             return
         try:
             self._sort()
-            if peer in self._riders:
-                envelope.riders.extend(self._take(peer))
+            if peer in self._unsent:
+                envelope.piggybacked.extend(self._take(peer))
             peer.lane.send(envelope, parts, more)
         finally:
             self._sending.release()
@@ -67,15 +67,18 @@ class Releases(Deferred):
         self._stopping.set()
         super().stop()
 
+    def _wake(self) -> None:
+        self.submit(lambda: None)
+
     def _after_action(self) -> None:
         self._traffic = True
         while self._traffic and not self._stopping.is_set():
             self.catch_up()
             self._traffic = False
             self._send_alone()
-            self.napping = True
-            self._stopping.wait(_NAP_SECONDS)
-            self.napping = False
+            self.flush_scheduled = True
+            self._stopping.wait(_FLUSH_SECONDS)
+            self.flush_scheduled = False
 
     def _send_alone(self) -> None:
         if not self._sending.acquire(False):
@@ -83,21 +86,21 @@ class Releases(Deferred):
             return
         try:
             self._sort()
-            for peer in list(self._riders):
-                while riders := self._take(peer):
-                    riders[-1].riders.extend(riders[:-1])
-                    self._do(functools.partial(peer.lane.send, riders[-1]))
+            for peer in list(self._unsent):
+                while taken := self._take(peer):
+                    taken[-1].piggybacked.extend(taken[:-1])
+                    self._do(functools.partial(peer.lane.send, taken[-1]))
         finally:
             self._sending.release()
 
     def _sort(self) -> None:
         while self._posted:
             peer, envelope = self._posted.popleft()
-            self._riders.setdefault(peer, deque()).append(envelope)
+            self._unsent.setdefault(peer, deque()).append(envelope)
 
     def _take(self, peer: Peer) -> list[Envelope]:
-        waiting = self._riders.get(peer, deque())
-        if len(waiting) > _MOST_RIDERS:
-            return [waiting.popleft() for _ in range(_MOST_RIDERS)]
-        self._riders.pop(peer, None)
+        waiting = self._unsent.get(peer, deque())
+        if len(waiting) > _MOST_PIGGYBACKED:
+            return [waiting.popleft() for _ in range(_MOST_PIGGYBACKED)]
+        self._unsent.pop(peer, None)
         return list(waiting)
