@@ -2,7 +2,7 @@
 
 from cudarpc._tensors.boxes import Box, pieces_of
 from cudarpc._tensors.checksums import checksum
-from cudarpc._tensors.identity import identity_of
+from cudarpc._tensors.identity import identity_of, memory_of
 from cudarpc._tensors.kinds import StandIn, is_dense, is_dtensor, is_instance, is_wrapper
 from cudarpc._tensors.placing import (
     allow_mixing,
@@ -46,6 +46,7 @@ __all__ = [
     "is_remat",
     "is_wrapper",
     "map_tensors",
+    "memory_of",
     "parse_device",
     "pieces_of",
     "plain",

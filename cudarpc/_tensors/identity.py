@@ -33,3 +33,14 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     else:
         return id(tensor)
     return memory, tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+
+
+def memory_of(tensor: torch.Tensor) -> Hashable | None:
+    """Equal for all the views of one memory, while they live. None if its memory cannot be told."""
+    if not is_dense(tensor) or tensor.is_meta or not tensor.numel():
+        return None
+    if not is_wrapper(tensor):
+        address = tensor.untyped_storage().data_ptr()
+        return (tensor.device, address) if address else None
+    wrapper: Any = tensor
+    return id(wrapper._cell) if is_remat(tensor) else None

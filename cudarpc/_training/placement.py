@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.utils.rnn import PackedSequence
 
 from cudarpc import remat
 from cudarpc._base import _torch
@@ -104,17 +103,17 @@ def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
 def sendable(value: Any, worker: str, *, request: bool) -> Any:
     """`value` with plain tensors that stay attached, on devices from which they can reach `worker`."""
 
-    def convert(tensor: Any) -> Any:
-        device = (tensor.data if isinstance(tensor, PackedSequence) else tensor).device
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        device = tensor.device
         if device.type != "cpu":
             agent = current_worker().agent
             if not agent.devices.reaches(agent.roster.find(worker), device, request):
                 device = torch.device("cpu")
         tensor = remat.to(tensor, device) if remat.is_remat(tensor) else tensor.to(device)
-        is_weight_or_input = isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.is_leaf
+        is_weight_or_input = tensor.requires_grad and tensor.is_leaf
         return tensor.clone() if is_weight_or_input else tensor  # a leaf would travel by value
 
-    return map_tensors(convert, value)
+    return map_tensors(convert, value, (torch.Tensor,))
 
 
 def for_caller(result: Any) -> Any:

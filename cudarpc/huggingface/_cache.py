@@ -20,7 +20,7 @@ import torch
 from transformers import Cache
 
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._training.containers import Opaque, tensors_in
+from cudarpc._tensors import Opaque, tensors_in
 from cudarpc._training.placement import Placement
 
 _QUESTIONS = ("get_", "is_", "has_")

@@ -16,18 +16,17 @@ import torch
 from transformers import Cache, PreTrainedConfig
 
 from cudarpc._base import _torch
-from cudarpc._rpc.api import get_rpc_timeout, rpc_sync
-from cudarpc._training.containers import map_tensors, take_apart
-from cudarpc._training.placement import Modes, sendable
-from cudarpc.huggingface import _stage
+from cudarpc._tensors import ATOMS, map_tensors, take_apart
+from cudarpc._training.placement import Modes
+from cudarpc._training.stages import run_stages
 from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
-from cudarpc.huggingface._program import ANYTHING, Call, Segment, Slot
+from cudarpc.huggingface._program import ANYTHING, BlockCall, Slot
 from cudarpc.huggingface._remote_stage import RemoteStage
+from cudarpc.huggingface._stage import BlocksTask, ResultChangedError
 
 Form = bool | tuple[bool, ...]
 """Of a block's result: True for a tensor, or for a tuple which of its items are tensors and not None."""
 
-_ATOMS = frozenset({type(None), bool, int, float, str})
 _UNCHANGING = (enum.Enum, slice, torch.Size, torch.dtype, torch.device, PreTrainedConfig)
 
 open_batch: "contextvars.ContextVar[Batch | None]" = contextvars.ContextVar("open_batch", default=None)
@@ -113,12 +112,12 @@ class Batch:
 
     def run(self) -> Any:
         """Send what was noted. Returns the last result if its form was not known."""
-        segments = [Segment.of(stage.worker, stage.id, calls) for stage, calls in self._runs]
+        tasks = BlocksTask.in_a_row([(stage.worker, stage.id, calls) for stage, calls in self._runs])
         stages = {stage.id: stage for stage, _ in self._runs}
         values, pending, modes = self._values, self._results, self._modes
         keys, versions = self._keys, self._versions
         self.drop()
-        if not segments or modes is None:
+        if not tasks or modes is None:
             return None
         if any(_torch.version_of(values[number]) != version for number, version in versions.items()):
             raise RuntimeError(
@@ -129,16 +128,12 @@ class Batch:
         pending.clear()
         objects = {number: each for number, each in values.items() if not isinstance(each, torch.Tensor)}
         stores = stores_in(caches_in(objects.values()))
-        worker, timeout = segments[0].worker, get_rpc_timeout()
+        try:
+            (outcome,) = run_stages(tasks, [(values, {*alive, *objects, ANYTHING.number})], modes, len(tasks))
+        except ResultChangedError:
+            self.forms.update(dict.fromkeys(keys))
+            raise
         with modes.applied():
-            request = sendable(values, worker, request=True), {*alive, *objects, ANYTHING.number}, timeout
-            try:
-                outcome = rpc_sync(
-                    worker, _stage.run, (modes, segments, *request), timeout=timeout * len(segments)
-                )
-            except _stage.ResultChangedError:
-                self.forms.update(dict.fromkeys(keys))
-                raise
             if self.device.type != "cpu":
                 outcome = map_tensors(lambda tensor: tensor.to(self.device), outcome)
             for number, tensor in alive.items():
@@ -160,7 +155,7 @@ class Batch:
 
     def _start(self) -> None:
         self._modes: Modes | None = None
-        self._runs: list[tuple[RemoteStage, list[Call]]] = []
+        self._runs: list[tuple[RemoteStage, list[BlockCall]]] = []
         self._keys: set[Any] = set()
         self._count = 0
         self._slots: dict[int, Slot] = {}
@@ -191,12 +186,12 @@ class Batch:
         )
         if not self._runs or self._runs[-1][0] is not stage:
             self._runs.append((stage, []))
-        self._runs[-1][1].append(Call(block, args, kwargs, reads, result, stage.watched(block)))
+        self._runs[-1][1].append(BlockCall(block, args, kwargs, reads, result, stage.watched(block)))
         self._modes = modes
 
     def _encoded(self, value: Any, reads: list[int]) -> Any:
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in ATOMS:
             return value
         if kind is tuple:
             return tuple(self._encoded(each, reads) for each in value)
@@ -245,7 +240,7 @@ class _GuardedLayers(UserList[Any]):
 
 
 def _may_change(value: Any) -> bool:
-    if type(value) in _ATOMS or isinstance(value, (torch.Tensor, Cache, *_UNCHANGING)):
+    if type(value) in ATOMS or isinstance(value, (torch.Tensor, Cache, *_UNCHANGING)):
         return False
     return any(map(_may_change, value)) if type(value) is tuple else True
 

@@ -1,6 +1,5 @@
 """What the caller sends for a run of blocks: their calls, in which numbered slots stand for the values."""
 
-import pickle
 from typing import Any, NamedTuple
 
 
@@ -10,7 +9,7 @@ class Slot(NamedTuple):
     number: int
 
 
-class Call(NamedTuple):
+class BlockCall(NamedTuple):
     """One call of a block."""
 
     block: int
@@ -22,20 +21,6 @@ class Call(NamedTuple):
     """A slot for each tensor that it is expected to return."""
     watched: list[tuple[str, bool]]
     """Its modules that have forward hooks on the caller, and whether those take keywords."""
-
-
-class Segment(NamedTuple):
-    """Consecutive calls for one stage."""
-
-    worker: str
-    stage: bytes
-    reads: set[int]
-    calls: bytes
-    """Pickled, so that the workers before that stage's pass them on unread."""
-
-    @classmethod
-    def of(cls, worker: str, stage: bytes, calls: list[Call]) -> "Segment":
-        return cls(worker, stage, {number for call in calls for number in call.reads}, pickle.dumps(calls))
 
 
 class Observation(NamedTuple):

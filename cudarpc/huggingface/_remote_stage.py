@@ -10,6 +10,7 @@ import torch
 
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import split_device
 from cudarpc._training.placement import parse_remote_device
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.huggingface import _stage, _transformers
@@ -25,8 +26,8 @@ class RemoteStage:
 
     def __init__(self, remote_device: str, offload: bool, local_device: torch.device) -> None:
         self.worker, self.device = parse_remote_device(remote_device)
-        offload = offload and self.device.endswith("+remat")
-        self.reference: RRef[_stage.Stage]
+        offload = offload and split_device(self.device)[1]
+        self.reference: RRef[_stage.BlockStage]
         self.reference, self.id, self.budget = rpc_sync(
             self.worker, _stage.start, (self.device, offload), timeout=0
         )

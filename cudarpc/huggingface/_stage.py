@@ -1,33 +1,28 @@
 """A split model's side on a worker: some blocks and their weights."""
 
 import contextvars
+import dataclasses
 import functools
 import io
 import pickle
-import uuid
-import weakref
 from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from transformers import Cache
 
-from cudarpc import remat
 from cudarpc._base import _torch
-from cudarpc._base.errors import RpcError
-from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._training.containers import map_tensors
-from cudarpc._training.placement import Modes, Placement, for_caller, sendable
+from cudarpc._tensors import budget_of, map_tensors, to_device
+from cudarpc._training.placement import Placement
 from cudarpc._training.remote_tensor import TensorRef
+from cudarpc._training.stages import Stage, Task
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
 from cudarpc.huggingface._loading import Loader
-from cudarpc.huggingface._program import ANYTHING, Call, Observation, Segment, Slot, filled
+from cudarpc.huggingface._program import ANYTHING, BlockCall, Observation, Slot, filled
 from cudarpc.huggingface._snapshot import Snapshot
 from cudarpc.huggingface._source import Source
-
-_stages: "weakref.WeakValueDictionary[bytes, Stage]" = weakref.WeakValueDictionary()
-"""The caller's references keep them alive. Calls name them by id, since a reference costs messages."""
 
 _watching: contextvars.ContextVar[tuple[dict[str, bool], list[tuple[Any, ...]]] | None] = (
     contextvars.ContextVar("watching", default=None)
@@ -42,25 +37,23 @@ class Outcome(NamedTuple):
     stores: dict[bytes, RRef[Store]]
 
 
-class Stage:
-    """The caller has the blocks' structure, and sends it again whenever that changes."""
+class BlockStage(Stage):
+    """Consecutive blocks. The caller has their structure, and sends it again whenever that changes."""
 
     def __init__(self, device: str, offload: bool) -> None:
-        self.id = uuid.uuid4().bytes
-        self._placement = Placement(device)
+        super().__init__(torch.nn.ModuleList(), Placement(device))
         self._offload = offload
         self._blocks: list[tuple[torch.nn.Module, Snapshot]] = []
-        _stages[self.id] = self
 
     def load(self, source: Source, parameters: dict[str, bool]) -> list[TensorRef]:
         """Read the named weights. Those that are not `parameters` are buffers."""
-        with self._placement.current():
-            values = Loader(source, source.skeleton()).read(parameters, self._placement.name, self._offload)
+        with self.placement.current():
+            values = Loader(source, source.skeleton()).read(parameters, self.placement.name, self._offload)
         return [_weight(values[name], is_parameter) for name, is_parameter in parameters.items()]
 
     def adopt(self, value: torch.Tensor, is_parameter: bool) -> TensorRef:
         """Keep a weight that the caller has added to a block, such as an adapter's."""
-        return _weight(remat.to(value, self._placement.name, self._offload), is_parameter)
+        return _weight(to_device(value, self.placement.name, self._offload), is_parameter)
 
     def install(
         self, pickled: bytes, weights: list[tuple[RRef[Any], bool]], watched: list[list[str]]
@@ -75,16 +68,17 @@ class Stage:
                 block.get_submodule(name).register_forward_hook(
                     functools.partial(_observe, name), with_kwargs=True
                 )
-        self._placement.move(blocks, self._offload)
+        self.placement.move(blocks, self._offload)
+        self.module = blocks
         self._blocks = [(block, Snapshot(block, strict=False)) for block in blocks]
 
-    def compute(self, calls: list[Call], values: dict[int, Any], needed: set[int]) -> Outcome:
+    def compute(self, calls: list[BlockCall], values: dict[int, Any], needed: set[int]) -> Outcome:
         """Run `calls` on `values`, of which only the `needed` are in the outcome."""
         blocks, observations = self._blocks, []
         last_use = {number: call for call in calls for number in call.reads}
-        own = self._placement.place({number: values[number] for number in last_use.keys() & values.keys()})
+        own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         caches = caches_in(own.values())
-        with self._placement.current(), real_layers(caches, self.id, self._placement) as stores:
+        with self.placement.current(), real_layers(caches, self.id, self.placement) as stores:
             for call in calls:
                 seen = _run(*blocks[call.block], call, own)
                 observations += [Observation(self.id, call.block, *each) for each in seen]
@@ -98,42 +92,48 @@ class Stage:
         )
 
 
-def start(device: str, offload: bool) -> tuple[RRef[Stage], bytes, int | None]:
+def start(device: str, offload: bool) -> tuple[RRef[BlockStage], bytes, int | None]:
     """Returns a new stage, its id and its budget."""
-    stage = Stage(device, offload)
-    budget = remat.get_budget(device.removesuffix("+remat")) if device.endswith("+remat") else None
-    return RRef(stage), stage.id, budget
+    stage = BlockStage(device, offload)
+    return RRef(stage), stage.id, budget_of(stage.placement.device) if stage.placement.is_remat else None
 
 
-def run(
-    modes: Modes, segments: list[Segment], values: dict[int, Any], wanted: set[int], timeout: float
-) -> Outcome:
-    """Run the first segment, and have its activations go straight to the worker of the next."""
-    segment, *later = segments
-    read_later = {number for each in later for number in each.reads}
-    if (stage := _stages.get(segment.stage)) is None:
-        raise RpcError(
-            f"Worker {segment.worker!r} has lost its blocks, as by a restart. Load the model again"
+@dataclasses.dataclass
+class BlocksTask(Task):
+    """Calls of one stage's blocks. An activation is the values by slot, and the slots that are wanted."""
+
+    calls: bytes
+    """Pickled, so that the workers before this stage's pass them on unread."""
+    read_later: set[int]
+
+    @classmethod
+    def in_a_row(cls, runs: Sequence[tuple[str, bytes, list[BlockCall]]]) -> list["BlocksTask"]:
+        """The tasks for one micro-batch, from each stage's worker, id and calls."""
+        tasks, read_later = [], set[int]()
+        for worker, stage, calls in reversed(runs):
+            tasks.append(cls(worker, stage, "FB", pickle.dumps(calls), read_later))
+            read_later = read_later.union(*(call.reads for call in calls))
+        return tasks[::-1]
+
+    def forward(self, stage: BlockStage, activation: Any) -> tuple[Any, Outcome]:  # type: ignore[override]
+        values, wanted = activation
+        outcome = stage.compute(pickle.loads(self.calls), values, wanted | self.read_later)
+        passed_on = {number: each for number, each in outcome.values.items() if number in self.read_later}
+        # Any other value, such as a cache, must come back from the last stage that has changed it.
+        done = {number for number, each in outcome.values.items() if isinstance(each, torch.Tensor)}
+        own = {number: each for number, each in outcome.values.items() if number in wanted}
+        return (passed_on, wanted - done), outcome._replace(values=own)
+
+    def backward(self, stage: Stage, kept: Outcome, reply: Outcome | None) -> Outcome:
+        if reply is None:
+            return kept
+        return Outcome(
+            kept.values | reply.values, kept.observations + reply.observations, kept.stores | reply.stores
         )
-    with modes.applied():
-        outcome = stage.compute(pickle.loads(segment.calls), values, wanted | read_later)
-        if later:
-            onward = {number: each for number, each in outcome.values.items() if number in read_later}
-            wanted_later = wanted - {
-                n for n, each in outcome.values.items() if isinstance(each, torch.Tensor)
-            }
-            request = modes, later, sendable(onward, later[0].worker, request=True), wanted_later, timeout
-            rest = rpc_sync(later[0].worker, run, request, timeout=timeout * len(later))
-            outcome = Outcome(
-                {number: each for number, each in outcome.values.items() if number in wanted} | rest.values,
-                outcome.observations + rest.observations,
-                outcome.stores | rest.stores,
-            )
-        return for_caller(outcome)  # type: ignore[no-any-return]
 
 
 def _run(
-    block: torch.nn.Module, snapshot: Snapshot, call: Call, values: dict[int, Any]
+    block: torch.nn.Module, snapshot: Snapshot, call: BlockCall, values: dict[int, Any]
 ) -> list[tuple[Any, ...]]:
     """Returns what its watched modules were given and gave."""
     kwargs = {name: filled(each, values) for name, each in call.kwargs.items()}

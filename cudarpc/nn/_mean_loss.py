@@ -4,9 +4,9 @@ If `loss_fn` gives sums and counts, the total count is known only after the last
 are done. So these use a provisional weight, and the step's gradients are corrected at its end.
 """
 
+import dataclasses
 import math
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -32,11 +32,11 @@ class MeanLoss:
         self._count: Any = 0
 
     def add(self, output: Any, target: Any, placement: Placement) -> torch.Tensor:
-        """The next micro-batch's loss."""
+        """The next micro-batch's loss. `target` is on the device already."""
         if not self._losses and isinstance(self._loss_fn, torch.nn.Module):
             self._loss_fn.to(placement.device)
         with placement.current(), placement.mixing():
-            found = self._loss_fn(output, placement.place(target))
+            found = self._loss_fn(output, target)
         is_counted = isinstance(found, tuple) and len(found) == 2
         loss = found[0] if is_counted else found
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
@@ -49,12 +49,15 @@ class MeanLoss:
             raise TypeError("loss_fn must return (sum, count) for every micro-batch, or for none")
         if is_counted:
             self._count = self._count + (found[1].detach() if torch.is_tensor(found[1]) else found[1])
-        self._losses.append(loss.detach().reshape(()))
+        self._losses.append(loss.detach().reshape(()).clone())  # `loss_fn` may overwrite it
         return loss
 
-    def seed(self, index: int, loss: torch.Tensor) -> torch.Tensor:
-        """The gradient with which a micro-batch's backward starts."""
-        return torch.full_like(loss, self._weights[index])
+    def seed(self, loss: torch.Tensor) -> torch.Tensor:
+        """The gradient with which the latest micro-batch's backward starts."""
+        return torch.full_like(loss, self._weights[len(self._losses) - 1])
+
+    def is_complete(self) -> bool:
+        return len(self._losses) == len(self._weights)
 
     def result(self) -> tuple[torch.Tensor, float | None]:
         """The mean, and the factor that the gradients still need if they had a provisional weight."""
@@ -68,9 +71,18 @@ class MeanLoss:
         return mean.to(self._losses[0].dtype), correction
 
 
+@dataclasses.dataclass
+class _SetAside:
+    """One parameter's earlier gradient."""
+
+    step_id: bytes
+    gradient: torch.Tensor | None
+    stages: int = 0
+    """How many stages of the step are adding to the parameter, which several on one worker may share."""
+
+
 _setting_aside = threading.Lock()
-_set_aside_by: "weakref.WeakValueDictionary[int, EarlierGradients]" = weakref.WeakValueDictionary()
-"""By the id of the parameter, which two stages on one worker may share."""
+_set_aside: dict[torch.Tensor, _SetAside] = {}
 
 
 class EarlierGradients:
@@ -82,25 +94,25 @@ class EarlierGradients:
                 "A loss_fn that returns (sum, count) needs stages whose gradients are all on their own "
                 "workers. Count the tokens beforehand, and return a mean"
             )
-        self._step_id = step_id
-        self._earlier: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self._parameters = list(module.parameters())
         with _setting_aside:
-            holders = [(parameter, _set_aside_by.get(id(parameter))) for parameter in module.parameters()]
-            if any(holder is not None and holder._step_id != step_id for _, holder in holders):
+            if any(each in _set_aside and _set_aside[each].step_id != step_id for each in self._parameters):
                 raise RuntimeError("Another step whose loss_fn returns (sum, count) is running on this stage")
-            for parameter, holder in holders:
-                if holder is None:
-                    _set_aside_by[id(parameter)] = self
-                    self._earlier.append((parameter, parameter.grad))
-                    parameter.grad = None
+            for parameter in self._parameters:
+                if parameter not in _set_aside:
+                    _set_aside[parameter], parameter.grad = _SetAside(step_id, parameter.grad), None
+                _set_aside[parameter].stages += 1
 
-    def put_back(self, factor: float) -> None:
-        """Scale the step's gradients by `factor`, and add the earlier ones."""
+    def put_back(self, factor: float | None) -> None:
+        """Scale the step's gradients by `factor`, or with None drop them, and add the earlier ones."""
         with _setting_aside, torch.no_grad():
-            while self._earlier:
-                parameter, earlier = self._earlier.pop()
-                del _set_aside_by[id(parameter)]
-                if parameter.grad is None:
+            while self._parameters:
+                parameter = self._parameters.pop()
+                _set_aside[parameter].stages -= 1
+                if _set_aside[parameter].stages:
+                    continue
+                earlier = _set_aside.pop(parameter).gradient
+                if parameter.grad is None or factor is None:
                     parameter.grad = earlier
                 elif earlier is None:
                     parameter.grad.mul_(factor)

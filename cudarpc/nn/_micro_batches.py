@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._training.containers import map_tensors, put_together, take_apart, tensors_in
+from cudarpc._tensors import map_tensors, put_together, take_apart, tensors_in
 
 
 def split(arguments: Any, count: int) -> tuple[list[Any], list[float]]:

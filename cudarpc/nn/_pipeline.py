@@ -1,20 +1,23 @@
 """Remote modules in a row."""
 
 import numbers
-from collections.abc import Callable, Iterable, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
 
+from cudarpc._rpc.api import get_worker_info, rpc_sync
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import beside
 from cudarpc._training.contexts import open_context_id
+from cudarpc._training.placement import Modes
+from cudarpc._training.stages import alternating, run_stages
 from cudarpc.futures import wait_all
-from cudarpc.nn._forward_schedule import run_forward
 from cudarpc.nn._mean_loss import MeanLoss
 from cudarpc.nn._micro_batches import join, split
+from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask, cut_graph
 from cudarpc.nn._remote_module import RemoteModule, WeightsElsewhere
-from cudarpc.nn._stage_run import Given
-from cudarpc.nn._step_schedule import run_step
 from cudarpc.nn._tying import complete_tied_state, tie_weights
 
 
@@ -49,9 +52,15 @@ class Pipeline(WeightsElsewhere):
 
         A keyword also goes to each later stage whose `forward` names it and was not given it by position.
         """
-        pieces, _ = split((args, kwargs), self.micro_batches)
-        keywords = self._share_out([own_kwargs for _, own_kwargs in pieces])
-        outputs = run_forward(self.stages, [own_args for own_args, _ in pieces], keywords)
+        pieces, _ = split(Activation.of(args, kwargs, None), self.micro_batches)
+        depth, caller = len(self.stages), get_worker_info().name
+        # Each stage is two forwards ahead of the next, so that it never waits for a reply in transit.
+        tasks = [
+            ForwardTask(*common, caller if index == depth - 1 else None)
+            for index, common in enumerate(self._tasks(kwargs, len(pieces), 2))
+        ]
+        # One fetch at a time, since their order is also that of a later backward.
+        outputs = run_stages(tasks, pieces, self._modes(), depth + len(pieces) - 1, RRef.to_here)
         return outputs[0] if self.micro_batches == 1 else join(outputs)
 
     def step(
@@ -64,16 +73,26 @@ class Pipeline(WeightsElsewhere):
         """
         if open_context_id() is not None:
             raise RuntimeError("Pipeline.step adds to `.grad`, so it cannot run in an autograd context")
-        pieces, shares = split(Given(args, kwargs, target), self.micro_batches)
-        last = len(self.stages) - 1
-        given = [
-            [
-                Given(() if depth else piece.args, own, piece.target if depth == last else None)
-                for piece, own in zip(pieces, keywords, strict=True)
-            ]
-            for depth, keywords in enumerate(self._share_out([piece.keywords for piece in pieces]))
+        pieces, shares = split(Activation.of(args, kwargs, target), self.micro_batches)
+        sources, cuts = zip(*map(cut_graph, pieces), strict=True)
+        depth, modes, step_id = len(self.stages), self._modes(), uuid.uuid4().bytes
+        with torch.no_grad():  # so that no graph spans workers
+            loss = rpc_sync(self.stages[-1].on, RRef, (MeanLoss(loss_fn, shares),))
+        tasks = [
+            StepTask(*common, step_id, modes, loss if index == depth - 1 else None)
+            for index, common in enumerate(self._tasks(kwargs, len(pieces), 1))
         ]
-        return run_step(self.stages, given, MeanLoss(loss_fn, shares))
+        replies = run_stages(tasks, cuts, Modes(False, {}), 2 * (depth + len(pieces) - 1))
+        mean, correction = replies[-1].result
+        found = [
+            (source, beside(gradient if correction is None else gradient * correction, source))
+            for own, reply in zip(sources, replies, strict=True)
+            for source, gradient in zip(own, reply.gradients, strict=True)
+            if gradient is not None
+        ]
+        if found:
+            torch.autograd.backward(*zip(*found, strict=True))
+        return mean  # type: ignore[no-any-return]
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
         """References to all the stages' parameters, for a `DistributedOptimizer`. A tied one comes once."""
@@ -81,7 +100,7 @@ class Pipeline(WeightsElsewhere):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset `.grad` of every stage's parameters."""
-        wait_all([stage._shard.rpc_async().zero_grad(set_to_none) for stage in self.stages])
+        wait_all([stage._stage.rpc_async().invoke("zero_grad", set_to_none) for stage in self.stages])
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze every stage's parameters."""
@@ -89,15 +108,17 @@ class Pipeline(WeightsElsewhere):
             stage.requires_grad_(requires_grad)
         return self
 
-    def _share_out(self, keywords: list[dict[str, Any]]) -> list[list[dict[str, Any]]]:
-        """Each micro-batch's keywords, by stage. The first stage also gets those that no other names."""
-        first, *later = (stage._signature for stage in self.stages)
-        names = [keywords[0].keys() & signature.keywords for signature in later]
-        only_later = set() if first.takes_any_keyword else set().union(*names) - first.keywords
-        return [
-            [{name: value for name, value in each.items() if name in wanted} for each in keywords]
-            for wanted in (keywords[0].keys() - only_later, *names)
-        ]
+    def _modes(self) -> Modes:
+        return Modes.current(*(stage.device for stage in self.stages))
+
+    def _tasks(
+        self, keywords: Iterable[str], count: int, spacing: int
+    ) -> Iterator[tuple[str, bytes, str, bool, frozenset[str]]]:
+        """What both kinds of task start with. A stage is `spacing` forwards ahead of the next."""
+        named = [stage._signature.keywords.intersection(keywords) for stage in self.stages]
+        for index, stage in enumerate(self.stages):
+            schedule = alternating(count, spacing * (len(self.stages) - index))
+            yield stage.on, stage._stage_id, schedule, index == 0, frozenset().union(*named[index + 1 :])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         complete_tied_state(state_dict, prefix, self._tied)

@@ -12,7 +12,7 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Modes, parse_remote_device
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.futures import CUDAFuture
-from cudarpc.nn._shard import Shard, Signature, adopt, build
+from cudarpc.nn._module_stage import ModuleStage, Signature, adopt, build
 from cudarpc.nn._state import referenced
 
 
@@ -90,18 +90,18 @@ class RemoteModule(WeightsElsewhere):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Run the module on its worker, under this thread's grad mode and autocast."""
-        return self._shard.rpc_sync().forward(tuple(self._modes()), args, kwargs)
+        return self._stage.rpc_sync().forward(tuple(self._modes()), args, kwargs)
 
     def forward_async(self, *args: Any, **kwargs: Any) -> CUDAFuture[Any]:
         """A future for what `forward` returns."""
-        return self._shard.rpc_async().forward(tuple(self._modes()), args, kwargs)  # type: ignore[no-any-return]
+        return self._stage.rpc_async().forward(tuple(self._modes()), args, kwargs)  # type: ignore[no-any-return]
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:
         """References to the parameters, for a `DistributedOptimizer`.
 
         `to_here()` gives a copy with no gradient, so clip with `DistributedOptimizer.clip_grad_norm_`.
         """
-        return self._shard.rpc_sync().parameters(recurse)  # type: ignore[no-any-return]
+        return self._stage.rpc_sync().parameters(recurse)  # type: ignore[no-any-return]
 
     def get_module_rref(self) -> RRef[torch.nn.Module]:
         """A reference to the module itself."""
@@ -109,16 +109,16 @@ class RemoteModule(WeightsElsewhere):
 
     def train(self, mode: bool = True) -> Self:
         """Set the training mode of the module on its worker."""
-        self._shard.rpc_sync().train(mode)
+        self._stage.rpc_sync().invoke("train", mode)
         return super().train(mode)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset `.grad` of the parameters on their worker."""
-        self._shard.rpc_sync().zero_grad(set_to_none)
+        self._stage.rpc_sync().invoke("zero_grad", set_to_none)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze or unfreeze the parameters on their worker."""
-        self._shard.rpc_sync().requires_grad(requires_grad)
+        self._stage.rpc_sync().invoke("requires_grad_", requires_grad)
         return self
 
     def extra_repr(self) -> str:
@@ -126,9 +126,15 @@ class RemoteModule(WeightsElsewhere):
         return repr(f"{self.on}/{self.device}")
 
     def _bind(
-        self, shard: RRef[Shard], module: RRef[torch.nn.Module], training: bool, signature: Signature
+        self,
+        stage: RRef[ModuleStage],
+        stage_id: bytes,
+        module: RRef[torch.nn.Module],
+        training: bool,
+        signature: Signature,
     ) -> None:
-        self._shard, self.module_rref, self.training, self._signature = shard, module, training, signature
+        self._stage, self._stage_id, self._signature = stage, stage_id, signature
+        self.module_rref, self.training = module, training
 
     def _modes(self) -> Modes:
         return Modes.current(self.device)
@@ -137,12 +143,12 @@ class RemoteModule(WeightsElsewhere):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if (stand_ins := referenced.get()) is not None:
-            for name, value in self._shard.rpc_sync(timeout=0).state_by_reference().items():
+            for name, value in self._stage.rpc_sync(timeout=0).state_by_reference().items():
                 if isinstance(value, TensorRef):
                     stand_ins.append(value := value.tensor())
                 destination[prefix + name] = value
             return
-        state, metadata = self._shard.rpc_sync(timeout=0).state_dict()
+        state, metadata = self._stage.rpc_sync(timeout=0).state_dict()
         for name, value in state.items():
             destination[prefix + name] = value
         for name, entry in metadata.items():
@@ -163,7 +169,7 @@ class RemoteModule(WeightsElsewhere):
         metadata = {name: {**entry, "assign_to_params_buffers": False} for name, entry in metadata.items()}
         own = _under(prefix, state_dict)
         with torch.no_grad():
-            missing, unexpected = self._shard.rpc_sync(timeout=0).load_state_dict(own, metadata)
+            missing, unexpected = self._stage.rpc_sync(timeout=0).load_state_dict(own, metadata)
         missing_keys += [prefix + name for name in missing]
         unexpected_keys += [prefix + name for name in unexpected]
 

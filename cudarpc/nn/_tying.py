@@ -37,11 +37,11 @@ def tie_weights(stages: Sequence[RemoteModule], tied: Iterable[Sequence[str]]) -
                 raise ValueError(f"{each.name!r} is in two groups of `tied`. Make them one")
     for first, *others in found:
         replicas = {
-            each.identity: each.stage._shard.rpc_sync().make_replica(each.own_name)
+            each.identity: each.stage._stage.rpc_sync().make_replica(each.own_name)
             for each in others
             if each.identity != first.identity
         }
-        first.stage._shard.rpc_sync(timeout=0).tie(first.own_name, replicas)
+        first.stage._stage.rpc_sync(timeout=0).tie(first.own_name, replicas)
     return groups
 
 
@@ -67,7 +67,7 @@ def _find(stages: Sequence[RemoteModule], name: str) -> _Weight:
         raise ValueError(f"The tied name {name!r} must start with the number of a stage, as in state_dict()")
     stage = stages[int(index)]
     try:
-        identity, shape, dtype = stage._shard.rpc_sync().describe_weight(own_name)
+        identity, shape, dtype = stage._stage.rpc_sync().describe_weight(own_name)
     except AttributeError:
         raise ValueError(f"The tied name {name!r} is not a parameter of stage {index}") from None
     return _Weight(name, stage, own_name, (stage.on, identity), (tuple(shape), dtype))

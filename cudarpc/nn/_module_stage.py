@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import remat
 from cudarpc._base import _torch
+from cudarpc._rpc.abandoned import ModelWork, wait_for_abandoned
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
-from cudarpc._tensors import remat_hooks
-from cudarpc._training.containers import map_tensors
+from cudarpc._tensors import identity_of, map_tensors, plain
 from cudarpc._training.placement import Modes, Placement, for_caller
 from cudarpc._training.remote_tensor import TensorRef
+from cudarpc._training.stages import Stage
 from cudarpc._training.ties import Replica, Tie, role_of
-from cudarpc._wire.tensors import view_of
 from cudarpc.nn._state import state_by_reference
 
 
@@ -39,79 +38,66 @@ class Signature(NamedTuple):
         )
 
 
-class Shard:
-    """A module, and the device that its inputs are moved to."""
+class ModuleStage(Stage):
+    """The module behind a RemoteModule. Calls on it take turns with a push of weights."""
 
     def __init__(self, module: torch.nn.Module, placement: Placement, turns: Turns) -> None:
-        self.module = module
-        self._turns = turns
-        self.placement = placement
+        super().__init__(module, placement)
+        self.turns = turns
         self.signature = Signature.of(module)
         self._tied: list[Tie | Replica] = []
 
     def forward(self, modes: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`modes` comes as a plain tuple, since a class would cost a lookup on each side."""
-        with Modes(*modes).applied():
-            return for_caller(self._compute(args, kwargs))
+        with ModelWork(self.touched), Modes(*modes).applied():
+            return for_caller(self.compute(*self.placement.place((args, kwargs))))
 
     def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For a pipeline, whose calls are not on this shard's reference, and so have no turn yet."""
-        with self._turns.taken():
-            return self._compute(args, kwargs)
-
-    def _compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the module, within a turn, on arguments that are on its device."""
         for role in self._tied:
             if isinstance(role, Tie):
                 role.check()
-        args, kwargs = self.placement.place((args, kwargs))
         with self.placement.current():
             return self.module(*args, **kwargs)
 
-    def compute_next(self, earlier_output: Any, keywords: dict[str, Any]) -> Any:
-        """As a later stage of a pipeline. An argument that comes by position wins over its keyword."""
-        args = earlier_output if type(earlier_output) is tuple else (earlier_output,)
-        given = self.signature.positional[: len(args)]
-        return self.compute(args, {name: value for name, value in keywords.items() if name not in given})
+    def invoke(self, method: str, *args: Any) -> None:
+        """Call a method of the module, such as `train`, whose result is not wanted."""
+        wait_for_abandoned(self.touched)
+        getattr(self.module, method)(*args)
 
     def parameters(self, recurse: bool) -> list[RRef[torch.nn.Parameter]]:
         own = self.module.parameters(recurse)
         return [RRef(parameter) for parameter in own if not isinstance(role_of(parameter), Replica)]
 
-    def train(self, mode: bool) -> None:
-        self.module.train(mode)
-
-    def zero_grad(self, set_to_none: bool) -> None:
-        self.module.zero_grad(set_to_none)
-
-    def requires_grad(self, requires_grad: bool) -> None:
-        self.module.requires_grad_(requires_grad)
-
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The state, and its `_metadata`."""
+        wait_for_abandoned(self.touched)
         state = self.module.state_dict()
         copies: dict[object, torch.Tensor] = {}
 
         def on_cpu(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return value
-            view = _view_of(value)  # so that tied weights stay tied
-            if view not in copies:
-                copies[view] = remat.to(value, "cpu")
-            return copies[view]
+            identity = identity_of(value)  # so that tied weights stay tied
+            if identity not in copies:
+                copies[identity] = plain(value, "cpu")
+            return copies[identity]
 
         return {name: on_cpu(value) for name, value in state.items()}, dict(getattr(state, "_metadata", {}))
 
     def state_by_reference(self) -> dict[str, Any]:
         """The state, with references in place of the parameters and buffers."""
+        wait_for_abandoned(self.touched)
         state = state_by_reference(self.module)
         return {
-            name: TensorRef.to(each) if name in state.own else map_tensors(lambda t: remat.to(t, "cpu"), each)
+            name: TensorRef.to(each) if name in state.own else map_tensors(lambda t: plain(t, "cpu"), each)
             for name, each in state.values.items()
         }
 
     def load_state_dict(self, values: Mapping[str, Any], metadata: dict[str, Any]) -> tuple[list[str], ...]:
         """Returns the names that are missing, and those that are unexpected."""
-        state = _State(values)
+        wait_for_abandoned(self.touched)
+        state = _VersionedState(values)
         state._metadata = metadata
         if metadata.keys() == {""} and any("." in name for name in values):
             # Version 0.1.0 stored the stand-in's version in place of those of the module and its children.
@@ -143,21 +129,14 @@ class Shard:
         return role
 
 
-def _view_of(tensor: torch.Tensor) -> object:
-    """Equal for tensors that are the same view of one memory."""
-    if type(tensor) is torch.Tensor and tensor.layout is torch.strided and not tensor.is_nested:
-        return view_of(tensor) if tensor.data_ptr() else id(tensor)
-    return remat_hooks.view_of(tensor) or id(tensor)
-
-
-class _State(dict[str, Any]):
+class _VersionedState(dict[str, Any]):
     """A state dict that can carry versions."""
 
     _metadata: dict[str, Any]
 
 
-Binding = tuple[RRef[Shard], RRef[torch.nn.Module], bool, Signature]
-"""What a RemoteModule keeps: the shard, the module, whether that is in training mode, and its signature."""
+Binding = tuple[RRef[ModuleStage], bytes, RRef[torch.nn.Module], bool, Signature]
+"""What a RemoteModule keeps: the stage and its id, and the module with its training mode and signature."""
 
 
 def build(
@@ -180,7 +159,7 @@ def adopt(module: RRef[torch.nn.Module], device: str) -> Binding:
     if not isinstance(value, torch.nn.Module):
         raise ValueError(f"module_rref must refer to an nn.Module, not to a {type(value).__name__}")
     turns = module._owned().turns
-    shard = Shard(value, Placement(device), turns)
-    reference = RRef(shard)
+    stage = ModuleStage(value, Placement(device), turns)
+    reference = RRef(stage)
     reference._owned().turns = turns  # so that a push into the module keeps out the calls on both
-    return reference, module, value.training, shard.signature
+    return reference, stage.id, module, value.training, stage.signature
