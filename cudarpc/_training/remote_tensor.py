@@ -11,6 +11,7 @@ import torch
 
 from cudarpc import remat
 from cudarpc._base import _torch
+from cudarpc._rpc.abandoned import wait_for_abandoned
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import StandIn, map_tensors, tensors_in
@@ -175,8 +176,8 @@ class RemoteTensor(StandIn):
     def _call(self, function: Any, *args: Any) -> Any:
         reference = self.remote.reference
         if reference.is_owner():
-            return function(reference, *args)
-        return rpc_sync(reference.owner_name(), function, (reference, *args), timeout=0)
+            return _serve(function, reference, *args)
+        return rpc_sync(reference.owner_name(), _serve, (function, reference, *args), timeout=0)
 
 
 def stand_in(remote: TensorRef, like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -253,6 +254,11 @@ def _send_gradient(parameter: RemoteTensor) -> None:
 
 
 # The rest runs on the worker that has the values.
+
+
+def _serve(function: Any, reference: RRef[torch.Tensor], *args: Any) -> Any:
+    wait_for_abandoned(lambda: [reference.local_value()])
+    return function(reference, *args)
 
 
 def _read(reference: RRef[torch.Tensor]) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """One worker's part of one backward. It is a single run of torch's engine, so every node runs once."""
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -10,6 +11,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from cudarpc._base import _torch
+from cudarpc._rpc.abandoned import ModelWork
 from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.autograd._exchange import GradientExchange
 from cudarpc.autograd._graph import Graph
@@ -148,8 +150,10 @@ class Part:
                     ends.append(
                         GradientEdge(node if type(node) is LEAF_NODE else node.next_functions[0][0], 0)
                     )
+            # A part with no roots serves another worker, which may be interrupted and go on without it.
+            work = contextlib.nullcontext() if job.roots else ModelWork(self._weights)
             # On this thread alone. A device's one autograd thread must never wait for another worker.
-            with torch.autograd.set_multithreading_enabled(False):
+            with work, torch.autograd.set_multithreading_enabled(False):
                 return run_locally(job, graph, tokens, ends)
         except BaseException as error:
             _advise_detaching(error)
@@ -159,6 +163,9 @@ class Part:
             running.exchange = outer
             for hook in hooks:
                 hook.remove()
+
+    def _weights(self) -> list[torch.Tensor]:
+        return [leaf.variable for leaf in self.graph.leaves if type(leaf) is LEAF_NODE]
 
 
 def _pass_on(exchange: GradientExchange, link: Link, gradient: torch.Tensor | None) -> None:
