@@ -121,11 +121,8 @@ def wrap_backward_entry(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     vars(torch.autograd)["_engine_run_backward"] = wrap(entry)
 
 
-_SWITCH = "replace_torch_rpc"
-# Libraries, and torch's own ShardedTensor, call these three. The switch finds them in order to replace them.
-is_rpc_agent_set = _name("torch._C._distributed_rpc._is_current_rpc_agent_set", _SWITCH)
-current_rpc_agent = _name("torch._C._distributed_rpc._get_current_rpc_agent", _SWITCH)
-rpc_all_gather = _name("torch.distributed.rpc.api._all_gather", _SWITCH)
+# The communication hook of torch's DistributedDataParallel, which the switch runs on a context's gradients.
+communication_hooks_of = _attribute("_comm_hooks", "replace_torch_rpc")
 
 _DATA_PARALLEL = "DistributedDataParallel"
 # Whether a backward is running, whether it computes every gradient, and a way to run code at its end.

@@ -1,7 +1,7 @@
-"""Replaces names inside torch's own modules.
+"""Replaces names inside torch's own modules, and makes the modules that torch no longer has.
 
-The modules stay. So `import torch.distributed.rpc as rpc` may come before the switch, and a library can still
-import a name that we have no version of.
+A module that is there stays. So `import torch.distributed.rpc as rpc` may come before the switch, and a
+library can still import a name that we have no version of.
 """
 
 import functools
@@ -12,26 +12,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch.distributed.autograd as torch_autograd
-import torch.distributed.rpc as torch_rpc
-import torch.futures
-
-import cudarpc
-from cudarpc import autograd, functions
-from cudarpc._base import _torch, options
 from cudarpc._base.errors import RpcError
-from cudarpc._rpc.refs.rref import RRef
-from cudarpc._torch_rpc import torch_internals, waiting
+from cudarpc._torch_rpc import names
 from cudarpc._torch_rpc.after_import import after_import
 from cudarpc._torch_rpc.children import switch_children
 from cudarpc._torch_rpc.data_parallel import average_in_contexts
-from cudarpc.agent import WorkerInfo
-
-# These are slow to import and few programs use them. Each is a class, our module of it, and torch's two.
-_ON_FIRST_USE = (
-    ("DistributedOptimizer", "cudarpc.optim", "torch.distributed.optim", "torch.distributed.optim.optimizer"),
-    ("RemoteModule", "cudarpc.nn", "torch.distributed.nn", "torch.distributed.nn.api.remote_module"),
-)
+from cudarpc._torch_rpc.missing_modules import EmptyOnImport, loaded_or_empty
 
 _TORCHS_OWN = ("torch", "_remote_module_non_scriptable")  # torch generates the second
 
@@ -44,47 +30,53 @@ def replace_torch_rpc() -> None:
 
     It holds for this process and the Python processes that it starts, and cannot be undone. Call it before
     importing the libraries that use torch RPC. If it is too late, it raises `RpcError` and changes nothing.
+    It also works on a torch that has no RPC of its own.
     """
     global _replaced
     with _lock:
         if not _replaced:
-            ours = _replacements()
-            _require_unused(set(ours))
-            for module, name, value in _globals():
-                if id(value) in ours:
-                    setattr(module, name, ours[id(value)])
-            for name, home, package, module_name in _ON_FIRST_USE:
-                after_import(
-                    package, functools.partial(_replace_on_first_use, name, home, package, module_name)
-                )
-            average_in_contexts()
+            _require_unused()
+            _replace()
             _replaced = True
     switch_children()
 
 
-def _replacements() -> dict[int, object]:
-    """Ours for each of torch's objects, by its `id`."""
-    calls = "init_rpc shutdown rpc_sync rpc_async remote get_worker_info get_rpc_timeout"
-    pairs = [
-        *((getattr(torch_rpc, name), getattr(cudarpc, name)) for name in calls.split()),
-        *(
-            (getattr(torch_autograd, name), getattr(autograd, name))
-            for name in ("context", "backward", "get_gradients")
-        ),
-        (torch_rpc.RRef, RRef),
-        (torch_rpc.PyRRef, RRef),  # type: ignore[attr-defined]
-        (torch_rpc.WorkerInfo, WorkerInfo),  # type: ignore[attr-defined]
-        (torch_rpc.BackendType, options.BackendType),
-        (torch_rpc.TensorPipeRpcBackendOptions, options.TensorPipeRpcBackendOptions),
-        (torch_rpc.functions.async_execution, functions.async_execution),
-        (torch_rpc.backend_registry.construct_rpc_backend_options, torch_internals.construct_options),
-        (torch.futures.wait_all, waiting.wait_all),
-        # `_require_initialized` and `_barrier` are written in terms of these.
-        (_torch.is_rpc_agent_set, torch_internals.is_agent_set),
-        (_torch.current_rpc_agent, torch_internals.current_agent),
-        (_torch.rpc_all_gather, torch_internals.all_gather),
-    ]
-    return {id(theirs): ours for theirs, ours in pairs}
+def _replace() -> None:
+    torch_has_rpc = _torchs(names.EXTENSION, names.IS_RUNNING) is not None
+    ours = {id(theirs): replacement for _, theirs, replacement in _replacements()}
+    for module, name, value in _globals():
+        if id(value) in ours:
+            setattr(module, name, ours[id(value)])
+    for module_name, values in (names.REPLACED | names.CONSTANTS).items():
+        namespace = vars(loaded_or_empty(module_name))
+        namespace.update(values)
+        if "__all__" in namespace:  # for `import *`
+            namespace["__all__"] = sorted(name for name in {*namespace["__all__"], *values} if name[0] != "_")
+    for name, home, package, module_name in names.ON_FIRST_USE:
+        if not torch_has_rpc:
+            sys.meta_path.insert(0, EmptyOnImport(module_name))  # a leftover file would fail to import
+            after_import(module_name, functools.partial(_replace_on_first_use, name, home, module_name))
+        after_import(package, functools.partial(_replace_on_first_use, name, home, package, module_name))
+    if not torch_has_rpc:
+        for module_name, values in names.SET_IF_AVAILABLE.items():
+            if module_name in sys.modules:
+                vars(sys.modules[module_name]).update(values)
+    average_in_contexts()
+
+
+def _torchs(module_name: str, name: str) -> Any:
+    """Torch's own function or class of that name, or None. This imports nothing."""
+    module = sys.modules.get(module_name)
+    found = None if module is None else _namespace(module).get(name)
+    return found if callable(found) else None
+
+
+def _replacements() -> Iterator[tuple[str, object, object]]:
+    """Each name that this torch has, with its object and ours."""
+    for module_name, values in names.REPLACED.items():
+        for name, ours in values.items():
+            if (theirs := _torchs(module_name, name)) is not None:
+                yield name, theirs, ours
 
 
 def _globals() -> Iterator[tuple[types.ModuleType, str, object]]:
@@ -99,16 +91,15 @@ def _namespace(module: types.ModuleType) -> dict[str, Any]:
     return types.ModuleType.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
 
 
-def _require_unused(theirs: set[int]) -> None:
+def _require_unused() -> None:
     """A library may have built on an object that it took from torch, so replacing its name is not enough."""
     advice = "Call it before anything else, or start the program with `cudarpc run`"
-    if _torch.is_rpc_agent_set():
+    is_running = _torchs(names.EXTENSION, names.IS_RUNNING)
+    if is_running and is_running():
         raise RpcError(f"replace_torch_rpc() came too late: torch's own init_rpc has been called. {advice}")
-    theirs -= {id(torch_rpc.functions.async_execution)}  # which marks a function just as ours does
-    theirs -= {id(torch.futures.wait_all)}  # on which nothing is built
-    theirs |= {
-        id(getattr(sys.modules[each], name)) for name, _, each, _ in _ON_FIRST_USE if each in sys.modules
-    }
+    held = [each for name, each, _ in _replacements() if name not in names.HARMLESS_TO_HOLD]
+    held += [_torchs(module_name, name) for name, _, _, module_name in names.ON_FIRST_USE]
+    theirs = {id(each) for each in held if each is not None}
     for module, name, value in _globals():
         holder = str(_namespace(module).get("__name__"))
         if id(value) in theirs and holder.partition(".")[0] not in _TORCHS_OWN:
@@ -123,7 +114,7 @@ def _replace_on_first_use(name: str, home: str, *module_names: str) -> None:
             raise AttributeError(f"module {module_name!r} has no attribute {wanted!r}")
         return getattr(importlib.import_module(home), name)
 
-    for module_name in module_names:
+    for module_name in filter(sys.modules.get, module_names):
         namespace = vars(sys.modules[module_name])
         namespace.pop(name, None)
         namespace["__getattr__"] = functools.partial(look_up, module_name)

@@ -1,12 +1,14 @@
 """cudarpc's versions of the private parts of torch RPC that libraries use. Only the switch exposes them."""
 
 import collections
+import functools
+import threading
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 from cudarpc._base.current import Process, current_worker
-from cudarpc._base.errors import WorkerLostError
+from cudarpc._base.errors import RpcError, WorkerLostError
 from cudarpc._base.options import BackendType, TensorPipeRpcBackendOptions
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._rpc import api
@@ -16,7 +18,7 @@ from cudarpc.futures import CUDAFuture
 from cudarpc.futures._promise import Promise
 
 
-class Agent:
+class RpcAgent:
     """What libraries ask of torch's `RpcAgent`."""
 
     get_worker_info = staticmethod(api.get_worker_info)
@@ -33,9 +35,27 @@ def is_agent_set() -> bool:
     return Process.worker is not None
 
 
-def current_agent() -> Agent:
+def current_agent() -> RpcAgent:
     current_worker()  # which raises if there is none
-    return Agent()
+    return RpcAgent()
+
+
+def require_initialized(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        current_worker()  # which raises if there is none
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def refusing(name: str, advice: str) -> Callable[..., NoReturn]:
+    """A stand-in for the function `name` of torch RPC, which cudarpc has no version of."""
+
+    def refuse(*_args: object, **_kwargs: object) -> NoReturn:
+        raise RpcError(f"cudarpc has no version of torch RPC's {name}. {advice}")
+
+    return refuse
 
 
 def construct_options(
@@ -50,13 +70,26 @@ def all_gather(obj: object, worker_names: Iterable[str] | None = None, timeout: 
     As in torch, it waits without limit by default. Unlike torch's, it raises if one of them is lost.
     """
     me = api.get_worker_info().name
-    names = frozenset(worker_names or (info.name for info in Agent().get_worker_infos()))
+    names = frozenset(worker_names or (info.name for info in RpcAgent().get_worker_infos()))
     if me not in names:
         raise ValueError(f"Worker {me!r} cannot gather with {sorted(names)}, since it is not one of them")
     gathered: dict[str, Any] = api.rpc_sync(
         min(names), _contribute, (names, me, obj), timeout=max(timeout, 0)
     )
     return gathered | {me: obj}
+
+
+def barrier(worker_names: Iterable[str]) -> None:
+    """Wait until each of `worker_names` has called this. Unlike torch's, it raises if it fails."""
+    all_gather(None, worker_names)
+
+
+class AllGatherStates:
+    """The state of one round, for a library that gathers by calls of its own."""
+
+    def __init__(self) -> None:
+        self.gathered_objects: dict[str, object] = {}
+        self.proceed_signal = threading.Event()
 
 
 _Contribution = tuple[object, Promise[dict[str, object]]]

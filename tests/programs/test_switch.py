@@ -72,6 +72,7 @@ def test_a_program_for_torch_runs_unchanged(python, launcher):
     )
     lines = python.run(*command.split(), "-m", "--help")
     assert lines == ["CUDAFuture 0.5 ['-m', '--help']", "2.0 0.5 2.0"]
+    assert "rpc is deprecated" not in python.stderr  # as torch 2.16's own init_rpc says
 
 
 TORCHRL = """
@@ -198,6 +199,47 @@ def test_torchs_wait_all_raises_while_other_calls_are_under_way(stage):
         return torch.futures.wait_all(mixed), torch.futures.wait_all([plain])
 
     assert stage.joined("x", 0, 1).run(wait) == ([1, 2, 3], [2])
+
+
+def test_torchs_replicas_run_their_communication_hook_in_a_context(stage, tmp_path, monkeypatch):
+    def gradient(rank):
+        import torch
+        import torch.distributed as dist
+
+        def add_up(_state, bucket):
+            summed = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
+            return summed.then(lambda future: future.value()[0])
+
+        cudarpc.replace_torch_rpc()
+        dist.init_process_group("gloo", store=dist.FileStore(f"{tmp_path}/gloo"), rank=rank, world_size=2)
+        replica = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        replica.register_comm_hook(None, add_up)
+        with cudarpc.autograd.context() as context_id:
+            cudarpc.autograd.backward(context_id, [replica(torch.tensor([rank + 3.0])).sum()])
+            gradients = cudarpc.autograd.get_gradients(context_id)
+            return [gradients[each].item() for each in replica.parameters()]
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    puppets = stage.group(["x", "y"])
+    for rank, puppet in enumerate(puppets):
+        puppet.start(gradient, rank)
+    assert [puppet.result() for puppet in puppets] == [[7, 2]] * 2
+
+
+def test_torchs_private_functions_raise_and_do_not_return_with_their_work_undone(stage):
+    def use():
+        from torch.distributed.rpc import api
+
+        cudarpc.replace_torch_rpc()
+        for action in (api._wait_all, lambda: api._use_rpc_pickler(None)):
+            with pytest.raises(cudarpc.RpcError, match="no version of"):
+                action()
+        with pytest.raises(cudarpc.WorkerLostError):
+            api._barrier(["x", "y"])
+
+    x, y = stage.group(["x", "y"])
+    y.signal(signal.SIGKILL)
+    x.run(use)
 
 
 def test_a_rank_that_never_joins_may_be_running_torchs_rpc(stage):
