@@ -74,6 +74,10 @@ def credit_unreported(name):
     return sum(agent().callee.sources[peer(name)].window.unreported)
 
 
+def waits_for_credit(name):
+    return bool(agent().caller.destinations[peer(name)].credit.waiting)
+
+
 def blocks_in_use(name):
     """The pooled blocks that this worker has lent to `name` or to itself, and has not got back."""
     lane, pool = peer(name).lane, agent()._pool

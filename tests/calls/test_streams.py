@@ -32,6 +32,11 @@ def reusing_a_buffer(count, size):
 
 
 def endless():
+    handlers.keep("generator", generator := _endless())  # so that only closing it, not freeing it, ends it
+    return generator
+
+
+def _endless():
     try:
         yield from itertools.count()
     finally:
@@ -63,7 +68,10 @@ def test_a_flood_of_small_tensors_arrives_as_ordinary_ones(to):
 
 
 def test_dropping_the_stream_closes_the_generator(to):
-    assert next(rpc_stream(to, endless)) == 0
+    stream = rpc_stream(to, endless)
+    assert next(stream) == 0
+    assert cudarpc.rpc_sync(to, handlers.noted) == []
+    del stream
     handlers.await_event(to, "closed")
 
 

@@ -1,5 +1,6 @@
 """Streams, named actors and pools, while workers die, come back and visit."""
 
+import asyncio
 import concurrent.futures
 import itertools
 import logging
@@ -7,6 +8,7 @@ import os
 import signal
 import time
 
+import numpy as np
 import pytest
 import torch
 
@@ -69,6 +71,21 @@ def test_shutdown_does_not_wait_for_an_idle_stream_and_closes_it(stage):
     y.run(eventually, lambda: "closed" in handlers.events)
     with pytest.raises(cudarpc.WorkerLostError):
         x.run(lambda: list(puppets.state["open"]))
+
+
+async def one_and_silence():
+    yield 1
+    await asyncio.Event().wait()
+
+
+def test_shutdown_does_not_wait_for_a_relay_whose_source_is_idle(stage):
+    def leave_relay_open():
+        puppets.state["open"] = rpc_stream("y", lambda: rpc_stream("x", one_and_silence, timeout=0))
+        return next(puppets.state["open"])
+
+    x, y = stage.group(["x", "y"])
+    assert x.run(leave_relay_open) == 1
+    together([x, y], cudarpc.shutdown, timeout=10)
 
 
 class Replica:
@@ -149,6 +166,38 @@ def test_a_pool_loses_no_call_and_heals(stage):
 
     x.kill()
     main.run(shut_down_while_waiting)
+
+
+class Trainer:
+    def loss(self, weight, hidden, large, array, data, reference, offset):
+        handlers.pass_gate("loss")
+        seen = float(large.max()), float(array.max()), max(data), reference.to_here(), offset(), large.label
+        return weight**2 + hidden, seen
+
+
+def test_a_retry_sends_the_arguments_as_they_were_and_its_gradients_come_back(stage):
+    def start():
+        weight, offset = torch.tensor(3.0, requires_grad=True), 5
+        large, array, data = torch.ones(1 << 16), np.ones(1 << 16), bytearray(1 << 17)
+        large.label = "kept"
+        pool = ActorPool(["x", "y"], Trainer, retries=1)
+        call = pool.any().loss(weight, weight * 10, large, array, data, cudarpc.RRef(7), lambda: offset)
+        weight.data.fill_(100), large.fill_(2), array.fill(2)
+        data[0] = offset = 9
+        puppets.state["call"] = pool, weight, call
+
+    def finish():
+        _, weight, call = puppets.state["call"]
+        loss, seen = call.wait()
+        loss.backward()
+        return loss.item(), weight.grad.item(), seen
+
+    main, x, y = stage.group(["main", "x", "y"])
+    main.run(start)
+    x.run(eventually, lambda: "at loss" in handlers.events)
+    x.kill()
+    y.run(handlers.open_gate, "loss")
+    assert main.run(finish) == (39, 16, (1, 1, 0, 7, 5, "kept"))
 
 
 def test_a_visitor_with_no_rank_uses_a_named_actor_and_leaves(stage):

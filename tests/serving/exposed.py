@@ -123,6 +123,12 @@ def in_threes(numbers):
     return [ValueError("negative") if number < 0 else [number, len(numbers)] for number in numbers]
 
 
+@expose
+@cudarpc.functions.batched(max_size=1)
+def one_by_one(data):
+    return [handlers.pass_gate("batch", len(data[0]))]
+
+
 @dataclasses.dataclass
 class Prediction:
     scores: torch.Tensor

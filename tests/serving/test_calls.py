@@ -180,6 +180,26 @@ def test_the_backlog_is_bounded(servers):
     assert client.call("echo", bytes(20_000)) == bytes(20_000)  # alone, it may exceed the window
 
 
+def test_calls_that_wait_for_a_batch_are_bounded_too(servers):
+    def start_one():
+        accepted.append(client.start("one_by_one", bytes(9000)))
+        eventually(lambda: worker.run(cudarpc.stats).handlers_running == len(accepted))
+
+    worker, client = servers.start(max_inflight_bytes=10_000)
+    accepted = []
+    start_one()
+    await_event(worker, "at batch")
+    start_one()  # the next batch
+    start_one()
+    eventually(lambda: worker.run(lambda: internals.worker().serving._functions._requests._taken) > 9000)
+    assert failure(client.call, "one_by_one", bytes(9000))[0] == "RESOURCE_EXHAUSTED"
+    accepted.pop().cancel()
+    eventually(lambda: worker.run(cudarpc.stats).handlers_running == 2)
+    start_one()
+    worker.run(handlers.open_gate, "batch")
+    assert [result_of(each) for each in accepted] == [9000] * 3
+
+
 def upload(client, count):
     """A chunked call that has sent its request, and a way to send more; None closes it."""
     tensor = pb.Value(tensor_value=pb.Tensor(dtype="DTYPE_UINT8", shape=[count], offset=0))

@@ -70,6 +70,20 @@ def test_an_item_that_is_no_value_ends_the_stream(client, worker):
     await_event(worker, "closed")
 
 
+@pytest.mark.parametrize("error", ["StopIteration", "StopAsyncIteration"])
+def test_an_error_before_the_first_item_is_not_the_end(client, error):
+    status = failure(list, client.call_stream("evaluate", f"throw({error}())"))
+    assert status == ("UNKNOWN", f"evaluate() raised {error}")
+
+
+def test_a_relay_is_closed_while_its_source_is_idle(client, worker):
+    source = "__import__('tests.serving.exposed').serving.exposed.one_and_silence"
+    responses = client.call_stream("evaluate", f"cudarpc.rpc_stream('server', {source}, timeout=0)")
+    assert next(items_of(responses))["tensor"] == floats(1, 1)
+    responses.cancel()
+    await_event(worker, "closed")
+
+
 def test_the_wrong_method_is_named(client):
     code, message = failure(client.call, "count")
     assert (code, "Use CallStream" in message) == ("INVALID_ARGUMENT", True)

@@ -137,6 +137,28 @@ def test_gradients_flow_through_a_call_that_may_be_retried():
     assert x.grad == 15
 
 
+class Inspector:
+    def look(self, tensor, weight, tied, transposed, function):
+        return (
+            type(tensor),
+            tensor.scale,
+            weight.data_ptr() == tied.data_ptr(),
+            transposed.stride(),
+            function(),
+        )
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_call_that_may_be_retried_sends_what_any_call_does(retries):
+    tensor, weight = torch.nn.Parameter(torch.ones(2)), torch.ones(3)
+    tensor.scale = 3
+    with ActorPool(["a"], Inspector, retries=retries) as pool:
+        seen = pool.any().look(tensor, weight, weight.detach(), torch.ones(2, 3).t(), lambda: 4).wait()
+        assert seen == (torch.nn.Parameter, 3, True, (1, 3), 4)
+        with pytest.raises(cudarpc.SerializationError, match=r"look\(\) on .* could not be pickled"):
+            pool.any().look(threading.Lock())
+
+
 def test_many_threads_share_a_pool():
     with (
         ActorPool(["a", "b"], Member, retries=1) as pool,

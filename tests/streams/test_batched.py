@@ -83,6 +83,9 @@ def test_an_exception_in_the_list_and_bad_arguments_fail_only_their_own_call():
         ([1], cudarpc.RpcError, "returned 1 results for 2 calls"),
         ([1, 2, 3], cudarpc.RpcError, "returned 3 results for 2 calls"),
         ("ab", cudarpc.RpcError, "must return a list, not a str"),
+        ((1, 2), cudarpc.RpcError, "returned a tuple"),
+        ((torch.ones(2, 3), torch.ones(2)), cudarpc.RpcError, r"list\(zip\(\*outputs\)\)"),
+        (torch.tensor(2), cudarpc.RpcError, "must return a list, not a Tensor"),
         (KeyError("all"), KeyError, "all"),
         (SystemExit(1), cudarpc.RemoteError, "SystemExit"),
     ],
@@ -119,6 +122,53 @@ def test_functions_that_travel_by_value_are_batched_and_kept_apart():
 
     functions = [make(2), make(3)] * 2
     assert wait_all([rpc_async("a", function, (5,)) for function in functions]) == [10, 15, 10, 15]
+
+
+SCRIPT = """
+import cudarpc
+
+@cudarpc.functions.batched(max_size=4, max_wait=600)
+def scaled(x):
+    return [(each * (scale if type(scale) is not cudarpc.RRef else scale.to_here()), len(x)) for each in x]
+"""
+
+
+def call_with_scales(scales):
+    """A call of a notebook's function for each value of its global."""
+    notebook = {"__name__": "__main__"}
+    exec(SCRIPT, notebook)
+    futures = []
+    for notebook["scale"] in scales:
+        futures.append(rpc_async("a", notebook["scaled"], (1,)))
+    return wait_all(futures)
+
+
+@pytest.mark.parametrize("make", [int, lambda n: torch.full((20_000,), n), cudarpc.RRef])
+def test_copies_share_a_batch_only_if_their_globals_are_equal(make):
+    two, three = make(2), make(3)
+    results = call_with_scales([two, three, two, two])
+    assert [(int(torch.as_tensor(y).max()), size) for y, size in results] == [(2, 3), (3, 1), (2, 3), (2, 3)]
+
+
+def test_copies_see_their_own_closure_and_fail_alone():
+    @batched(max_size=3, max_wait=NEVER)
+    def divided(x):
+        return [each // divisor for each in x]
+
+    futures = []
+    for divisor in (2, 0, 3):  # noqa: B007
+        futures.append(rpc_async("a", divided, (12,)))
+    assert (futures[0].wait(), futures[2].wait()) == (6, 4)
+    with pytest.raises(ZeroDivisionError):
+        futures[1].wait()
+
+
+def test_equal_weights_of_copies_each_get_their_own_gradient():
+    weights = [torch.tensor(2.0, requires_grad=True) for _ in range(4)]
+    sum(n * y for n, (y, _) in enumerate(call_with_scales(weights))).backward()
+    assert [weight.grad for weight in weights] == [0, 1, 2, 3]
+    with torch.no_grad():
+        assert call_with_scales(weights) == [(2, 4)] * 4
 
 
 class Server:

@@ -51,6 +51,11 @@ async def silent():
         handlers.note("closed")
 
 
+async def one_and_silence():
+    yield 1
+    await anext(silent())
+
+
 both_kinds = pytest.mark.parametrize("generator", [counting, counting_async])
 
 
@@ -142,17 +147,48 @@ def test_gradients_flow_back_through_items():
         assert not list(rpc_stream("a", powers, (x,)))[1].requires_grad
 
 
-def test_the_timeout_is_for_each_item_and_closes_the_generator():
-    def slow():
-        for number in range(3):
-            time.sleep(0.2)
-            yield number, cudarpc.current_call().deadline
+def next_item(stream, kind):
+    return next(stream) if kind == "plain" else asyncio.run(next_item_async(stream))
 
-    assert list(rpc_stream("a", slow, timeout=30, window=1))[2] == (2, None)
-    stream = rpc_stream("a", silent, timeout=0.5)
-    with pytest.raises(cudarpc.RpcTimeoutError, match=r"silent\(\) on worker 'a' timed out"):
-        next(stream)
-    eventually(lambda: rpc_sync("a", handlers.noted) in ([], ["waiting", "closed"]))
+
+async def next_item_async(stream):
+    return await anext(stream)
+
+
+both_readers = pytest.mark.parametrize("reader", ["plain", "async"])
+
+
+def stepped():
+    for number in itertools.count():
+        yield handlers.pass_gate(f"step {number}", (number, cudarpc.current_call().deadline))
+
+
+@both_readers
+def test_the_timeout_is_for_each_wait_and_not_for_the_stream(reader):
+    """Its waits add up to more than the timeout, and each begins with no item there."""
+    timeout, steps = 1.5, 16
+    with (
+        rpc_stream("a", stepped, timeout=timeout) as stream,
+        concurrent.futures.ThreadPoolExecutor(1) as pool,
+    ):
+        for number in range(steps):
+            item = pool.submit(next_item, stream, reader)
+            eventually(lambda item=item: item.done() or internals.is_waited_for(stream))
+            time.sleep(1.1 * timeout / steps)
+            rpc_sync("a", handlers.open_gate, (f"step {number}",))
+            assert item.result() == (number, None)
+        handlers.await_event("a", f"at step {steps}")
+
+
+@both_readers
+def test_a_timeout_closes_the_generator(reader):
+    stream = rpc_stream("a", one_and_silence, timeout=1)
+    handlers.await_event("a", "waiting")
+    assert next_item(stream, reader) == 1
+    with pytest.raises(cudarpc.RpcTimeoutError, match=r"one_and_silence\(\) on worker 'a' timed out"):
+        next_item(stream, reader)
+    handlers.await_event("a", "closed")
+    assert rpc_sync("a", handlers.noted) == ["waiting", "closed"]
     assert list(stream) == []
 
 
@@ -250,6 +286,92 @@ def test_a_stream_may_be_passed_on_and_closing_goes_all_the_way():
     with rpc_stream("a", relay) as stream:
         assert list(itertools.islice(stream, 50)) == list(range(50))
     handlers.await_event("b", "closed")
+
+
+def returned(source):
+    return rpc_stream("b", source, timeout=0)
+
+
+def delegated(source):
+    try:
+        yield from rpc_stream("b", source, timeout=0)
+    finally:
+        handlers.note(list(rpc_stream("b", gated, (1,))))  # cleaning up may wait for another stream
+
+
+async def looped(source):
+    async for item in rpc_stream("b", source, timeout=0):
+        yield item
+
+
+@pytest.mark.parametrize("relay", [returned, delegated, looped])
+def test_a_relay_is_closed_while_its_source_is_idle(relay):
+    with rpc_stream("a", relay, (one_and_silence,)) as stream:
+        assert next(stream) == 1
+        handlers.await_event("b", "waiting")
+    if relay is delegated:
+        handlers.await_event("b", "at step")
+        rpc_sync("b", handlers.open_gate, ("step",))
+        handlers.await_event("a", [0, "late"])
+    eventually(lambda: [cudarpc.stats(name).streams_producing for name in "ab"] == [0, 0])
+
+
+def test_closing_a_relay_closes_a_stream_that_it_returned_even_if_that_is_kept():
+    def relay():
+        return handlers.kept.setdefault("source", returned(silent))
+
+    with rpc_stream("a", relay):
+        handlers.await_event("b", "waiting")
+    handlers.await_event("b", "closed")
+
+
+class StopsWrongly:
+    """An iterator that raises what ends the other kind."""
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        raise StopAsyncIteration
+
+
+class StopsWronglyAsync:
+    def __aiter__(self):
+        return self
+
+    def __anext__(self):
+        raise StopIteration
+
+
+@both_readers
+@pytest.mark.parametrize(
+    ("function", "args", "error"),
+    [
+        (handlers.fail, (StopIteration(),), StopIteration),
+        (handlers.fail, (StopAsyncIteration(),), StopAsyncIteration),
+        (StopsWrongly, (), StopAsyncIteration),
+        (StopsWronglyAsync, (), StopIteration),
+    ],
+)
+def test_an_error_is_never_taken_for_the_end(reader, function, args, error):
+    with pytest.raises(RuntimeError, match=f"on worker 'a' raised {error.__name__}") as caught:
+        next_item(rpc_stream("a", function, args), reader)
+    assert type(caught.value.__cause__) is error
+
+
+def test_a_calls_stop_iteration_is_never_taken_for_a_result():
+    def stopping():
+        return cudarpc.rpc_async("a", handlers.fail, (StopIteration("no result"),))
+
+    async def awaiting():
+        return await stopping()
+
+    for wait in (lambda: stopping().wait(), lambda: stopping().then(lambda done: done.value()).wait()):
+        with pytest.raises(StopIteration, match="no result"):
+            wait()
+    for wait in (lambda: asyncio.run(awaiting()), lambda: rpc_sync("b", awaiting)):
+        with pytest.raises(RuntimeError, match="raised StopIteration"):
+            wait()
 
 
 class Unloadable:
