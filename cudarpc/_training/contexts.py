@@ -1,9 +1,8 @@
 """The autograd context in which this thread's calls are made."""
 
-from cudarpc.agent import opened_context, running_call
+from cudarpc.agent import current_context
 
 
 def open_context_id() -> int | None:
-    call = running_call.get()
-    context = opened_context.get() or (call.context if call is not None else None)
+    context = current_context()
     return None if context is None else context.id

@@ -17,7 +17,7 @@ from cudarpc._rpc.refs.requests import seconds_of
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import running_turns
 from cudarpc._tensors import is_dtensor
-from cudarpc.agent import running_call
+from cudarpc.agent import WorkerCall, running_call
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.weights import _target
 from cudarpc.weights._guard import require_whole
@@ -127,7 +127,7 @@ def _version_here(reference: RRef[Any]) -> int | None:
 
 def _serve_pull(source: RRef[Any], attribute: str | None, key: Key, timeout: float) -> None:
     call, turns = running_call.get(), source._owned().turns
-    assert call is not None
+    assert isinstance(call, WorkerCall)
     # An actor's calls may be training it. Those on a plain reference are not ours to hold up.
     with turns.taken(timeout or None, exclusive=turns.limit > 0), torch.no_grad():
         value = find(source.local_value(), attribute)

@@ -71,7 +71,7 @@ def _any_of(peers: Sequence[Peer]) -> Recipient:
 def _with_own_bytes(encoded: Encoded) -> Encoded:
     copy = Encoded()
     copy.pieces.extend(map(bytes, encoded.pieces))
-    copy.buffers.extend(map(bytes, encoded.buffers))
+    copy.buffers.extend(memoryview(bytes(each)) for each in encoded.buffers)
     copy.references.extend(encoded.references)
     with as_transfer_error():
         copy.device_tensors.extend(flat_bytes(tensor).clone() for tensor in encoded.device_tensors)
