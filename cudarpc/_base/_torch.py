@@ -208,7 +208,9 @@ optimizer_foreach_types = _name("torch.optim.optimizer._foreach_supported_types"
 clipping_foreach_types = _name("torch.utils._foreach_utils._foreach_supported_types", _REMAT)
 # What `Module.to` calls, which modules override.
 apply_of = _attribute("_apply", _REMAT)
-# `swap_tensors` loses a parameter's hooks, so they are set again.
+# The last step of `swap_tensors`, which refuses a tensor that a graph or a view refers to.
+swap_tensor_contents = _name("torch._C._swap_tensor_impl", _REMAT)
+# A swap loses a parameter's hooks, so they are set again.
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # A module's call with its hooks, and the attribute that takes its place if set, and is not pickled.
 call_of = _attribute("_call_impl", _REMAT)
@@ -230,6 +232,21 @@ TRACING_MODE = _name("torch._C._TorchDispatchModeKey.PROXY", _REMAT)
 # Behind `flatten_parameters`: lays an RNN's weights out in one buffer, as cuDNN wants them.
 flatten_rnn_weights = _name("torch._cudnn_rnn_flatten_weight", "An RNN under remat")
 can_flatten_rnn_weights = _name("torch._use_cudnn_rnn_flatten_weight", "An RNN under remat")
+# The settings under which a kernel runs. Their public getters take up to 50 times as long.
+float32_precision = _name("torch._C._get_fp32_precision_getter", _REMAT)
+deterministic_algorithms = _name("torch._C._get_deterministic_algorithms", _REMAT)
+mkldnn_enabled = _name("torch._C._get_mkldnn_enabled", _REMAT)
+nnpack_enabled = _name("torch._C._get_nnpack_enabled", _REMAT)
+cudnn_enabled = _name("torch._C._get_cudnn_enabled", _REMAT)
+cudnn_benchmark = _name("torch._C._get_cudnn_benchmark", _REMAT)
+cudnn_deterministic = _name("torch._C._get_cudnn_deterministic", _REMAT)
+float16_reduction = _name("torch._C._get_cublas_allow_fp16_reduced_precision_reduction", _REMAT)
+bfloat16_reduction = _name("torch._C._get_cublas_allow_bf16_reduced_precision_reduction", _REMAT)
+float16_accumulation = _name("torch._C._get_cublas_allow_fp16_accumulation", _REMAT)
+blas_library = _name("torch._C._get_blas_preferred_backend", _REMAT)
+linalg_library = _name("torch._C._get_linalg_preferred_backend", _REMAT)
+# The library through which torch's own OpenMP and MKL are reached.
+extension_path = _name("torch._C:__file__", _REMAT)
 
 _COMPILING = "torch.compile under remat"
 # Whether this thread is compiling. `torch.compiler.is_compiling` answers for the whole process.

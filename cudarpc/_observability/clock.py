@@ -10,7 +10,7 @@ import dataclasses
 
 
 @dataclasses.dataclass
-class _Stretch:
+class _OffsetBounds:
     """The offset, theirs less ours, is from `low` to `high`. Those were seen at these times of theirs."""
 
     low: int
@@ -31,7 +31,7 @@ class Clock:
     """Another worker's clock. All times are in nanoseconds. With no round trips, it is our own clock."""
 
     def __init__(self) -> None:
-        self._stretches: list[_Stretch] = []
+        self._stretches: list[_OffsetBounds] = []
         self._ours = True
         """Processes on one host share a clock, which an estimate could only make worse."""
 
@@ -40,7 +40,7 @@ class Clock:
         self._ours &= low <= 0 <= high
         last = self._stretches[-1] if self._stretches else None
         if last is None or low > last.high or high < last.low:
-            self._stretches.append(_Stretch(low, high, theirs, theirs))
+            self._stretches.append(_OffsetBounds(low, high, theirs, theirs))
             return
         if low > last.low:
             last.low, last.low_at = low, theirs

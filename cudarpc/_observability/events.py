@@ -13,7 +13,7 @@ CLIENT = bytes(8)
 _HEAD = struct.Struct("<BqQd8s8sH")
 
 
-class Memory(enum.IntEnum):
+class MemoryEvent(enum.IntEnum):
     """The kinds that are not a call's `CallEvent`. The text is the device, a space, and the operator."""
 
     RESIZED = 100

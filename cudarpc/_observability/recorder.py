@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cudarpc._observability.events import CLIENT, WORK, Memory, pack
+from cudarpc._observability.events import CLIENT, WORK, MemoryEvent, pack
 from cudarpc._serving.counters import ClientCounters
 from cudarpc._tensors.remat_hooks import Watched, engines
 from cudarpc.agent import Agent, CallEvent, Peer, Spans
@@ -52,7 +52,7 @@ class Recording:
             yield b"".join([self._events.popleft() for _ in range(count)])
 
 
-class Recorder:
+class TraceRecorder:
     """The trace recorder of this process, which feeds every recording that is under way."""
 
     def __init__(self) -> None:
@@ -120,7 +120,7 @@ class Recorder:
         self._add(_sizes(residence, self._device(residence)))
 
     def evicted(self, residence: "Residence", value: "Value") -> None:
-        kind = Memory.EVICTED if value.backing is None else Memory.OFFLOADED
+        kind = MemoryEvent.EVICTED if value.backing is None else MemoryEvent.OFFLOADED
         text = f"{self._device(residence)} {value.recipe.name if value.recipe else ''}"
         self._add(pack(kind, time.monotonic_ns(), value.nbytes, 0, b"", b"", text))
 
@@ -133,9 +133,9 @@ class Recorder:
         device = self._device(residence)
         if isinstance(what, Call):
             nbytes = sum(value.nbytes for value in what.outputs if value is not None)
-            self._add(pack(Memory.RECOMPUTED, began, nbytes, took, b"", b"", f"{device} {what.name}"))
+            self._add(pack(MemoryEvent.RECOMPUTED, began, nbytes, took, b"", b"", f"{device} {what.name}"))
         elif isinstance(what, Value):
-            self._add(pack(Memory.LOADED, began, what.nbytes, took, b"", b"", device))
+            self._add(pack(MemoryEvent.LOADED, began, what.nbytes, took, b"", b"", device))
 
     def _device(self, residence: "Residence") -> str:
         if residence not in self._devices:
@@ -146,7 +146,7 @@ class Recorder:
 def _sizes(residence: "Residence", device: str) -> bytes:
     budget = residence.budget
     amount = -1 if budget is None else budget
-    return pack(Memory.RESIZED, time.monotonic_ns(), residence.nbytes, amount, b"", b"", device)
+    return pack(MemoryEvent.RESIZED, time.monotonic_ns(), residence.nbytes, amount, b"", b"", device)
 
 
 def _text_of(detail: object) -> str:
@@ -163,4 +163,4 @@ def _text_of(detail: object) -> str:
     return kind.__name__
 
 
-recorder = Recorder()
+recorder = TraceRecorder()

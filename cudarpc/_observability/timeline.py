@@ -12,18 +12,18 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from cudarpc._observability.events import CLIENT, WORK, Memory, unpack
+from cudarpc._observability.events import CLIENT, WORK, MemoryEvent, unpack
 from cudarpc._observability.spans import CALLEE_STAGES, SHORTEST, Side, Span, arrow, span_of
-from cudarpc._observability.tracer import Source
+from cudarpc._observability.tracer import TraceSource
 
 _Track = tuple[int, str, int]
 """The process, the title, and the row or 0."""
 
 _VERBS: dict[int, str] = {
-    Memory.EVICTED: "evict",
-    Memory.OFFLOADED: "offload",
-    Memory.RECOMPUTED: "recompute",
-    Memory.LOADED: "load",
+    MemoryEvent.EVICTED: "evict",
+    MemoryEvent.OFFLOADED: "offload",
+    MemoryEvent.RECOMPUTED: "recompute",
+    MemoryEvent.LOADED: "load",
 }
 _TICKS = 8
 """In a microsecond. Eighths are exact in floating point, so no phase sticks out of its call by rounding."""
@@ -48,7 +48,7 @@ class _Rows:
         return row
 
 
-def trace_events(sources: list[Source], names: dict[bytes, str]) -> Iterator[str]:
+def trace_events(sources: list[TraceSource], names: dict[bytes, str]) -> Iterator[str]:
     """The first source is the tracer's own process. `names` are the workers', by incarnation."""
     return _Timeline(sources, names).events()
 
@@ -56,7 +56,7 @@ def trace_events(sources: list[Source], names: dict[bytes, str]) -> Iterator[str
 class _Timeline:
     """The layout of one trace."""
 
-    def __init__(self, sources: list[Source], names: dict[bytes, str]) -> None:
+    def __init__(self, sources: list[TraceSource], names: dict[bytes, str]) -> None:
         self._sources = dict(enumerate(sources, 1))
         self._names = names | {CLIENT: "a gRPC client"}
         self._zero = min(source.clock.ours(source.span[0]) for source in sources if source.span)
@@ -73,11 +73,11 @@ class _Timeline:
         yield from self._calls()
         yield from self._titles()
 
-    def _read(self, process: int, source: Source) -> Iterator[str]:
+    def _read(self, process: int, source: TraceSource) -> Iterator[str]:
         if source.span is None:
             return
         recorded = (self._ticks(source, source.span[0]), self._ticks(source, source.span[1]))
-        memory = frozenset(Memory)
+        memory = frozenset(MemoryEvent)
         work = []
         for batch in source.batches:
             for kind, time, number, amount, here, there, text in unpack(batch):
@@ -102,18 +102,18 @@ class _Timeline:
         device, _, operator = text.partition(" ")
         source = self._sources[process]
         begin = self._ticks(source, time)
-        if kind == Memory.RESIZED:
+        if kind == MemoryEvent.RESIZED:
             sizes = {"resident bytes": nbytes}
             if amount >= 0 or (process, device) in self._budgeted:  # 0 once a budget has been lifted
                 self._budgeted.add((process, device))
                 sizes["budget bytes"] = max(0, amount)
             return _json({"ph": "C", "name": device, "pid": process, "ts": begin / _TICKS, "args": sizes})
         track, name = self._track(process, device), f"{_VERBS[kind]} {operator}".rstrip()
-        if kind in (Memory.EVICTED, Memory.OFFLOADED):
+        if kind in (MemoryEvent.EVICTED, MemoryEvent.OFFLOADED):
             return _instant(track, "remat", name, begin, {"bytes": nbytes})
         return _slice(track, "remat", name, begin, self._ticks(source, time + amount), {"bytes": nbytes})
 
-    def _notes(self, process: int, source: Source) -> Iterator[str]:
+    def _notes(self, process: int, source: TraceSource) -> Iterator[str]:
         until = self._ticks(source, source.span[1]) if source.span else 0
         notes: list[tuple[str, int, dict[str, Any]]] = []
         if source.dropped:
@@ -173,7 +173,7 @@ class _Timeline:
             self._tracks[process, title, row] = f'"pid":{process},"tid":{tid}'
         return self._tracks[process, title, row]
 
-    def _ticks(self, source: Source, nanoseconds: int) -> int:
+    def _ticks(self, source: TraceSource, nanoseconds: int) -> int:
         """From the clock of `source` to the trace's."""
         return (source.clock.ours(nanoseconds) - self._zero) * _TICKS // 1000
 

@@ -22,7 +22,7 @@ _ROUND_TRIPS = 8
 
 
 @dataclasses.dataclass
-class Source:
+class TraceSource:
     """What one process has recorded. The times are on its own clock, except for `gone`."""
 
     name: str
@@ -43,7 +43,7 @@ class _Remote:
     """What the tracer knows of another worker that records."""
 
     peer: Peer
-    source: Source
+    source: TraceSource
     round_trips: int = _ROUND_TRIPS
     """How many more to make without a pause."""
     asked: bool = False
@@ -62,7 +62,7 @@ class Tracer:
         self._lock = threading.RLock()
         self._agent: Agent | None = None
         self._remotes: dict[bytes, _Remote] = {}
-        self._local = Source(f"process {os.getpid()}")
+        self._local = TraceSource(f"process {os.getpid()}")
         self._recording = recorder.start(max_events)
 
     def follow(self, agent: Agent) -> None:
@@ -98,7 +98,7 @@ class Tracer:
                     remote.ended = remote.source.silent = True
                     self._send(remote.peer, last=True)  # for when it wakes
 
-    def finish(self) -> list[Source]:
+    def finish(self) -> list[TraceSource]:
         recording, local = self._recording, self._local
         recorder.stop(recording)
         local.batches, local.dropped = list(recording.take()), recording.dropped()
@@ -111,7 +111,7 @@ class Tracer:
             if self._agent is None or peer.incarnation in self.names:
                 return
             self.names[peer.incarnation] = peer.name
-            self._remotes[peer.incarnation] = remote = _Remote(peer, Source(peer.name, peer.info.id))
+            self._remotes[peer.incarnation] = remote = _Remote(peer, TraceSource(peer.name, peer.info.id))
         self._ask(remote)
 
     def on_loss(self, peer: Peer) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from cudarpc._observability.observability import Observability, tracers
 from cudarpc._observability.timeline import trace_events
 from cudarpc._observability.trace_file import TraceFile
-from cudarpc._observability.tracer import Source, Tracer
+from cudarpc._observability.tracer import Tracer, TraceSource
 
 _log = logging.getLogger("cudarpc")
 
@@ -56,7 +56,7 @@ def _finish(tracer: Tracer, file: TraceFile) -> None:
         _report(file, sources)
 
 
-def _report(file: TraceFile, sources: list[Source]) -> None:
+def _report(file: TraceFile, sources: list[TraceSource]) -> None:
     _log.info("Wrote a trace of %s to %r", ", ".join(repr(source.name) for source in sources), file.path)
     for source in sources:
         if source.dropped:

@@ -6,11 +6,20 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import rnn
 
 from cudarpc import remat
-from tests import internals
-from tests.remat.support import KIB, assert_same, block, drawing_before, evicted, plain, tiny_llama, tokens
+from tests.remat.support import (
+    KIB,
+    another_thread_drawing,
+    assert_same,
+    block,
+    evicted,
+    plain,
+    tiny_llama,
+    tokens,
+)
 
 
 def on_remat(item, offload=False):
@@ -80,17 +89,23 @@ def indices_on_the_cpu():
 
 def dropout_and_tf32():
     x = on_remat(block().view(128, 128).cuda())
-    noisy, product = nn.functional.dropout(x, 0.5), x @ x
-    expected = plain(noisy), plain(product)
-    torch.rand(3, device="cuda")
-    assert_same(evicted(noisy), expected[0])
-    evicted(noisy), evicted(product)
-    randomness = internals.module("remat._operators.randomness")
-    with (
-        drawing_before(randomness, "invoke", "cuda"),
-        pytest.raises(RuntimeError, match="another thread drew"),
-    ):
-        remat.pin(noisy)
+    torch.manual_seed(0)
+    expected = nn.functional.dropout(plain(x).cuda(), 0.5), plain(x @ x)
+    torch.manual_seed(0)
+    noisy, product = nn.functional.dropout(x, 0.5), evicted(x @ x)
+    with another_thread_drawing("cuda"):
+        assert_same(evicted(noisy), expected[0])
+    for p in (0.0, 0.5):
+        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+            attended = nn.functional.scaled_dot_product_attention(*[x.view(1, 2, 128, 64)] * 3, dropout_p=p)
+        assert remat.evict(attended) is (p == 0)
+    with torch.backends.cudnn.flags(enabled=False, benchmark=True):
+        image, weight = x.view(4, 16, 16, 16), x[:16, :16, None, None]
+        blurred = evicted(nn.functional.conv2d(image, weight))
+        assert_same(blurred, nn.functional.conv2d(plain(image).cuda(), plain(weight).cuda()))
+    evicted(blurred)
+    with torch.backends.cudnn.flags(enabled=True), pytest.raises(RuntimeError, match="enabled as False"):
+        remat.pin(blurred)
     torch.set_float32_matmul_precision("high")
     with pytest.raises(RuntimeError, match="now says 'tf32'"):
         remat.pin(product)
@@ -98,7 +113,7 @@ def dropout_and_tf32():
     compare((noisy, product), expected)
 
 
-def test_a_replay_that_would_differ_raises(emulated):
+def test_a_replay_is_the_same_or_raises(emulated):
     emulated(dropout_and_tf32)
 
 

@@ -137,11 +137,12 @@ struct Kernel {
   }
 
   void compute() {
-    if (op.schema().name() != "aten::native_dropout" || stack[2].toOptional<bool>() == false)
+    bool fused = op.schema().name() == "aten::_fused_dropout";  // which the CPU lacks
+    if (!fused && (op.schema().name() != "aten::native_dropout" || stack[2].toOptional<bool>() == false))
       return op.callBoxed(stack);
-    // It takes no generator, and the CPU's default one belongs to the program.
+    // The other takes no generator, and the CPU's default one belongs to the program.
     Tensor input = stack[0].toTensor();
-    double kept = 1 - stack[1].toDouble();
+    double kept = fused ? stack[1].toDouble() : 1 - stack[1].toDouble();
     Tensor mask = at::empty(input.sizes(), at::kBool).bernoulli_(kept, generator);
     stack = {input.mul(mask).mul_(kept ? 1 / kept : 0), mask};
   }

@@ -1,9 +1,15 @@
 import contextlib
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import torch
 
 from cudarpc import remat
+from tests import internals
 
 KIB = 1024
 
@@ -26,15 +32,36 @@ def evicted(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def drawing_before(owner, name, device="cpu"):
-    """Within it, each call of that function follows a draw, as if another thread had got in first."""
-    function = getattr(owner, name)
+def in_threads(*functions):
+    start = threading.Barrier(len(functions))
+    with ThreadPoolExecutor(len(functions)) as threads:
+        futures = [threads.submit(lambda f=f: (start.wait(), f())[1]) for f in functions]
+        return [future.result() for future in futures]
+
+
+def raises_in_a_forked_child(function, message):
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        try:
+            function()
+        finally:
+            os._exit(message not in str(sys.exception()))
+    return os.waitpid(child, 0)[1] == 0
+
+
+@contextlib.contextmanager
+def another_thread_drawing(device="cpu"):
+    """Within it, a draw from the shared generator comes just before each of remat's. Gives those numbers."""
+    state, drawn = internals.module("remat._operators.randomness").RngState, []
+    run = state._run_with
 
     def disturbed(*args):
-        torch.rand(3, device=device)
-        return function(*args)
+        drawn.append(torch.rand((), dtype=torch.float64, device=device).item())
+        return run(*args)
 
-    return mock.patch.object(owner, name, disturbed)
+    with mock.patch.object(state, "_run_with", disturbed):
+        yield drawn
 
 
 @contextlib.contextmanager

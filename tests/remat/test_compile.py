@@ -8,14 +8,14 @@ import torch
 import torch._inductor.config
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils.flop_counter import FlopCounterMode
 
 from cudarpc import remat
-from tests import internals
 from tests.remat.support import (
     KIB,
+    another_thread_drawing,
     assert_same,
     block,
-    drawing_before,
     evicted,
     in_bfloat16,
     on_remat,
@@ -108,13 +108,17 @@ def test_inductors_kernels_are_the_ones_that_run_and_that_replay():
     assert graphs() == 2  # one for remat tensors of any size, and one for plain ones
 
 
-def test_a_graph_is_not_replayed_with_other_random_numbers_or_another_precision():
+def test_a_graph_is_replayed_with_its_random_numbers_and_only_at_its_precision():
     x = on_remat(block().view(128, 128))
-    with drawing_before(internals.module("remat._operators.compiled"), "GraphKernel"):
-        noisy = evicted(torch.compile(lambda x: nn.functional.dropout(x, 0.5))(x))
-        product = evicted(torch.compile(lambda x: x @ x)(x))
-    with pytest.raises(RuntimeError, match="another thread drew"):
-        remat.pin(noisy)
+    dropout, product = torch.compile(lambda x: nn.functional.dropout(x, 0.5)), torch.compile(lambda x: x @ x)
+    dropout(x)
+    with another_thread_drawing() as theirs:
+        noisy, product = dropout(x), evicted(product(x))
+        expected = plain(noisy)
+        with FlopCounterMode(display=False):  # which must not hide remat's own mode
+            remat.pin(noisy := evicted(noisy))
+    assert_same(noisy, expected)
+    assert len({*theirs}) == len(theirs) >= 2
     with in_bfloat16("matmul"), pytest.raises(RuntimeError, match="float32 precision of 'ieee'"):
         remat.pin(product)
     assert_same(product, plain(x) @ plain(x))

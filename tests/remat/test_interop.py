@@ -33,7 +33,7 @@ def gone():
         lambda t: torch.tensor(t.numpy()),
         lambda t: torch.tensor(np.asarray(t)),
         lambda t: torch.tensor(t.tolist()),
-        lambda t: torch.from_dlpack(t),
+        lambda t: torch.from_dlpack(t, copy=True),
         lambda t: torch.tensor(np.from_dlpack(t)),
         lambda t: pickle.loads(pickle.dumps(t)),
         lambda t: torch.empty(t.shape).copy_(t),
@@ -49,8 +49,6 @@ def test_every_way_out_recomputes_and_gives_a_copy(gone, export):
 def test_an_export_that_cannot_be_an_alias_says_so(gone):
     with pytest.raises(ValueError, match="read-only"):
         gone.numpy()[0] = 1
-    with pytest.raises(BufferError, match="only as a copy"):
-        gone.__dlpack__(copy=False)
     with pytest.raises(RuntimeError, match="Cannot access data pointer"):
         torch.utils.dlpack.to_dlpack(gone)
     with pytest.raises(RuntimeError, match="requires grad"):
@@ -96,11 +94,55 @@ def test_a_raw_pointer_is_real_and_the_tensor_stays_under_it(gone, policy):
     assert_same(evicted(derived), block().sin() * 2)
 
 
-def test_a_plain_tensor_cannot_take_a_remat_tensor_as_its_data(gone):
-    ordinary = nn.Parameter(torch.ones(2))
+@pytest.mark.parametrize("offload", [False, True])
+def test_dlpack_gives_an_alias_for_as_long_as_it_is_held(gone, offload):
+    remat.to(gone, "cpu+remat", offload)
+    before, alias = gone * 2, np.from_dlpack(gone)
+    meanwhile = gone * 2
+    assert remat.evict(gone) is offload
+    alias[0] = 9
+    gone[1] = 7
+    assert gone[:2].tolist() == alias[:2].tolist() == [9, 7]
+    del alias
+    assert evicted(gone * 2)[0] == 18 and remat.stats().pinned_bytes <= (0 if offload else 192 * KIB)
+    for each in (before, meanwhile):
+        assert_same(evicted(each), block().sin() * 2)
+
+
+def test_a_plain_parameter_moves_to_the_remat_tensor_that_becomes_its_data(gone):
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = torch.optim.SGD([weight], lr=1.0)
+    weight.data = gone
+    assert remat.is_remat(weight) and isinstance(weight, nn.Parameter) and not remat.evict(weight)
+    weight.sum().backward()
+    optimizer.step()
+    assert_same(gone, block().sin() - 1)
+
+
+def test_a_plain_tensor_that_is_no_parameter_refuses_such_data(gone):
+    ordinary = torch.ones(2)
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
         ordinary.data = gone
     assert ordinary.sum().item() == 2
+
+
+@pytest.mark.parametrize("from_numpy", [False, True])
+def test_weights_share_the_memory_of_a_plain_tensor_that_becomes_their_data(from_numpy):
+    layer, x = on_remat(nn.Linear(2, 2)), on_remat(torch.ones(2))
+    flat = np.ones(6, dtype="float32") if from_numpy else torch.ones(6)
+    nn.utils.vector_to_parameters(torch.as_tensor(flat), layer.parameters())
+    before = evicted(layer(x))
+    flat *= 2
+    layer.bias.data.add_(1)
+    assert (before.tolist(), layer(x).tolist(), flat[-1]) == ([3, 3], [7, 7], 3)
+
+
+def test_a_weight_that_gets_new_data_is_still_offloaded():
+    layer = remat.to(nn.Linear(2, 2, bias=False), "cpu+remat", offload=True)
+    for change in (lambda data: torch.ones(2, 2), lambda data: data * 2):
+        layer.weight.data = change(layer.weight.data)
+        assert remat.evict(layer.weight) and remat.stats().offloaded_bytes == 16
+    assert layer.weight.tolist() == [[2, 2], [2, 2]]
 
 
 def test_a_numpy_alias_of_an_input_cannot_corrupt_a_replay():

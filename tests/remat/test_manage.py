@@ -119,9 +119,39 @@ def test_generate(wrap, offload, options):
     assert not offload or remat.stats().offload_reads > 0
 
 
-def test_generate_after_remat_to_alone_says_what_to_do():
-    with pytest.raises(RuntimeError, match=r"two devices.*remat\.allow_mixing"):
-        on_remat(tiny_llama()).generate(tokens(1, 5), max_new_tokens=2)
+@pytest.mark.parametrize(
+    ("offload", "options"),
+    [
+        (False, {"init_lora_weights": "pissa"}),
+        (True, {"init_lora_weights": "olora"}),
+        (True, {"use_dora": True}),
+    ],
+    ids=["pissa", "olora", "dora"],
+)
+def test_peft_adapts_trains_and_merges_a_managed_model(offload, options):
+    def run(model):
+        model, batch = peft.get_peft_model(model, peft.LoraConfig(r=2, **options)), tokens(2, 5)
+        model(input_ids=batch, labels=batch).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return model(batch).logits, *model.merge_and_unload(safe_merge=True).parameters()
+
+    expected = run(tiny_llama(1))
+    actual = run(remat.manage(tiny_llama(1), 200 * KIB if offload else "2MiB", offload))
+    for tensor, wanted in zip(actual, expected, strict=True):
+        assert remat.is_remat(tensor)
+        assert_same(tensor, wanted)
+
+
+def test_moving_a_module_allows_mixing_and_moving_a_tensor_does_not():
+    assert not mixes()
+    with pytest.raises(RuntimeError, match="two devices"):  # torch's own code is no exception
+        torch.distributions.Normal(on_remat(torch.ones(2)), torch.ones(2)).rsample()
+    expected = tiny_llama().generate(tokens(1, 5), max_new_tokens=2)
+    assert_same(on_remat(tiny_llama()).generate(tokens(1, 5), max_new_tokens=2), expected)
+    lazy = on_remat(nn.LazyLinear(2))
+    remat.allow_mixing(False)
+    lazy(torch.ones(2))
+    assert not mixes()
 
 
 def test_a_text_generation_pipeline():

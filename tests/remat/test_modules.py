@@ -17,7 +17,9 @@ MIXED = r"two devices, cpu\+remat and cpu\b"
 
 
 def inside_forward(function, *args):
-    return on_remat(Calls(function))(*args)
+    module = on_remat(Calls(function))
+    remat.allow_mixing(False)
+    return module(*args)
 
 
 class TestMoving:
@@ -67,13 +69,19 @@ class TestMoving:
             optimizer.step()
         assert layer.weight.tolist() == [[-5, -5]] and len(calls) == 2
 
-    def test_a_parameter_that_a_live_graph_holds_is_replaced_everywhere(self):
+    def test_a_live_graph_does_not_part_a_parameter_from_its_optimizer(self):
         model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
         model[1].weight = model[0].weight
+        optimizer, before = torch.optim.SGD(model.parameters(), lr=1.0), model[0].weight.detach().clone()
         output = model(torch.ones(4, requires_grad=True))
         on_remat(model)
         assert model[1].weight is model[0].weight and all(map(remat.is_remat, model.parameters()))
         assert_same(model(on_remat(torch.ones(4))), output)
+        with pytest.raises(RuntimeError, match="Run the forward pass again"):
+            output.sum().backward()
+        model(torch.ones(4)).sum().backward()
+        optimizer.step()
+        assert_same(model[0].weight, before - model[0].weight.grad)
 
     def test_a_copy_of_a_module_is_a_remat_module_of_its_own(self):
         model = on_remat(nn.Sequential(nn.Linear(4, 4), Calls(lambda x: x + torch.ones(4))))
@@ -171,7 +179,15 @@ class TestMixing:
         labels = on_remat(torch.tensor([0, 2]))
         assert (F.one_hot(labels, 3) * labels[:, None]).tolist() == [[0, 0, 0], [0, 0, 2]]
         assert labels[[1, 0]].tolist() == [2, 0]
-        assert remat.is_remat(torch.distributions.Normal(labels.float(), 1.0).rsample())
+        with remat.allow_mixing():
+            assert remat.is_remat(torch.distributions.Normal(labels.float(), 1.0).rsample())
+
+    def test_a_view_of_a_plain_tensor_by_a_remat_index_is_a_view(self):
+        table, row = torch.zeros(3, 2), on_remat(torch.tensor(1))
+        with remat.allow_mixing():
+            table[row].add_(1)
+            table.narrow(0, row, 2).add_(1)
+        assert table[:, 0].tolist() == [0, 2, 1]
 
     def test_plain_tensors_in_backward(self):
         x = on_remat(torch.ones(3)).requires_grad_()

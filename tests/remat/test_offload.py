@@ -14,7 +14,7 @@ from cudarpc import remat
 from tests.remat.invariants import check_invariants, cpu_pool
 from tests.remat.programs import Program
 from tests.remat.resident import status
-from tests.remat.support import KIB, assert_same, block, on_remat
+from tests.remat.support import KIB, assert_same, block, on_remat, raises_in_a_forked_child
 
 WIDTH, DEPTH = 128, 32  # 64 KiB a layer
 BUDGET = DEPTH * 64 * KIB // 4
@@ -179,6 +179,14 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(monkeypatch, policy):
     for actual, weight in zip(model.parameters(), expected.parameters(), strict=True):
         assert_same(actual, weight)
         assert_same(actual.grad, weight.grad)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_cannot_write_a_weight_that_is_mapped_from_the_file():
+    weight = remat.to(torch.ones(2), "cpu+remat", offload=True)
+    weight.data_ptr()
+    assert raises_in_a_forked_child(weight.zero_, "the parent's offload file")
+    assert weight.tolist() == [1, 1]
 
 
 def test_bad_requests(monkeypatch):

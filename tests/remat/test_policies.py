@@ -107,7 +107,7 @@ class TestDtr:
         policy, looked_at = Dtr(), []
 
         class Spied(Value):
-            locks = property(looked_at.append)
+            locks = property(looked_at.append, lambda *_: None)
 
         for _ in range(count):
             candidate = Spied(UNIT)

@@ -7,18 +7,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cudarpc import remat
-from tests import internals
 from tests.internals import dispatch
 from tests.remat.support import (
     KIB,
     Calls,
+    another_thread_drawing,
     assert_same,
     block,
-    drawing_before,
     evicted,
     in_bfloat16,
+    in_threads,
     on_remat,
     plain,
 )
@@ -159,20 +160,55 @@ class TestRandomness:
         assert_same(evicted(y), expected)
         assert_same(ours.get_state(), theirs.get_state())
 
-    @pytest.mark.parametrize("first_run", [True, False])
-    def test_a_stranger_who_draws_from_the_only_generator_is_noticed(self, first_run):
-        randomness = internals.module("remat._operators.randomness")
-        with drawing_before(randomness, "invoke") if first_run else contextlib.nullcontext():
-            y = torch.native_dropout(on_remat(block()), 0.5, True)[0]
-        expected = plain(y)
-        evicted(y)
-        with (
-            contextlib.nullcontext() if first_run else drawing_before(randomness, "invoke"),
-            pytest.raises(RuntimeError, match="another thread drew"),
-        ):
-            remat.pin(y)
-        if not first_run:
-            assert_same(y, expected)
+    @pytest.mark.parametrize("draw", [lambda x: torch.native_dropout(x, 0.5, True)[0], torch.rand_like])
+    def test_another_threads_equal_draws_change_nothing_and_are_not_repeated(self, draw):
+        x = on_remat(block())
+        with another_thread_drawing() as theirs:
+            y = draw(x)
+            expected = plain(y)
+            assert_same(evicted(y), expected)
+        assert len(theirs) >= 2 and len({*theirs}) == len(theirs)
+
+
+class TestSettingsOfAThread:
+    @pytest.fixture(autouse=True)
+    def restore_them(self):
+        threads = torch.get_num_threads()
+        yield
+        torch.set_num_threads(threads)
+        torch.set_flush_denormal(False)
+
+    @pytest.mark.parametrize("compute", [torch.sum, lambda x: x.dot(x.flip(0))])
+    @pytest.mark.parametrize("on_another_thread", [False, True])
+    def test_a_replay_has_its_first_thread_count(self, compute, on_another_thread):
+        rows = block(4096).view(8, -1)
+        torch.set_num_threads(3)
+        results = [evicted(compute(on_remat(row))) for row in rows]
+        expected = [*map(compute, rows)]
+        torch.set_num_threads(1)
+        with_one = [*map(compute, rows)]
+        assert with_one != expected
+
+        def replay():
+            assert [*map(plain, results)] == expected
+            assert torch.get_num_threads() == 1 and [*map(compute, rows)] == with_one
+
+        in_threads(replay) if on_another_thread else replay()
+        assert in_threads(torch.get_num_threads) == [1]
+
+    @pytest.mark.parametrize("flushed", [False, True])
+    def test_a_replay_flushes_subnormal_numbers_only_if_its_first_run_did(self, flushed):
+        x = on_remat(torch.full((4,), 1e-30))
+        torch.set_num_threads(1)
+        torch.set_flush_denormal(flushed)
+        y = evicted(x * 1e-10)
+        torch.set_num_threads(2)
+        by_two = evicted(x * 1e-10)
+        torch.set_flush_denormal(not flushed)
+        assert plain(y).view(torch.int32).any() != flushed
+        assert (torch.tensor(1e-30) * 1e-10).view(torch.int32).any() == flushed
+        with pytest.raises(RuntimeError, match="set_flush_denormal"):
+            remat.pin(by_two)
 
 
 class TestHiddenState:
@@ -295,6 +331,39 @@ class TestWhatCannotBeReplayed:
         y = on_remat(block()).sin()
         y.index_put_((on_remat(torch.zeros(9, dtype=torch.long)),), y.new_ones(9), accumulate=True)
         assert not remat.evict(y)
+        assert not remat.evict(y.index_copy(0, on_remat(torch.zeros(9, dtype=torch.long)), y[:9]))
+
+    @pytest.mark.filterwarnings("ignore:TF32 acceleration")
+    @pytest.mark.parametrize(
+        "compute",
+        [
+            F.gelu,
+            lambda x: x.bfloat16() @ x.bfloat16(),
+            lambda x: F.conv2d(x.view(4, 16, 16, 16), x[:16].view(2, 16, 8, 8)),
+        ],
+    )
+    def test_another_library_is_an_error_where_it_matters(self, compute):
+        x = on_remat(block().view(128, 128))
+        y, unaffected = evicted(compute(x)), evicted(x.softmax(0).sum(1).sin())
+        with torch.backends.mkldnn.flags(enabled=False):
+            with pytest.raises(RuntimeError, match=r"mkldnn\.enabled as True"):
+                remat.pin(y)
+            remat.pin(unaffected)
+        assert_same(y, compute(plain(x)))
+
+    @pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
+    def test_attention_keeps_its_backend_whatever_is_chosen_later(self, backend):
+        x = block().view(1, 2, 128, 64)
+        with sdpa_kernel(backend):
+            y, expected = (F.scaled_dot_product_attention(*[each] * 3) for each in (on_remat(x), x))
+        evicted(y)
+        torch.use_deterministic_algorithms(True)
+        try:
+            with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+                remat.pin(y)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        assert_same(y, expected)
 
     def test_a_layout_that_changes_with_the_settings_is_an_error(self):
         x = on_remat(block().view(4, 16, 16, 16).double()).contiguous(memory_format=torch.channels_last)
@@ -313,6 +382,7 @@ class TestWhatCannotBeReplayed:
             ("matmul", lambda x: x @ x),
             ("matmul", lambda x: x.sin().addmm_(x, x)),
             ("matmul", lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)),
+            ("matmul", lambda x: torch.linalg.matrix_exp(x / 100)),
             ("conv", lambda x: F.conv2d(x.view(4, 16, 16, 16), x[:16, :16, None, None])),
         ],
     )
@@ -337,7 +407,7 @@ class TestWhatCannotBeReplayed:
         ],
     )
     def test_an_alias_that_cannot_be_tracked_is_refused_by_name(self, call, name):
-        with pytest.raises(NotImplementedError, match=name):
+        with remat.allow_mixing(), pytest.raises(NotImplementedError, match=name):
             call(on_remat(torch.ones(4)))
 
 

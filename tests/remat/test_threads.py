@@ -2,14 +2,22 @@
 
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
 
 from cudarpc import remat
-from tests.remat.support import KIB, assert_same, block, evicted, on_remat, plain
+from tests.remat.support import (
+    KIB,
+    assert_same,
+    block,
+    evicted,
+    in_threads,
+    on_remat,
+    plain,
+    raises_in_a_forked_child,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -18,13 +26,6 @@ def frequent_switches():
     sys.setswitchinterval(1e-5)
     yield
     sys.setswitchinterval(interval)
-
-
-def in_threads(*functions):
-    start = threading.Barrier(len(functions))
-    with ThreadPoolExecutor(len(functions)) as threads:
-        futures = [threads.submit(lambda f=f: (start.wait(), f())[1]) for f in functions]
-        return [future.result() for future in futures]
 
 
 def test_a_tensor_comes_back_on_another_thread_long_after_its_own_has_ended():
@@ -78,7 +79,8 @@ def test_reading_evicting_and_dropping_at_once(policy):
     assert remat.stats().resident_bytes == 64 * KIB
 
 
-def test_another_thread_that_draws_random_numbers_disturbs_no_replay():
+@pytest.mark.parametrize("random", [torch.randn_like, lambda x: torch.native_dropout(x, 0.5, True)[0]])
+def test_another_thread_that_draws_random_numbers_disturbs_no_replay(random):
     x, done = on_remat(block(256)), threading.Event()
 
     def draw():
@@ -88,7 +90,7 @@ def test_another_thread_that_draws_random_numbers_disturbs_no_replay():
     def replay():
         try:
             for _ in range(40):
-                y = torch.randn_like(x)
+                y = random(x)
                 first = plain(y)
                 assert_same(evicted(y), first)
         finally:
@@ -114,4 +116,25 @@ def test_one_threads_forward_gives_another_no_licence_to_mix():
         finally:
             checked.set()
 
-    in_threads(on_remat(Waits()), mix)
+    module = on_remat(Waits())
+    remat.allow_mixing(False)
+    in_threads(module, mix)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_was_forked_during_another_threads_operator_raises():
+    x, inside, forked = on_remat(torch.ones(2)), threading.Event(), threading.Event()
+
+    @torch.library.custom_op("remat_tests::waits", mutates_args=())
+    def waits(x: torch.Tensor) -> None:
+        inside.set()
+        forked.wait()
+
+    def fork():
+        inside.wait()
+        try:
+            return raises_in_a_forked_child(x.tolist, "another thread was using it")
+        finally:
+            forked.set()
+
+    assert in_threads(lambda: waits(x), fork) == [None, True]

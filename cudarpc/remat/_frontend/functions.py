@@ -26,6 +26,7 @@ def to(
 
     As with `.to()`, a module moves in place and a tensor is copied, differentiably. With `offload`, its
     weights, gradients and optimizer state may leave for host memory or disk when the budget is full.
+    Moving a module allows mixing on that device, because libraries make plain tensors beside its own.
     """
     target, remat = parse_target(device, offload)
     if isinstance(tensor_or_module, torch.Tensor):
@@ -40,7 +41,7 @@ def to(
 
 
 def manage(module: ModuleT, budget: int | float | str | None = "auto", offload: bool = False) -> ModuleT:
-    """Set the budget of the device of `module`, move it to that remat device, and allow mixing there.
+    """Set the budget of the device of `module`, and move it to that remat device, as `to` does.
 
     "auto" is the memory that the device has free, less some headroom. If this raises, nothing has changed.
     """
@@ -57,7 +58,6 @@ def manage(module: ModuleT, budget: int | float | str | None = "auto", offload: 
         raise
     if budget == "auto":
         set_budget(budget, engine.device)
-    MixingSetting(engine, True)
     return module
 
 

@@ -15,13 +15,13 @@ import torch.nn.functional as F
 from torch.autograd.forward_ad import unpack_dual
 
 from cudarpc._base import _torch
+from cudarpc._tensors import is_dense
 from cudarpc.remat._frontend.mixing import mixing_is_allowed
 from cudarpc.remat._frontend.tensor import RematTensor, call_function, copy_in
 from cudarpc.remat._graph.values import SMALL_BYTES, Call
 from cudarpc.remat._operators.engine import RematEngine, engine_for
 from cudarpc.remat._operators.guards import bare_kernels
 from cudarpc.remat._operators.template import tensors_in
-from cudarpc.remat._storage.layout import is_dense
 
 WHOLE_FUNCTIONS = frozenset({
     F.linear, F.embedding, F.layer_norm, F.rms_norm, F.scaled_dot_product_attention,

@@ -11,6 +11,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc.remat._frontend.compiler import hook_compiler
+from cudarpc.remat._frontend.parameters import let_parameters_take_remat_data
 from cudarpc.remat._frontend.recurrent import RECURRENT_WORKAROUNDS
 from cudarpc.remat._frontend.scope import ScopedCall
 from cudarpc.remat._frontend.tensor import RematTensor
@@ -35,6 +36,7 @@ def _install_once() -> torch.library.Library:
     _torch.clipping_foreach_types.append(RematTensor)
     _keep_scope_across_compile()
     _leave_rnn_weights_apart()
+    let_parameters_take_remat_data()
     return override_kernels()  # the cache keeps them registered
 
 

@@ -1,14 +1,11 @@
 """The rules for combining a plain tensor with a remat tensor of the same device.
 
 Mixing is always computed correctly, but it costs a copy and the plain tensor escapes the budget. So it is an
-error, as between devices, except in these scopes: `allow_mixing`, a remat module's call, a backward pass
-and a transform of `torch.func`. Torch's own libraries, which make plain tensors that the user cannot move,
-are exempt too.
+error, as between devices, until `allow_mixing` is called or a module moves to the device. It is always
+allowed in a remat module's call, a backward pass and a transform of `torch.func`.
 """
 
-import sys
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -16,22 +13,15 @@ from typing import Any, Self
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._tensors import ATOMS, is_dense
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._storage.layout import is_dense
 
 # Torch allows these between devices too.
 _CROSS_DEVICE_CALLS = frozenset({
     "copy_", "to", "type_as", "view_as", "reshape_as", "expand_as", "is_same_size", "backward", "grad",
     "__set__", "_has_compatible_shallow_copy_type", "module_load", "new_tensor", "_foreach_copy_",
 })  # fmt: skip
-# Every optimizer's `step` runs inside a wrapper from torch.optim, a subclass's too.
-_TRUSTED_PACKAGES = (
-    "torch.optim.", "torch.nn.utils.", "torch.amp.", "torch.distributions.", "torch.masked.", "torch.nested",
-    "torch.autograd.gradcheck", "torch.autograd.functional",
-)  # fmt: skip
-ATOMS = frozenset({int, float, bool, str, slice, type(None)})
-
 
 _settings_lock = threading.Lock()
 
@@ -88,19 +78,10 @@ def check_mixing(function: Callable[..., Any], remat: Handle | None, arguments: 
     if _torch.transforms_are_active():
         return
     # Between real devices torch has its own rules, which allow an index on the CPU, for one.
-    if find_plain(arguments, engine.device) is None or _called_by_torch():
+    if find_plain(arguments, engine.device) is None:
         return
     raise RuntimeError(
         f"Expected all tensors to be on the same device, but {name}() found two devices, {engine.name} and "
         f'{engine.device}. Move the plain tensor with remat.to(tensor, "{engine.name}"), or call '
         f'remat.allow_mixing(device="{engine.device}").'
     )
-
-
-def _called_by_torch() -> bool:
-    frame: types.FrameType | None = sys._getframe()
-    while frame is not None:
-        if str(frame.f_globals.get("__name__")).startswith(_TRUSTED_PACKAGES):
-            return True
-        frame = frame.f_back
-    return False

@@ -8,14 +8,17 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from cudarpc._base import _torch
+from cudarpc._tensors import is_dense
+from cudarpc.remat._frontend.mixing import MixingSetting
+from cudarpc.remat._frontend.parameters import move_parameter
 from cudarpc.remat._frontend.raw_access import hook_state_dict
 from cudarpc.remat._frontend.scope import ScopedCall
-from cudarpc.remat._frontend.tensor import RematTensor, leaf_like, require_ordinary, transfer
+from cudarpc.remat._frontend.tensor import RematTensor, require_ordinary, transfer
 from cudarpc.remat._frontend.training import note_module
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import engine_for
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._storage.layout import is_dense, layout_of
+from cudarpc.remat._storage.layout import layout_of
 
 Contents = Mapping[int, Callable[[], torch.Tensor]]
 """By the id of a module's tensor, a way to read what it should hold instead."""
@@ -24,17 +27,22 @@ Contents = Mapping[int, Callable[[], torch.Tensor]]
 def move_module(
     module: torch.nn.Module, device: torch.device, *, remat: bool, offload: bool, contents: Contents
 ) -> None:
+    _move(module, device, remat=remat, offload=offload, contents=contents)
+    if remat:
+        MixingSetting(engine_for(device), True)
+
+
+def _move(
+    module: torch.nn.Module, device: torch.device, *, remat: bool, offload: bool, contents: Contents
+) -> None:
     mover = _Mover(module, device, remat, offload, contents)
     with torch.no_grad():
         _torch.apply_of(module)(mover.move)  # modules override this to refresh their own references
     for each in module.modules():
-        for name, parameter in [*each.named_parameters(recurse=False, remove_duplicate=False)]:
-            if id(parameter) in mover.replaced:
-                setattr(each, name, mover.replaced[id(parameter)])
         hook_state_dict(each, remat)
         if remat:
             lazy = any(map(is_lazy, (*each.parameters(recurse=False), *each.buffers(recurse=False))))
-            move = functools.partial(move_module, device=device, remat=True, offload=offload, contents={})
+            move = functools.partial(_move, device=device, remat=True, offload=offload, contents={})
             ScopedCall(each, engine_for(device).device, move if lazy else None)
         else:
             ScopedCall.remove(each)
@@ -54,7 +62,6 @@ class _Mover:
         self._remat = remat
         self._buffers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # the original keeps its id taken
         self._cells: dict[int, Cell] = {}
-        self.replaced: dict[int, torch.Tensor] = {}
 
         tensors = [*module.parameters(), *module.buffers()]
         tensors += [p.grad for p in module.parameters() if p.grad is not None]
@@ -71,7 +78,7 @@ class _Mover:
     def move(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_lazy(tensor):  # it becomes a remat tensor in its module's first call
             return tensor.to(self._device)
-        if not self._must_move(tensor) or id(tensor) in self.replaced:
+        if not self._must_move(tensor):
             return self._marked(tensor) if isinstance(tensor, torch.nn.Parameter) or self._offload else tensor
         if isinstance(tensor, torch.nn.Parameter):
             self._move_parameter(tensor)
@@ -81,15 +88,8 @@ class _Mover:
         return self._buffers[id(tensor)][1]
 
     def _move_parameter(self, parameter: torch.Tensor) -> None:
-        moved = leaf_like(parameter, self._marked(self._copy(parameter)))
-        grad, parameter.grad = parameter.grad, None
-        hooks = {name: held for name in _torch.TENSOR_HOOKS if (held := getattr(parameter, name))}
-        try:
-            torch.utils.swap_tensors(parameter, moved)
-        except RuntimeError:  # a live graph or a view refers to it
-            parameter = self.replaced.setdefault(id(parameter), moved)
-        for name, held in hooks.items():
-            setattr(parameter, name, held)
+        grad = parameter.grad
+        move_parameter(parameter, self._marked(self._copy(parameter)))
         if grad is not None:
             parameter.grad = self._copy(grad) if is_dense(grad) else grad.to(self._device)
 

@@ -8,7 +8,7 @@ lasts only while that tensor, a view of it or its storage does.
 import copy
 from collections import UserDict
 from collections.abc import Callable, Iterable, MutableMapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -37,6 +37,11 @@ class _StorageIdentity(torch.UntypedStorage):
 
     def data_ptr(self) -> int:
         return (1 << 62) + (id(self.value) << 8)
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise NotImplementedError("The storage of an offloaded weight cannot be written. Write the tensor")
+
+    copy_ = fill_ = resize_ = __setitem__ = _refuse
 
 
 def expose(handle: Handle) -> torch.Tensor:

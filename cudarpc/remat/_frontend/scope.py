@@ -29,13 +29,13 @@ _without_subclasses = _torch.DisableTorchFunctionSubclass
 _CALL = _torch.COMPILED_CALL
 
 
-class _Running(threading.local):
+class _CurrentModule(threading.local):
     """The device of the remat module that this thread is in."""
 
     device: torch.device | None = None
 
 
-_running = _Running()
+_running = _CurrentModule()
 
 
 class ModuleMode(TorchFunctionMode):

@@ -10,7 +10,8 @@ from typing import Any, SupportsIndex
 import torch
 
 from cudarpc._base import _torch
-from cudarpc.remat._frontend.mixing import ATOMS, check_mixing, find_plain
+from cudarpc._tensors import ATOMS, is_dense, is_wrapper
+from cudarpc.remat._frontend.mixing import check_mixing, find_plain
 from cudarpc.remat._frontend.raw_access import expose, storage_of
 from cudarpc.remat._frontend.workarounds import WORKAROUNDS
 from cudarpc.remat._operators.cell import Cell
@@ -19,7 +20,7 @@ from cudarpc.remat._operators.engine import engine_for
 from cudarpc.remat._operators.guards import no_torch_function, not_traced
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.template import tensors_in
-from cudarpc.remat._storage.layout import is_dense
+from cudarpc.remat._storage.layout import layout_of
 
 _Tensor: Any = torch.Tensor  # for the descriptors of its properties
 _without_subclasses = _torch.DisableTorchFunctionSubclass
@@ -97,10 +98,14 @@ class RematTensor(Handle):
     @data.setter
     def data(self, source: torch.Tensor) -> None:
         if isinstance(source, torch.Tensor) and not isinstance(source, Handle):
-            source = copy_in(source, source.device)
+            require_ordinary(source)
+            source = RematTensor._on(engine_for(source.device).adopt(source), layout_of(source))
         with no_torch_function():
             _Tensor.data.__set__(self, source)
-        self._cell, self._layout = source._cell, source._layout
+        old, self._cell, self._layout = self._cell, source._cell, source._layout
+        offloaded = old.value in old.engine.pool.residence.offloading.weights
+        if offloaded or old.value.anchored:  # a weight stays a weight
+            self._cell.engine.mark_weight(self._cell, offloaded)
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -150,9 +155,11 @@ class RematTensor(Handle):
         return array
 
     def __dlpack__(self, **options: Any) -> Any:
-        if options.pop("copy", None) is False:
-            raise BufferError("A remat tensor can be exported only as a copy, since it may be evicted")
-        return copy_out(self).requires_grad_(self.requires_grad).__dlpack__(**options)
+        if self.requires_grad or options.get("copy"):  # torch refuses the first
+            plain = copy_out(self).requires_grad_(self.requires_grad)
+        else:
+            plain = self._cell.engine.lend(self._cell.value, self._layout)
+        return plain.__dlpack__(**options)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = f", device='{self._cell.engine.name}'"
@@ -193,7 +200,7 @@ class RematTensor(Handle):
 
 
 OWN_TYPES = frozenset({RematTensor, torch.Tensor, torch.nn.Parameter})
-_NEVER_PLAIN = ATOMS | {RematTensor}
+_NEVER_PLAIN = ATOMS | {slice, RematTensor}
 
 
 def copy_in(plain: torch.Tensor, device: torch.device) -> RematTensor:
@@ -274,24 +281,16 @@ def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torc
         return result
     if _torch.transforms_are_active():  # it only looks plain
         return result
-    is_argument = any(result is tensor for tensor in tensors_in(arguments))
-    if is_argument or getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
+    if getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
+        return result
+    plain = [each for each in tensors_in(arguments) if is_dense(each) and not is_wrapper(each)]
+    if any(result.untyped_storage() is each.untyped_storage() for each in plain):  # as `plain[remat_index]`
         return result
     return transfer(result, result.device, remat=True)
 
 
 _PLAIN_ON_PURPOSE = frozenset(
-    {
-        "__get__",
-        "pin_memory",
-        "to",
-        "type_as",
-        "view_as",
-        "reshape_as",
-        "expand_as",
-        "_shape_as_tensor",
-        "flatten_dense_tensors",
-    }
+    {"__get__", "pin_memory", "to", "type_as", "reshape_as", "_shape_as_tensor", "flatten_dense_tensors"}
 )
 
 

@@ -42,7 +42,7 @@ WORKAROUNDS: dict[Function, Workaround] = {
 
 
 def _can_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Makes `plain.data = remat_tensor` an error. It would leave a tensor without memory, and crash."""
+    """Makes `plain.data = remat_tensor` an error where `plain` is no parameter. It would have no memory."""
     if isinstance(source, Handle) and not isinstance(target, Handle):
         return False
     return bool(run_composite(torch.ops.aten._has_compatible_shallow_copy_type.default, target, source))

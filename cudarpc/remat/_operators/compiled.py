@@ -4,27 +4,32 @@ The results of a forward graph include the activations that it saves, so they ar
 come back when the graph is run again.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from cudarpc._base import _torch
+from cudarpc._tensors import is_dense
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.values import Call, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.compute import store_outputs
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.estimates import cost_of_graph
+from cudarpc.remat._operators.generators import draws
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import in_backward_pass, split
-from cudarpc.remat._operators.precision import precision_of, require_precision, setting_for
-from cudarpc.remat._operators.randomness import GeneratorStates, draws
+from cudarpc.remat._operators.randomness import GraphDraws
+from cudarpc.remat._operators.settings import read_settings, require_settings, settings_of
 from cudarpc.remat._operators.snapshots import snapshot
 from cudarpc.remat._operators.template import Template, bind
+from cudarpc.remat._operators.thread_state import restored, thread_state
 from cudarpc.remat._operators.traits import is_repeatable
-from cudarpc.remat._storage.layout import Layout, is_dense, layout_of
+from cudarpc.remat._storage.layout import Layout, layout_of
 
 Runner = Callable[[list[Any]], Sequence[Any]]
 
@@ -32,6 +37,9 @@ _STATISTICS_BYTES = 64 * 1024  # a graph that writes more into one input is not 
 _SIGNATURES_REMEMBERED = 64
 _CALLED_OPERATOR = re.compile(r"torch\.ops\.(\w+)\.(\w+)")
 _LIBRARY_CALL = re.compile(r"\b(?:aten|extern_kernels|mkldnn)\.(\w+)")
+_COMMENT = re.compile(r"^\s*#.*", re.MULTILINE)
+# Atomics, a user's Triton kernel, and a wrapper in C++, whose calls cannot be seen.
+_UNREPEATABLE_CODE = re.compile("atomic_add|user_autotune|CppWrapperCodeCache")
 _TORCHS_NAMESPACES = frozenset({"aten", "prims", "inductor", "mkl", "mkldnn", "onednn"})
 
 
@@ -49,11 +57,13 @@ class CompiledGraph:
         self.repeatable = (
             not (self.calls_others or reuses_outputs)
             and all(is_repeatable(name, device_type) for _, name in called)
-            and not re.search("atomic_add|user_autotune", source)  # the second marks a user's Triton kernel
+            and not _UNREPEATABLE_CODE.search(source)
+            and not (device_type == "cuda" and "transposed=True" in source)
         )
-        kernels = set(_LIBRARY_CALL.findall(source))
-        self.precision_settings = {setting for name in kernels if (setting := setting_for(name))}
-        self.draws = any(map(draws, kernels))  # until a run shows otherwise, as attention may
+        kernels = sorted(set(_LIBRARY_CALL.findall(_COMMENT.sub("", source))))
+        self.settings = [*{setting: None for name in kernels for setting in settings_of(name, device_type)}]
+        self.uses_cudnn = device_type == "cuda" and "convolution" in kernels
+        self.may_draw = set(filter(draws, kernels))  # until a run shows otherwise, as attention may
         self.sizes: dict[tuple[Any, ...], Sequence[int]] = {}  # of the outputs, by signature
         self.latest_sizes: Sequence[int] = ()  # the guess for a new signature
 
@@ -69,26 +79,37 @@ class GraphKernel:
         runner: Runner,
         template: Template,
         layouts: list[Layout],
-        device_type: str,
+        draws: GraphDraws | None,
     ) -> None:
         self._graph = graph
         self._runner = runner
         self.template = template  # with a plain copy of each input that is written, as it was before
-        self._precisions = {each: precision_of(device_type, each) for each in graph.precision_settings}
+        self._settings = read_settings(graph.settings)
+        self._thread_state = thread_state()
+        self._draws = draws
         self.layouts = layouts
         self.results: dict[int, Layout] = {}
-        self.states: GeneratorStates
 
     def run(
         self, operands: Iterator[torch.Tensor], device: torch.device, out: torch.Tensor | None = None
     ) -> list[torch.Tensor]:
-        for setting, first in self._precisions.items():
-            require_precision(first, device.type, setting, [*self.layouts, *self.results.values()])
+        layouts = [*self.layouts, *self.results.values()]
+        require_settings("a compiled graph", self._graph.settings, self._settings, layouts)
+        if self._graph.uses_cudnn and _torch.cudnn_benchmark():
+            raise RuntimeError(
+                "The result of a compiled graph cannot be recomputed: cudnn.benchmark has been turned on "
+                "since it ran. Change that setting only between steps."
+            )
         arguments = bind(self.template, operands)
         for index in self._graph.written:
             arguments[index] = arguments[index].clone()
-        with torch.no_grad(), self.states.rewound(checked=self._graph.draws):
+        threads = restored(self._thread_state) if device.type == "cpu" else contextlib.nullcontext()
+        with torch.no_grad(), threads, _drawing(self._draws):
             return list(self._runner(arguments))
+
+
+def _drawing(draws: GraphDraws | None) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext() if draws is None else draws.running()
 
 
 def run_graph(
@@ -127,6 +148,8 @@ def _replayable_arguments(
 ) -> list[Any] | None:
     """`arguments` with copies of what may change unseen, or None if the call can leave no recipe."""
     if not graph.repeatable or in_backward_pass() or (graph.inference and not engine.keeps_recipes()):
+        return None
+    if graph.uses_cudnn and _torch.cudnn_benchmark():  # the thread of a replay may choose another algorithm
         return None
     written = [arguments[index] for index in graph.written]
     if any(layout_of(tensor).span_bytes > _STATISTICS_BYTES for tensor in written):
@@ -180,27 +203,25 @@ def _run(
         outputs = engine.begin(call)
     try:
         real = [_real(engine, item, graph.calls_others) for item in arguments]
-        states = GeneratorStates(engine.device, torch.default_generator)
+        drawn = GraphDraws(engine.operators) if graph.may_draw and replayable else None
         if replayable:
             for index in graph.written:
                 template[index] = real[index].clone()
-            call.kernel = GraphKernel(graph, runner, template, layouts, engine.device_type)
-            call.kernel.states = states
+            call.kernel = GraphKernel(graph, runner, template, layouts, drawn)
 
         def attempt() -> list[Any]:
-            try:
+            with _drawing(drawn):
                 return list(engine.interruptibly(runner, [*real]))
-            except torch.OutOfMemoryError:
-                states.rewind()
-                raise
 
         can_retry = not (graph.written or graph.calls_others or call.backward)  # or it may have written
         results = engine.pool.residence.retrying(attempt) if can_retry else attempt()
-        graph.draws &= states.keep_those_used()
+        if drawn is not None and not drawn.repeatable:
+            engine.pool.forgo_recipe(call)
+        elif drawn is not None and not drawn.states:
+            graph.may_draw -= drawn.idle
         try:
             made, aliases = _take_results(engine, graph, call, outputs, arguments, real, results)
         except BudgetError as error:
-            states.rewind()
             for index in graph.written if replayable else ():
                 real[index].copy_(template[index])
             if graph.written and not replayable:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._tensors import is_dense
 from cudarpc.remat._graph.values import Call, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import RematEngine
@@ -22,7 +23,7 @@ from cudarpc.remat._operators.template import (
     tensors_in,
     without_statistics,
 )
-from cudarpc.remat._storage.layout import Layout, copy_storage, is_dense, layout_of
+from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
 
 _storage_of = attrgetter("data.storage")
 

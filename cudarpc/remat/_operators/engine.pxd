@@ -11,7 +11,7 @@ cdef class RematEngine:
     cdef public object mixing
     cdef bint _held
     cdef readonly object _lock
-    cdef object _owner, _dropped
+    cdef object _owner, _dropped, _shared, _refusal
 
     cpdef acquire(self)
     cpdef release(self)

@@ -1,7 +1,9 @@
 """The engine of one device: its pool and memory behind one lock."""
 
+import os
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from cudarpc._base import interrupts
+from cudarpc._base import _torch, interrupts
 from cudarpc._tensors import remat_hooks
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.policy import Policy
@@ -50,6 +52,8 @@ class RematEngine:
         self.estimates = Estimates(device)
         self.mixing: list[tuple[Callable[[], object], bool]] = []  # the `allow_mixing` settings in force
         self.external = ExternalReferences(self.pool, self.memory)
+        self._refusal: str | None = None  # why a forked child cannot use it
+        self._shared: weakref.WeakValueDictionary[int, Cell] = weakref.WeakValueDictionary()  # by storage
         self._held = False
         self._lock = threading.Lock()
         self._owner: int | None = None
@@ -62,6 +66,11 @@ class RematEngine:
             raise RuntimeError(
                 f"A {self.name} tensor was used from inside an operator that is running on {self.name}. "
                 "Pass it to the operator as an argument."
+            )
+        if self._refusal is not None:
+            raise RuntimeError(
+                f"{self.name} cannot be used in this forked child, because {self._refusal}. "
+                "Give the child plain tensors, or start it with 'spawn'."
             )
         held = interrupts.hold()
         while not self._lock.acquire(True, _SIGNAL_CHECK_SECONDS):
@@ -135,6 +144,12 @@ class RematEngine:
             if outgoing is not None:
                 outgoing.close()
 
+    def after_fork_in_child(self) -> None:
+        if self._lock.locked() and self._owner != threading.get_ident():
+            self._refusal = "another thread was using it at the fork"
+        elif self.memory.mappings:
+            self._refusal = "some of its tensors lie in the parent's offload file"
+
     def keeps_recipes(self) -> bool:
         """Inference on offloaded weights keeps none, and its results are offloaded too.
 
@@ -142,7 +157,14 @@ class RematEngine:
         """
         return torch.is_grad_enabled() or not self.pool.residence.offloading.active
 
+    def forget_recipe(self, cell: Cell) -> None:
+        """Make the value of `cell` a constant."""
+        if cell.value.recipe is not None:
+            with self._running(Call("a new weight", [cell.value], writes=[cell.value])):
+                pass
+
     def mark_weight(self, cell: Cell, offload: bool) -> None:
+        self.forget_recipe(cell)
         with self.exclusive() as pool:
             if offload:
                 pool.residence.offloading.add_weight(cell.value)
@@ -154,6 +176,22 @@ class RematEngine:
         """A compact copy of a plain tensor, as a constant. The original may be written by anyone."""
         nbytes = tensor.numel() * tensor.element_size()
         return self._make_constant(nbytes, [], lambda: tensor.to(self.device, copy=True))
+
+    def adopt(self, tensor: torch.Tensor) -> Cell:
+        """The cell of the very storage of a plain `tensor`. Whoever else has that may go on writing it."""
+        storage, layout = tensor.untyped_storage(), layout_of(tensor)
+        with self.exclusive():
+            known = self._shared.get(_torch.storage_address(storage))
+            if known is not None and known.value.resident and known.value.data.storage is storage:
+                self.external.add(known.value)
+                return known
+        with self._running(Call("a plain tensor's memory", [], [storage.nbytes()])) as (value,):
+            self.external.add(value)
+            if not storage.resizable() or (storage.is_shared() and tensor.is_cpu):
+                self.external.expose(value, None)  # its owner, such as NumPy, shows in no count
+            self.memory.store(value, layout.on(storage), layout)
+        cell = self._shared[_torch.storage_address(storage)] = Cell(value, self)
+        return cell
 
     def take_in_storage(self, storage: torch.UntypedStorage) -> Cell:
         return self._make_constant(storage.nbytes(), [], lambda: self._copied(storage))[0]
@@ -173,6 +211,13 @@ class RematEngine:
     def expose(self, value: Value, layout: Layout, holder: object | None) -> torch.Tensor:
         with self._running(Call("access to raw memory", [value], writes=[value])):
             self.external.expose(value, holder)
+            tensor = layout.on(value.data.storage)
+        return tensor
+
+    def lend(self, value: Value, layout: Layout) -> torch.Tensor:
+        """A plain alias of `value`, which stays at its address for as long as the alias lives."""
+        with self._running(Call("access to raw memory", [value], writes=[value])):
+            self.external.lend(value)
             tensor = layout.on(value.data.storage)
         return tensor
 
@@ -231,3 +276,11 @@ _engines = remat_hooks.engines
 def engine_for(device: torch.device) -> RematEngine:
     """`device` has an index unless it is the CPU."""
     return _engines.get(device) or _engines.setdefault(device, RematEngine(device))
+
+
+def _after_fork_in_child() -> None:
+    for engine in _engines.values():
+        engine.after_fork_in_child()
+
+
+os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._tensors import is_dense
 from cudarpc.remat._operators.template import Template, TensorList, invoke, tensors_in
 from cudarpc.remat._operators.traits import Operator
-from cudarpc.remat._storage.layout import Layout, is_dense, layout_of
+from cudarpc.remat._storage.layout import Layout, layout_of
 
 _CACHE_ENTRIES = 8192
 NUMBERS = frozenset({int, float, bool, complex})

@@ -35,12 +35,16 @@ class ExternalReferences:
             self._expose(value)
             self.values[value] = None
 
+    def lend(self, value: Value) -> None:
+        """As `add`, for a holder that may keep it for long."""
+        self._keep_offloadable(value)
+        self.add(value)
+
     def expose(self, value: Value, holder: object | None) -> None:
         """For a raw pointer, while `holder` lives, or with None for good."""
         if holder is not None and weakref.ref(holder) in self._by_holder:
             return
-        if not value.exposed and self._pool.residence.offloading.applies_to(value):
-            self._memory.map_to_file(value)
+        self._keep_offloadable(value)
         self._expose(value)
         if holder is not None:
             self._by_holder[weakref.ref(holder, self.dead_holders.append)] = value
@@ -63,6 +67,10 @@ class ExternalReferences:
                 return False
             time.sleep(_POLL_SECONDS)
         return True
+
+    def _keep_offloadable(self, value: Value) -> None:
+        if not value.exposed and self._pool.residence.offloading.applies_to(value):
+            self._memory.map_to_file(value)
 
     def _expose(self, value: Value) -> None:
         must_move = value.data is not None and self._memory.is_borrowed(value)

@@ -22,6 +22,7 @@ def _key_set(*names: str) -> Any:
 
 
 _INCLUDED = _key_set("BackendSelect")
+_WITH_MODES = _key_set("BackendSelect", "Python", "PythonTLSSnapshot")
 _ABOVE_KERNELS = _key_set(
     "ADInplaceOrView",
     "AutogradFunctionality",
@@ -36,8 +37,11 @@ no_torch_function = _torch.DisableTorchFunction
 bare_kernels = functools.partial(_torch.ForceDispatchKeyGuard, _INCLUDED, _ABOVE_KERNELS)
 """No autograd, autocast or dispatch modes."""
 
+own_mode_only = functools.partial(_torch.ForceDispatchKeyGuard, _WITH_MODES, _ABOVE_KERNELS)
+"""As `bare_kernels`, but the dispatch mode that is entered next sees each operator."""
+
 metadata_only = functools.partial(_torch.ForceDispatchKeyGuard, _INCLUDED, _ABOVE_METADATA)
-"""As above, and a remat tensor goes to torch's own kernels. It has no data: use this for views alone."""
+"""As `bare_kernels`, and a remat tensor goes to torch's own kernels. It has no data, so this is for views."""
 
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._tensors import ATOMS
 from cudarpc.remat._operators.engine import RematEngine
+from cudarpc.remat._operators.generators import default_generator
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._operators.randomness import default_generator
 from cudarpc.remat._operators.template import Template, TensorList, tensors_in
 from cudarpc.remat._operators.traits import Operator
 
@@ -80,8 +81,11 @@ class Invocation:
                 if handle._cell.value.gradient:  # a recipe would keep it past the end of the step
                     replayable = False
             if operator.random:
-                self.random = "dropout_p" not in operator.positions or bool(self.get("dropout_p", 0.0))
-                replayable &= not self.random or default_generator(engine.device) is not None
+                first = len(self.arguments) - len(self.names)
+                named = dict(zip(self.names, self.arguments[first:], strict=True))
+                self.random = operator.draws(self.arguments[:first], named)
+                if self.random and not (operator.with_generator and default_generator(engine.device)):
+                    replayable = False  # to rewind the shared generator would disturb other threads
         self.replayable = replayable
 
 
@@ -89,7 +93,7 @@ def split(arguments: Sequence[Any], handles: list[Handle], plain: list[torch.Ten
     """The template of `arguments`. Its tensors are added to `handles` and `plain`, in order."""
     template = []
     for argument in arguments:
-        if type(argument) in _ATOMS:
+        if type(argument) in ATOMS:  # `isinstance(..., Tensor)` is slow to say no
             pass
         elif isinstance(argument, Handle):
             handles.append(argument)
@@ -101,6 +105,3 @@ def split(arguments: Sequence[Any], handles: list[Handle], plain: list[torch.Ten
             plain.append(argument)
         template.append(argument)
     return template
-
-
-_ATOMS = frozenset({int, float, bool, type(None)})  # `isinstance(..., Tensor)` is slow to say no

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from cudarpc.remat._operators.precision import precision_of, require_precision
 from cudarpc.remat._operators.randomness import RngState
+from cudarpc.remat._operators.settings import read_settings, require_settings
 from cudarpc.remat._operators.template import Scratch, Template, bind, invoke, map_tensors, tensors_in
+from cudarpc.remat._operators.thread_state import restored, thread_state
 from cudarpc.remat._operators.traits import COMPARISONS, Operator
 from cudarpc.remat._storage.layout import Layout
 
@@ -22,9 +23,10 @@ class Kernel:
         "layouts",
         "names",
         "operator",
-        "precision",
         "results",
+        "settings",
         "template",
+        "thread_state",
     )
 
     def __init__(
@@ -45,8 +47,9 @@ class Kernel:
         # Kernels look at both: an LSTM leaves out its workspace without grad mode.
         self.grad_enabled = torch.is_grad_enabled()
         self.default_dtype = torch.get_default_dtype()
-        if operator.precision_setting:
-            self.precision = precision_of(operator.device_type, operator.precision_setting)
+        self.thread_state = thread_state() if operator.device_type == "cpu" else None
+        if operator.settings:
+            self.settings = read_settings(operator.settings)
 
     @property
     def takes_out(self) -> bool:
@@ -55,8 +58,17 @@ class Kernel:
     def run(
         self, operands: Iterator[torch.Tensor], device: torch.device, out: torch.Tensor | None = None
     ) -> list[torch.Tensor]:
-        if setting := self.operator.precision_setting:
-            require_precision(self.precision, device.type, setting, [*self.layouts, *self.results.values()])
+        if self.thread_state is not None and self.thread_state != thread_state():
+            with restored(self.thread_state):
+                return self._run(operands, device, out)
+        return self._run(operands, device, out)
+
+    def _run(
+        self, operands: Iterator[torch.Tensor], device: torch.device, out: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        if settings := self.operator.settings:
+            layouts = [*self.layouts, *self.results.values()]
+            require_settings(self.operator.name, settings, self.settings, layouts)
         arguments = bind(self.template, operands)
         if self.operator.batch_norm:
             arguments = [_materialize(item, device) for item in arguments]

@@ -1,56 +1,38 @@
-"""The random state of a call, kept so that a replay draws the same numbers and disturbs no generator."""
+"""The random state of a call, kept so that a replay draws the same numbers.
+
+Both runs draw from a private generator. So other threads, which may draw from the shared one at any moment,
+neither disturb a replay nor notice it.
+"""
 
 import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from cudarpc.remat._operators.template import invoke
-from cudarpc.remat._operators.traits import Operator
-
-
-def default_generator(device: torch.device) -> torch.Generator | None:
-    if device.type == "cpu":
-        return torch.default_generator
-    generators = getattr(torch.get_device_module(device), "default_generators", ())
-    return generators[device.index] if device.index < len(generators) else None
-
-
-@functools.cache
-def _private_generator(device: torch.device) -> torch.Generator:
-    """One is enough, since the device's engine runs one call at a time."""
-    return torch.Generator(device)
+from cudarpc._base import _torch
+from cudarpc.remat._operators.generators import default_generator
+from cudarpc.remat._operators.guards import bare_kernels, not_traced, own_mode_only
+from cudarpc.remat._operators.template import tensors_in
+from cudarpc.remat._operators.traits import Operator, Operators
 
 
 class RngState:
-    """The state from which one call drew its random numbers.
+    """The state from which one call drew its random numbers."""
 
-    Where the operator takes a generator it gets a private one, so that other threads, which may draw
-    from the shared one at any moment, neither disturb a replay nor notice it.
-    """
-
-    __slots__ = ("_defaults", "_device", "_operator", "_state")
+    __slots__ = ("_device", "_state", "operator")
 
     def __init__(self, operator: Operator, device: torch.device) -> None:
-        self._operator = operator
+        self.operator = operator
         self._device = device
 
     def first(self, arguments: list[Any], names: tuple[str, ...]) -> Any:
-        if self._operator.with_generator is None:
-            self._defaults = GeneratorStates(self._device)
-            result = invoke(self._operator.run, arguments, names)
-            self._defaults.keep_those_used()
-            return result
-        given = (item for item in arguments if isinstance(item, torch.Generator))
-        shared = next(given, None) or default_generator(self._device)
-        assert shared is not None
+        """Run the call, and move the shared generator on as if it had been used."""
+        shared = _shared_generator(arguments, self._device)
         self._state = shared.get_state()
         private = self._private()
         result = self._run_with(private, arguments, names)
-        if torch.equal(shared.get_state(), self._state):
-            shared.set_state(private.get_state())
+        if _replace_state(shared, self._state, private.get_state()):
             return result
         # Another thread drew meanwhile, and got these very numbers. Draw others.
         del result
@@ -59,70 +41,101 @@ class RngState:
         return self._run_with(private, arguments, names)
 
     def again(self, arguments: list[Any], names: tuple[str, ...]) -> Any:
-        if self._operator.with_generator is not None:
-            return self._run_with(self._private(), arguments, names)
-        with self._defaults.rewound():
-            return invoke(self._operator.run, arguments, names)
+        return self._run_with(self._private(), arguments, names)
 
     def _private(self) -> torch.Generator:
-        return _private_generator(self._device).set_state(self._state)
+        return torch.Generator(self._device).set_state(self._state)
 
     def _run_with(self, generator: torch.Generator, arguments: list[Any], names: tuple[str, ...]) -> Any:
-        overload = self._operator.with_generator
-        assert overload is not None
+        function = self.operator.with_generator
+        assert function is not None
         first = len(arguments) - len(names)
         positional, named = arguments[:first], dict(zip(names, arguments[first:], strict=True))
-        position = self._operator.positions.get("generator", first)
+        position = self.operator.positions.get("generator", first)
         if position < first:
             positional[position] = generator
         else:
             named["generator"] = generator
-        return overload(*positional, **named)
+        return function(*positional, **named)
 
 
-class GeneratorStates:
-    """The states of the default generators around a call that takes no generator of ours.
+def _shared_generator(arguments: list[Any], device: torch.device) -> torch.Generator:
+    given = (item for item in arguments if isinstance(item, torch.Generator))
+    shared = next(given, None) or default_generator(device)
+    assert shared is not None
+    return shared
 
-    Another thread that draws meanwhile cannot be kept out. It shows in where the device's generator ends.
-    """
 
-    def __init__(self, device: torch.device, *others: torch.Generator) -> None:
-        self._own = default_generator(device) or torch.default_generator
-        self._states = {each: each.get_state() for each in {self._own, *others}}
+def _replace_state(generator: torch.Generator, old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Only if `generator` is still in the state `old`."""
+    if not torch.equal(generator.get_state(), old):
+        return False
+    found = generator.get_state()  # that comparison let other threads run, and these two calls do not
+    generator.set_state(new)
+    if torch.equal(found, old):
+        return True
+    generator.set_state(found)
+    return False
 
-    def keep_those_used(self) -> bool:
-        """Call this after the first run, so that a replay leaves the others alone. False if none was."""
-        self._end = self._own.get_state()
-        states = self._states.items()
-        self._states = {each: state for each, state in states if not torch.equal(each.get_state(), state)}
-        return bool(self._states)
 
-    def rewind(self) -> None:
-        _set_states(self._states)
+class GraphDraws(_torch.TorchDispatchMode):
+    """The random states of one call of a compiled graph. As a mode, it sees the operators that it calls."""
+
+    def __init__(self, operators: Operators) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.repeatable = True
+        """False once an operator has drawn that takes no generator."""
+        self.idle: set[str] = set()
+        """The random operators that ran and drew nothing, as attention without dropout does."""
+        self.states: list[RngState] = []
+        self._operators = operators
+        self._position = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default wraps each call
 
     @contextlib.contextmanager
-    def rewound(self, *, checked: bool = True) -> Iterator[None]:
-        current = {generator: generator.get_state() for generator in self._states}
-        try:
-            self.rewind()
-            yield
-            if checked and self._own in self._states and not torch.equal(self._own.get_state(), self._end):
-                raise RuntimeError(
-                    "A random tensor cannot be recomputed, because another thread drew from the default "
-                    f"generator of {self._own.device} at the same time. Give that thread a torch.Generator "
-                    "of its own, or move its tensors to remat."
-                )
-        finally:
-            _set_states(current)
+    def running(self) -> Iterator[None]:
+        """Around each run of the graph. A later one draws what the first did."""
+        self._position = 0
+        with own_mode_only():
+            _torch.push_dispatch_mode(self)  # `with self` would also set flags that all threads share
+            try:
+                yield
+            finally:
+                _torch.pop_dispatch_mode(None)
+
+    @not_traced
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        operator = self._operators[func]
+        with bare_kernels():
+            if not operator.random:
+                return func(*args, **kwargs)
+            if not operator.draws(args, kwargs):
+                self.idle.add(operator.base_name)
+                return func(*args, **kwargs)
+            arguments, names = [*args, *kwargs.values()], tuple(kwargs)
+            device = next((tensor.device for tensor in tensors_in(arguments)), None) or _device_in(kwargs)
+            if operator.with_generator is None or default_generator(device) is None:
+                self.repeatable = False
+                return func(*args, **kwargs)
+            self._position += 1
+            if self._position <= len(self.states):
+                return self.states[self._position - 1].again(arguments, names)
+            state = RngState(operator, device)
+            result = state.first(arguments, names)
+            self.states.append(state)
+            return result
 
 
-def _set_states(states: dict[torch.Generator, torch.Tensor]) -> None:
-    for generator, state in states.items():
-        generator.set_state(state)
-
-
-def draws(name: str) -> bool:
-    """Whether there is an aten operator `name` that may draw random numbers."""
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = packet.overloads() if packet else ()
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, each).tags for each in overloads)
+def _device_in(options: Mapping[str, Any]) -> torch.device:
+    """Where a factory with these options makes its result."""
+    return torch.empty(0, device=options.get("device") or "cpu").device

@@ -2,9 +2,10 @@
 
 import torch
 
+from cudarpc._tensors import is_dense
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._storage.layout import is_dense, layout_of
+from cudarpc.remat._storage.layout import layout_of
 
 _MOST_WASTE = 4  # times the bytes of the elements
 

@@ -2,14 +2,16 @@
 
 import enum
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from cudarpc._base import _torch
 from cudarpc._base._torch import OpOverload, schema_of
-from cudarpc.remat._operators.precision import setting_for
+from cudarpc.remat._operators.generators import with_generator
+from cudarpc.remat._operators.settings import repeatable_convolution, settings_of
 
 
 class Kind(enum.IntEnum):
@@ -51,15 +53,19 @@ _UNDECLARED_WRITES = {
     **dict.fromkeys(("_cudnn_rnn_backward", "miopen_rnn_backward"), ("dropout_state", "reserve")),
 }
 
-# Hidden state, or a result that depends on the order in which threads happen to run.
+# Hidden state or choices, or a result that depends on the order in which threads happen to run.
 _UNREPEATABLE = frozenset({
     "_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state", "index_put", "_index_put_impl",
-    "_unsafe_index_put", "put", "max_unpool2d", "max_unpool3d", "linalg_lstsq",
+    "_unsafe_index_put", "put", "max_unpool2d", "max_unpool3d", "linalg_lstsq", "index_copy",
+    "_unsafe_masked_index_put_accumulate", "_native_multi_head_attention", "_transformer_encoder_layer_fwd",
 })  # fmt: skip
 _UNREPEATABLE_ON_ACCELERATORS = frozenset({
-    "index_add", "index_copy", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum",
-    "bincount", "histc", "kthvalue", "median", "nanmedian", "_embedding_bag", "_cudnn_ctc_loss",
+    "index_add", "index_reduce", "scatter", "scatter_add", "scatter_reduce", "cumsum",
+    "bincount", "histc", "kthvalue", "median", "nanmedian", "_embedding_bag", "_cudnn_ctc_loss", "cumprod",
+    "logcumsumexp", "nll_loss2d_forward", "_batch_norm_with_update", "_batch_norm_no_update",
 })  # fmt: skip
+# They would leave recipes in a backward pass with `create_graph`.
+_ATOMIC_DERIVATIVES = re.compile("(conv|attention|embedding|pool|pad|sampl|ctc_loss).*backward")
 
 # Given integers and a float, these compare in the default dtype, and a replay cannot be told which.
 _COMPARE_IN_DEFAULT_DTYPE = frozenset({"isin", "searchsorted", "bucketize"})
@@ -125,10 +131,12 @@ class Operator:
         self.keeps_shape = self.in_place and elementwise and self.writes == ("self",)
         self.batch_norm = self.base_name in _BATCH_NORMS and "running_mean" in self.positions
         self.plain_result = _PLAIN_RESULTS.get(self.base_name)
-        self.precision_setting = setting_for(self.base_name)
+        self.settings = settings_of(self.base_name, device_type) if self.built_in else ()
+        if overload is torch.ops.aten.convolution.default and device_type == "cuda":
+            self.run = repeatable_convolution
 
         self.random = torch.Tag.nondeterministic_seeded in tags
-        self.with_generator = _overload_with_generator(overload) if self.random else None
+        self.with_generator = with_generator(overload) if self.random else None
         self.data_dependent = torch.Tag.dynamic_output_shape in tags or not self.built_in
         self.ignores_numbers = (
             torch.Tag.pointwise in tags or self.in_place or self.base_name.startswith("_foreach_")
@@ -157,6 +165,12 @@ class Operator:
         self.may_take_fast_path = computes and self.built_in and simple_writes and not self.random
         self.into = _out_variant(overload, device_type) if self.repeatable and not self.random else None
         """A function that does the same into a given tensor, and the name of that argument."""
+
+    def draws(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+        """Whether a call of this random operator draws numbers. Attention does only for dropout."""
+        if (position := self.positions.get("dropout_p")) is None:
+            return True
+        return bool(args[position] if position < len(args) else kwargs.get("dropout_p"))
 
     def _classify(self) -> Kind:
         if self.base_name in _KINDS and not (self.may_resize and _KINDS[self.base_name] is not Kind.COMPUTE):
@@ -211,24 +225,14 @@ def _out_variant(overload: OpOverload, device_type: str) -> tuple[Callable[..., 
 
 
 def _signature(arguments: list[Any]) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in arguments if argument.name != "generator"]
-
-
-def _overload_with_generator(overload: OpOverload) -> OpOverload | None:
-    """The overload that takes the same arguments and a generator."""
-    packet = overload.overloadpacket
-    for candidate in (overload, *(getattr(packet, name) for name in packet.overloads())):
-        takes_one = any(argument.name == "generator" for argument in schema_of(candidate).arguments)
-        if takes_one and _signature(schema_of(candidate).arguments) == _signature(
-            schema_of(overload).arguments
-        ):
-            return candidate
-    return None
+    return [(argument.name, str(argument.type)) for argument in arguments]
 
 
 def is_repeatable(name: str, device_type: str) -> bool:
-    """Whether, as far as its name tells, the aten operator `name` gives the same bits each time."""
+    """Whether the aten operator `name` gives the same bits each time."""
     family = name.removesuffix("_")
-    return family not in _UNREPEATABLE and (
-        device_type == "cpu" or family not in _UNREPEATABLE_ON_ACCELERATORS
+    if family in _UNREPEATABLE:
+        return False
+    return device_type == "cpu" or not (
+        family in _UNREPEATABLE_ON_ACCELERATORS or _ATOMIC_DERIVATIVES.search(family)
     )

@@ -8,7 +8,7 @@ from cudarpc.remat._graph.values import Value
 _READERS_CONSIDERED = 8
 
 
-class _Group:
+class _Component:
     """A node of the union-find forest."""
 
     __slots__ = ("cost", "parent", "size")
@@ -16,7 +16,7 @@ class _Group:
     def __init__(self, cost: float) -> None:
         self.cost = cost
         self.size = 1
-        self.parent: _Group | None = None
+        self.parent: _Component | None = None
 
 
 class Neighbourhoods:
@@ -27,7 +27,7 @@ class Neighbourhoods:
     """
 
     def __init__(self) -> None:
-        self._members: dict[Value, tuple[_Group, float]] = {}
+        self._members: dict[Value, tuple[_Component, float]] = {}
 
     def update(self, value: Value) -> None:
         if value.resident or value.recipe is None:
@@ -35,7 +35,7 @@ class Neighbourhoods:
             if membership is not None:
                 _root(membership[0]).cost -= membership[1]
         elif value not in self._members:
-            group = _Group(value.recipe.cost)
+            group = _Component(value.recipe.cost)
             for other in self._groups_around(value):
                 group = _unite(group, other)
             self._members[value] = group, value.recipe.cost
@@ -47,7 +47,7 @@ class Neighbourhoods:
             cost += group.cost
         return cost
 
-    def _groups_around(self, value: Value) -> list[_Group]:
+    def _groups_around(self, value: Value) -> list[_Component]:
         assert value.recipe is not None
         neighbours: list[Value | None] = [*value.recipe.inputs]
         for reader in itertools.islice(reversed(value.readers), _READERS_CONSIDERED):
@@ -61,7 +61,7 @@ class Neighbourhoods:
         return groups
 
 
-def _root(group: _Group) -> _Group:
+def _root(group: _Component) -> _Component:
     while (parent := group.parent) is not None:
         if parent.parent is not None:
             group.parent = parent.parent
@@ -69,7 +69,7 @@ def _root(group: _Group) -> _Group:
     return group
 
 
-def _unite(first: _Group, second: _Group) -> _Group:
+def _unite(first: _Component, second: _Component) -> _Component:
     small, large = (first, second) if first.size <= second.size else (second, first)
     small.parent = large
     large.size += small.size

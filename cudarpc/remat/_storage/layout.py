@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._tensors import is_dense as is_dense
 
 
 class Layout(NamedTuple):
@@ -51,13 +52,6 @@ def layout_of(t: torch.Tensor) -> Layout:
 
 def raw_bytes(nbytes: int) -> Layout:
     return Layout(torch.uint8, (nbytes,), (1,))
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a storage and a layout say all there is to `tensor`. Only those can be remat tensors."""
-    return tensor.layout is torch.strided and not (
-        tensor.is_nested or tensor.is_quantized or _torch.is_zero_tensor(tensor)
-    )
 
 
 def copy_storage(storage: torch.UntypedStorage, device: torch.device | None = None) -> torch.UntypedStorage:

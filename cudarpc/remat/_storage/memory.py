@@ -7,6 +7,7 @@ on one stream for each direction, and the chain waits for a copy only when it ne
 """
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -17,12 +18,13 @@ from cudarpc._devices.streams import StreamGuard, copy_stream
 from cudarpc.remat._graph.values import Call, Value
 from cudarpc.remat._storage.checkpoint_reader import InCheckpoint
 from cudarpc.remat._storage.device_cache import DeviceCache
+from cudarpc.remat._storage.files import Mapping
 from cudarpc.remat._storage.heap import Heap
 from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of, raw_bytes
 from cudarpc.remat._storage.tiers import Backing, InHost, OnDisk, Tiers
 
 
-class Kernel(Protocol):
+class Replayable(Protocol):
     """What runs a recorded call again."""
 
     layouts: list[Layout]
@@ -56,6 +58,7 @@ class Memory:
         self.device = device
         self.heap: Heap | None = None
         self.cache: DeviceCache | None = None
+        self.mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
         self._stream: torch.Stream | None = None
         self._arena: Buffer | None = None
         self._tiers = Tiers()
@@ -119,6 +122,8 @@ class Memory:
 
     def is_borrowed(self, value: Value) -> bool:
         """Whether the storage of `value` is a block of the arena or of the heap's pages."""
+        if value.exposed:  # it has left them, or was never there
+            return False
         return value.address is not None or not (value.data.storage.resizable() or value.mapping)
 
     def map_to_file(self, value: Value) -> None:
@@ -127,6 +132,7 @@ class Memory:
             backing = self.back_up(value)
             assert isinstance(backing, OnDisk)
             value.mapping = backing.map()
+            self.mappings.add(value.mapping)
             value.data = Buffer(backing.layout.on(value.mapping.storage), backing.layout, None)
 
     def make_resizable(self, value: Value) -> None:
@@ -135,7 +141,7 @@ class Memory:
             value.data = self._own_copy(value.data)
 
     def replay(self, call: Call, outputs: Sequence[Value | None]) -> None:
-        kernel: Kernel = call.kernel
+        kernel: Replayable = call.kernel
         operands = map(self.view, call.inputs, kernel.layouts)
         if kernel.takes_out and outputs[0] is not None:
             out = self.destination(outputs[0], kernel.results[0])
@@ -155,7 +161,7 @@ class Memory:
             self.store(output, tensor, layout)
 
     def overwrite(self, call: Call, output: Value) -> None:
-        kernel: Kernel = call.kernel
+        kernel: Replayable = call.kernel
         inputs = [output if value is call.overwrites else value for value in call.inputs]
         kernel.run(map(self.view, inputs, kernel.layouts), self.device)
 
