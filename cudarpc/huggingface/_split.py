@@ -14,12 +14,14 @@ from cudarpc.huggingface._layout import Block
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
+from cudarpc.nn._parents import wrap_module_methods
 
 
 class Split:
     """The stages of one model. They live as long as a module that loops over their blocks."""
 
     def __init__(self, stages: Sequence[RemoteStage], runs: Sequence[Sequence[Block]]) -> None:
+        wrap_module_methods()  # so that `half` and its kin are refused before they convert anything
         self.stages = stages
         self.forms: dict[Any, Form | None] = {}
         for number, (stage, run) in enumerate(zip(stages, runs, strict=True)):

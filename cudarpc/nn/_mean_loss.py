@@ -14,7 +14,7 @@ import torch
 
 from cudarpc._training.placement import Placement
 from cudarpc.nn._data_parallel import DistributedDataParallel
-from cudarpc.nn._remote_module import WeightsElsewhere
+from cudarpc.nn._parents import WeightsElsewhere
 
 
 class MeanLoss:

@@ -60,10 +60,10 @@ class ModuleStage(Stage):
         with self.placement.current():
             return self.module(*args, **kwargs)
 
-    def invoke(self, method: str, *args: Any) -> None:
+    def invoke(self, method: str, /, *args: Any, **kwargs: Any) -> None:
         """Call a method of the module, such as `train`, whose result is not wanted."""
         wait_for_abandoned(self.touched)
-        getattr(self.module, method)(*args)
+        getattr(self.module, method)(*args, **kwargs)
 
     def parameters(self, recurse: bool) -> list[RRef[torch.nn.Parameter]]:
         own = self.module.parameters(recurse)

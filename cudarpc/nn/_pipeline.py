@@ -3,7 +3,7 @@
 import numbers
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -13,12 +13,14 @@ from cudarpc._tensors import beside
 from cudarpc._training.contexts import open_context_id
 from cudarpc._training.placement import Modes
 from cudarpc._training.stages import alternating, run_stages
-from cudarpc.futures import wait_all
 from cudarpc.nn._mean_loss import MeanLoss
 from cudarpc.nn._micro_batches import join, split
+from cudarpc.nn._parents import WeightsElsewhere
 from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask, cut_graph
-from cudarpc.nn._remote_module import RemoteModule, WeightsElsewhere
+from cudarpc.nn._remote_module import RemoteModule
 from cudarpc.nn._tying import complete_tied_state, tie_weights
+
+_CALL_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 class Pipeline(WeightsElsewhere):
@@ -98,16 +100,6 @@ class Pipeline(WeightsElsewhere):
         """References to all the stages' parameters, for a `DistributedOptimizer`. A tied one comes once."""
         return [each for stage in dict.fromkeys(self.stages) for each in stage.remote_parameters(recurse)]
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset `.grad` of every stage's parameters."""
-        wait_all([stage._stage.rpc_async().invoke("zero_grad", set_to_none) for stage in self.stages])
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or unfreeze every stage's parameters."""
-        for stage in self.stages:
-            stage.requires_grad_(requires_grad)
-        return self
-
     def _modes(self) -> Modes:
         return Modes.current(*(stage.device for stage in self.stages))
 
@@ -117,6 +109,13 @@ class Pipeline(WeightsElsewhere):
         """What both kinds of task start with. A stage is `spacing` forwards ahead of the next."""
         named = [stage._signature.keywords.intersection(keywords) for stage in self.stages]
         for index, stage in enumerate(self.stages):
+            if getattr(self, str(index), None) is not stage:
+                raise RuntimeError(f"Stage {index} has been replaced. Make a new Pipeline instead")
+            if type(stage).forward is not RemoteModule.forward or any(map(vars(stage).get, _CALL_HOOKS)):
+                raise RuntimeError(
+                    f"Stage {index} has a hook or a `forward` of its own, which would run here, but its "
+                    "activations do not pass this worker. Put that code in the module on the stage's worker"
+                )
             schedule = alternating(count, spacing * (len(self.stages) - index))
             yield stage.on, stage._stage_id, schedule, index == 0, frozenset().union(*named[index + 1 :])
 

@@ -1,50 +1,20 @@
 """A module that runs on another worker."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.requests import request_of
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import split_device
 from cudarpc._training.placement import Modes, parse_remote_device
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.futures import CUDAFuture
 from cudarpc.nn._module_stage import ModuleStage, Signature, adopt, build
+from cudarpc.nn._parents import WeightsElsewhere, metadata_being_loaded
 from cudarpc.nn._state import referenced
-
-
-def _refusal(method: str, advice: str) -> Any:
-    def refuse(self: torch.nn.Module, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError(f"Method ``{method}`` not supported for {type(self).__name__}. {advice}")
-
-    refuse.__doc__ = f"Raises `ValueError`. {advice}"
-    return refuse
-
-
-_USE_REFERENCES = "Please use ``remote_parameters`` instead, and ``DistributedOptimizer.clip_grad_norm_``."
-_DO_IT_THERE = "Its tensors are on another worker: use ``get_module_rref``, or do it in the constructor."
-
-
-class WeightsElsewhere(torch.nn.Module):
-    """Refuses what would quietly do nothing. A module that has this one as a child just passes it by."""
-
-    parameters = _refusal("parameters", _USE_REFERENCES)
-    named_parameters = _refusal("named_parameters", _USE_REFERENCES)
-    buffers = _refusal("buffers", _DO_IT_THERE)
-    named_buffers = _refusal("named_buffers", _DO_IT_THERE)
-    to = _refusal("to", _DO_IT_THERE)
-    cpu = _refusal("cpu", _DO_IT_THERE)
-    cuda = _refusal("cuda", _DO_IT_THERE)
-    type = _refusal("type", _DO_IT_THERE)
-    half = _refusal("half", _DO_IT_THERE)
-    bfloat16 = _refusal("bfloat16", _DO_IT_THERE)
-    float = _refusal("float", _DO_IT_THERE)
-    double = _refusal("double", _DO_IT_THERE)
-    apply = _refusal("apply", _DO_IT_THERE)
-    __deepcopy__ = _refusal("__deepcopy__", "Make another, and give it this one's ``state_dict``.")
 
 
 class RemoteModule(WeightsElsewhere):
@@ -65,7 +35,7 @@ class RemoteModule(WeightsElsewhere):
     ) -> None:
         super().__init__()
         self.on, self.device = parse_remote_device(remote_device)
-        if offload and not self.device.endswith("+remat"):
+        if offload and not split_device(self.device)[1]:
             raise ValueError(f"offload=True needs a remat device, such as '{self.on}/{self.device}+remat'")
         if isinstance(module_cls, torch.nn.Module):
             raise TypeError(
@@ -112,15 +82,6 @@ class RemoteModule(WeightsElsewhere):
         self._stage.rpc_sync().invoke("train", mode)
         return super().train(mode)
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Reset `.grad` of the parameters on their worker."""
-        self._stage.rpc_sync().invoke("zero_grad", set_to_none)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze or unfreeze the parameters on their worker."""
-        self._stage.rpc_sync().invoke("requires_grad_", requires_grad)
-        return self
-
     def extra_repr(self) -> str:
         """Where the module is, for `repr`."""
         return repr(f"{self.on}/{self.device}")
@@ -135,6 +96,9 @@ class RemoteModule(WeightsElsewhere):
     ) -> None:
         self._stage, self._stage_id, self._signature = stage, stage_id, signature
         self.module_rref, self.training = module, training
+
+    def _own_stage(self) -> RRef[ModuleStage]:
+        return self._stage
 
     def _modes(self) -> Modes:
         return Modes.current(self.device)
@@ -164,7 +128,11 @@ class RemoteModule(WeightsElsewhere):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        metadata = _under(prefix, _metadata_being_loaded()) | ({"": local_metadata} if local_metadata else {})
+        # For the stand-in's pre-hooks. Only the worker can tell which keys are missing or unexpected.
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, [], [], error_msgs)
+        # Torch gives each module only its own entry, and the remote module needs its children's too.
+        metadata = _under(prefix, metadata_being_loaded.get() or {})
+        metadata |= {"": local_metadata} if local_metadata else {}
         # `assign=True` leaves a mark there. The worker's tensors stay where they are, and get the values.
         metadata = {name: {**entry, "assign_to_params_buffers": False} for name, entry in metadata.items()}
         own = _under(prefix, state_dict)
@@ -176,15 +144,3 @@ class RemoteModule(WeightsElsewhere):
 
 def _under(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): value for name, value in entries.items() if name.startswith(prefix)}
-
-
-def _metadata_being_loaded() -> Mapping[str, Any]:
-    """The `_metadata` of the argument of the `load_state_dict` that is running.
-
-    Torch gives each module only its own entry, and has no hook that sees the rest. A RemoteModule needs
-    those of its module's children too, and its parent, whose method was called, may be any module.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not torch.nn.Module.load_state_dict.__code__:
-        frame = frame.f_back
-    return {} if frame is None else getattr(frame.f_locals["state_dict"], "_metadata", None) or {}

@@ -116,6 +116,19 @@ def test_bad_arguments_fail_at_once():
         Pipeline([stage], 2)(torch.ones(2), torch.ones(3))
 
 
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda pipeline: pipeline.stages[1].register_forward_hook(print), "Stage 1 has a hook"),
+        (lambda pipeline: pipeline.set_submodule("0", RemoteModule("a", nn.ReLU)), "has been replaced"),
+    ],
+)
+def test_a_change_to_a_stage_that_would_be_ignored_is_refused(change, problem):
+    change(pipeline := pipeline_on("ab"))
+    with pytest.raises(RuntimeError, match=problem):
+        pipeline(batch(0))
+
+
 @pytest.mark.parametrize("device", ["cpu", "cpu+remat"])
 def test_a_run_that_is_saved_and_resumed_equals_one_that_never_stopped(device):
     def start(workers):

@@ -11,7 +11,7 @@ from cudarpc import remat
 from cudarpc.nn import Pipeline, RemoteModule
 from cudarpc.optim import DistributedOptimizer
 from tests.puppets import eventually
-from tests.training.models import Function, batch, block, train
+from tests.training.models import Function, batch, block, gradients_of, train
 from tests.training.remains import remains
 
 pytestmark = pytest.mark.usefixtures("group")
@@ -84,6 +84,81 @@ def test_as_a_child_it_follows_its_parent():
     assert_close(model.eval()(batch(0)), twin.eval()(batch(0)))
 
 
+@pytest.fixture(params=["a", "a/cpu+remat", "pipeline"])
+def family(request):
+    """A local module with a remote grandchild, the same in one process, and the remote module."""
+    remote = RemoteModule("a" if request.param == "pipeline" else request.param, block, (1,))
+    child, twin = (
+        (Pipeline([remote]), nn.Sequential(block(1))) if request.param == "pipeline" else (remote, block(1))
+    )
+    return *(nn.Sequential(block(0), nn.Sequential(each)) for each in (child, twin)), remote
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_a_parents_zero_grad_reaches_it(family, set_to_none):
+    parent, twin, remote = family
+    for model in (parent, twin):
+        for _ in range(2):
+            model.zero_grad(set_to_none=set_to_none)
+            model(batch(0)).sum().backward()
+    assert_close(gradients_of(remote), [each.grad for each in twin[1].parameters()])
+    parent.zero_grad(set_to_none)
+    assert all(each is None if set_to_none else not each.any() for each in gradients_of(remote))
+
+
+def test_a_parent_freezes_it(family):
+    parent, _, _ = family
+    assert not parent.requires_grad_(False)(batch(0)).requires_grad
+    parent.requires_grad_()[0].requires_grad_(False)
+    assert parent(batch(0)).requires_grad
+
+
+@pytest.mark.parametrize(
+    ("convert", "dtype"),
+    [
+        (lambda m: m.half(), torch.half),
+        (lambda m: m.float().double(), torch.double),
+        (lambda m: m.to("cpu", torch.bfloat16), torch.bfloat16),
+        (lambda m: m.to(torch.ones(1)), torch.float),
+        (lambda m: m.type("torch.FloatTensor"), torch.float),
+        (lambda m: m.to("cpu").cpu(), torch.double),
+    ],
+)
+def test_a_parent_converts_it(family, convert, dtype):
+    parent, twin, _ = family
+    assert convert(parent) is parent
+    assert_close(parent.state_dict(), convert(twin).state_dict(), rtol=0, atol=0)
+    assert_close(parent(batch(0).to(dtype)), twin(batch(0).to(dtype)))
+
+
+def test_a_parents_memory_format_and_shared_memory_reach_it():
+    remote = RemoteModule("a", nn.Conv2d, (2, 2, 2))
+    nn.Sequential(remote).to(memory_format=torch.channels_last).share_memory()
+
+    def look(reference):
+        weight = reference.local_value().weight
+        return weight.is_contiguous(memory_format=torch.channels_last), weight.is_shared()
+
+    assert cudarpc.rpc_sync("a", look, (remote.module_rref,)) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: m.to("meta"), lambda m: m.to_empty(device="meta"), lambda m: m.apply(id)]
+)
+def test_what_a_parent_cannot_do_to_it_is_refused(family, change):
+    parent, twin, _ = family
+    with pytest.raises(ValueError, match=r"RemoteModule|Pipeline"):
+        change(parent)
+    assert_close(parent.state_dict(), twin.state_dict())
+
+
+def test_a_hook_before_loading_runs():
+    remote = RemoteModule("a", nn.PReLU)
+    remote.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(weight=state.pop("slope")))
+    remote.load_state_dict({"slope": torch.ones(1)})
+    assert remote.state_dict() == {"weight": 1}
+
+
 def test_a_state_that_does_not_fit_is_refused():
     remote = RemoteModule("a", nn.Linear, (2, 2))
     odd = {"weight": torch.ones(2, 2), "extra": torch.ones(1)}
@@ -135,7 +210,10 @@ def test_bad_arguments_fail_at_once(arguments, error, text):
         RemoteModule(*arguments)
 
 
-@pytest.mark.parametrize("misuse", [lambda m: m.parameters(), lambda m: m.to("cpu"), copy.deepcopy])
+@pytest.mark.parametrize(
+    "misuse",
+    [lambda m: m.parameters(), lambda m: m.to("cpu"), lambda m: m.to_empty(device="cpu"), copy.deepcopy],
+)
 def test_what_would_quietly_do_nothing_is_refused(misuse):
     with pytest.raises(ValueError, match="not supported for RemoteModule"):
         misuse(RemoteModule("a", nn.ReLU))
