@@ -19,8 +19,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import Cache
 
+from cudarpc._base import _torch
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import Opaque, tensors_in
+from cudarpc._tensors import ATOMS, Opaque, map_tensors, tensors_in
 from cudarpc._training.placement import Placement
 
 _QUESTIONS = ("get_", "is_", "has_")
@@ -59,7 +60,8 @@ class _Link:
 
     def __init__(self, kind: type, place: _Place, shadow: bytes, log: tuple[bytes, ...]) -> None:
         self.kind, self.place, self.shadow, self.log = kind, place, shadow, log
-        self.is_unpacked = False
+        self.unpacked: bytes | None = None
+        """Once `shadow` is in the mirror's attributes, what `_changeable` found there."""
         self.reference: RRef[Store] | None = None
 
 
@@ -69,9 +71,10 @@ class Mirror(Opaque):
     _link: _Link
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in ("_link", "__class__", "__reduce_ex__") and not (link := self._link).is_unpacked:
-            object.__getattribute__(self, "__dict__").update(pickle.loads(link.shadow))
-            link.is_unpacked = True
+        if name not in ("_link", "__class__", "__reduce_ex__") and (link := self._link).unpacked is None:
+            state = object.__getattribute__(self, "__dict__")
+            state.update(map_tensors(_Absent.unless_real, pickle.loads(link.shadow), (torch.Tensor,)))
+            link.unpacked = _changeable(self)
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
@@ -79,12 +82,15 @@ class Mirror(Opaque):
             f"This layer of the cache is on another worker, so its {name!r} cannot be set here"
         )
 
+    def __delattr__(self, name: str) -> NoReturn:
+        self.__setattr__(name, None)
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        link = self._link
+        link = _unchanged(self)
         return _mirror, (link.kind, tuple(link.place), link.shadow, link.log)
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> "Mirror":
-        link = self._link
+        link = _unchanged(self)
         assert link.reference is not None
         if link.place.store not in memo:
             memo[link.place.store] = link.reference.rpc_sync().duplicate()
@@ -92,6 +98,53 @@ class Mirror(Opaque):
         twin = _mirror(link.kind, link.place._replace(store=store), link.shadow, link.log)
         twin._link.reference = reference
         return twin
+
+
+class _Absent(torch.Tensor):
+    """A mirror's tensor. It has only a shape, and refuses the writes that a meta tensor would lose."""
+
+    __torch_function__ = _torch.no_torch_function_override
+
+    @classmethod
+    def unless_real(cls, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_meta:
+            return tensor
+        with torch.inference_mode(False):
+            return _torch.make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device="meta")  # type: ignore[no-any-return]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if _torch.schema_of(func).is_mutable:
+            _refuse_change()
+        args, kwargs = map_tensors(
+            lambda each: _meta_tensor(each.shape, each.dtype), (args, kwargs or {}), (cls,)
+        )
+        return map_tensors(cls.unless_real, func(*args, **kwargs), (torch.Tensor,))
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        _refuse_change()
+
+
+def _refuse_change() -> NoReturn:
+    raise RuntimeError(
+        "This layer of the cache is on another worker, so only its methods, such as crop(), can change it"
+    )
+
+
+def _changeable(mirror: Mirror) -> bytes:
+    """The state of those attributes that could be changed in place, such as lists and scalar tensors."""
+    state = object.__getattribute__(mirror, "__dict__")
+    found = [each for each in state.values() if type(each) not in _UNCHANGEABLE]
+    return _dumps(_Shapes, found) if found else b""
+
+
+_UNCHANGEABLE = ATOMS | {_Absent, _Link, torch.dtype, torch.device}
+
+
+def _unchanged(mirror: Mirror) -> _Link:
+    if mirror._link.unpacked is not None and mirror._link.unpacked != _changeable(mirror):
+        _refuse_change()
+    return mirror._link
 
 
 def caches_in(values: Iterable[Any]) -> list[Any]:
@@ -191,12 +244,15 @@ def _refuse_write(self: Mirror, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _logged(name: str) -> Callable[..., None]:
     def method(self: Mirror, *args: Any, **kwargs: Any) -> None:
-        link = self._link
+        link = _unchanged(self)
         if name != "reorder_cache":  # which changes no shape, and comes with every token of a beam search
             twin: Any = object.__new__(link.kind)
             vars(twin).update(pickle.loads(link.shadow))
-            getattr(twin, name)(*args, **kwargs)
-            link.shadow, link.is_unpacked = _shadow_of(twin), False
+            if getattr(twin, name)(*args, **kwargs) is not None:
+                raise RuntimeError(
+                    f"This layer of the cache is on another worker, so {name}() has no result here"
+                )
+            link.shadow, link.unpacked = _shadow_of(twin), None
         link.log += (_dumps(_SmallValues, (name, args, kwargs)),)
 
     return method

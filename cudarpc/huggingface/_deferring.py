@@ -22,6 +22,7 @@ from cudarpc._training.stages import run_stages
 from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
 from cudarpc.huggingface._program import ANYTHING, BlockCall, Slot
 from cudarpc.huggingface._remote_stage import RemoteStage
+from cudarpc.huggingface._snapshot import fingerprint
 from cudarpc.huggingface._stage import BlocksTask, ResultChangedError
 
 Form = bool | tuple[bool, ...]
@@ -50,6 +51,11 @@ class Pending(torch.Tensor):
             return args[0].batch.device
         settle(args, kwargs)
         return func(*args, **kwargs or {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("__class__", "__dict__"):  # by which it becomes real, and loses any other attribute
+            settle(self)
+        object.__setattr__(self, name, value)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
@@ -115,11 +121,11 @@ class Batch:
         tasks = BlocksTask.in_a_row([(stage.worker, stage.id, calls) for stage, calls in self._runs])
         stages = {stage.id: stage for stage, _ in self._runs}
         values, pending, modes = self._values, self._results, self._modes
-        keys, versions = self._keys, self._versions
+        keys, fingerprints = self._keys, self._fingerprints
         self.drop()
         if not tasks or modes is None:
             return None
-        if any(_torch.version_of(values[number]) != version for number, version in versions.items()):
+        if any(fingerprint(values[number]) != before for number, before in fingerprints.items()):
             raise RuntimeError(
                 "This model cannot be split: its loop writes to a tensor that it gave an earlier block"
             )
@@ -136,8 +142,10 @@ class Batch:
         with modes.applied():
             if self.device.type != "cpu":
                 outcome = map_tensors(lambda tensor: tensor.to(self.device), outcome)
+            for number in fingerprints.keys() & outcome.values.keys():  # a block has written its activation
+                values[number].copy_(outcome.values[number])
             for number, tensor in alive.items():
-                torch.utils.swap_tensors(tensor, outcome.values[number].clone())
+                _become(tensor, outcome.values[number].clone())
         originals = {id(outcome.values[number]): each for number, each in objects.items()}
         for number, each in objects.items():
             _restore(each, outcome.values[number])
@@ -161,7 +169,7 @@ class Batch:
         self._slots: dict[int, Slot] = {}
         """By the id of the value."""
         self._values: dict[int, Any] = {}
-        self._versions: dict[int, int] = {}
+        self._fingerprints: dict[int, object] = {}
         self._results: weakref.WeakValueDictionary[int, Pending] = weakref.WeakValueDictionary()
         """Only those that the model still holds are sent back."""
         self._guarded: list[tuple[Any, list[Any]]] = []
@@ -204,8 +212,8 @@ class Batch:
         else:
             slot = self._slots[id(value)] = self._new_slot()
             self._values[slot.number] = value
-            if isinstance(value, torch.Tensor) and not value.is_inference():
-                self._versions[slot.number] = _torch.version_of(value)
+            if isinstance(value, torch.Tensor):
+                self._fingerprints[slot.number] = fingerprint(value)
             for cache in caches_in([value]):
                 layers = cache.layers.data if isinstance(cache.layers, _GuardedLayers) else cache.layers
                 self._guarded.append((cache, layers))
@@ -219,7 +227,7 @@ class Batch:
 
     def _pending(self) -> Pending:
         tensor: Pending = _torch.make_wrapper_subclass(Pending, (0,), device=self.device)
-        tensor.batch, tensor.slot = self, self._new_slot()
+        vars(tensor).update(batch=self, slot=self._new_slot())
         self._results[tensor.slot.number] = tensor
         return tensor
 
@@ -237,6 +245,16 @@ class _GuardedLayers(UserList[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         return self.data[index]
+
+
+def _become(pending: Pending, real: torch.Tensor) -> None:
+    try:
+        torch.utils.swap_tensors(pending, real)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "A block's result was given to an autograd.Function, or weakly referenced, before the block had "
+            "run on its worker. Use `result.clone()` there, which runs it"
+        ) from error
 
 
 def _may_change(value: Any) -> bool:

@@ -51,7 +51,7 @@ class RemoteStage:
             for weight in weights.values():
                 if isinstance(weight, torch.Tensor):
                     self._adopt(weight)
-            snapshots = [Snapshot(block, strict=True) for block in self.blocks]
+            snapshots = [Snapshot(block) for block in self.blocks]
             pickler = _Pickler(file := io.BytesIO(), self.blocks, self.worker)
             pickler.dump(list(self.blocks))
             self.reference.rpc_sync(timeout=0).install(

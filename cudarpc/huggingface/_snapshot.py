@@ -1,5 +1,6 @@
 """Tells quickly whether anything about a module has changed, but for the values of its weights."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,17 +8,27 @@ import torch
 from transformers import PreTrainedConfig
 
 from cudarpc._base import _torch
+from cudarpc._tensors import checksum, is_dense, is_wrapper
 from cudarpc._training.remote_tensor import RemoteTensor
+
+
+def fingerprint(tensor: torch.Tensor) -> tuple[int | None, int | None]:
+    """Changes when `tensor` is written. Only on the CPU are the values read, since a device would stall."""
+    is_readable = tensor.is_cpu and is_dense(tensor) and not is_wrapper(tensor)
+    return None if tensor.is_inference() else _torch.version_of(tensor), checksum(
+        tensor
+    ) if is_readable else None
 
 
 class Snapshot:
     """The attributes of a module, its descendants and their configurations.
 
-    With `strict`, a tensor has also changed if it was frozen or unfrozen, or is here and was written.
+    A tensor has also changed if it was frozen or unfrozen, or was written. Only stand-ins and the given
+    `weights` may be written, since the caller and the worker share those.
     """
 
-    def __init__(self, module: torch.nn.Module, strict: bool) -> None:
-        self._strict = strict
+    def __init__(self, module: torch.nn.Module, weights: Iterable[torch.Tensor] = ()) -> None:
+        self._weights = set(map(id, weights))
         self._now = {name: vars(each) for name, each in module.named_modules()}
         values = [value for attributes in self._now.values() for value in attributes.values()]
         configs = {id(value): vars(value) for value in values if isinstance(value, PreTrainedConfig)}
@@ -41,7 +52,7 @@ class Snapshot:
             return {key: self._frozen(each) for key, each in value.items()}
         if type(value) in (list, tuple, set):
             return set(value) if type(value) is set else type(value)(map(self._frozen, value))
-        if isinstance(value, torch.Tensor) and self._strict:
+        if isinstance(value, torch.Tensor) and id(value) not in self._weights:
             return _SameState(value)
         return _Same(value) if isinstance(value, torch.Tensor | np.ndarray) else value
 
@@ -62,14 +73,12 @@ class _SameState(_Same):
     def __init__(self, value: torch.Tensor) -> None:
         super().__init__(value)
         self._requires_grad = value.requires_grad
-        self._version = (
-            None if isinstance(value, RemoteTensor) or value.is_inference() else _torch.version_of(value)
-        )
+        self._fingerprint = None if isinstance(value, RemoteTensor) else fingerprint(value)
 
     def __eq__(self, other: object) -> bool:
         if self._value.requires_grad is not self._requires_grad or other is not self._value:
             return False
-        return self._version is None or self._version == _torch.version_of(other)
+        return self._fingerprint is None or self._fingerprint == fingerprint(self._value)
 
 
 def _equal(then: Any, now: Any) -> bool:

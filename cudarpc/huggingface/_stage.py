@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from transformers import Cache
 
-from cudarpc._base import _torch
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import budget_of, map_tensors, to_device
 from cudarpc._training.placement import Placement
@@ -21,7 +20,7 @@ from cudarpc._training.stages import Stage, Task
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._program import ANYTHING, BlockCall, Observation, Slot, filled
-from cudarpc.huggingface._snapshot import Snapshot
+from cudarpc.huggingface._snapshot import Snapshot, fingerprint
 from cudarpc.huggingface._source import Source
 
 _watching: contextvars.ContextVar[tuple[dict[str, bool], list[tuple[Any, ...]]] | None] = (
@@ -70,13 +69,20 @@ class BlockStage(Stage):
                 )
         self.placement.move(blocks, self._offload)
         self.module = blocks
-        self._blocks = [(block, Snapshot(block, strict=False)) for block in blocks]
+        shared = blocks.state_dict(keep_vars=True).values()
+        self._blocks = [(block, Snapshot(block, shared)) for block in blocks]
 
-    def compute(self, calls: list[BlockCall], values: dict[int, Any], needed: set[int]) -> Outcome:
-        """Run `calls` on `values`, of which only the `needed` are in the outcome."""
+    def compute(
+        self, calls: list[BlockCall], values: dict[int, Any], needed: set[int]
+    ) -> tuple[Outcome, set[int]]:
+        """Run `calls` on `values`. The outcome has those that are `needed` or that the blocks have written.
+
+        Also returns the numbers of the latter.
+        """
         blocks, observations = self._blocks, []
         last_use = {number: call for call in calls for number in call.reads}
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
+        given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
         caches = caches_in(own.values())
         with self.placement.current(), real_layers(caches, self.id, self.placement) as stores:
             for call in calls:
@@ -85,11 +91,18 @@ class BlockStage(Stage):
                 for number in set(call.reads) - needed:
                     if last_use[number] is call:
                         del own[number]
+        written = {n: tensor for n, (tensor, before) in given.items() if fingerprint(tensor) != before}
+        for call in calls if written else ():
+            if not written.keys().isdisjoint(call.reads[1:]):  # the first is its activation
+                raise RuntimeError(
+                    f"This model cannot be split: a {type(blocks[call.block][0]).__name__} writes to a "
+                    "tensor that it is given, which the rest of the model would not see. One local device "
+                    "needs no split"
+                )
         # A tensor that came from the caller goes on as it came, with no second way through this device.
         merged = own | {number: each for number, each in values.items() if isinstance(each, torch.Tensor)}
-        return Outcome(
-            {n: each for n, each in (values | merged).items() if n in needed}, observations, stores
-        )
+        kept = {number: each for number, each in (values | merged).items() if number in needed}
+        return Outcome(kept | written, observations, stores), set(written)
 
 
 def start(device: str, offload: bool) -> tuple[RRef[BlockStage], bytes, int | None]:
@@ -117,11 +130,13 @@ class BlocksTask(Task):
 
     def forward(self, stage: BlockStage, activation: Any) -> tuple[Any, Outcome]:  # type: ignore[override]
         values, wanted = activation
-        outcome = stage.compute(pickle.loads(self.calls), values, wanted | self.read_later)
+        outcome, written = stage.compute(pickle.loads(self.calls), values, wanted | self.read_later)
         passed_on = {number: each for number, each in outcome.values.items() if number in self.read_later}
         # Any other value, such as a cache, must come back from the last stage that has changed it.
         done = {number for number, each in outcome.values.items() if isinstance(each, torch.Tensor)}
-        own = {number: each for number, each in outcome.values.items() if number in wanted}
+        own = {
+            number: each for number, each in outcome.values.items() if number in wanted or number in written
+        }
         return (passed_on, wanted - done), outcome._replace(values=own)
 
     def backward(self, stage: Stage, kept: Outcome, reply: Outcome | None) -> Outcome:
@@ -138,9 +153,6 @@ def _run(
     """Returns what its watched modules were given and gave."""
     kwargs = {name: filled(each, values) for name, each in call.kwargs.items()}
     seen: list[tuple[Any, ...]] = []
-    # The first is the activation, which a block may well overwrite.
-    others = [values[number] for number in call.reads[1:] if isinstance(values[number], torch.Tensor)]
-    versions = list(map(_torch.version_of, others))
     token = _watching.set((dict(call.watched), seen))
     try:
         result = block(*filled(call.args, values), **kwargs)
@@ -150,11 +162,6 @@ def _run(
         raise RuntimeError(
             f"This model cannot be split: a {type(block).__name__} sets its own {snapshot.change()!r} while "
             "it runs, which the rest of the model would not see. One local device needs no split"
-        )
-    if versions != list(map(_torch.version_of, others)):
-        raise RuntimeError(
-            f"This model cannot be split: a {type(block).__name__} writes to a tensor that it is given, "
-            "which the rest of the model would not see. One local device needs no split"
         )
     if call.result == ANYTHING:
         values[ANYTHING.number] = result

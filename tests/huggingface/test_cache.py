@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, StaticCache
 
 import cudarpc
 from cudarpc.huggingface import from_pretrained
@@ -78,6 +78,35 @@ def test_a_cache_that_cannot_be_right_is_refused(twins):
         split(IDS[:1], cache=cache)
     with pytest.raises(RuntimeError, match="out of date"):
         split(IDS, cache=cache)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.keys.zero_(),
+        lambda layer: layer.values[:, :, :2].fill_(0),
+        lambda layer: layer.keys.data.mul_(2),
+        lambda layer: setattr(layer.keys, "data", torch.zeros(layer.keys.shape, device="meta")),
+        lambda layer: torch.zeros(layer.keys.shape).add_(layer.keys),
+        lambda layer: delattr(layer, "keys"),
+    ],
+)
+def test_a_write_that_the_real_cache_would_not_get_is_refused(twins, mode, change):
+    with mode():
+        twins[0](IDS, cache=(cache := DynamicCache()))
+        with pytest.raises(RuntimeError, match="on another worker"):
+            change(cache.layers[0])
+
+
+@torch.no_grad()
+def test_a_count_that_was_changed_in_place_is_refused(twins):
+    split = twins[0]
+    split(IDS, cache=(cache := StaticCache(split.config, max_cache_len=32)))
+    split(IDS[:, :1], cache=cache)
+    cache.layers[0].cumulative_length.sub_(1)
+    with pytest.raises(RuntimeError, match="only its methods"):
+        split(IDS[:, :1], cache=cache)
 
 
 def test_the_cache_goes_with_its_generation_and_the_weights_with_their_model(group, saved):

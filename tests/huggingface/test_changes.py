@@ -29,6 +29,12 @@ def twins(group, saved):
     ]
 
 
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+
 def assert_same_logits(split, local):
     torch.testing.assert_close(split(**BATCH).logits, local(**BATCH).logits)
 
@@ -110,6 +116,10 @@ def test_hidden_states_attentions_and_hooks(twins):
         ),
         (lambda m: m.model.layers[0].mlp.register_forward_pre_hook(print), "cannot have a forward pre-hook"),
         (copy.deepcopy, "cannot be copied"),
+        (
+            lambda m: m.model.layers[1].register_forward_hook(lambda *given: Doubled.apply(given[2])),
+            "given to an autograd.Function",
+        ),
     ],
 )
 def test_what_cannot_reach_a_worker_is_refused(group, saved, change, problem):
@@ -120,7 +130,15 @@ def test_what_cannot_reach_a_worker_is_refused(group, saved, change, problem):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda m: m.half(), lambda m: m.to(torch.float64), lambda m: m.to("meta")]
+    "change",
+    [
+        lambda m: m.half(),
+        lambda m: m.to(torch.float64),
+        lambda m: m.to("meta"),
+        lambda m: m.model.half(),
+        lambda m: m.model.type(torch.float64),
+        lambda m: torch.nn.Sequential(m.lm_head, m.model.layers[1]).bfloat16(),
+    ],
 )
 def test_a_refused_conversion_changes_nothing(group, saved, change):
     split = from_pretrained(saved("llama"), PLAIN)
@@ -137,6 +155,7 @@ class Odd(torch.nn.Module):
     def __init__(self, oddity):
         super().__init__()
         self.oddity, self.linear = oddity, torch.nn.Linear(32, 32)
+        self.register_buffer("gain", torch.ones(1), persistent=False)
 
     def forward(self, x, notes=None, scale=1):
         if notes is not None:
@@ -146,7 +165,13 @@ class Odd(torch.nn.Module):
             self.last = x
         if self.oddity == "writing":
             scale.add_(1)
-        return self.linear(x).tanh() * scale
+        if self.oddity == "writing data":
+            scale.data.add_(1)
+        if self.oddity == "counting":
+            self.gain.add_(1)
+        if self.oddity == "in place":
+            x.mul_(2)
+        return self.linear(x.clone()).tanh() * scale * self.gain
 
 
 class OddLoop(LlamaModel):
@@ -160,13 +185,20 @@ class OddLoop(LlamaModel):
         x, notes, scale = self.embed_tokens(ids), [], torch.ones(1)
         for index, layer in enumerate(self.layers):
             match self.config.oddity:
-                case "between":
+                case "between" | "in place":
                     x = layer(x) + (x if index % 2 else 0)
                 case "notes":
                     x = layer(x, notes)
                     notes[0] = notes[-1] * 2
                 case "written":
                     x = layer(x, scale=scale.add_(1))
+                case "written data":
+                    scale.data.add_(1)
+                    x = layer(x, scale=scale)
+                case "labelled":
+                    x = layer(x)
+                    x.label = index
+                    x = x + 0 * x.sum() + x.label
                 case _:
                     x = layer(x, scale=scale)
         return x
@@ -189,10 +221,26 @@ def odd(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("oddity", ["between", "notes"])
+@pytest.mark.parametrize("oddity", ["between", "notes", "in place", "labelled"])
 def test_a_loop_that_computes_between_its_blocks(group, odd, oddity):
     split = from_pretrained(odd, PLAIN, auto_class=OddModel, oddity=oddity)
-    torch.testing.assert_close(split.model(IDS), OddModel.from_pretrained(odd, oddity=oddity).model(IDS))
+    outcomes = []
+    for model in (split, OddModel.from_pretrained(odd, oddity=oddity)):
+        for layer in model.model.layers:
+            layer.gain.fill_(1)
+        (output := model.model(IDS)).sum().backward()
+        outcomes.append((output, model.model.embed_tokens.weight.grad))
+    torch.testing.assert_close(*outcomes)
+
+
+def test_a_write_through_data_reaches_a_buffer_that_is_not_saved(group, odd):
+    outputs = []
+    for model in (from_pretrained(odd, PLAIN, auto_class=OddModel), OddModel.from_pretrained(odd)):
+        for gain in (1, 3):
+            for layer in model.model.layers:
+                layer.gain.data.fill_(gain)
+            outputs.append(model.model(IDS))
+    torch.testing.assert_close(outputs[:2], outputs[2:])
 
 
 @pytest.mark.parametrize(
@@ -202,6 +250,9 @@ def test_a_loop_that_computes_between_its_blocks(group, odd, oddity):
         ("shared", "one weight"),
         ("written", "its loop writes"),
         ("writing", "Odd writes"),
+        ("written data", "its loop writes"),
+        ("writing data", "Odd writes"),
+        ("counting", "sets its own '_buffers'"),
     ],
 )
 def test_a_model_that_cannot_be_split_says_why(group, odd, oddity, why):
