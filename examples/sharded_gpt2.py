@@ -88,10 +88,7 @@ def main(argv: list[str] | None = None) -> None:
         options = cudarpc.RpcOptions(
             remat_budget=arguments.budget, devices=[] if device == "cpu" else [device], rpc_timeout=600
         )
-        raw = arguments.text.read_bytes()
-        text = raw.decode(
-            "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace"
-        )
+        text = arguments.text.read_text("utf-8-sig")
         tokenizer, depth = (
             AutoTokenizer.from_pretrained(name),
             AutoConfig.from_pretrained(name).num_hidden_layers,

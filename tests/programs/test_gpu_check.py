@@ -1,11 +1,11 @@
 """How `make gpu-check` treats checks that fail or hang, and a machine that lacks something."""
 
-import shutil
+import tomllib
 from pathlib import Path
 
 from tests.programs.conftest import ROOT
 from tests.puppets import eventually, free_port
-from tools.gpu_check import running
+from tools.gpu_check import packages, running
 from tools.gpu_check.running import Check, run_all
 
 HANGS = """
@@ -48,14 +48,26 @@ def test_with_no_gpu_it_fails_at_once_and_says_why(python):
     assert "| The demo | not run |" in (python.directory / "report.md").read_text()
 
 
-def test_a_worker_runs_on_the_placeholders_of_grpcs_standard_services(python):
-    for name in ("grpc_health", "grpc_reflection"):  # as packages, which hide the real ones
-        shutil.copytree(ROOT / "tools/gpu_check/placeholders" / name, python.directory / name)
-        python.write(f"{name}/__init__.py", "")
+def test_it_says_what_to_install(python):
+    hide = "import runpy, sys; sys.modules['xxhash'] = sys.modules['grpc_health'] = None; "
+    python.run("-c", hide + "runpy.run_module('tools.gpu_check.packages', run_name='__main__')", status=1)
+    assert python.stderr.endswith(" -m pip install xxhash\n")
+
+
+def test_it_looks_for_every_dependency():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert {each.partition(">")[0] for each in declared} - set(packages.NEEDED) == {
+        "grpcio-health-checking",
+        "grpcio-reflection",
+    }
+
+
+def test_a_worker_runs_without_the_packages_of_grpcs_standard_services(python):
     script = f"""
-        import cudarpc, grpc_health.v1.health_pb2 as health
+        import sys, cudarpc
+        sys.modules["grpc_health"] = sys.modules["grpc_reflection"] = None
         cudarpc.init_rpc("a", None, 0, 1, cudarpc.RpcOptions(init_method="tcp://127.0.0.1:{free_port()}"))
-        print(cudarpc.rpc_sync("a", abs, (-3,)), health.HealthCheckResponse)
+        print(cudarpc.rpc_sync("a", abs, (-3,)))
         cudarpc.shutdown()
     """
-    assert python.run(python.write("script.py", script)) == ["3 None"]
+    assert python.run(python.write("script.py", script)) == ["3"]

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from tools.gpu_check.running import Check, run_all
 
-HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 SECONDS = 460
 
 PYTEST = ("-m", "pytest", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider")
@@ -25,6 +24,7 @@ def checks(small: bool) -> list[Check]:
     demo, calls, training = named = [f"tests/gpu/test_{name}.py" for name in ("demo", "calls", "training")]
     the_rest = ["tests/gpu", *(f"--ignore={path}" for path in named)]
     return [
+        Check("The packages", 2, ["-m", "tools.gpu_check.packages"], essential=True),
         Check("The machine", 15, ["-m", "tools.gpu_check.machine"], essential=True),
         Check("The compiled core", 20, ["setup.py", "--quiet", "build_ext", "--inplace"]),
         Check("The demo", 45, [*PYTEST, "-s", demo]),
@@ -44,7 +44,7 @@ def main() -> None:
     report = arguments.report.resolve()
     report.parent.mkdir(parents=True, exist_ok=True)
     os.chdir(ROOT)
-    path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")]), str(HERE / "placeholders")]
+    path = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(path), PYTHONUNBUFFERED="1", COLUMNS="130")
     os.environ.setdefault("CUDARPC_TEST_TIMEOUT", "40")  # so that one hang leaves time for other tests
     with tempfile.TemporaryDirectory() as os.environ["XDG_CONFIG_HOME"]:  # leaves the user's token alone
