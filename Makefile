@@ -18,7 +18,7 @@ INSTALL := $(BIN)/python $(PIP_INSTALL) --constraint constraints.txt
 WORKERS := 3
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 CROSS_SECTION := $(addprefix tests/,training remat futures replicas calls/test_tensors.py calls/test_remat.py \
-	programs/test_definitions.py)
+	programs/test_definitions.py programs/test_torch_without_rpc.py)
 
 .PHONY: demo core test test-asan test-cuda test-newest gpu-check emulator simulator lint bench chaos soak protos format
 

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 import torch
 
+from cudarpc._base.annotations import signature_of
 from cudarpc._base.sizes import format_size
 from cudarpc._proto import functions_pb2 as protos
 from cudarpc._serving import registry
@@ -141,7 +142,7 @@ def _signature(function: Callable[..., Any]) -> str:
     if isinstance(function, torch.nn.Module):  # whose `__call__` takes anything
         function = function.forward
     try:
-        return printable(str(inspect.signature(function)))
+        return printable(str(signature_of(function)))
     except Exception:
         return ""
 

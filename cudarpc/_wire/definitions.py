@@ -24,7 +24,7 @@ import cloudpickle
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._wire import main_module, resident
+from cudarpc._wire import lazy_annotations, main_module, resident
 from cudarpc._wire.importing import import_module
 from cudarpc._wire.main_module import CachedFunction
 from cudarpc._wire.tensors import Reduction
@@ -80,7 +80,7 @@ class Definitions:
     def _copy(self, definition: Any, pickler: cloudpickle.Pickler) -> Any:
         if type(definition) is CachedFunction:
             return _copy_cached(definition)
-        reduction = cloudpickle.Pickler.reducer_override(pickler, definition)
+        reduction = lazy_annotations.reduce_definition(definition, pickler)
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
         if _decorators_module(definition) == "torch._dynamo.eval_frame":
@@ -154,8 +154,7 @@ def _class_body_names(code: types.CodeType) -> frozenset[str]:
     """The globals that classes inside a function may read. cloudpickle sees only those that functions do."""
 
     def names(code: types.CodeType) -> Iterator[str]:
-        if not code.co_flags & inspect.CO_OPTIMIZED:
-            yield from (op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_NAME")
+        yield from (op.argval for op in dis.get_instructions(code) if op.opname in _CLASS_BODY_LOADS)
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
                 yield from names(constant)
@@ -203,7 +202,11 @@ def _copy_cached(function: Any) -> Any:
     """The copy's cache is empty."""
     if _is_importable(function):
         return NotImplemented
-    attributes = {name: value for name, value in vars(function).items() if name != "cache_parameters"}
+    attributes = {
+        name: value
+        for name, value in vars(function).items()
+        if name not in ("cache_parameters", "__annotate__")
+    }
     return (
         _cached,
         (function.__wrapped__, function.cache_parameters()),
@@ -249,10 +252,13 @@ def _script_module(saved: bytes) -> Any:
     return _torch.load_script(io.BytesIO(saved))
 
 
+_CLASS_BODY_LOADS = ("LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")  # the second is in annotations
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _REDUCERS: dict[type, Callable[[Any], Any]] = {
     type(dataclasses.MISSING): lambda _: (getattr, (dataclasses, "MISSING")),
     type(dataclasses.KW_ONLY): lambda _: (getattr, (dataclasses, "KW_ONLY")),
+    **lazy_annotations.REDUCERS,
+    functools.partialmethod: lambda value: (functools.partialmethod, (value.func,), vars(value)),
     functools.cached_property: _reduce_cached_property,
     weakref.WeakKeyDictionary: lambda value: (weakref.WeakKeyDictionary, (), None, None, iter(value.items())),
     weakref.WeakValueDictionary: lambda value: (type(value), (), None, None, iter(value.items())),

@@ -24,6 +24,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from cudarpc._wire.lazy_annotations import CLASS_ATTRIBUTES
+
 MAIN_NAMES = ("__main__", "__mp_main__")  # multiprocessing gives the script the second
 CachedFunction = type(functools.cache(len))
 
@@ -202,7 +204,7 @@ def _fingerprint(item: Any, with_values: bool, seen: set[int]) -> Iterator[objec
         inner += [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()] * with_values
     elif issubclass(kind, type) and item.__module__ in MAIN_NAMES:
         yield item.__name__, [base.__name__ for base in item.__bases__], getattr(item, "_member_names_", None)
-        members = sorted(vars(item).items())
+        members = sorted(pair for pair in vars(item).items() if pair[0] not in CLASS_ATTRIBUTES)
         inner = [*item.__bases__, *(each for name, each in members if callable(each) or name[:2] != "__")]
     elif with_values:
         yield _describe_value(item)

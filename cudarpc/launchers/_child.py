@@ -44,7 +44,7 @@ def importable_main() -> tuple[str, str | None] | None:
     module = sys.modules["__main__"]
     path = getattr(module, "__file__", None)
     frame: types.FrameType | None = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame is not None and frame.f_locals is not vars(module):
+    while frame is not None and not (frame.f_globals is vars(module) and frame.f_code.co_name == "<module>"):
         frame = frame.f_back
     if frame is None or path is None or not main_module.definitions():
         return None

@@ -1,12 +1,12 @@
 """A RemoteModule's side on its worker."""
 
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._base.annotations import signature_of
 from cudarpc._rpc.abandoned import ModelWork, wait_for_abandoned
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
@@ -28,7 +28,7 @@ class Signature(NamedTuple):
     @classmethod
     def of(cls, module: torch.nn.Module) -> "Signature":
         try:
-            found = inspect.signature(module.forward).parameters.values()
+            found = signature_of(module.forward).parameters.values()
         except (TypeError, ValueError, AttributeError):  # a builtin, or TorchScript
             return cls((), frozenset(), True)
         return cls(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from cudarpc._base.annotations import signature_of
 from cudarpc._base.errors import RpcError
 
 Row = dict[str, Any]
@@ -25,7 +26,7 @@ class BatchRules:
         self.is_async = inspect.iscoroutinefunction(
             inspect.unwrap(function, stop=inspect.iscoroutinefunction)
         )
-        self.signature = inspect.signature(function)
+        self.signature = signature_of(function)
         first, *_ = *self.signature.parameters, ""
         self.receiver = first if first in ("self", "cls") else ""
         kinds = [each.kind for name, each in self.signature.parameters.items() if name != self.receiver]
