@@ -13,7 +13,8 @@ _HOMES = {
     "launchers": "_cluster",
     "_cli": "machine_checks main self_test",
     "_devices": "cuda_runtime slots",
-    "_devices.slots": "SHARED_SLOTS SharedRing",
+    "_devices.ring": "Ring",
+    "_devices.slots": "SHARED_SLOTS",
     "_devices.streams": "StreamGuard",
     "_observability.clock": "Clock",
     "_serving.bearer": "BearerCheck",
@@ -23,7 +24,7 @@ _HOMES = {
     "agent._transport.connecting.addresses": "accepts_connections",
     "agent._transport.connecting.auth": "group_key",
     "agent._transport.connecting.handshake": "Handshake",
-    "agent._transport.shared_memory": "new_memory_file",
+    "agent._transport.memory_files": "new_memory_file",
     "autograd._engine": "current_engine",
     "autograd._links": "live_links",
     "collectives._backends": "Backends Route",
@@ -83,7 +84,7 @@ def blocks_in_use(name):
     lane, pool = peer(name).lane, agent()._pool
     lane.trim()
     pool.trim()
-    return len(pool._leases._lent) + (len(lane._outgoing._lent) if lane.shares_memory else 0)
+    return len(pool._leases._leases) + (len(lane._outgoing._lent) if lane.shares_memory else 0)
 
 
 def lane_name(name):

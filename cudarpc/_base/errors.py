@@ -30,7 +30,7 @@ class AuthError(RpcError):
 
 
 class MessageTooLargeError(RpcError):
-    """A message is larger than the sender's or the receiver's `max_message_bytes`."""
+    """A message is over either worker's `max_message_bytes`, or one of the two has no memory for it."""
 
 
 class SerializationError(RpcError, pickle.PicklingError, TypeError):

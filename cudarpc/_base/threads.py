@@ -13,22 +13,24 @@ class ThreadRefusedError(RpcError):
     """The system would not start another thread."""
 
 
-def require_headroom() -> None:
-    """Raise MemoryError if this process has nearly reached a limit on its memory.
+def has_headroom() -> bool:
+    """False if this process has nearly reached a limit on its memory.
 
     What can grow without bound must stop short of the limit, since gRPC aborts if an allocation fails.
     """
     try:
         mmap.mmap(-1, _HEADROOM_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS).close()
     except OSError:
-        raise MemoryError("this process has nearly reached its limit on memory") from None
+        return False
+    return True
 
 
 def start_thread(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
     """A daemon thread that is running `target(*args)`. Raises `ThreadRefusedError`."""
     thread = threading.Thread(target=target, args=args, name=name, daemon=True)
     try:
-        require_headroom()  # `start` waits for ever for a thread that has a stack, but no memory to run in
+        if not has_headroom():  # `start` waits for ever for a thread that has a stack but no other memory
+            raise MemoryError("this process has nearly reached its limit")
         thread.start()
     except (RuntimeError, MemoryError) as error:
         raise ThreadRefusedError(

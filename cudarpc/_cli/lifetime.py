@@ -1,5 +1,6 @@
 """The life of `cudarpc worker`: it joins, serves, and drains."""
 
+import contextlib
 import logging
 import os
 import signal
@@ -9,6 +10,7 @@ import time
 from typing import NoReturn
 
 from cudarpc._base.options import RpcOptions
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._cli.errors import FAILURE, INTERRUPTED, OK, report
 from cudarpc._serving import registry
 from cudarpc._worker import lifecycle
@@ -78,8 +80,8 @@ def _serve_until_end(worker: Worker, signals: _Signals) -> bool:
         if finishing is None and any(
             peer.incarnation in worker.agent.shutdown.ready_peers for peer in roster.others()
         ):
-            finishing = threading.Thread(target=worker.shut_down, args=(0,), daemon=True)
-            finishing.start()
+            with contextlib.suppress(ThreadRefusedError):  # the next poll tries again
+                finishing = start_thread("cudarpc-shutdown", worker.shut_down, 0)
         elif finishing is not None and not finishing.is_alive():
             return True
         time.sleep(_SERVING_POLL_SECONDS)

@@ -11,6 +11,7 @@ until new work comes or one of its events is done.
 import contextlib
 import select
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ from typing import Generic, TypeVar
 import torch
 
 from cudarpc._base.reentry import service, tracked_lock
+from cudarpc._base.threads import start_thread
 from cudarpc._devices.event_watcher import EventWatcher
 from cudarpc._devices.events import Event
 from cudarpc._devices.streams import copy_stream
@@ -27,6 +29,8 @@ from cudarpc._devices.streams import copy_stream
 _Item = TypeVar("_Item")
 
 _POLLS = 32
+_POLL_SECONDS = 0.001
+"""Between polls, if the system refuses the thread that would wait for an event."""
 
 
 class CopyThread(ABC, Generic[_Item]):
@@ -56,13 +60,13 @@ class CopyThread(ABC, Generic[_Item]):
             self._thread.join(5)
 
     def _enqueue(self, item: _Item) -> None:
+        """Raises `ThreadRefusedError`, with nothing queued. The next item tries again."""
         with self._lock:
             if self._stopped:
                 return
-            self._arrivals.append(item)
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="cudarpc-staging", daemon=True)
-                self._thread.start()
+                self._thread = start_thread("cudarpc-staging", self._run)
+            self._arrivals.append(item)
         self.wake()
 
     def _run(self) -> None:
@@ -79,10 +83,10 @@ class CopyThread(ABC, Generic[_Item]):
                 self._wakeups.get()
             elif (polls := polls + 1) < _POLLS:
                 let_others_run(0)
-            else:
-                for event in self._awaited():
-                    watcher.watch(event)
+            elif all(map(watcher.watch, self._awaited())):
                 self._wakeups.get()
+            else:
+                time.sleep(_POLL_SECONDS)
         watcher.stop()
         for stream in self._streams.values():
             with contextlib.suppress(RuntimeError):  # the device has failed

@@ -1,4 +1,4 @@
-"""The CUDA calls that let two processes copy through the same memory. slots.py has the protocol.
+"""The CUDA calls that let two processes copy through the same memory. ring.py has the protocol.
 
 They go to the runtime that torch has loaded. Torch's own sharing counts references in a file of /dev/shm,
 so it keeps the memory for ever if the peer dies. It also maps the memory from the sender's GPU, which
@@ -6,8 +6,11 @@ makes a context there.
 """
 
 import _thread
+import contextlib
 import ctypes
+import functools
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -16,6 +19,8 @@ from cudarpc._devices.discovery import bytes_of
 
 _LAZY_PEER_ACCESS = 1  # cudaIpcMemLazyEnablePeerAccess
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+
+_unreleased: list[Callable[[], None]] = []
 
 
 class _IpcHandle(ctypes.Structure):
@@ -75,4 +80,15 @@ def _release_with(
         runtime.cudaSetDevice(device.index)
         getattr(runtime, name)(address)  # it fails only with the device, or in a forked child
 
-    weakref.finalize(memory.untyped_storage(), _thread.start_new_thread, release, (owner,)).atexit = False
+    def start() -> None:
+        _unreleased.append(functools.partial(release, owner))
+        with contextlib.suppress(RuntimeError):  # the system refuses, so the next one's thread does it
+            _thread.start_new_thread(_release_all, ())
+
+    weakref.finalize(memory.untyped_storage(), start).atexit = False
+
+
+def _release_all() -> None:
+    with contextlib.suppress(IndexError):
+        while True:
+            _unreleased.pop()()

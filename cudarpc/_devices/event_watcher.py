@@ -15,6 +15,7 @@ from queue import SimpleQueue
 import torch
 
 from cudarpc._base.reentry import service
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._devices.events import Event
 
 _EXIT_SECONDS = 5
@@ -31,14 +32,18 @@ class EventWatcher:
         self._requests: SimpleQueue[Event | None] = SimpleQueue()
         self._threads = 0
 
-    def watch(self, event: Event) -> None:
-        """Asking again before the news has come does nothing."""
+    def watch(self, event: Event) -> bool:
+        """False if the system refuses a thread for it. Asking again before the news has come does nothing."""
         if event not in self._watched:
+            if len(self._watched) >= self._threads:
+                try:
+                    start_thread("cudarpc-event", self._run)
+                except ThreadRefusedError:
+                    return False
+                self._threads += 1
             self._watched.add(event)
             self._requests.put(event)
-            if len(self._watched) > self._threads:
-                threading.Thread(target=self._run, name="cudarpc-event", daemon=True).start()
-                self._threads += 1
+        return True
 
     def stop(self) -> None:
         for _ in range(self._threads):

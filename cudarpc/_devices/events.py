@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from cudarpc._base.leases import Leases
+from cudarpc._base.stored_error import StoredError
 from cudarpc._devices.faults import never_free, note_if_fatal
-from cudarpc._devices.pool import Pool
 
-_pools: defaultdict[tuple[int, bool], Pool[Any]] = defaultdict(Pool)
+_pools: defaultdict[tuple[int, bool], Leases[Any]] = defaultdict(Leases)
 """By device index, and by whether the events are blocking."""
 
 
@@ -24,7 +25,7 @@ class Event:
     there is nothing left to order, so only asking whether the work is done raises that error.
     """
 
-    _fault: RuntimeError | None = None
+    _fault: StoredError | None = None
     _finished = False
 
     def __init__(self, stream: torch.Stream, blocking: bool = False) -> None:
@@ -35,13 +36,13 @@ class Event:
             event = torch.cuda.Event(blocking=True) if blocking else torch.Event(stream.device)
             never_free(event)
         self._event: torch.Event = event
-        self._token = pool.lend(event)  # a wait that is queued already is not affected by the next record
+        self._token = pool.token(event)  # a wait that is queued already is not affected by the next record
         try:
             event.record(native_stream(stream) if blocking else stream)
         except RuntimeError as error:
             if not note_if_fatal(error):
                 raise
-            self._fault = error.with_traceback(None)
+            self._fault = StoredError(error)
 
     def hold_back(self, stream: torch.Stream) -> None:
         """Make the later work of `stream` wait for this event, which must not be a blocking one."""
@@ -68,7 +69,7 @@ class Event:
 
     def _recorded(self) -> torch.Event:
         if self._fault is not None:
-            raise self._fault.with_traceback(None)
+            raise self._fault.copy()
         return self._event
 
 

@@ -9,12 +9,13 @@ import numpy as np
 import torch
 
 from cudarpc._base.errors import RpcError
+from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices import slots
 from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import transfer_error
-from cudarpc._devices.slots import BorrowedSlot, PinnedRing
+from cudarpc._devices.slots import BorrowedSlot, pinned_ring
 from cudarpc._devices.unpacking import Layout, OnDevices, OnHost, Pack, Received, allocate, not_reached
 
 Chunk = bytes | bytearray | memoryview | BorrowedSlot
@@ -54,7 +55,7 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pinned = PinnedRing()
+        self._pinned = pinned_ring()
         self._from_pinned: deque[_Copy] = deque()
         self._from_borrowed: deque[_Copy] = deque()
 
@@ -69,7 +70,13 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
             return True
         else:
             transfer.unreceived -= len(chunk)
-        self._enqueue((transfer, chunk))
+        try:
+            self._enqueue((transfer, chunk))
+        except ThreadRefusedError as error:
+            if isinstance(chunk, BorrowedSlot):
+                chunk.give_back()
+            if not transfer.over:
+                transfer.end(chunk if isinstance(chunk, RpcError) else error)
         return transfer.unreceived <= 0
 
     def _has_work(self) -> bool:

@@ -15,7 +15,8 @@ from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import note_if_fatal
-from cudarpc._devices.slots import LentSlot, PinnedRing, Ring, SharedRing
+from cudarpc._devices.ring import Ring
+from cudarpc._devices.slots import LentSlot, pinned_ring
 
 Emit = Callable[[memoryview | LentSlot | str], None]
 
@@ -34,7 +35,7 @@ class OutgoingTransfer:
         self,
         tensors: Sequence[torch.Tensor],
         also_after: Devices,
-        rings: Mapping[torch.device, SharedRing],
+        rings: Mapping[torch.device, Ring],
         emit: Emit,
         wanted: Callable[[], bool],
     ) -> None:
@@ -110,7 +111,7 @@ class Sender(CopyThread[OutgoingTransfer]):
 
     def __init__(self) -> None:
         super().__init__()
-        self._pinned = PinnedRing()
+        self._pinned = pinned_ring()
         self._waiting: dict[torch.Stream, list[_Waiter]] = {}
         """A heap for each stream. Thousands may wait, and only the first of each is polled."""
         self._ready: dict[Ring, deque[OutgoingTransfer]] = {}
@@ -121,13 +122,13 @@ class Sender(CopyThread[OutgoingTransfer]):
         """Send `transfer`. A small one that is ready goes at once, from this thread."""
         try:
             at_once = not transfer.unsent and transfer.unfinished() is None
-        except RuntimeError as error:
+            if not at_once:
+                self._enqueue(transfer)
+        except RuntimeError as error:  # the device has failed, or the system refuses the thread
             transfer.fail(error)
             return
         if at_once:
             transfer.emit_whole()
-        else:
-            self._enqueue(transfer)
 
     def drop_unwanted(self) -> None:
         self._review_due = True
@@ -211,7 +212,7 @@ class Sender(CopyThread[OutgoingTransfer]):
                 return False
             if not transfer.wanted():
                 pass
-            elif isinstance(ring, SharedRing):
+            elif ring is not self._pinned:
                 transfer.emit(LentSlot(ring.id, slot, len(chunk)))
                 lent = True
             else:

@@ -10,7 +10,7 @@ from cudarpc._base.device_sets import Devices, describe
 from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import find_device_use
 from cudarpc._devices.events import Event
-from cudarpc._devices.lifetime import keep_for, wait_when_freed
+from cudarpc._devices.lifetime import keep_for
 
 
 def copy_stream(device: torch.device) -> torch.Stream:
@@ -55,8 +55,6 @@ def _make_current(streams: Sequence[torch.Stream], device_index: int, current: i
 
 class Fence:
     """Marks the work queued so far on the current streams of `devices`, for `tensors` and CuPy's `arrays`."""
-
-    _guards_frees = False
 
     def __init__(
         self,
@@ -107,12 +105,6 @@ class Fence:
             cupy_arrays.make_safe(self._arrays)
 
     def make_safe_on_any_stream(self) -> None:
-        """The slow way, for streams that we never see: the host waits now, and again at each free."""
+        """Block the host until the marked work is done."""
         for event in self._events.values():
             event.synchronize()
-        if not self._guards_frees:
-            self._guards_frees = True
-            for tensor in self._tensors:
-                wait_when_freed(tensor.untyped_storage(), torch.accelerator.synchronize, tensor.device)
-            for array in self._arrays:
-                wait_when_freed(cupy_arrays.owner_of(array), torch.accelerator.synchronize, array.device.id)

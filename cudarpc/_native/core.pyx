@@ -31,6 +31,7 @@ if hasattr(sys, "_is_gil_enabled") and not sys._is_gil_enabled():
     )
 
 import gc
+import mmap
 import os
 import pickle
 import struct
@@ -46,7 +47,6 @@ from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, rel
 from cudarpc._proto.worker_pb2 import Cancel, Credit, Envelope, Piece
 from cudarpc._base.reentry import collect_early, held_here, reentered, service, tracked_lock
 from cudarpc._base.sizes import format_size
-from cudarpc._base.threads import require_headroom
 
 include "system.pxi"
 include "memory.pxi"

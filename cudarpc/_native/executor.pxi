@@ -38,11 +38,17 @@ cdef class Slot:
     cdef readonly set calls  # the unanswered calls that the job has made
     cdef uint64_t ticket  # how many jobs had been started when this thread started its own
     cdef bint reading
+    cdef bint last_resort  # its job must not wait, since the system refuses threads and this one is needed
     cdef object read_here  # that of the lane on which to look for the next request
 
     def __cinit__(self, ExecutorBase executor not None):
         self.executor = executor
         self.calls = set()
+
+    def before_wait(self):
+        if self.last_resort:
+            raise self.executor._refusal_to_wait()
+        self.give_back()
 
     def give_back(self):
         if self.held:
@@ -64,6 +70,7 @@ cdef class ExecutorBase:
 
     cdef readonly JobQueue replies, callbacks, handlers
     cdef readonly uint64_t started
+    cdef readonly uint64_t _progress  # how many callbacks and handlers the pool's own threads have started
     cdef readonly Py_ssize_t running
     cdef public Py_ssize_t most_running
     cdef readonly bint spins
@@ -81,6 +88,34 @@ cdef class ExecutorBase:
         self.run = run
         self._watchers = {}
         self.idle = 1  # the thread that the subclass starts
+
+    # Supplied by the subclass, in agent/_runtime/executor.py.
+
+    def _spawn(self):
+        """Start a thread that calls `_work`, and say whether the system allowed it."""
+        raise NotImplementedError
+
+    def _retire_after_ms(self):
+        """How long a spare thread waits for work before it ends."""
+        raise NotImplementedError
+
+    def _may_retire(self):
+        """Whether this thread may end, now that it has been idle for that long."""
+        raise NotImplementedError
+
+    def _on_starving(self):
+        """Jobs wait for a slot: look a little later for jobs that hold one while they only wait."""
+        raise NotImplementedError
+
+    def _on_shortage(self):
+        """Jobs wait for a thread that the system refuses: call `_rescue` if none of them starts."""
+        raise NotImplementedError
+
+    def _refusal_to_wait(self):
+        """The error for a job that wants to wait on a thread that cannot be spared."""
+        raise NotImplementedError
+
+    # The common path.
 
     cpdef submit(self, JobQueue queue, job):
         queue.jobs.append(job)
@@ -114,8 +149,12 @@ cdef class ExecutorBase:
         return self.queued > 0
 
     cpdef bint overloaded(self) except -1:
-        """Whether so many jobs are waiting, each on its thread, that no handler should join them."""
-        return self.running > self.most_running
+        """Whether a handler must be refused, since it could keep this thread and there are no more."""
+        return self.running > self.most_running or self.out_of_threads()
+
+    cpdef bint out_of_threads(self) except -1:
+        """Whether the job on this thread runs as a last resort, because the system refuses threads."""
+        return running_slot != NULL and (<Slot>running_slot).last_resort
 
     cdef inline bint far_behind(self) noexcept:
         """Whether answers pile up, so that a thread which keeps making calls should let others run."""
@@ -176,6 +215,30 @@ cdef class ExecutorBase:
         finally:
             running_slot = NULL
 
+    def _rescue(self, Slot slot not None):
+        """On a thread outside the pool: add a thread, or else run jobs here until the pool starts one."""
+        global running_slot
+        cdef uint64_t progress = self._progress
+        cdef JobQueue queue
+        if self.runnable() is not None and self.idle <= 1 and not (self.stopped or self.grow()):
+            running_slot, slot.last_resort = <PyObject *>slot, True
+            try:
+                while self._progress == progress and (queue := self.runnable()) is not None:
+                    self.run_job(slot, queue)
+                    self.end_job(slot)
+            finally:
+                running_slot = NULL
+        self.wake(True)
+
+    cdef bint grow(self) except -1:
+        if self.stopped:
+            return False
+        self.idle += 1
+        if self._spawn():
+            return True
+        self.idle -= 1
+        return False
+
     cdef bint wait_for_work(self, Slot slot) except -1:
         """Serve sockets until this thread should take a job (True) or end (False)."""
         cdef epoll_event event
@@ -191,10 +254,8 @@ cdef class ExecutorBase:
             self.idle -= 1
             if count <= 0 or (self.stopped and self.runnable() is None):
                 return False
-            if not self.idle and not self.stopped:
-                self.idle += 1
-                if not self._spawn():
-                    self.idle -= 1
+            if not self.idle:
+                self.grow()
             if self.on_wakeup() if event.data.fd == self._wakeup_fd else self.serve(slot, event.data.fd):
                 return True
             self.idle += 1
@@ -241,19 +302,34 @@ cdef class ExecutorBase:
 
     cdef bint run_next_job(self, Slot slot) except -1:
         """End this thread's last job and run its next. With none to run, the thread is idle again."""
-        cdef JobQueue last = slot.queue, queue = None
+        cdef JobQueue last = self.end_job(slot), queue = None
+        # Two threads that open answers in turn pass the GIL at each one. The monitor covers for us.
+        if not (last is self.replies and slot.ticket != self.started and self.running and self.monitored):
+            queue = self.runnable()
+        slot.last_resort = not (self.idle or self.stopped)  # nobody else is left to read
+        if queue is None or (slot.last_resort and queue is not self.replies):
+            slot.last_resort = False
+            self.idle += 1
+            if queue is not None:
+                self._on_shortage()
+            return False
+        self._progress += queue is not self.replies
+        self.run_job(slot, queue)
+        return True
+
+    cdef inline JobQueue end_job(self, Slot slot):
+        """Returns the queue of the job that this thread ran last, if it has not been idle since."""
+        cdef JobQueue last = slot.queue
         if slot.calls:
             slot.calls = set()
         if last is not None:
             self.running -= 1
             last.free_slots += slot.held
-        # Two threads that open answers in turn pass the GIL at each one. The monitor covers for us.
-        if not (last is self.replies and slot.ticket != self.started and self.running and self.monitored):
-            queue = self.runnable()
-        slot.queue, slot.held = queue, queue is not None
-        if queue is None:
-            self.idle += 1
-            return False
+        slot.queue, slot.held = None, False
+        return last
+
+    cdef inline run_job(self, Slot slot, JobQueue queue):
+        slot.queue, slot.held = queue, True
         job = queue.jobs.popleft()
         queue.length -= 1
         queue.free_slots -= 1
@@ -274,4 +350,3 @@ cdef class ExecutorBase:
             log_exception("A callback raised")
         job = None  # now, while the finalizers of its arguments are free to wait
         service.serving = True
-        return True

@@ -18,19 +18,22 @@ class FramingError(Exception):
 cdef class Assembly:
     """The parts of a message whose pieces are arriving."""
 
-    cdef list part_sizes, parts
-    cdef object unfilled
+    cdef list part_sizes
+    cdef object parts, unfilled, missing
 
     def __cinit__(self, list part_sizes, list regions):
-        self.part_sizes = part_sizes
-        self.parts = split_regions(part_sizes, regions)
-        self.unfilled = deque(regions)
+        """`regions` is None if there is no memory for them."""
+        self.part_sizes, self.missing = part_sizes, sum(part_sizes)
+        self.parts = LostParts(self.missing, False) if regions is None else split_regions(part_sizes, regions)
+        self.unfilled = deque(regions or ())
 
     cdef list next_spaces(self, size):
+        """Where the next `size` bytes belong. Nowhere, if the parts are lost."""
         cdef list spaces = []
-        while size:
-            if not self.unfilled:
-                raise FramingError("more pieces than its message has room for")
+        if size > self.missing:
+            raise FramingError("more pieces than its message has room for")
+        self.missing -= size
+        while size and self.unfilled:
             region = self.unfilled.popleft()
             if len(region) > size:
                 self.unfilled.appendleft(region[size:])
@@ -51,6 +54,7 @@ cdef class FrameReader:
     cdef Py_ssize_t start, end  # of what is in the inbox and has not been read
     cdef object unfilled  # the views that the next bytes belong in
     cdef Py_ssize_t filled  # of the first of them
+    cdef uint64_t unwanted  # how many of the next bytes belong to parts for which there is no memory
     cdef object long_envelope, envelope  # what they are, or what they are the parts of
     cdef list parts
     cdef dict assemblies
@@ -85,8 +89,15 @@ cdef class FrameReader:
             self.mark_filled(count)
         else:
             self.end += count
-        while self.start < self.end and (self.fill_from_inbox() if self.unfilled else self.read_envelope()):
-            pass
+        while self.start < self.end:
+            if self.unfilled:
+                self.fill_from_inbox()
+            elif self.unwanted:
+                count = min(self.unwanted, <uint64_t>(self.end - self.start))
+                self.start += count
+                self.unwanted -= count
+            elif not self.read_envelope():
+                break
         if self.start:
             memmove(self.inbox_bytes, self.inbox_bytes + self.start, self.end - self.start)
             self.start, self.end = 0, self.end - self.start
@@ -105,13 +116,12 @@ cdef class FrameReader:
         finally:
             PyBuffer_Release(&source)
 
-    cdef bint fill_from_inbox(self) except -1:
+    cdef fill_from_inbox(self):
         cdef char *place
         cdef Py_ssize_t count = min(self.find_space(&place), self.end - self.start)
         memcpy(place, self.inbox_bytes + self.start, count)
         self.start += count
         self.mark_filled(count)
-        return True
 
     cdef mark_filled(self, Py_ssize_t count):
         self.filled += count
@@ -158,13 +168,22 @@ cdef class FrameReader:
             self.deliver(envelope, ())
             return
         cdef list sizes, regions, part_sizes = announced[:]
+        if envelope.abandoned:
+            self.region_sizes(part_sizes)
+            self.assemblies.pop(envelope.pieces_id, None)
+            self.deliver(envelope, LostParts(sum(part_sizes), True))
+            return
         if envelope.pieces_id:
             self.assemble(envelope, part_sizes)
             return
         sizes = self.region_sizes(part_sizes)
         offsets = envelope.shared_offsets
         if not offsets:
-            regions = [self.new_region(size) for size in sizes]
+            regions = self.new_regions(sizes)
+            if regions is None:
+                self.unwanted = sum(sizes)
+                self.deliver(envelope, LostParts(self.unwanted, False))
+                return
             self.unfilled.extend(regions)
         elif self.open_shared is not None and len(offsets) == len(sizes):
             regions = list(map(self.open_shared, offsets, sizes))
@@ -189,6 +208,13 @@ cdef class FrameReader:
                 sizes.append(size)
         return [small, *sizes] if small else sizes
 
+    cdef list new_regions(self, list sizes):
+        """None if there is no memory for them."""
+        try:
+            return [self.new_region(size) for size in sizes]
+        except MemoryError:
+            return None
+
     cdef new_region(self, Py_ssize_t size):
         region = memoryview(self.allocate(size)).cast("B")  # which refuses what is not one run of bytes
         if len(region) != size or region.readonly:
@@ -199,14 +225,16 @@ cdef class FrameReader:
         cdef Assembly assembly
         cdef list announced = envelope.piece.part_sizes[:]
         if announced:
-            regions = [self.new_region(size) for size in self.region_sizes(announced)]
+            regions = self.new_regions(self.region_sizes(announced))
             self.assemblies[envelope.pieces_id] = Assembly(announced, regions)
         assembly = self.assemblies.get(envelope.pieces_id)
         if assembly is None:
             raise FramingError("a piece of no message")
         if envelope.HasField("piece"):
             self.unfilled.extend(assembly.next_spaces(sum(part_sizes)))
-        elif assembly.unfilled or assembly.part_sizes != part_sizes:
+            if not self.unfilled:
+                self.unwanted = sum(part_sizes)
+        elif assembly.missing or assembly.part_sizes != part_sizes:
             raise FramingError("a message that its pieces do not match")
         else:
             del self.assemblies[envelope.pieces_id]

@@ -42,6 +42,12 @@ cpdef bytes head_of(envelope):
     return head
 
 
+cpdef bytes abandon(envelope):
+    """The frame that ends a message which has been laid out, in place of its frames that were not sent."""
+    envelope.abandoned = True
+    return head_of(envelope)
+
+
 cpdef list lay_out(envelope, parts):
     """Note the parts' sizes in `envelope`, and group the parts into regions."""
     cdef list sizes = [], small = [], regions = []

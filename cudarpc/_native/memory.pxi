@@ -42,6 +42,18 @@ cdef inline void copy_bytes(void *target, const void *source, Py_ssize_t size) n
         memcpy(target, source, size)
 
 
+def rewrite_pages(memory):
+    """Write to each page of `memory`, which starts at a page, and change nothing, whoever else writes."""
+    cdef Py_buffer view
+    cdef Py_ssize_t offset = 0, step = mmap.PAGESIZE
+    PyObject_GetBuffer(memory, &view, PyBUF_WRITABLE)
+    with nogil:
+        while offset < view.len:
+            rewrite_byte(<char *>view.buf + offset)
+            offset += step
+    PyBuffer_Release(&view)
+
+
 cpdef Py_ssize_t total_size(buffers) except -1:
     cdef Py_ssize_t size = 0
     for buffer in buffers:

@@ -83,6 +83,12 @@ cdef class PromiseBase:
         if devices:
             self.future._devices = devices
 
+    # Supplied by the subclass, in futures/_promise.py.
+
+    future_type = None
+
+    # The common path.
+
     cpdef bint settle_result(self, result) except -1:
         if self.future._devices:
             return self.future._settle_with(result)

@@ -24,6 +24,22 @@ cdef class SocketLaneBase:
         self.reply_spins, self.request_spins, self.rest_spins = Backoff(), Backoff(), Backoff()
         self._writer = SocketWriter(fd, tls, executor, pool, self.close)
 
+    # Supplied by the subclass, in agent/_transport/socket_lane.py.
+
+    def close(self, reason):
+        """Stop sending and shut the socket down, so that a reader comes to the end of the stream."""
+        raise NotImplementedError
+
+    def _release(self):
+        """Close the socket and drop `_reader`. The stream has ended, and no other thread is reading."""
+        raise NotImplementedError
+
+    def _report_closed(self):
+        """Tell the worker that the lane has ended. No lock is held."""
+        raise NotImplementedError
+
+    # The common path.
+
     def send(self, envelope, parts=(), bint more=False):
         if parts:
             self._send_parts(envelope, lay_out(envelope, parts))
@@ -35,7 +51,9 @@ cdef class SocketLaneBase:
         for index, frame in enumerate(frames_of(envelope, regions)):
             if index:
                 yield_cpu()
-            self._writer.write(frame)
+            if not self._writer.write(frame):
+                self._writer.write_head(abandon(envelope), False)
+                return
 
     def read_here(self, arrived, bint expecting):
         cdef Backoff spins = self.reply_spins if expecting else self.request_spins

@@ -13,18 +13,20 @@ cdef enum:
     HELD_FRAME_BYTES = 4 << 10
     # How long a lane that takes nothing may stall a sender, before copying the rest is the better deal.
     STALL_MS = 25
+    LONG_STALL_MS = 2000  # if there is no memory for that copy, before the message is abandoned
 
-STALL_SECONDS = STALL_MS / 1000.0
+STALL_SECONDS, LONG_STALL_SECONDS = STALL_MS / 1000.0, LONG_STALL_MS / 1000.0
 
 
 @cython.final
 cdef class SocketWriter:
     """The writing half of a socket lane."""
 
-    cdef object tls, pool, failed, backlog, lock
+    cdef object tls, pool, failed, backlog, reserve, lock
     cdef ExecutorBase executor
     cdef Backoff holding
     cdef bint writing, awaiting_room, executor_due
+    cdef bint stuck  # a long wait for room was in vain, and none has come since
     cdef Py_ssize_t held  # how many frames have been held back since the executor was woken for the first
     cdef public bint open
     cdef readonly int fd
@@ -33,6 +35,7 @@ cdef class SocketWriter:
         """`tls` is None, or the pipe through which the bytes must go."""
         self.tls, self.executor, self.pool, self.failed = tls, executor, pool, failed
         self.backlog = deque()
+        self.reserve = mmap.mmap(-1, 2 * PIECE_BYTES + INBOX_BYTES, mmap.MAP_PRIVATE)  # untouched until needed
         self.lock = tracked_lock()
         self.holding = Backoff()
         self.open = True
@@ -66,18 +69,30 @@ cdef class SocketWriter:
                 self.backlog.append(head[max(sent, 0) :])
                 self.flush()
 
-    cpdef write(self, list buffers):
-        """`buffers` are one frame. A large one waits its turn while the peer keeps up, to save a copy."""
+    cpdef bint write(self, list buffers) except -1:
+        """Write one frame. False, with none of it written, if the peer takes nothing and no copy fits.
+
+        A large frame waits its turn while the peer keeps up, to save a copy.
+        """
         cdef int stall = STALL_MS if total_size(buffers) >= LARGE else 0
-        if self.awaiting_room or not self.begin(stall):
-            self.keep(buffers, self.backlog.append)
+        if self.write_or_keep(buffers, stall):
+            return True
+        if not self.stuck and self.write_or_keep(buffers, LONG_STALL_MS):
+            return True
+        self.stuck = self.awaiting_room
+        return False
+
+    cdef bint write_or_keep(self, list buffers, int stall) except -1:
+        cdef bint taken = True
+        if (self.awaiting_room and stall != LONG_STALL_MS) or not self.begin(stall):
+            taken = self.keep(buffers)
         else:
             try:
                 unsent = deque(buffers)
                 if not (self.open and self.drain(self.backlog, stall)):
-                    self.keep(buffers, self.backlog.append)
+                    taken = self.keep(buffers)
                 elif not self.drain(unsent, stall):
-                    self.keep(list(unsent), self.backlog.appendleft)
+                    self.keep_rest(list(unsent))
             except OSError as error:
                 self.failed(f"its connection failed ({describe(error)})")
             except BaseException as error:
@@ -86,6 +101,7 @@ cdef class SocketWriter:
             finally:
                 self.end()
         self.flush()
+        return taken
 
     def release(self):
         """Once this returns, no thread is using the socket to write, or will."""
@@ -98,7 +114,7 @@ cdef class SocketWriter:
     def _on_room(self):
         if self.held:
             self.holding.record(self.held >= WORTHWHILE_FRAMES)
-        self.held, self.awaiting_room, self.executor_due = 0, False, False
+        self.held, self.awaiting_room, self.executor_due, self.stuck = 0, False, False, False
         self.flush()
 
     cdef bint begin(self, int milliseconds) except -1:
@@ -123,9 +139,23 @@ cdef class SocketWriter:
         """
         return self.tls is None and size <= QUICK_BYTES and not self.executor.far_behind()
 
-    cdef keep(self, list buffers, enqueue):
-        if self.open:
-            enqueue(self.pool.copy_of(buffers))
+    cdef bint keep(self, list buffers) except -1:
+        """Copy a frame to the end of the backlog. False if there is no memory to spare."""
+        try:
+            if self.open:
+                self.backlog.append(self.pool.copy_of(buffers, True))
+        except MemoryError:
+            return False
+        return True
+
+    cdef keep_rest(self, list buffers):
+        """Copy what is left of a frame that has been begun, and so must be ended."""
+        try:
+            rest = self.pool.copy_of(buffers, True)
+        except MemoryError:  # the reserve is free, since the backlog was written before this frame began
+            rest = memoryview(self.reserve)[: total_size(buffers)]
+            copy_into(rest, buffers)
+        self.backlog.appendleft(rest)
 
     cdef flush(self):
         while self.backlog and not self.awaiting_room and self.begin(0):

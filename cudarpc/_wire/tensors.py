@@ -143,9 +143,6 @@ def reduce_repeated_remat_view(tensor: torch.Tensor, views: Views) -> Reduction 
     return None if first is tensor else (_alias, (first,))
 
 
-view_of = identity_of
-
-
 def _alias(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach()  # which shares the count of writes, so autograd notices one through either
 

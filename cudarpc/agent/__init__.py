@@ -40,9 +40,9 @@ from cudarpc.agent._transport.connecting.preauth import Crowded
 from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS, dial_target, endpoint
 from cudarpc.agent._transport.connecting.tls import Tls
 from cudarpc.agent._transport.lane import Deliver
+from cudarpc.agent._transport.memory_files import MemoryFile, MemoryFileAddress
 from cudarpc.agent._transport.nixl import library as nixl
 from cudarpc.agent._transport.pool import BufferPool
-from cudarpc.agent._transport.shared_memory import ReceiveArena, new_memory_file, receive_arenas
 from cudarpc.agent._transport.tls_pipe import TlsPipe
 
 __all__ = [
@@ -70,11 +70,12 @@ __all__ = [
     "IncomingMessage",
     "Key",
     "LeafArguments",
+    "MemoryFile",
+    "MemoryFileAddress",
     "MisconfiguredError",
     "Peer",
     "PerPeer",
     "Probe",
-    "ReceiveArena",
     "Receiver",
     "References",
     "Releases",
@@ -103,12 +104,10 @@ __all__ = [
     "is_loopback",
     "nesting_depth",
     "new_member",
-    "new_memory_file",
     "new_nonce",
     "nixl",
     "opened_context",
     "read_token_file",
-    "receive_arenas",
     "result_or_cancel",
     "running_call",
     "split_file_url",

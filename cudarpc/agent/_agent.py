@@ -92,7 +92,11 @@ class Agent:
         """Each turns away work from outside the group, and returns whether some is still under way."""
         self.changes = Changes(self.roster, self.executor)
         self._pool = BufferPool()
-        self._loop = LoopThread("cudarpc-grpc")
+        try:
+            self._loop = LoopThread("cudarpc-grpc")
+        except RpcError:  # the system refuses its thread
+            core.stop()
+            raise
         self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, tls)
         self.sessions = Sessions(self.roster, key, options, self._loop, self.direct, self._pool, tls)
         self.joining = Joining(

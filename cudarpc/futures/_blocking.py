@@ -20,6 +20,9 @@ class Slot(Protocol):
 
     calls: set[object]
 
+    def before_wait(self) -> None:
+        """As `give_back`, but it raises if the worker cannot spare this thread."""
+
     def give_back(self) -> None: ...
 
     def take_again(self) -> None: ...
@@ -39,7 +42,7 @@ def block(acquire: Callable[[bool, float], bool], timeout: float | None) -> bool
     require_free_to_wait()
     slot = this_thread.slot
     if slot is not None:
-        slot.give_back()
+        slot.before_wait()
     try:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         longest = _SIGNAL_CHECK_INTERVAL if threading.get_ident() == threading.main_thread().ident else _A_DAY

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from cudarpc._base.errors import RpcError, RpcTimeoutError, UnknownWorkerError
 from cudarpc._base.options import RpcOptions
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._rpc import api
 from cudarpc._rpc.refs.requests import count_of
 from cudarpc._worker import lifecycle
@@ -100,7 +101,10 @@ class LocalCluster:
 
     def _on_change(self, peer: Peer, alive: bool) -> None:
         if not alive and self._restarts_left.get(peer.name) and self._running_worker():
-            threading.Thread(target=self._revive, args=(peer,), name="cudarpc-restart", daemon=True).start()
+            try:
+                start_thread("cudarpc-restart", self._revive, peer)
+            except ThreadRefusedError as error:  # the other listeners must still hear of the loss
+                _log.error("Worker %r is not restarted. %s", peer.name, error)
 
     def _revive(self, lost: Peer) -> None:
         """Replace a lost worker, unless `restart` has. A replacement that fails to join counts too."""

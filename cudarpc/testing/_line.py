@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from cudarpc._base.threads import start_thread
+
 
 class Line:
     """A delay line. Messages go under its lock, so that they go one at a time and none overtakes."""
@@ -13,8 +15,7 @@ class Line:
         self._waiting: deque[tuple[float, Callable[[], None]]] = deque()
         self._changed = threading.Condition()
         self._open = True
-        self._thread = threading.Thread(target=self._run, name="cudarpc-testing", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("cudarpc-testing", self._run)
 
     def add(self, go: Callable[[], None], delay: float) -> None:
         with self._changed:

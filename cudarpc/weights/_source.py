@@ -15,9 +15,10 @@ import torch
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError, describe
 from cudarpc._base.timed_queue import TimedQueue
+from cudarpc._devices.ring import Ring
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import checksum, plain
-from cudarpc.agent import Peer
+from cudarpc.agent import MemoryFile, Peer
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled
@@ -25,7 +26,6 @@ from cudarpc.weights import _target
 from cudarpc.weights._buckets import pack
 from cudarpc.weights._pieces import fill_buckets
 from cudarpc.weights._relays import WINDOW, Delivery, Schedule
-from cudarpc.weights._ring import Ring
 from cudarpc.weights._shards import Senders
 from cudarpc.weights._state import Weight
 from cudarpc.weights._target import Acceptance, Key, Offer, Relay, Version
@@ -93,13 +93,14 @@ class Push:
         """Afterwards each target is `done`, or has an `error`."""
         offer = Offer(self._senders, version, [weight.entry() for weight in self._weights])
         cause = "The push was interrupted"
-        self._ring = Ring(WINDOW, self._capacity)
+        file = MemoryFile(WINDOW * self._capacity)
+        self._ring = Ring.over(file.memory, WINDOW)
         try:
             for target in self._targets:
                 shares_memory = (
                     target.peer.lane.shares_memory or target.peer.name == self._agent.roster.me.name
                 )
-                ring = self._ring.address if shares_memory else None
+                ring = file.address if shares_memory else None
                 arguments = (target.reference, target.attribute, offer, ring)
                 self._call(target, _target.hold, arguments, functools.partial(self._accepted, target))
             waiting, grace = list(self._targets), _FIRST_ROUND_SECONDS
@@ -115,7 +116,7 @@ class Push:
             cause = describe(error)
             raise
         finally:
-            self._ring.close()
+            file.close()
             for target in self._targets:
                 if not target.done:
                     self._fail(target, RpcError(cause))
@@ -168,7 +169,8 @@ class Push:
             origin = Relay(relay.peer.name, relay.key, timeout)
             timeout *= 2  # so that a frozen relay does not fail the target that waits for it
         elif target.acceptance and target.acceptance.reads_ring:
-            origin = self._place_in_ring(delivery.bucket)
+            bucket = self._packed(delivery.bucket)
+            origin = slice(start := int(bucket.storage_offset()), start + len(bucket))
         else:
             origin = self._bucket_for(target.peer, delivery.bucket)
         arguments = (self._sender, delivery.bucket, schedule.oldest, self._buckets[delivery.bucket], origin)
@@ -184,19 +186,21 @@ class Push:
         last = self._buckets[number][-1]
         return last.offset + last.nbytes
 
-    def _place_in_ring(self, number: int) -> slice:
-        place = self._ring.place_of(number, self._size_of(number))
-        if self._in_ring.get(place.start) != number:
-            pack(self._weights, self._buckets[number], self._ring.memory[place], self.checksums)
-            self._in_ring[place.start] = number
-        return place
+    def _packed(self, number: int) -> torch.Tensor:
+        """Bucket `number`, in the ring. The schedule's window is what keeps its slot from being reused."""
+        slot = number % WINDOW
+        bucket = self._ring.memory(slot)[: self._size_of(number)]
+        if self._in_ring.get(slot) != number:
+            pack(self._weights, self._buckets[number], bucket, self.checksums)
+            self._in_ring[slot] = number
+        return bucket
 
     def _bucket_for(self, peer: Peer, number: int) -> torch.Tensor:
         """On the weights' device if it can travel from there, so that it takes the fastest way."""
         pieces = self._buckets[number]
         device = self._weights[pieces[0].weight].shards[0][1].device
         if device.type == "cpu" or not self._agent.devices.reaches(peer, device, request=True):
-            return self._ring.memory[self._place_in_ring(number)]
+            return self._packed(number)
         bucket = torch.empty(self._size_of(number), dtype=torch.uint8, device=device)
         pack(self._weights, pieces, bucket, self.checksums)
         return bucket

@@ -20,12 +20,11 @@ from cudarpc._base.errors import CallCancelledError, RpcError, WorkerLostError, 
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
-from cudarpc.agent import Agent, Peer, running_call
+from cudarpc.agent import Agent, MemoryFileAddress, Peer, running_call
 from cudarpc.futures._promise import Promise
 from cudarpc.weights._buckets import unpack
 from cudarpc.weights._guard import guard, unguard
 from cudarpc.weights._pieces import Piece
-from cudarpc.weights._ring import RingAddress
 from cudarpc.weights._shards import Senders
 from cudarpc.weights._state import Entry, Weight, devices_of, find, match, require_module, target_weights
 from cudarpc.weights._versions import Checksums, Label, Receipt, history_of
@@ -63,7 +62,7 @@ class Relay(NamedTuple):
 class _Inlet:
     """What an update keeps for one sender."""
 
-    def __init__(self, peer: Peer, offer: Offer, ring: RingAddress | None) -> None:
+    def __init__(self, peer: Peer, offer: Offer, ring: MemoryFileAddress | None) -> None:
         self.peer = peer
         self.offer = offer
         self.ring = ring and ring.open()
@@ -92,7 +91,7 @@ class Update:
         self._written = False
         self._checksums: Checksums = {}
 
-    def join(self, peer: Peer, offer: Offer, ring: RingAddress | None) -> None:
+    def join(self, peer: Peer, offer: Offer, ring: MemoryFileAddress | None) -> None:
         with self._lock:
             self._require_open()
             if other := {inlet.offer.version for inlet in self.inlets.values()} - {offer.version}:
@@ -192,7 +191,7 @@ _watched: weakref.WeakSet[Agent] = weakref.WeakSet()
 
 
 def hold(
-    key: Key, target: RRef[Any] | None, attribute: str | None, offer: Offer, ring: RingAddress | None
+    key: Key, target: RRef[Any] | None, attribute: str | None, offer: Offer, ring: MemoryFileAddress | None
 ) -> Acceptance:
     """With no `target`, the update is one that `pull` has made."""
     call = running_call.get()

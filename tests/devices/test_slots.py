@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from cudarpc import RpcOptions
-from tests.internals import SHARED_SLOTS, SharedRing, cuda_runtime
+from tests.internals import SHARED_SLOTS, Ring, cuda_runtime
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_lent_slot_is_not_written_until_it_is_given_back(seed):
     generator, memory = random.Random(seed), torch.zeros(SHARED_SLOTS * 8, dtype=torch.uint8)
-    sender, receiver = SharedRing(1, memory), SharedRing(1, memory)
+    sender, receiver = Ring.over(memory, SHARED_SLOTS), Ring.over(memory, SHARED_SLOTS)
     lent = {}
     for number in range(200):
         assert (sender.has_free(), sender.in_use()) == (len(lent) < SHARED_SLOTS, bool(lent))
@@ -27,7 +27,7 @@ def test_a_lent_slot_is_not_written_until_it_is_given_back(seed):
 
 
 def test_a_slot_is_given_back_once():
-    ring = SharedRing(1, torch.zeros(SHARED_SLOTS, dtype=torch.uint8))
+    ring = Ring.over(torch.zeros(SHARED_SLOTS, dtype=torch.uint8), SHARED_SLOTS)
     ring.give_back(slot := ring.take())
     with pytest.raises(ValueError, match="not taken"):
         ring.give_back(slot)

@@ -4,8 +4,8 @@ import multiprocessing
 import os
 import signal
 import socket
-import threading
 
+import numpy as np
 import pytest
 import torch
 
@@ -85,8 +85,28 @@ def test_a_received_tensor_is_private_across_a_fork(stage):
     assert x.run(lambda: handlers.kept["written"].unique().tolist()) == [1]
 
 
-def threads_that_hold_tensors():
-    return [each for each in threading.enumerate() if each.name == "cudarpc-fork"]
+def test_a_child_does_not_see_its_parents_later_writes(stage):
+    def receive():
+        handlers.keep("tensor", rpc_sync("y", torch.ones, (3 << 20,)))
+        handlers.keep("array", rpc_sync("y", np.ones, (1 << 17,)))
+
+    def values():
+        return handlers.kept["tensor"].unique().tolist(), np.unique(handlers.kept["array"]).tolist()
+
+    def add_one():
+        handlers.kept["tensor"] += 1
+        handlers.kept["array"] += 1
+
+    x, _ = stage.group(["x", "y"])
+    x.run(receive)
+    for value in (1.0, 2.0):
+        x.run(fork_a_child, values)
+        x.run(add_one)
+        assert x.run(childs_report) == repr(([value], [value]))
+    assert x.run(values) == ([3], [3])
+    for _ in range(3):  # the blocks are shared again once they are freed
+        x.run(receive)
+        assert x.run(values) == ([1], [1])
 
 
 def test_a_daemon_that_closes_every_descriptor_keeps_its_tensors(stage):
@@ -112,7 +132,6 @@ def test_a_daemon_that_closes_every_descriptor_keeps_its_tensors(stage):
 
     x, _ = stage.group(["x", "y"])
     assert x.run(daemonize_and_read) == [1, 2]
-    x.run(eventually, lambda: not threads_that_hold_tensors())
 
 
 def test_a_fork_leaves_the_programs_own_sockets_alone(stage):

@@ -97,8 +97,7 @@ def test_too_many_waiting_handlers_are_refused_and_do_not_hang(stage):
         handlers.keep("futures", futures)
 
     y = stage.puppet()
-    for module in ("agent._runtime.executor", "agent._calls.callee"):
-        y.run(internals.set_limit, module, "MAX_WAITING_THREADS", 64)
+    y.run(internals.set_limit, "agent._runtime.executor", "MAX_WAITING_THREADS", 64)
     x = stage.joining("x", 0, 2)
     stage.joined("y", 1, 2, y)
     x.result()

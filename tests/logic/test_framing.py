@@ -10,6 +10,8 @@ from cudarpc._native.core import (
     MAX_ENVELOPE_BYTES,
     FrameReader,
     FramingError,
+    LostParts,
+    abandon,
     frames_of,
     head_of,
     lay_out,
@@ -30,14 +32,19 @@ def random_message(rng, sizes):
     return Envelope(kind=rng.randrange(4), call_id=rng.getrandbits(40), pickle=pickle), parts
 
 
-def read(rng, stream, open_shared=None):
+def read(rng, stream, open_shared=None, room=MAX_ENVELOPE_BYTES):
     messages = []
 
     def allocate(size):
         assert size <= max(LIMIT, MAX_ENVELOPE_BYTES)
+        if size > room:
+            raise MemoryError
         return memoryview(bytearray(size))
 
     def deliver(envelope, parts):
+        if isinstance(parts, LostParts):
+            messages.append((envelope, parts.size))
+            return
         assert list(map(len, parts)) == list(envelope.part_sizes)
         messages.append((envelope, list(map(bytes, parts))))
 
@@ -95,6 +102,26 @@ def test_messages_pass_between_the_pieces_of_large_ones():
         assert read(rng, b"".join(stream)) == expected
 
     each_schedule(simulate, SCHEDULES // 20)
+
+
+def test_parts_that_either_side_has_no_memory_for_are_left_out_and_the_rest_arrives():
+    def simulate(rng):
+        room = rng.choice([1 << 20, LIMIT])
+        messages = [large_message(rng), large_message(rng), (Envelope(kind=2), [bytes(3 << 19), b"small"])]
+        messages += [random_message(rng, SIZES) for _ in range(3)]
+        unsent = [(message, frames(*message)) for message in messages]
+        stream, expected = [], []
+        while unsent:
+            (envelope, parts), left = unsent[index := rng.randrange(len(unsent))]
+            abandoned = parts and rng.random() < 0.2
+            stream.append(abandon(envelope) if abandoned else left.pop(0))
+            if abandoned or not left:
+                lost = abandoned or max(map(len, parts), default=0) > room
+                expected.append((envelope, sum(map(len, parts)) if lost else parts))
+                del unsent[index]
+        assert read(rng, b"".join(stream), room=room) == expected
+
+    each_schedule(simulate, SCHEDULES // 10)
 
 
 @pytest.mark.parametrize("order", [[1, 2, 3], [0, 1, 3], [0, 1, 1, 2, 3], [0, 1, 2, 3, 3], [3]])
@@ -178,6 +205,13 @@ def test_a_full_arena_says_so_and_recovers(arenas):
     receiver.return_freed()
     assert sender.store([[b"x"], [b"y"]]) is None
     assert sender.store([[b"x"]]) is not None
+
+
+def test_a_block_that_is_made_private_keeps_its_bytes_and_is_not_held_twice(arenas):
+    sender, receiver, resident = arenas
+    kept, ring = map(receiver.open, sender.store([[b"1" * (1 << 20)]] * 2), [1 << 20] * 2, [False, True])
+    receiver.unshare_all()
+    assert (resident() >> 20, bytes(kept), bytes(ring)) == (1, b"1" * (1 << 20), b"1" * (1 << 20))
 
 
 def test_a_kept_tensor_does_not_keep_a_dead_senders_pool(arenas):

@@ -94,3 +94,13 @@ def test_a_hang_up_is_reported_and_not_raised(rig, size):
     rig.write(0, 0, size)
     assert "its connection failed" in rig.failures.get(timeout=TIMEOUT)
     assert not rig.writer.backlogged()
+
+
+def test_with_no_memory_a_frame_that_has_begun_is_ended_and_the_next_waits_for_the_peer(rig, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(BufferPool, "take", no_memory)
+    rig.write(0, 0, 400_000)
+    threading.Thread(target=rig.write, args=(0, 1, 400_000), daemon=True).start()
+    assert [rig.read(), rig.read()] == [(0, 0), (0, 1)]

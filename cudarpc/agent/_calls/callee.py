@@ -27,7 +27,6 @@ from cudarpc.agent._calls.coroutines import CoroutineRunner
 from cudarpc.agent._calls.probe import CallEvent
 from cudarpc.agent._group.membership import WorkerInfo
 from cudarpc.agent._group.peer import Peer, PerPeer
-from cudarpc.agent._runtime.executor import MAX_WAITING_THREADS
 from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, on_settled
@@ -74,6 +73,7 @@ class Callee(CalleeBase):
         super().__init__(core, codec, sources, running_call, CallEvent, release_pool_streams, FUTURE_TYPES)
         self._name = core.roster.me.name
         self._devices = core.devices
+        self._overload = core.executor.overload
         self._route = route
         self.coroutines = CoroutineRunner(core.executor)
         core.dispatcher.register({Envelope.KIND_REQUEST: self._on_request, "cancel": self._on_cancel})
@@ -181,10 +181,7 @@ class Callee(CalleeBase):
             call.peer.lane.close(text)
 
     def _overloaded(self) -> Exception:
-        return RpcError(
-            f"Worker {self._name!r} has {MAX_WAITING_THREADS} handlers waiting, each on a thread, and "
-            "takes no more. Use `async def` or @async_execution to wait without a thread"
-        )
+        return RpcError(f"Worker {self._name!r} {self._overload()}")
 
     def _unopenable(self, cause: BaseException) -> Exception:
         return explain(cause, f"The function or arguments sent to worker {self._name!r}", "unpickled")

@@ -1,6 +1,7 @@
 """The parts of an agent that exist before it can make calls."""
 
 import collections
+import contextlib
 
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Member
@@ -25,10 +26,15 @@ class Core:
         self.roster = Roster(me, options, self.dispatcher.dispatch, infers_devices)
         self.counters: CountersByName = collections.defaultdict(CallCounters)
         self.devices = DeviceTraffic(self.roster, options)
-        self.timers = Timers("cudarpc-timers")
-        self.deferred = Deferred("cudarpc-deferred")
-        self.releases = Releases()
-        self.executor = Executor(options.num_worker_threads, self._check_starvation_soon, options.spin)
+        with contextlib.ExitStack() as on_failure:  # the system may refuse any of these threads
+            self.timers = Timers("cudarpc-timers")
+            on_failure.callback(self.timers.stop)
+            self.deferred = Deferred("cudarpc-deferred")
+            on_failure.callback(self.deferred.stop)
+            self.releases = Releases()
+            on_failure.callback(self.releases.stop)
+            self.executor = Executor(options.num_worker_threads, self._check_starvation_soon, options.spin)
+            on_failure.pop_all()
         self.dispatcher.register({**self.roster.receivers, **self.devices.receivers})
 
     def stop(self) -> None:

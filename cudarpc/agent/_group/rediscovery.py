@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Sequence
 
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._proto.worker_pb2 import Envelope, HostAddress, Member, Refusal
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.joining import DIAL_BACK_AFTER, STORE_POLL_SECONDS
@@ -70,8 +71,10 @@ class Rediscovery:
         if peer.goodbye is None:
             self._loop.call(lambda: self._loop.spawn(self._ask_whether_expelled(peer)))
         if peer.info.id == 0 and self._rendezvous.settings.host and self._relister is None:
-            self._relister = threading.Thread(target=self._stay_listed, name="cudarpc-store", daemon=True)
-            self._relister.start()
+            try:
+                self._relister = start_thread("cudarpc-store", self._stay_listed)
+            except ThreadRefusedError as error:  # the other listeners must still hear of the loss
+                _log.error("Worker %r will not be listed in a new store. %s", self._roster.me.name, error)
 
     async def _ask_whether_expelled(self, peer: Peer) -> None:
         """A worker that was frozen or cut off sees only that its peers are gone. Find out why."""

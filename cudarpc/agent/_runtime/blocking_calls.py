@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from cudarpc._base.threads import start_thread
+
 _T = TypeVar("_T")
 
 
@@ -48,7 +50,6 @@ class BlockingCalls:
             except Exception as error:
                 outcome.set_exception(error)
 
-        thread = threading.Thread(target=do, name=self._thread_name, daemon=True)
-        thread.start()
+        thread = start_thread(self._thread_name, do)
         self._last = outcome
         return outcome, thread

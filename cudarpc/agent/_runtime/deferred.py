@@ -2,22 +2,14 @@
 
 import queue
 import threading
-import weakref
 from collections.abc import Callable
 
-import numpy as np
-
 from cudarpc._base.errors import log_exception
+from cudarpc._base.leases import Lease, Leases
 from cudarpc._base.reentry import service
+from cudarpc._base.threads import start_thread
 
 Action = Callable[[], object]
-
-
-class _Watch(weakref.ref[object]):
-    """A weak reference to a token, which stands for the token's action in the queue."""
-
-    __slots__ = ("action",)
-    action: Action
 
 
 class Deferred:
@@ -25,25 +17,16 @@ class Deferred:
 
     def __init__(self, name: str) -> None:
         self._queue: queue.SimpleQueue[Action] = queue.SimpleQueue()
-        self._watches: dict[int, _Watch] = {}
+        self._leases: Leases[Action] = Leases(self._queue.put)
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self._thread = start_thread(name, self._run)
 
     def submit(self, action: Action) -> None:
         self._queue.put(action)
 
     def token(self, action: Action) -> object:
-        """An object whose freeing submits `action`. This is better than `__del__` in two ways.
-
-        No Python code runs when it is freed, so Ctrl-C cannot come in between. And the collector does not
-        track an array, so it is freed only after the finalizers of a cycle that holds it, which may use it.
-        """
-        token = np.empty(0)
-        watch = _Watch(token, self._queue.put)
-        watch.action = action
-        self._watches[id(watch)] = watch
-        return token
+        """An object whose freeing submits `action`. Unlike `__del__`, Ctrl-C cannot cut that short."""
+        return self._leases.token(action)
 
     def stop(self) -> None:
         self._queue.put(self._stopping.set)
@@ -55,15 +38,15 @@ class Deferred:
         while not self._stopping.is_set():
             self._do(self._queue.get())
             self._after_action()
-        self._watches.clear()
+        self._leases.clear()
 
     def _after_action(self) -> None:
         pass
 
     def _do(self, action: Action) -> None:
         try:
-            if isinstance(action, _Watch):
-                action = self._watches.pop(id(action)).action
+            if isinstance(action, Lease):
+                action = self._leases.redeem(action)
             action()
         except BaseException:
             log_exception("Deferred work failed")

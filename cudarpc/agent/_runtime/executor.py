@@ -8,6 +8,10 @@ Threads are cheap and slots are limited. Each queue has slots, a running job hol
 waits for a future gives its slot back. It takes it again without waiting, even if none is free:
 the jobs that hold the slots might be waiting for a lock of its own.
 
+If the system refuses another thread, the last idle one only reads and completes calls. Callbacks and handlers
+wait for a busy thread. If none comes free for a second, they may all be waiting for those very jobs. So a
+rescuer, which was started in advance, refuses the calls and runs the other jobs, none of which may wait.
+
 The queues and each thread's loop are compiled. Here are the threads themselves, and the policy.
 """
 
@@ -20,6 +24,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._devices.stream_pool import thread_keeps_streams
 from cudarpc._devices.thread_state import run_and_clean_up
 from cudarpc._native.core import ExecutorBase, Slot
@@ -29,6 +34,7 @@ _log = logging.getLogger("cudarpc")
 
 MAX_WAITING_THREADS = 2048
 _RETIRE_AFTER = 5.0
+_RESCUE_AFTER = 1.0
 _FOREIGN_WAITS = ("torch.futures", "concurrent.futures._base")
 
 
@@ -41,8 +47,12 @@ class Executor(ExecutorBase):
         self.most_running = MAX_WAITING_THREADS + handler_slots
         self._handler_slots = handler_slots
         self._queues = (self.replies, self.callbacks, self.handlers)
-        self._on_starving = on_starving
-        self._threads: dict[Slot, threading.Thread] = {}
+        self._check_starvation_soon = on_starving
+        self._threads: dict[Slot, threading.Thread | None] = {}
+        self._refused = ""
+        """What the system said when it last refused a thread."""
+        self._shortage, self._stopping = threading.Event(), threading.Event()
+        self._rescuer = start_thread("cudarpc-rescuer", self._run_rescuer)
         self._closing = threading.Lock()
         self._epoll = select.epoll()
         self._epoll_fd, self._wakeup_fd = (
@@ -50,7 +60,10 @@ class Executor(ExecutorBase):
             os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC),
         )
         self._epoll.register(self._wakeup_fd, select.EPOLLIN | select.EPOLLET)
-        self._spawn()
+        if not self._spawn():
+            self.stop()
+            self._close()
+            raise ThreadRefusedError(self._refused)
 
     def open(self) -> None:
         """Start running handlers."""
@@ -65,6 +78,15 @@ class Executor(ExecutorBase):
         del self._watchers[fd]
         self._epoll.unregister(fd)
 
+    def overload(self) -> str:
+        """Why this worker is `overloaded`, as what follows its name in a sentence."""
+        if self.out_of_threads():
+            return f"has no thread for this call, since all are busy. {self._refused}"
+        return (
+            f"has {MAX_WAITING_THREADS} handlers waiting, each on a thread, and takes no more. "
+            "Use `async def` or @async_execution to wait without a thread"
+        )
+
     def relieve_starvation(self) -> None:
         """Take the slots of jobs that wait where we cannot hear of it, as in `torch.futures.wait_all`.
 
@@ -76,42 +98,73 @@ class Executor(ExecutorBase):
         self.note_starvation()
         modules = _innermost_modules()
         for slot, thread in self._threads.copy().items():
-            if slot.held and (slot.calls or modules.get(thread.ident or 0) in _FOREIGN_WAITS):
+            if slot.held and (slot.calls or modules.get((thread and thread.ident) or 0) in _FOREIGN_WAITS):
                 slot.give_back()
 
     def stop(self) -> None:
         """Drop queued handlers and end the threads. One that is stuck in a job is left to finish it."""
+        self._stopping.set()
+        self._shortage.set()
         with self._closing:
             if not self._epoll.closed:
                 self._begin_stopping()
                 self._epoll.modify(self._wakeup_fd, select.EPOLLIN)  # now it wakes every thread
                 os.eventfd_write(self._wakeup_fd, 1)
         deadline = time.monotonic() + 1
-        for thread in self._threads.copy().values():
-            if thread.is_alive() and thread is not threading.current_thread():
+        for thread in (*self._threads.copy().values(), self._rescuer):
+            if thread is not None and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
     def _spawn(self) -> bool:
         slot = Slot(self)
-        thread = threading.Thread(target=self._run_thread, args=(slot,), name="cudarpc-worker", daemon=True)
-        self._threads[slot] = thread
+        self._threads[slot] = None
         try:
-            thread.start()
-        except RuntimeError:
+            start_thread("cudarpc-worker", self._run_thread, slot)
+        except ThreadRefusedError as error:
             del self._threads[slot]
-            _log.error("The system refuses another thread, so calls may wait until a handler returns")
+            first, self._refused = not self._refused, str(error)
+            if first:
+                _log.error("%s. Calls will fail if every thread stays busy", error)
             return False
         return True
 
     def _run_thread(self, slot: Slot) -> None:
+        self._threads[slot] = threading.current_thread()
         this_thread.slot = slot
         self._work(slot)
         with self._closing:
             del self._threads[slot]
             if not self._threads:
-                wakeup, self._epoll_fd, self._wakeup_fd = self._wakeup_fd, -1, -1
-                self._epoll.close()
-                os.close(wakeup)
+                self._close()
+
+    def _close(self) -> None:
+        if not self._epoll.closed:
+            wakeup, self._epoll_fd, self._wakeup_fd = self._wakeup_fd, -1, -1
+            self._epoll.close()
+            os.close(wakeup)
+
+    def _run_rescuer(self) -> None:
+        this_thread.slot = slot = Slot(self)
+        stuck_at = None
+        while not self._stopping.is_set():
+            self._shortage.wait()
+            if (progress := self._progress) != stuck_at:
+                self._stopping.wait(_RESCUE_AFTER)
+            if self._progress == progress:
+                self._shortage.clear()
+                self._rescue(slot)
+                stuck_at = progress
+
+    def _on_shortage(self) -> None:
+        self._shortage.set()
+
+    def _on_starving(self) -> None:
+        self._check_starvation_soon()
+
+    def _refusal_to_wait(self) -> Exception:
+        return ThreadRefusedError(
+            f"This cannot wait, since its worker has no thread to spare. {self._refused}"
+        )
 
     def _retire_after_ms(self) -> int:
         return round(_RETIRE_AFTER * 1000)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from cudarpc._base.reentry import service
+from cudarpc._base.threads import ThreadRefusedError, start_thread
 
 _T = TypeVar("_T")
 _log = logging.getLogger("cudarpc")
@@ -25,8 +26,11 @@ class LoopThread:
         self._stopping = False
         self.loop.set_exception_handler(_report)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        try:
+            self._thread = start_thread(name, self._run)
+        except ThreadRefusedError:
+            self.loop.close()
+            raise
 
     def run(self, coroutine: Coroutine[Any, Any, _T]) -> concurrent.futures.Future[_T]:
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop)

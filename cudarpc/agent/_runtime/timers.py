@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from cudarpc._base.errors import log_exception
 from cudarpc._base.reentry import service, tracked_lock
+from cudarpc._base.threads import start_thread
 
 Action = Callable[[], object]
 Bucket = dict[Action, None]
@@ -26,8 +27,7 @@ class Timers:
         self._ticks: list[int] = []
         self._last_used = _NO_BUCKET
         self._stopped = False
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
-        self._thread.start()
+        self._thread = start_thread(name, self._run)
 
     def after(self, seconds: float, action: Action) -> Bucket:
         return self.at(time.monotonic() + seconds, action)

@@ -8,26 +8,27 @@ On the NIXL lane, a ring in device memory serves between hosts too. The receiver
 place of a mapping, and the lane reads each lent slot into that.
 """
 
-import contextlib
 import functools
 import itertools
 import logging
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from cudarpc._base.errors import RpcError, describe
 from cudarpc._base.reentry import reentered, tracked_lock
+from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices import cuda_runtime, slots
-from cudarpc._devices.slots import BorrowedSlot, SharedRing
+from cudarpc._devices.ring import Ring
+from cudarpc._devices.slots import BorrowedSlot
 from cudarpc._devices.streams import StreamGuard, copy_stream
 from cudarpc._proto.worker_pb2 import Envelope, RingAnswer, RingOffer, RingSlot
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
+from cudarpc.agent._runtime.deferred import Deferred
 from cudarpc.agent._transport.nixl.lane import NixlLane
 
 DevicePair = tuple[torch.device, torch.device]
@@ -44,9 +45,9 @@ class _PeerRings:
     def __init__(self) -> None:
         self.unanswered: dict[int, tuple[DevicePair | None, str]] = {}
         self.offered: set[tuple[DevicePair | None, str]] = set()
-        self.ours: dict[int, SharedRing] = {}
-        self.accepted: dict[DevicePair | None, SharedRing] = {}
-        self.theirs: dict[int, SharedRing] = {}
+        self.ours: dict[int, Ring] = {}
+        self.accepted: dict[DevicePair | None, Ring] = {}
+        self.theirs: dict[int, Ring] = {}
 
 
 class SharedRings:
@@ -59,7 +60,8 @@ class SharedRings:
         self._peers: dict[bytes, _PeerRings] = {}
         self._changed = threading.Condition(tracked_lock())
         # Mapping and probing wait for the device, which a thread that serves sockets must not.
-        self._prober = ThreadPoolExecutor(1, "cudarpc-rings")
+        self._prober: Deferred | None = None
+        self._stopped = False
         self.receivers = {
             "ring_offer": self._on_offer,
             "ring_answer": self._on_answer,
@@ -76,7 +78,7 @@ class SharedRings:
 
     def for_transfer(
         self, peer: Peer, targets: Mapping[torch.device, torch.device], size: int
-    ) -> dict[torch.device, SharedRing]:
+    ) -> dict[torch.device, Ring]:
         """The ring for each source of `targets` that has one. The first large transfer asks for one."""
         rings = self._peers.get(peer.incarnation)
         found = {}
@@ -109,12 +111,20 @@ class SharedRings:
             self._changed.notify_all()
 
     def stop(self) -> None:
-        self._prober.shutdown(cancel_futures=True)
+        with self._changed:
+            self._stopped = True
+        if self._prober is not None:
+            self._prober.stop()
         self._peers = {}
 
+    def _submit(self, work: Callable[..., None], *args: object) -> None:
+        """Under the lock. Raises `ThreadRefusedError`."""
+        self._prober = self._prober or Deferred("cudarpc-rings")
+        self._prober.submit(lambda: self._stopped or work(*args))
+
     def _start_offer(self, peer: Peer, way: str, pair: DevicePair) -> None:
-        with self._changed, contextlib.suppress(RuntimeError):  # this worker is stopping
-            if peer.departure is not None:
+        with self._changed:
+            if peer.departure is not None or self._stopped:
                 return
             rings = self._peers.setdefault(peer.incarnation, _PeerRings())
             key = None if way == _PINNED else pair, way
@@ -122,7 +132,10 @@ class SharedRings:
                 return
             rings.offered.add(key)
             rings.unanswered[ring_id := next(self._ids)] = key
-            self._prober.submit(self._offer, peer, rings, ring_id, pair)
+            try:
+                self._submit(self._offer, peer, rings, ring_id, pair)
+            except ThreadRefusedError as error:
+                self._conclude(peer, rings, ring_id, describe(error))
 
     def _offer(self, peer: Peer, rings: _PeerRings, ring_id: int, pair: DevicePair) -> None:
         source, target = pair
@@ -147,17 +160,20 @@ class SharedRings:
         except Exception as error:
             self._conclude(peer, rings, ring_id, describe(error))
             return
-        rings.ours[ring_id] = SharedRing(ring_id, memory)
+        rings.ours[ring_id] = Ring.over(memory, slots.SHARED_SLOTS, ring_id)
         peer.lane.send(Envelope(ring_offer=offer))
 
     def _on_offer(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
         offer = envelope.ring_offer
         on_device = offer.ipc_handle or offer.HasField("nixl_block")
         block = None if on_device else peer.lane.open_block(offer.shared_offset, offer.size)
-        with self._changed, contextlib.suppress(RuntimeError):  # this worker is stopping
-            if peer.departure is None:
-                rings = self._peers.setdefault(peer.incarnation, _PeerRings())
-                self._prober.submit(self._probe, peer, rings, offer, block)
+        try:
+            with self._changed:
+                if peer.departure is None and not self._stopped:
+                    rings = self._peers.setdefault(peer.incarnation, _PeerRings())
+                    self._submit(self._probe, peer, rings, offer, block)
+        except ThreadRefusedError as error:
+            peer.lane.send(Envelope(ring_answer=RingAnswer(ring_id=offer.ring_id, refusal=describe(error))))
 
     def _probe(self, peer: Peer, rings: _PeerRings, offer: RingOffer, block: memoryview | None) -> None:
         answer = RingAnswer(ring_id=offer.ring_id)
@@ -174,7 +190,7 @@ class SharedRings:
             with _own_stream(device):
                 if bytes(memory[:_PROBE_BYTES].to(device, copy=True).tolist()) != offer.probe:
                     raise RuntimeError("the mapped memory does not hold what the sender wrote")
-            rings.theirs[offer.ring_id] = SharedRing(offer.ring_id, memory)
+            rings.theirs[offer.ring_id] = Ring.over(memory, slots.SHARED_SLOTS, offer.ring_id)
         except Exception as error:
             answer.refusal = printable(describe(error))
         peer.lane.send(Envelope(ring_answer=answer))

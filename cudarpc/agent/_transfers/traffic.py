@@ -16,6 +16,7 @@ from cudarpc._devices.sending import OutgoingTransfer, Sender
 from cudarpc._devices.slots import LentSlot
 from cudarpc._devices.stream_pool import PoolStreams, StreamOwner, can_borrow
 from cudarpc._devices.unpacking import Received
+from cudarpc._native.core import LostParts
 from cudarpc._proto.worker_pb2 import Chunk, Envelope, RingSlot
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
@@ -145,12 +146,16 @@ class DeviceTraffic(DeviceRoutes):
         if transfer := self._expected.get(key):
             if chunk.error:
                 ended = self._receiver.add(transfer, RpcError(chunk.error))
+            elif isinstance(parts, LostParts):
+                ended = self._receiver.add(transfer, parts.error())
             elif chunk.HasField("lent"):
                 ended = self._receiver.add(transfer, self._rings.borrow(peer, chunk.lent))
             else:
                 ended = self._receiver.add(transfer, parts[0] if parts else b"")
             if ended:
                 self._expected.pop(key, None)
+        elif chunk.HasField("lent"):  # an earlier chunk was lost
+            peer.lane.send(Envelope(ring_return=chunk.lent))
 
     def _on_loss(self, peer: Peer) -> None:
         self._rings.forget(peer)

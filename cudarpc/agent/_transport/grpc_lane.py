@@ -10,7 +10,17 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from cudarpc._base.errors import describe
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._native.core import STALL_SECONDS, FrameReader, cut, frames_of, lay_out
+from cudarpc._base.threads import has_headroom
+from cudarpc._native.core import (
+    LONG_STALL_SECONDS,
+    STALL_SECONDS,
+    FrameReader,
+    abandon,
+    cut,
+    frames_of,
+    lay_out,
+    total_size,
+)
 from cudarpc._proto.worker_pb2 import Envelope, Packet
 from cudarpc._wire.memory import LARGE_PART, Buffer
 from cudarpc.agent._runtime.loop import LoopThread
@@ -31,6 +41,10 @@ def _prefix(size: int) -> bytes:
 
 def _packet_of(buffers: Sequence[Buffer]) -> bytes:
     return b"".join([_prefix(sum(map(len, buffers))), *buffers])
+
+
+def _as_packets(frame: list[Buffer]) -> list[bytes]:
+    return list(map(_packet_of, cut(frame, _PACKET_BYTES)))
 
 
 def serialize(packet: Packet | bytes) -> bytes:
@@ -74,14 +88,33 @@ class GrpcLane(Lane):
         for index, frame in enumerate(frames_of(envelope, lay_out(envelope, parts) if parts else [])):
             if self._reason is not None:
                 return
-            packets = list(map(_packet_of, cut(frame, _PACKET_BYTES)))
+            packets = self._packets_of(frame)
             with self._lock:
                 while index and len(self._backlog) >= _PACKETS_AHEAD and not self._stalled:
                     self._stalled = not self._shrunk.wait(STALL_SECONDS)
-                self._backlog += packets
+                self._backlog += packets or _as_packets([abandon(envelope)])
                 was_idle, self._writer_idle = self._writer_idle, False
             if was_idle:
                 self._loop.call(self._wake_writer.set)
+            if not packets:
+                return
+
+    def _packets_of(self, frame: list[Buffer]) -> list[bytes] | None:
+        """A copy of `frame`. None if there is no memory to spare, and the peer takes nothing meanwhile."""
+        if (
+            len(self._backlog) >= _PACKETS_AHEAD
+            and total_size(frame[1:]) >= LARGE_PART
+            and not has_headroom()
+        ):
+            with self._lock:
+                if self._backlog and not self._shrunk.wait(LONG_STALL_SECONDS):
+                    return None
+        try:
+            return _as_packets(frame)
+        except MemoryError:
+            if len(frame) == 1:  # it has no parts to leave out
+                raise
+            return None
 
     def backlogged(self) -> bool:
         return self._reason is None and not self._writer_idle

@@ -24,6 +24,7 @@ class Lane(ABC):
         """Call `deliver` for each message, one at a time, and at the end `closed(reason)`, once.
 
         Neither may block. The parts are writable, and their memory is theirs for as long as they live.
+        If either worker has no memory for them, the envelope comes with `LostParts`, and the lane goes on.
         """
 
     @abstractmethod

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from cudarpc._native.core import lay_out, split_regions
+from cudarpc._native.core import LostParts, lay_out, split_regions, total_size
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._transport.lane import Deliver, Lane
@@ -24,8 +24,14 @@ class LoopbackLane(Lane):
 
     def send(self, envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
         if self._open:
+            self._deliver(envelope, self._copies_of(envelope, parts) if parts else ())
+
+    def _copies_of(self, envelope: Envelope, parts: Sequence[Buffer]) -> Sequence[Buffer]:
+        try:
             regions = [self._pool.copy_of(region) for region in lay_out(envelope, parts)]
-            self._deliver(envelope, split_regions(envelope.part_sizes, regions) if parts else ())
+        except MemoryError:
+            return LostParts(total_size(parts), False)
+        return split_regions(envelope.part_sizes, regions)
 
     def close(self, reason: str) -> None:
         if self._open:

@@ -3,14 +3,13 @@
 import contextlib
 import mmap
 import time
-import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
-import numpy as np
-
-from cudarpc._base.sizes import size_class
+from cudarpc._base.leases import Leases
+from cudarpc._base.sizes import format_size, size_class
+from cudarpc._base.threads import has_headroom
 from cudarpc._wire.memory import Buffer, copy_into
 
 _Block = TypeVar("_Block")
@@ -18,39 +17,6 @@ _Block = TypeVar("_Block")
 _POOLED_FROM = 64 << 10
 _IDLE_SECONDS = 5.0
 _MAX_IDLE_BYTES = 1 << 30
-
-
-class _Lease(weakref.ref[Any], Generic[_Block]):
-    """A weak reference to a view that has been lent, which remembers its block."""
-
-    block: _Block
-
-
-class Leases(Generic[_Block]):
-    """Views that are lent out, and the blocks behind those that have been freed since. Safe without a lock.
-
-    A view is freed on any thread, at any point of any code. So all that happens then is an append to a deque,
-    with no Python code that could need a lock or be cut short by Ctrl-C.
-    """
-
-    def __init__(self) -> None:
-        self._lent: dict[int, _Lease[_Block]] = {}
-        self.freed: deque[_Lease[_Block]] = deque()
-
-    def lend(self, memory: Any, offset: int, size: int, block: _Block) -> memoryview:
-        """A view of `memory`, which counts as freed when it and everything made from it is gone."""
-        holder = np.frombuffer(memory, np.uint8, size, offset)
-        lease: _Lease[_Block] = _Lease(holder, self.freed.append)
-        lease.block = block
-        self._lent[id(lease)] = lease
-        return holder.data
-
-    def take_freed(self) -> Iterator[_Block]:
-        try:
-            while self.freed:
-                yield self._lent.pop(id(self.freed.popleft())).block
-        except IndexError:  # another thread took the last
-            return
 
 
 class IdleBlocks(Generic[_Block]):
@@ -90,16 +56,21 @@ class BufferPool:
         self._idle: IdleBlocks[mmap.mmap] = IdleBlocks()
         self._leases: Leases[mmap.mmap] = Leases()
 
-    def take(self, size: int) -> memoryview:
+    def take(self, size: int, leave_headroom: bool = False) -> memoryview:
+        """Raises MemoryError if there is no room, or with `leave_headroom` if little would be left."""
         if size < _POOLED_FROM:
             return memoryview(bytearray(size))
         self._collect()
         capacity = size_class(size)
-        block = self._idle.take(capacity) or _fresh_block(capacity)
-        return self._leases.lend(block, 0, size, block)
+        block = self._idle.take(capacity) or _fresh_block(capacity, leave_headroom)
+        if block is None:
+            self._idle = IdleBlocks()  # which frees those of other sizes
+            if (block := _fresh_block(capacity, leave_headroom)) is None:
+                raise MemoryError(f"no room for a buffer of {format_size(size)}")
+        return self._leases.view(block, block, 0, size)
 
-    def copy_of(self, buffers: list[Buffer]) -> memoryview:
-        copy = self.take(sum(map(len, buffers)))
+    def copy_of(self, buffers: list[Buffer], leave_headroom: bool = False) -> memoryview:
+        copy = self.take(sum(map(len, buffers)), leave_headroom)
         copy_into(copy, buffers)
         return copy
 
@@ -112,12 +83,17 @@ class BufferPool:
         self._idle, self._leases = IdleBlocks(), Leases()
 
     def _collect(self) -> None:
-        for block in self._leases.take_freed():
+        for block in self._leases.take_all():
             self._idle.put(len(block), block)
 
 
-def _fresh_block(size: int) -> mmap.mmap:
-    block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def _fresh_block(size: int, leave_headroom: bool) -> mmap.mmap | None:
+    try:
+        block = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError:
+        return None
+    if leave_headroom and not has_headroom():
+        return None
     with contextlib.suppress(OSError):  # the kernel was built without them
         block.madvise(mmap.MADV_HUGEPAGE)
     return block

@@ -6,69 +6,47 @@ kernel frees it all when both processes are gone.
 
 The file starts with a ring in which the receiver writes the offset of each block that it is done
 with, so that giving a block back costs no message.
+
+Before the receiver forks, it turns the blocks that it holds into private memory at the same addresses.
+Parent and child then each have their own tensors, as with any other memory.
 """
 
 import contextlib
-import ctypes
 import mmap
 import os
+import threading
 import weakref
 from collections import defaultdict
+from typing import Any
 
+from cudarpc._base.interrupts import uninterrupted
+from cudarpc._base.leases import Leases
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._base.sizes import size_class
-from cudarpc._native.core import FramingError, OffsetRing, cut, total_size, yield_cpu
+from cudarpc._native.core import FramingError, OffsetRing, cut, rewrite_pages, total_size, yield_cpu
 from cudarpc._wire.memory import Buffer, copy_into
-from cudarpc.agent._transport.pool import IdleBlocks, Leases
+from cudarpc.agent._transport.memory_files import free_pages, map_again, new_memory_file
+from cudarpc.agent._transport.pool import IdleBlocks
 
 ARENA_BYTES = 128 << 30  # address space, not memory
 _COPY_AT_ONCE = 8 << 20
 _RING_ENTRIES = 1 << 16
 _RING_BYTES = _RING_ENTRIES * 8
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc_mmap = _libc.mmap
-_libc_mmap.argtypes = (
-    ctypes.c_void_p,
-    ctypes.c_size_t,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_int,
-    ctypes.c_long,
-)
-_MAP_FIXED = 0x10
-_MFD_CLOEXEC = 1
 
-
-def _free_pages(memory: mmap.mmap, offset: int, size: int) -> None:
-    if size > 0:
-        with contextlib.suppress(OSError):  # some sandboxes cannot punch holes
-            memory.madvise(mmap.MADV_REMOVE, offset, size)
+def new_arena_file() -> int:
+    return new_memory_file("cudarpc", ARENA_BYTES)
 
 
 def _map(fd: int) -> mmap.mmap:
     memory = mmap.mmap(fd, ARENA_BYTES)
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_DONTDUMP)  # a core dump would read all 128 GiB
+    _leave_out_of_core_dumps(memory, 0, ARENA_BYTES)
     return memory
 
 
-def new_memory_file(name: str) -> int:
-    """Conda's Pythons are built for a glibc so old that they have no `os.memfd_create`."""
-    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
-    return fd
-
-
-def new_arena_file() -> int:
-    fd = new_memory_file("cudarpc")
-    try:
-        os.ftruncate(fd, ARENA_BYTES)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+def _leave_out_of_core_dumps(memory: mmap.mmap, offset: int, size: int) -> None:
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_DONTDUMP, offset, size)  # a dump would read all 128 GiB
 
 
 class SendArena:
@@ -143,8 +121,21 @@ class SendArena:
             self._discard(offset, capacity)
 
     def _discard(self, offset: int, capacity: int) -> None:
-        _free_pages(self._memory, offset, capacity)
+        with contextlib.suppress(OSError):  # some sandboxes cannot punch holes
+            self._memory.madvise(mmap.MADV_REMOVE, offset, capacity)
         self._without_pages[capacity].append(offset)
+
+
+class _HeldBlock:
+    """A block that the receiver has open."""
+
+    __slots__ = ("capacity", "holder", "private", "stays_shared")
+
+    def __init__(self, capacity: int, holder: object, stays_shared: bool) -> None:
+        self.capacity = capacity
+        self.holder = weakref.ref(holder)
+        self.stays_shared = stays_shared
+        self.private = False
 
 
 class ReceiveArena:
@@ -153,15 +144,17 @@ class ReceiveArena:
     def __init__(self, fd: int) -> None:
         self._memory = _map(fd)
         self._ring = OffsetRing(memoryview(self._memory)[:_RING_BYTES])
-        self._held: dict[int, tuple[int, weakref.ref[object]]] = {}
+        self._held: dict[int, _HeldBlock] = {}
         self._leases: Leases[int] = Leases()
+        self._unsharing = tracked_lock()
         self._sender_gone = False
         self._pid = os.getpid()
         self._fd = os.dup(fd)
         weakref.finalize(self, os.close, self._fd).atexit = False
         _receive_arenas.add(self)
 
-    def open(self, offset: int, size: int) -> memoryview:
+    def open(self, offset: int, size: int, stays_shared: bool = False) -> memoryview:
+        """`stays_shared` is for a block that the sender goes on writing to."""
         self.return_freed()
         if (
             offset < _RING_BYTES
@@ -170,52 +163,81 @@ class ReceiveArena:
             or offset in self._held
         ):
             raise FramingError(f"a shared block at {offset} that cannot be")
-        view = self._leases.lend(self._memory, offset, size, offset)
-        self._held[offset] = (size_class(size), weakref.ref(view.obj))
+        view = self._leases.view(offset, self._memory, offset, size)
+        self._held[offset] = block = _HeldBlock(size_class(size), view.obj, stays_shared)
+        if _forking:
+            self._unshare(offset, block)
         return view
 
     def close(self) -> None:
         """Free all but the blocks in use, which would otherwise keep the sender's whole pool alive."""
         self._sender_gone = True
-        for offset, (_, reference) in self._held.copy().items():
-            if (holder := reference()) is not None:  # from now on nobody calls `return_freed`
+        for offset, block in self._held.copy().items():
+            if (holder := block.holder()) is not None:  # from now on nobody calls `return_freed`
                 weakref.finalize(holder, self._release, offset).atexit = False
         self.return_freed()
         start = 0
-        for offset, (capacity, _) in sorted(self._held.copy().items()):
-            _free_pages(self._memory, start, offset - start)
-            start = offset + capacity
-        _free_pages(self._memory, start, ARENA_BYTES - start)
+        for offset, block in sorted(self._held.copy().items()):
+            free_pages(self._fd, start, offset - start)
+            start = offset + block.capacity
+        free_pages(self._fd, start, ARENA_BYTES - start)
 
     def return_freed(self) -> None:
         """Give the sender the blocks that have been freed."""
-        for offset in self._leases.take_freed():
+        for offset in self._leases.take_all():
             self._release(offset)
 
+    def unshare_all(self) -> None:
+        for offset, block in self._held.copy().items():
+            self._unshare(offset, block)
+
+    def _unshare(self, offset: int, block: _HeldBlock) -> None:
+        """The kernel copies each page as it is written to, so other threads may use the block meanwhile."""
+        with self._unsharing:
+            holder: Any = block.holder()
+            if holder is None or block.private or block.stays_shared:
+                return
+            map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_PRIVATE)
+            block.private = True
+            for start in range(0, len(holder), _COPY_AT_ONCE):
+                rewrite_pages(holder[start : start + _COPY_AT_ONCE])
+                free_pages(self._fd, offset + start, min(_COPY_AT_ONCE, block.capacity - start))
+
     def _release(self, offset: int) -> None:
-        held = self._held.pop(offset, None)
-        if held is None or os.getpid() != self._pid:
+        block = self._held.pop(offset, None)
+        if block is None or os.getpid() != self._pid:
             return
+        if block.private:
+            map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_SHARED)
+            _leave_out_of_core_dumps(self._memory, offset, block.capacity)
         if self._sender_gone:
-            _free_pages(self._memory, offset, held[0])
+            free_pages(self._fd, offset, block.capacity)
         else:
             self._ring.put(offset)
 
-    def blocks_in_use(self) -> list[object]:
-        holders = (reference() for _, reference in self._held.copy().values())
-        return [holder for holder in holders if holder is not None]
-
-    def make_private(self) -> None:
-        """In a forked child: its writes to a received tensor must not reach the parent."""
-        base = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-        for offset, (capacity, _) in self._held.copy().items():
-            access = mmap.PROT_READ | mmap.PROT_WRITE
-            _libc_mmap(base + offset, capacity, access, mmap.MAP_PRIVATE | _MAP_FIXED, self._fd, offset)
-
 
 _receive_arenas: weakref.WeakSet[ReceiveArena] = weakref.WeakSet()
+"""Those that this process receives through, or still has tensors in."""
+_inherited: list[ReceiveArena] = []
+"""Never freed, since a daemon may have closed their descriptors and used the numbers again."""
+_forking: set[int] = set()
+"""The threads that are about to fork. Meanwhile, a block that arrives is made private at once."""
 
 
-def receive_arenas() -> list[ReceiveArena]:
-    """Every arena that this process still has tensors in or receives through."""
-    return list(_receive_arenas)
+def _before_fork() -> None:
+    _forking.add(threading.get_ident())
+    for arena in list(_receive_arenas):
+        arena.unshare_all()
+
+
+def _after_fork_in_child() -> None:
+    _forking.clear()
+    _inherited.extend(_receive_arenas)
+    _receive_arenas.clear()
+
+
+os.register_at_fork(
+    before=lambda: uninterrupted(_before_fork),
+    after_in_parent=lambda: _forking.discard(threading.get_ident()),
+    after_in_child=_after_fork_in_child,
+)

@@ -100,7 +100,7 @@ class SharedMemoryLane(SocketLane):
 
     def open_block(self, offset: int, size: int) -> memoryview:
         assert self._incoming is not None
-        return self._incoming.open(offset, size)
+        return self._incoming.open(offset, size, stays_shared=True)
 
     def trim(self) -> None:
         if outgoing := self._outgoing:

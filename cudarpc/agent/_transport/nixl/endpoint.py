@@ -7,7 +7,7 @@ import queue
 import threading
 import time
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -16,7 +16,9 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._base.errors import log_exception
+from cudarpc._base.leases import Leases
 from cudarpc._base.reentry import service
+from cudarpc._base.threads import start_thread
 from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._devices import cuda_runtime
 from cudarpc._devices.discovery import bytes_of
@@ -63,28 +65,26 @@ class Endpoint:
         self._bindings = library.load()
         self._agent, self.listeners = library.start_agent(self._bindings, address)
         self._memory: list[tuple[Span, object]] = []
-        self._idle: defaultdict[tuple[torch.device, int], deque[int]] = defaultdict(deque)
+        self._leases: defaultdict[tuple[torch.device, int], Leases[int]] = defaultdict(Leases)
         self._registering = threading.Lock()
         self._arrivals: TimedQueue[Task | None] = TimedQueue()
-        self._thread = threading.Thread(target=self._run, name="cudarpc-nixl", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("cudarpc-nixl", self._run)
         _endpoints.add(self)
 
     def take(self, device: torch.device, size: int) -> Block:
-        idle = self._idle[device, size]
-        try:
-            number = idle.pop()
-        except IndexError:
+        leases = self._leases[device, size]
+        if (number := leases.take()) is None:
             number = self._register(device, size)
         span, owner = self._memory[number]
-        holder: object
+        holder: Any
         if isinstance(owner, mmap.mmap):
-            holder = array = np.frombuffer(owner, np.uint8)
-            memory = torch.from_numpy(array)
+            holder = np.frombuffer(owner, np.uint8)
+            memory = torch.from_numpy(holder)
         else:
             memory = bytes_of(_torch.storage_at(span.address, device, size))
             holder = memory.untyped_storage()
-        weakref.finalize(holder, _give_back, idle, number, owner).atexit = False
+            holder.owner = owner  # which must outlive it, even past `stop`
+        leases.lend(number, holder)
         return Block(memory, span)
 
     def metadata(self, span: Span) -> bytes:
@@ -179,11 +179,6 @@ def _guarded(action: Callable[[], object]) -> object:
     except Exception:
         log_exception("A NIXL transfer failed")
         return False
-
-
-def _give_back(idle: deque[int], number: int, _owner: object) -> None:
-    """Until now the finalizer has kept the memory's owner alive, even past `stop`."""
-    idle.append(number)
 
 
 _endpoints: weakref.WeakSet[Endpoint] = weakref.WeakSet()

@@ -23,8 +23,8 @@ import torch
 
 from cudarpc._base.errors import describe
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._base.timed_queue import TimedQueue
-from cudarpc._native.core import STALL_SECONDS, FramingError, cut, yield_cpu
+from cudarpc._devices.ring import Ring
+from cudarpc._native.core import STALL_SECONDS, FramingError, LostParts, cut, total_size, yield_cpu
 from cudarpc._proto.worker_pb2 import Envelope, NixlBlock, NixlPiece
 from cudarpc._wire.memory import LARGE_PART, Buffer, copy_into
 from cudarpc.agent._transport.lane import Deliver, Lane
@@ -46,11 +46,34 @@ class _Arrival:
     envelope: Envelope
     parts: Sequence[Buffer]
 
-    def __init__(self, missing: int, large_parts: dict[int, memoryview]) -> None:
+    def __init__(self, missing: int, size: int = 0) -> None:
         self.missing = missing
-        self.large_parts = large_parts
-        self.unnamed = deque(cut(large_parts.values(), SLOT_BYTES))
-        """Where the pieces go that the sender has yet to name."""
+        self.size = size
+        """Of its large parts."""
+        self.large_parts: dict[int, memoryview] = {}
+        self.unnamed: deque[list[Buffer]] = deque([] for _ in range(missing))
+        """For each piece that the sender has yet to name, where it goes. Nowhere, if the parts are lost."""
+        self.lost_by_sender: bool | None = None
+
+    def allocate(self, sizes: list[tuple[int, int]], pool: BufferPool) -> None:
+        try:
+            self.large_parts = {index: pool.take(size) for index, size in sizes}
+        except MemoryError:
+            self.lose(by_sender=False)
+        else:
+            self.unnamed = deque(cut(self.large_parts.values(), SLOT_BYTES))
+
+    def lose(self, by_sender: bool) -> None:
+        self.lost_by_sender, self.large_parts = by_sender, {}
+        self.unnamed = deque([] for _ in self.unnamed)
+
+    def joined_with(self, small_parts: Sequence[Buffer]) -> Sequence[Buffer]:
+        """All the parts, given those that came with the envelope."""
+        if isinstance(small_parts, LostParts):
+            return LostParts(self.size + small_parts.size, small_parts.by_sender)
+        if self.lost_by_sender is not None:
+            return LostParts(self.size + total_size(small_parts), self.lost_by_sender)
+        return [self.large_parts.get(*each) for each in enumerate(small_parts)]
 
 
 class NixlLane(Lane):
@@ -68,10 +91,9 @@ class NixlLane(Lane):
         self._pool = pool
         self._max_message_bytes = max_message_bytes
         self._ids = itertools.count(1)
-        self._ring: memoryview | None = None
+        self._ring: Ring | None = None
+        self._ring_is_read = False
         self._lending = tracked_lock()
-        self._free_slots: TimedQueue[int] = TimedQueue()
-        self._lent_slots: set[int] = set()
         self._stalled = False
         self._their_ring: Mirror | None = None
         self._their_device_rings: dict[int, tuple[Mirror, int]] = {}
@@ -104,7 +126,8 @@ class NixlLane(Lane):
             self._inner.read_here(lambda: arrived() or self._arrived, expecting)
 
     def backlogged(self) -> bool:
-        return (self._open and bool(self._lent_slots)) or self._inner.backlogged()
+        ring = self._ring if self._open and self._ring_is_read else None
+        return (ring is not None and ring.in_use()) or self._inner.backlogged()
 
     def descriptors(self) -> list[int]:
         return self._inner.descriptors()
@@ -134,55 +157,51 @@ class NixlLane(Lane):
         return mirror.block.memory
 
     def _send_piece(self, message_id: int, piece: NixlPiece, run: list[Buffer]) -> None:
-        ring, slot = self._take_slot()
-        if ring is not None:
-            copy_into(ring[slot * SLOT_BYTES :], run)
-            piece.slot, run = slot, []
+        if self._open and (ring := self._own_ring()):
+            try:
+                slot = ring.take(0 if self._stalled else STALL_SECONDS)
+            except queue.Empty:
+                self._stalled = True
+            else:
+                copy_into(ring.memory(slot).numpy().data, run)
+                piece.slot, run, self._stalled = slot, [], False
         self._inner.send(Envelope(nixl_id=message_id, nixl_piece=piece), run)
         yield_cpu()
 
-    def _take_slot(self) -> tuple[memoryview | None, int]:
-        """The ring and a free slot of it, or None."""
-        if self._ring is None and self._open:
-            self._lend_ring()
-        try:
-            slot = self._free_slots.get(STALL_SECONDS if self._open and not self._stalled else 0)
-        except queue.Empty:
-            self._stalled = True
-            return None, 0
-        self._stalled = False
-        self._lent_slots.add(slot)
-        return self._ring, slot
-
-    def _lend_ring(self) -> None:
+    def _own_ring(self) -> Ring | None:
+        """It is offered on first use. None if there is no memory for it now."""
         with self._lending:
-            if self._ring is not None:
-                return
-            try:
-                memory, offer = self._channel.lend(CPU, SLOTS * SLOT_BYTES)
-            except Exception as error:
-                self.close(f"NIXL could not register memory for it ({describe(error)})")
-                return
-            self._ring = memory.numpy().data
-            self._inner.send(Envelope(nixl_ring=offer))
+            if self._ring is None:
+                try:
+                    memory, offer = self._channel.lend(CPU, SLOTS * SLOT_BYTES)
+                except (OSError, MemoryError):
+                    return None
+                except Exception as error:
+                    self.close(f"NIXL could not register memory for it ({describe(error)})")
+                    return None
+                self._ring = ring = Ring.over(memory, SLOTS)
+                for _ in range(SLOTS):  # the receiver starts with them all
+                    ring.take()
+                self._inner.send(Envelope(nixl_ring=offer))
+            return self._ring
 
     def _on_message(self, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         control = None if envelope.kind else envelope.WhichOneof("control")
         if control == "nixl_return":
-            self._lent_slots.discard(envelope.nixl_return)
-            self._free_slots.put(envelope.nixl_return)
+            if own_ring := self._ring:
+                own_ring.give_back(envelope.nixl_return)
+                self._ring_is_read = True
         elif control == "nixl_ring":
-            self._their_ring = self._channel.mirror(envelope.nixl_ring, CPU)
-            self._channel.read(self._their_ring, 0, _PROBE_BYTES, self._on_probed)
+            self._on_ring(envelope.nixl_ring)
         elif control == "nixl_piece":
             self._on_piece(envelope.nixl_id, envelope.nixl_piece, parts)
         elif envelope.nixl_id:
             arrival = self._announced.pop(envelope.nixl_id)
             if arrival.unnamed:
                 raise FramingError("a message that its pieces do not match")
-            self._queue(arrival, envelope, [arrival.large_parts.get(*each) for each in enumerate(parts)])
+            self._queue(arrival, envelope, arrival.joined_with(parts))
         elif control == "chunk" and (ring := self._their_device_rings.get(envelope.chunk.lent.ring_id)):
-            (mirror, slot_bytes), lent, arrival = ring, envelope.chunk.lent, _Arrival(1, {})
+            (mirror, slot_bytes), lent, arrival = ring, envelope.chunk.lent, _Arrival(1)
             self._queue(arrival, envelope, parts)
             self._channel.read(
                 mirror, lent.slot * slot_bytes, lent.size, functools.partial(self._on_read, arrival)
@@ -190,9 +209,17 @@ class NixlLane(Lane):
         else:
             with self._delivering:
                 if self._arrived or self._broken:
-                    self._queue(_Arrival(0, {}), envelope, parts)
+                    self._queue(_Arrival(0), envelope, parts)
                 else:
                     self._deliver(envelope, parts)
+
+    def _on_ring(self, offer: NixlBlock) -> None:
+        try:
+            self._their_ring = self._channel.mirror(offer, CPU)
+        except (OSError, MemoryError) as error:
+            self._on_probed(describe(error))
+        else:
+            self._channel.read(self._their_ring, 0, _PROBE_BYTES, self._on_probed)
 
     def _on_probed(self, failure: str | None) -> None:
         if failure is None:
@@ -208,11 +235,16 @@ class NixlLane(Lane):
         if sizes := sorted(piece.part_sizes.items()):
             if (total := sum(size for _, size in sizes)) > self._max_message_bytes:
                 raise FramingError(f"a message of {total} bytes, which is over max_message_bytes")
-            large_parts = {index: self._pool.take(size) for index, size in sizes}
-            self._announced[message_id] = _Arrival(-(-total // SLOT_BYTES), large_parts)
+            self._announced[message_id] = _Arrival(-(-total // SLOT_BYTES), total)
+            self._announced[message_id].allocate(sizes, self._pool)
         arrival = self._announced[message_id]
-        places = arrival.unnamed.popleft()
-        if not piece.HasField("slot"):
+        if isinstance(parts, LostParts):
+            arrival.lose(parts.by_sender)
+        if not (places := arrival.unnamed.popleft()):
+            if piece.HasField("slot"):
+                self._inner.send(Envelope(nixl_return=piece.slot))
+            self._on_read(arrival, None)
+        elif not piece.HasField("slot"):
             for place, part in zip(places, parts, strict=True):
                 copy_into(memoryview(place), [part])
             self._on_read(arrival, None)
