@@ -16,8 +16,9 @@ from transformers.core_model_loading import (
 )
 
 from cudarpc import remat
+from cudarpc._checkpoint import Checkpoint
+from cudarpc._tensors import to_device
 from cudarpc.huggingface._source import Source
-from cudarpc.remat._storage.checkpoint_reader import StoredTensor, read_index
 
 
 class _Conversion:
@@ -38,14 +39,19 @@ class Loader:
         self._model = model
         self._state = model.state_dict(keep_vars=True)
         self._origins: dict[str, str | _Conversion] = {}
-        self._opened: dict[str, dict[str, StoredTensor]] = {}
+        self._stored = source.files.tensor
         self.names: dict[int, list[str]] = {}
         """By the id of the skeleton's tensor. A tied weight has several."""
         for name, tensor in self._state.items():
             self.names.setdefault(id(tensor), []).append(name)
-        rules = get_model_conversion_mapping(model, source.key_mapping)
-        self._match_keys(rules)
-        self.conversions = [rule for rule in rules if rule.was_used()]
+        source.open()
+        self._match_keys()
+        # An index may list a tied weight that was dropped, and its word is not enough to call one missing.
+        in_doubt = any(
+            len([name for name in names if name in self._origins]) != 1 for names in self.names.values()
+        )
+        if in_doubt and source.files.read_headers():
+            self._match_keys()
 
     def stored_name(self, weight: torch.Tensor) -> str | None:
         """One of its names that the checkpoint fills."""
@@ -60,7 +66,7 @@ class Loader:
         values = self._read_as_stored(keys, device, offload) if keys else {}
         for conversion in dict.fromkeys(each for each in origins.values() if isinstance(each, _Conversion)):
             values |= {
-                name: remat.to(value, device, offload)
+                name: to_device(value, device, offload)
                 for name, value in self._convert(conversion).items()
                 if name in origins
             }
@@ -68,15 +74,17 @@ class Loader:
             raise ValueError(f"Converting the weights of {self._source.name} did not give {min(unmade)!r}")
         return {name: values[name] for name in origins}
 
-    def _match_keys(self, rules: list[Any]) -> None:
+    def _match_keys(self) -> None:
+        self._origins = {}
+        rules = get_model_conversion_mapping(self._model, self._source.key_mapping)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         prefix = self._model.base_model_prefix
-        for key in sorted(self._source.keys, key=dot_natural_key):
+        for key in sorted(self._source.files.file_of, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, prefix, self._state)
             if name not in self._state and key in self._state:  # saved under today's name already
-                name, pattern = key, None
+                name, pattern = rename_source_key(key, [], [], prefix, self._state)
             if name not in self._state:
                 continue
             if pattern is None:
@@ -87,15 +95,16 @@ class Loader:
                 targets = conversion.converter.target_patterns
                 self._origins |= {name.replace(targets[0], target): conversion for target in targets}
             conversion.patterns[key] = pattern
+        self.conversions = [rule for rule in rules if rule.was_used()]
 
     def _read_as_stored(self, keys: dict[str, str], device: str, offload: bool) -> dict[str, torch.Tensor]:
-        holder, order = torch.nn.Module(), list(keys.values())
+        holder = torch.nn.Module()
         for number, (name, key) in enumerate(keys.items()):
             self._require_shape(name, self._stored(key).shape)
             empty = torch.empty(self._state[name].shape, dtype=self._state[name].dtype, device="meta")
             holder.register_parameter(str(number), torch.nn.Parameter(empty, requires_grad=False))
-        paths = {self._stored(key).path for key in order}
-        remat.load(holder, sorted(paths), device, offload, rename=lambda number: order[int(number)])
+        stored = {str(number): self._stored(key) for number, key in enumerate(keys.values())}
+        remat.load(holder, Checkpoint(stored), device, offload)
         return {name: value.detach() for name, value in zip(keys, holder.parameters(), strict=True)}
 
     def _convert(self, conversion: _Conversion) -> dict[str, torch.Tensor]:
@@ -114,12 +123,6 @@ class Loader:
     def _read_key(self, key: str, dtype: torch.dtype) -> torch.Tensor:
         return self._stored(key).read().to(dtype)
 
-    def _stored(self, key: str) -> StoredTensor:
-        file = self._source.file_of(key)
-        if file not in self._opened:
-            self._opened[file] = read_index(self._source.path_of(key))
-        return self._opened[file][key]
-
     def _require_shape(self, name: str, shape: tuple[int, ...]) -> None:
         if tuple(shape) != (wanted := tuple(self._state[name].shape)):
             raise ValueError(
@@ -130,7 +133,7 @@ class Loader:
         origins = map(self._origins.get, self.names[id(self._state[name])])
         keys = [key for key in origins if isinstance(key, str)]
         for key in keys[1:]:
-            if not torch.equal(self._stored(keys[0]).read(), self._stored(key).read()):
+            if not self._stored(keys[0]).equals(self._stored(key)):
                 raise ValueError(
                     f"The configuration ties {keys[0]!r} to {key!r}, but the checkpoint has different values "
                     "for them. Pass tie_word_embeddings=False"

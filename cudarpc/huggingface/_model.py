@@ -4,11 +4,8 @@ import contextlib
 import functools
 import os
 import re
-import shutil
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,8 +21,8 @@ from cudarpc.huggingface import _transformers
 from cudarpc.huggingface._layout import Block, find_blocks, require_separate, share_out
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._remote_stage import RemoteStage
-from cudarpc.huggingface._saving import write_weights
-from cudarpc.huggingface._source import Source
+from cudarpc.huggingface._saving import write_adapter, write_model
+from cudarpc.huggingface._source import Source, load_latest
 from cudarpc.huggingface._split import Split, start_loading
 
 
@@ -48,12 +45,27 @@ def from_pretrained(
     remote_devices, local = _parse_devices(devices, local_device, offload)
     if auto_class is not None and not isinstance(auto_class, type):
         raise TypeError(f"auto_class must be a class, such as transformers.AutoModel, not {auto_class!r}")
-    source = Source(name_or_folder, auto_class or AutoModelForCausalLM, kwargs)
+
+    def load() -> tuple[Any, str | None]:
+        source = Source(name_or_folder, auto_class or AutoModelForCausalLM, kwargs)
+        return _load(source, remote_devices, local, offload)
+
+    model, warning = load_latest(name_or_folder, kwargs, load)
+    if warning:
+        warnings.warn(warning, stacklevel=2)
+    return model
+
+
+def _load(
+    source: Source, remote_devices: list[str], local: Placement, offload: bool
+) -> tuple[Any, str | None]:
+    """The model, and a warning for its user."""
     with torch.inference_mode(False), torch.no_grad():
         model = source.skeleton()
+        source.load_generation_settings(model)
         loader = Loader(source, model)
         blocks = find_blocks(model) if remote_devices else []
-        _check_missing(model, loader, source)
+        warning = _check_missing(model, loader, source)
         stages = [RemoteStage(device, offload, local.device) for device in remote_devices]
         runs = share_out(blocks, [stage.budget for stage in stages]) if stages else []
         require_separate(model, runs)
@@ -69,8 +81,6 @@ def from_pretrained(
         for stand_ins in wait_all(loading):
             _replace(model, stand_ins)
     _transformers.set_conversions(model, loader.conversions)
-    if model.can_generate():
-        model.generation_config = source.generation_config() or model.generation_config
     model.__class__ = _extended(type(model))  # type: ignore[arg-type]
     model.eval()
     if stages:
@@ -78,7 +88,8 @@ def from_pretrained(
         split.update()
     if local.is_remat:
         remat.allow_mixing(device=local.device)  # `generate` and the caller's batches use plain tensors
-    return model
+    source.load_adapter(model)
+    return model, warning
 
 
 class _Methods:
@@ -108,24 +119,23 @@ class _Methods:
         save_original_format: bool = True,
         **kwargs: Any,
     ) -> None:
-        """As transformers', within every process's budget. If it fails, the last save is whole."""
+        """As transformers', within every process's budget. The folder always holds one whole save."""
         save = super().save_pretrained  # type: ignore[misc]
-        if _transformers.has_adapters(self):
-            save(save_directory, is_main_process, state_dict, max_shard_size=max_shard_size, **kwargs)
+        if _transformers.has_adapters(self) and kwargs.get("push_to_hub"):
+            save(save_directory, is_main_process, state_dict, **kwargs)
             return
         for name in ("push_to_hub", "variant", "distributed_checkpoint"):
             if kwargs.get(name):
                 raise ValueError(f"This model's save_pretrained does not take {name}. It has a push_to_hub()")
         if not is_main_process:
             return
-        with tempfile.TemporaryDirectory() as others:  # what transformers writes beside the weights
-            save(others, state_dict={}, **kwargs)
-            state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
-            limit = parse_size(max_shard_size, "max_shard_size")
-            write_weights(self, state, save_directory, limit, save_original_format)
-            ignore = shutil.ignore_patterns("*.safetensors")
-            for path in set(os.listdir(others)) - ignore(others, os.listdir(others)):
-                shutil.move(Path(others, path), Path(save_directory, path).expanduser())
+        if _transformers.has_adapters(self):
+            write_adapter(save_directory, functools.partial(save, state_dict=state_dict, **kwargs))
+            return
+        state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
+        write_settings = functools.partial(save, state_dict={}, **kwargs)
+        limit = parse_size(max_shard_size, "max_shard_size")
+        write_model(self, state, save_directory, write_settings, limit, save_original_format)
 
 
 @functools.cache
@@ -161,8 +171,8 @@ def _parse_devices(devices: Any, local_device: Any, offload: bool) -> tuple[list
     return list(remote), local
 
 
-def _check_missing(model: PreTrainedModel, loader: Loader, source: Source) -> None:
-    """A new head is initialized, as in transformers. A checkpoint that lacks most weights is refused."""
+def _check_missing(model: PreTrainedModel, loader: Loader, source: Source) -> str | None:
+    """Refuse a checkpoint that lacks most weights. For a few, such as a new head, return a warning."""
     weights = {id(each): each for each in model.state_dict(keep_vars=True).values()}
     optional = _transformers.patterns_that_may_be_missing(model)
     missing = {
@@ -172,9 +182,8 @@ def _check_missing(model: PreTrainedModel, loader: Loader, source: Source) -> No
     }
     problem = f"{source.name} lacks {len(missing)} weights of {type(model).__name__}, as {list(missing)[:4]}"
     if 2 * sum(missing.values()) > sum(each.nbytes for each in weights.values()):
-        raise ValueError(f"{problem}. It has names such as {source.keys[:3]}")
-    if missing:
-        warnings.warn(f"{problem}. They are newly initialized, and need training", stacklevel=3)
+        raise ValueError(f"{problem}. It has names such as {list(source.files.file_of)[:3]}")
+    return f"{problem}. They are newly initialized, and need training" if missing else None
 
 
 def _initialize_the_rest(model: PreTrainedModel, loader: Loader) -> None:

@@ -1,54 +1,75 @@
-"""Writes a model's weights as `save_pretrained` would, but a piece at a time."""
+"""Writes a model as transformers' `save_pretrained` would, but a piece at a time and all or nothing."""
 
 import os
-from collections.abc import Iterable, Mapping
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, apply_converters, revert_weight_conversion
 
-from cudarpc._training.remote_tensor import identity_of, plain_pieces_of
+from cudarpc._checkpoint import first_names_of, sync, write_checkpoint
+from cudarpc._tensors import plain
 from cudarpc.huggingface import _transformers
-from cudarpc.remat._storage.checkpoint_writer import write_checkpoint
 
 
-def write_weights(
+def write_model(
     model: PreTrainedModel,
     state: Mapping[str, torch.Tensor],
     folder: str | os.PathLike[str],
+    write_settings: Callable[[str], None],
     max_shard_bytes: int,
     original_format: bool,
 ) -> None:
-    """With `original_format`, under the names and in the shapes that the checkpoint had."""
-    left_out, seen, kept = _transformers.names_not_saved(model), set(), {}
-    for name, tensor in state.items():
-        if name not in left_out and identity_of(tensor) not in seen:
-            kept[name] = tensor
-            seen.add(identity_of(tensor))
+    """Replace the model in `folder`. `write_settings` writes all but the weights into an empty folder.
+
+    With `original_format`, the weights get the names and the shapes that their checkpoint had.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        write_settings(scratch)
+        files = {
+            path.name: path.read_bytes() for path in Path(scratch).iterdir() if path.suffix != ".safetensors"
+        }
+    left_out = _transformers.names_not_saved(model)
+    state = {name: tensor for name, tensor in state.items() if name not in left_out}
+    kept = {name: state[name] for name in first_names_of(state).values()}
+    if empty := [name for name, tensor in kept.items() if tensor.is_meta]:
+        raise ValueError(f"{empty[0]!r} is on the meta device, and has no data to save")
 
     def revert(group: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         return revert_weight_conversion(model, dict(group)) if original_format else dict(group)
 
-    described: dict[str, torch.Tensor] = {}
-    origins: dict[str, Any] = {}
+    weights: dict[str, torch.Tensor] = {}  # those that are yet to be converted are on the meta device
+    groups: dict[str, Mapping[str, torch.Tensor]] = {}
     for group in _groups(model, kept):
         shapes = {
             name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in group.items()
         }
         renamed_only = {id(shapes[name]): each for name, each in group.items()}
         for name, shape in revert(shapes).items():
-            described[name], origins[name] = shape, renamed_only.get(id(shape), group)
+            weights[name], groups[name] = renamed_only.get(id(shape), shape), group
     converted: dict[str, torch.Tensor] = {}
 
-    def read(name: str) -> torch.Tensor | Iterable[torch.Tensor]:
-        if isinstance(origin := origins[name], torch.Tensor):
-            return plain_pieces_of(origin)
+    def convert(name: str) -> torch.Tensor:
         if name not in converted:
-            converted.update(revert({key: _whole(each) for key, each in origin.items()}))
+            converted.update(revert({key: plain(each.detach(), "cpu") for key, each in groups[name].items()}))
         return converted.pop(name)
 
-    write_checkpoint(folder, described, read, max_shard_bytes=max_shard_bytes)
+    write_checkpoint(folder, weights, files=files, compute=convert, max_shard_bytes=max_shard_bytes)
+
+
+def write_adapter(folder: str | os.PathLike[str], write: Callable[[str], None]) -> None:
+    """Replace the adapter in `folder`, each file by a rename. `write` writes them into an empty folder."""
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".adapter-", dir=folder) as scratch:
+        write(scratch)
+        # The configuration comes last, since it is what makes a loader look for the weights.
+        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".json"):
+            sync(path)
+            path.replace(folder / path.name)
 
 
 def _groups(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Iterable[dict[str, torch.Tensor]]:
@@ -62,11 +83,3 @@ def _groups(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Iterab
         target, pattern = apply_converters(name, inverses)
         groups.setdefault("" if pattern is None else target, {})[name] = tensor
     return groups.values()
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    start = 0
-    for piece in plain_pieces_of(tensor):
-        whole.view(-1)[start : (start := start + piece.numel())] = piece.reshape(-1)
-    return whole

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
-from transformers.utils import output_capturing
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.utils import cached_file, output_capturing
 
 
 def builder_of(model_class: type[PreTrainedModel]) -> Callable[..., Any]:
@@ -18,9 +18,24 @@ def block_class_names(model: PreTrainedModel) -> set[str]:
     return set(model._no_split_modules or ())
 
 
-def float32_patterns(model: PreTrainedModel, dtype: torch.dtype) -> list[str]:
-    """Which weights stay in float32 when the rest have `dtype`."""
-    return list(model._get_dtype_plan(dtype))
+def dtype_plan(model: PreTrainedModel, dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """The patterns of the weights that have another dtype when the rest have `dtype`."""
+    return model._get_dtype_plan(dtype)
+
+
+def automatic_dtype(config: PreTrainedConfig, metadata: Any, first_shard: dict[str, torch.Tensor]) -> Any:
+    """What `dtype="auto"` stands for. `metadata` is the index's."""
+    return modeling_utils._get_dtype("auto", None, config, metadata, first_shard, True)[1]
+
+
+def with_variant(file: str, variant: str | None) -> str:
+    """A file's name in a variant of the checkpoint, such as "fp16"."""
+    return modeling_utils._add_variant(file, variant)
+
+
+def file_if_any(name: str, file: str, hub_options: dict[str, Any]) -> str | None:
+    """The path of a model's file. Its absence is no error, while a refusal of access still is."""
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
 
 
 def patterns_that_may_be_missing(model: PreTrainedModel) -> list[str]:

@@ -1,21 +1,20 @@
 """`save` and `load`. The files are on the caller, and tensors pass through it a small piece at a time."""
 
-import dataclasses
 import io
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 
-from cudarpc._training.remote_tensor import identity_of, pieces_of, plain_pieces_of
+from cudarpc._checkpoint import StoredTensor, first_names_of, open_checkpoint, write_checkpoint
+from cudarpc._tensors import identity_of, is_dense
 from cudarpc.nn._optimizer_state import OptimizerState
 from cudarpc.nn._pipeline import Pipeline
+from cudarpc.nn._random_state import random_state, restore_random_state
 from cudarpc.nn._remote_module import RemoteModule
 from cudarpc.nn._renumbering import renumbered
-from cudarpc.nn._state import State, is_dense, state_by_reference
-from cudarpc.remat._storage.checkpoint_reader import StoredTensor, read_index
-from cudarpc.remat._storage.checkpoint_writer import write_checkpoint
+from cudarpc.nn._state import State, state_by_reference
 
 _NOTES = "cudarpc/notes"
 """The bytes of a `torch.save` of whatever is not a large tensor."""
@@ -26,13 +25,11 @@ def save(
 ) -> None:
     """Write a model whose parts may be on other workers, and its optimizer, within every worker's budget.
 
-    The layout is that of `remat.save`. If this fails, the checkpoint that was in `folder` is whole.
+    With an optimizer, the workers' random state is written too. The layout is that of `remat.save`, and
+    `folder` always holds one whole checkpoint, also if this fails or another save overlaps it.
     """
     state, first_names = _state_of(model, "save")
     weights = {name: state.values[name] for name in first_names.values() if is_dense(state.values[name])}
-    for name, tensor in weights.items():
-        if tensor.is_meta:
-            raise ValueError(f"{name!r} is on the meta device, and has no data to save")
     notes = {
         "first_names": first_names,
         "others": {name: each for name, each in state.values.items() if not is_dense(each)},
@@ -41,11 +38,11 @@ def save(
     extra: dict[str, torch.Tensor] = {}
     if optimizer is not None:
         notes["optimizer"], extra = OptimizerState(optimizer, _names_by_identity(state, first_names)).export()
+        notes["random"] = random_state(model, weights.values())
     torch.save(notes, file := io.BytesIO())
     extra[_NOTES] = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
     _parse_notes(extra[_NOTES])  # rather than find out when it is needed
-    tensors = weights | extra
-    write_checkpoint(folder, tensors, lambda name: plain_pieces_of(tensors[name]), extra.keys())
+    write_checkpoint(folder, weights, extra=extra)
 
 
 def load(
@@ -54,28 +51,36 @@ def load(
     """Fill a model and its optimizer from what `save` wrote, within every worker's budget.
 
     The model may be split otherwise than it was. If the checkpoint does not fit, nothing is changed.
+    With an optimizer the run resumes, so the random state is restored too. Without one it is left alone.
     """
     state, first_names = _state_of(model, "load")
-    files, extra = read_index(folder), read_index(folder, extra=True)
+    checkpoint = open_checkpoint(folder, extra=True)
+    files, extra = checkpoint.weights, checkpoint.extra
     notes = _parse_notes(extra[_NOTES].read()) if _NOTES in extra else {}
     stored: dict[str, Any] = files | notes.get("others", {})
     stored_as = {name: name for name in stored} | notes.get("first_names", {})
     sources = _match(first_names, stored_as, _is_split(model) or notes.get("is_split", False), str(folder))
     for name, first in first_names.items():
+        if name in state.own and state.values[name].is_meta:  # a copy into it would do nothing
+            raise ValueError(f"{name!r} is on the meta device. Call to_empty() first, or use remat.load")
+        if name in state.own and not isinstance(stored[sources[first][0]], StoredTensor):
+            raise ValueError(f"The checkpoint's value for {name!r} is not a dense tensor")
         _require_fit(name, state.values[name], *(stored[each] for each in sources[first]))
     if optimizer is not None:
         if "optimizer" not in notes:
             raise ValueError(f"{folder} has no optimizer. It was saved without one")
-        names = {key: sources[name][0] for key, name in _names_by_identity(state, first_names).items()}
-        moments = OptimizerState(optimizer, names)
+        stored_names = {name: sources[first][0] for name, first in first_names.items()}
+        moments = OptimizerState(optimizer, _names_by_identity(state, stored_names))
         moments.require_fit(notes["optimizer"])
     values = {name: stored[sources[first][0]] for name, first in first_names.items()}
     for name in {identity_of(state.values[name]): name for name in values if name in state.own}.values():
-        _fill(state.values[name], values[name])
+        values[name].copy_to(state.values[name])
     if computed := {name: _whole(each) for name, each in values.items() if name not in state.own}:
         model.load_state_dict(computed, strict=False)
     if optimizer is not None:
-        moments.load(notes["optimizer"], extra, _fill)
+        moments.load(notes["optimizer"], extra)
+        if "random" in notes:  # 0.1.0 stored none
+            restore_random_state(notes["random"], model, state.values.values())
 
 
 def _state_of(model: torch.nn.Module, function: str) -> tuple[State, dict[str, str]]:
@@ -83,17 +88,25 @@ def _state_of(model: torch.nn.Module, function: str) -> tuple[State, dict[str, s
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"nn.{function}() takes a module, not {type(model).__name__}")
     state = state_by_reference(model)
-    keys = {name: identity_of(each) if name in state.own else name for name, each in state.values.items()}
+    first_names = first_names_of(
+        {name: each if name in state.own else None for name, each in state.values.items()}
+    )
+    order = {name: number for number, name in enumerate(first_names)}
     for path, module in model.named_modules():
         for group in module._tied if isinstance(module, Pipeline) else ():
-            first, *others = (keys[f"{path}.{name}".lstrip(".")] for name in group)
-            keys = {name: first if key in others else key for name, key in keys.items()}
-    firsts: dict[object, str] = {}
-    return state, {name: firsts.setdefault(key, name) for name, key in keys.items()}
+            tied = {first_names[f"{path}.{name}".lstrip(".")] for name in group}
+            first = min(tied, key=order.__getitem__)
+            first_names = {name: first if each in tied else each for name, each in first_names.items()}
+    return state, first_names
 
 
-def _names_by_identity(state: State, first_names: Mapping[str, str]) -> dict[object, str]:
-    return {identity_of(state.values[name]): first_names[name] for name in state.own}
+def _names_by_identity(state: State, stored_as: Mapping[str, str]) -> dict[Hashable, list[str]]:
+    """Each weight's names. The first is the one under which the checkpoint has it."""
+    names: dict[Hashable, list[str]] = {}
+    for name in filter(state.own.__contains__, state.values):
+        own = names.setdefault(identity_of(state.values[name]), [])
+        own.append(name if own else stored_as[name])
+    return names
 
 
 def _is_split(model: torch.nn.Module) -> bool:
@@ -122,21 +135,16 @@ def _match(
 
 
 def _require_fit(name: str, value: Any, stored: Any, *tied: Any) -> None:
-    if is_dense(value) and isinstance(stored, StoredTensor) and stored.shape != value.shape:
-        raise ValueError(
-            f"The checkpoint's tensor for {name!r} has the shape {stored.shape}, not {tuple(value.shape)}"
-        )
+    if is_dense(value) and isinstance(stored, StoredTensor):
+        if stored.shape != value.shape:
+            raise ValueError(
+                f"The checkpoint's tensor for {name!r} has the shape {stored.shape}, not {tuple(value.shape)}"
+            )
+        if stored.dtype.is_complex and not value.is_complex():
+            raise ValueError(f"The checkpoint's tensor for {name!r} is complex, and the model's is not")
     for other in tied:
-        if other.shape != stored.shape or not torch.equal(other.read(), stored.read()):
+        if not other.equals(stored):
             raise ValueError(f"{name!r} is tied, but the checkpoint has different values for its names")
-
-
-def _fill(tensor: torch.Tensor, stored: StoredTensor) -> None:
-    offset = stored.offset
-    for piece in pieces_of(tensor):
-        values = dataclasses.replace(stored, offset=offset, shape=tuple(piece.shape)).read()
-        piece.copy_(values)
-        offset += values.nbytes
 
 
 def _whole(stored: Any) -> Any:

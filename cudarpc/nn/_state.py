@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from cudarpc._tensors import is_dense
+
 referenced: contextvars.ContextVar[list[torch.Tensor] | None] = contextvars.ContextVar(
     "referenced", default=None
 )
@@ -33,8 +35,3 @@ def state_by_reference(module: torch.nn.Module) -> State:
         referenced.reset(token)
     own = set(map(id, weights))
     return State(values, {name for name, each in values.items() if id(each) in own and is_dense(each)})
-
-
-def is_dense(value: Any) -> bool:
-    """Whether a safetensors file can hold it."""
-    return isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_quantized

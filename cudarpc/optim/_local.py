@@ -1,21 +1,21 @@
 """A DistributedOptimizer's side on one worker."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from cudarpc import remat
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._training.containers import map_tensors
-from cudarpc._training.placement import plain_copy
+from cudarpc._tensors import is_dense, map_tensors, plain
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.ties import Replica, Tie, role_of
 from cudarpc.autograd import get_gradients
+from cudarpc.optim._restoring import restore_state
+from cudarpc.optim._state_dicts import Group, StateDict, renamed, settings_of
 
-Group = dict[str, Any]
 Settings = list[dict[str, Any]]
 """For each group, some of its entries other than the parameters."""
 
@@ -64,7 +64,7 @@ class LocalOptimizer:
                 None if each is None else torch.linalg.vector_norm(_values(each), norm_type)
                 for each in self._gradients(context_id)
             ]
-            return [None if norm is None else remat.to(norm, "cpu") for norm in norms]
+            return [None if norm is None else plain(norm, "cpu") for norm in norms]
 
     def scale(self, context_id: int | None, factor: torch.Tensor) -> None:
         with _stepping, torch.no_grad():
@@ -81,32 +81,51 @@ class LocalOptimizer:
             checks = [_values(gradient.mul_(factor)).isfinite().all() for gradient in gradients]
             return all(checks)
 
-    def state_dict(self, changes: Settings) -> Any:
+    def state_dict(self, changes: Settings, positions: list[int]) -> StateDict:
+        """In plain copies. `positions` says where this worker's parameters come among all."""
         with _stepping:
             self._change(changes)
-            return map_tensors(plain_copy, self._optimizer.state_dict())
+            return map_tensors(_plain_copy, self._part(positions))  # type: ignore[no-any-return]
 
-    def state_by_reference(self, changes: Settings) -> tuple[Any, list[TensorRef]]:
-        """The state dict, with references to its large tensors, and the parameters."""
+    def state_by_reference(
+        self, changes: Settings, positions: list[int]
+    ) -> tuple[StateDict, list[TensorRef]]:
+        """As `state_dict`, but with references to the large tensors, and with the parameters."""
         with _stepping:
             self._change(changes)
-            state = self._optimizer.state_dict()
-            state["state"] = {
-                key: {name: by_reference(each) for name, each in values.items()}
-                for key, values in state["state"].items()
-            }
-            state["param_groups"] = map_tensors(plain_copy, state["param_groups"])
-            return state, list(map(TensorRef.to, self._parameters))
+            part = with_references(self._part(positions), positions)
+            return map_tensors(_plain_copy, part), list(map(TensorRef.to, self._parameters))
 
-    def load_state_dict(self, state: dict[str, Any]) -> Settings:
+    def load_state_dict(self, part: StateDict, keys: list[Any]) -> Settings:
+        """`keys` are those that `part` has for this worker's parameters."""
         with _stepping:
-            self._optimizer.load_state_dict(map_tensors(_to_keep, state, (TensorRef, torch.Tensor)))
-            for parameter in filter(remat.is_remat, self._parameters):  # so that the budget covers it
-                kept = self._optimizer.state.get(parameter, {})
-                for name, value in kept.items():
-                    if isinstance(value, torch.Tensor) and value.dim() and not value.is_sparse:
-                        kept[name] = remat.to(value, remat.device_of(parameter))
+            held = self._held(keys)
+            numbers = {key: number for number, key in enumerate(itertools.chain(*held))}
+            groups = [group | {"params": own} for group, own in zip(part["param_groups"], held, strict=True)]
+            left_out = set(keys) - numbers.keys()
+            state = {key: each for key, each in part["state"].items() if key not in left_out}
+            part = renamed(part | {"state": state, "param_groups": groups}, numbers)
+            restore_state(self._optimizer, map_tensors(_to_keep, part, (TensorRef, torch.Tensor)))
             return self.settings()
+
+    def _part(self, positions: list[int]) -> StateDict:
+        state_dict = self._optimizer.state_dict()
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        return renamed(state_dict, dict(zip(keys, itertools.chain(*self._held(positions)), strict=True)))
+
+    def _held(self, keys: list[Any]) -> list[list[Any]]:
+        """The keys of the parameters in each group. `keys` has one for each that the optimizer was given.
+
+        A factory may have left parameters out, reordered them, or put master copies in their places.
+        """
+        groups = [group["params"] for group in self._optimizer.param_groups]
+        key_of = dict(zip(map(id, self._parameters), keys, strict=True))
+        held = list(itertools.chain(*groups))
+        if not all(id(each) in key_of for each in held):
+            key_of = dict(zip(map(id, held), keys, strict=True)) if len(held) == len(keys) else {}
+        if not self._keeps_groups or (held and not key_of):
+            raise ValueError("optimizer_class made groups of its own, so its state cannot be saved or loaded")
+        return [[key_of[id(each)] for each in group] for group in groups]
 
     def _change(self, changes: Settings) -> None:
         if not any(changes):
@@ -153,10 +172,6 @@ def build(
     return RRef(local), getattr(optimizer, "defaults", {}), local.settings()
 
 
-def settings_of(group: Group) -> dict[str, Any]:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
-
-
 def _local_group(group: Group) -> Group:
     return group | {"params": [each.local_value() for each in group["params"]]}
 
@@ -165,9 +180,23 @@ def _values(gradient: torch.Tensor) -> torch.Tensor:
     return gradient.coalesce().values() if gradient.is_sparse else gradient
 
 
-def by_reference(value: Any) -> Any:
-    is_large = isinstance(value, torch.Tensor) and value.layout is torch.strided and value.dim()
-    return TensorRef.to(value) if is_large else map_tensors(plain_copy, value)
+def is_large(value: Any) -> bool:
+    """Whether this entry of a parameter's state is saved and loaded a piece at a time."""
+    return is_dense(value) and value.dim() > 0
+
+
+def with_references(state_dict: StateDict, parameters: Iterable[int]) -> StateDict:
+    """`state_dict` with a reference in place of each large tensor of these parameters' state."""
+    state = dict(state_dict["state"])
+    for key in state.keys() & parameters:
+        state[key] = {
+            name: TensorRef.to(each) if is_large(each) else each for name, each in state[key].items()
+        }
+    return state_dict | {"state": state}
+
+
+def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return plain(tensor, "cpu", copy=True)
 
 
 def _to_keep(value: TensorRef | torch.Tensor) -> torch.Tensor:

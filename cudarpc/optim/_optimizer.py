@@ -1,18 +1,20 @@
 """DistributedOptimizer, on the worker that trains."""
 
+import contextlib
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._training.containers import map_tensors
+from cudarpc._tensors import map_tensors
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.autograd._api import in_context
-from cudarpc.optim._local import Group, Settings, by_reference, settings_of
-from cudarpc.optim._shards import Shards
+from cudarpc.optim._local import Settings, with_references
 from cudarpc.optim._stand_ins import stand_ins
+from cudarpc.optim._state_dicts import Group, StateDict, join, part_of, settings_of
+from cudarpc.optim._workers import WorkerOptimizers
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -31,10 +33,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         **kwargs: Any,
     ) -> None:
         groups = _groups_of(params_rref)
-        self._shards = Shards(optimizer_class, args, kwargs)
+        self._workers = WorkerOptimizers(optimizer_class, args, kwargs)
         self._sent: Settings = []
         """The settings that the workers have."""
-        settings = self._shards.add_groups(groups, []) or [{} for _ in groups]
+        settings = self._workers.add_groups(groups, []) or [{} for _ in groups]
         self._set_up(settings, copy.deepcopy(settings))
 
     def step(  # type: ignore[override]
@@ -48,19 +50,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
             context_id, closure = None, context_id
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        unscaled, self._shards.unscaled = self._shards.unscaled, []
+        unscaled, self._workers.unscaled = self._workers.unscaled, []
         if unscaled and unscaled != [context_id]:
             raise RuntimeError(
                 "GradScaler has unscaled other gradients than this step would use. In a context's `with` "
                 "block, call scaler.step(optimizer, context_id); with no context, call it outside any"
             )
-        with in_context(context_id):
-            self._call_with_changes("step", context_id)
+        with in_context(context_id), self._sending_changes() as changes:
+            self._workers.call("step", context_id, changes)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset `.grad` of every parameter."""
-        self._shards.call("zero_grad", set_to_none)
+        self._workers.call("zero_grad", set_to_none)
 
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, context_id: int | None = None
@@ -71,111 +73,101 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """
         max_norm, norm_type = float(max_norm), float(norm_type)
         with in_context(context_id):
-            norms = self._in_order(map(enumerate, self._shards.call("norms", context_id, norm_type)))
-            found = [norm for norm in norms.values() if norm is not None]
+            norms = self._in_order(self._workers.call("norms", context_id, norm_type))
+            found = [norm for norm in norms if norm is not None]
             total: torch.Tensor = (
                 torch.linalg.vector_norm(torch.stack(found), norm_type) if found else torch.tensor(0.0)
             )
             factor = max_norm / (total + 1e-6)
             if not factor >= 1:
-                self._shards.call("scale", context_id, factor)
+                self._workers.call("scale", context_id, factor)
         return total
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, whose `"params"` are references."""
         if not isinstance(param_group, Mapping):
             raise TypeError(f"param_group must be a dict, not a {type(param_group).__name__}")
-        if len(self.param_groups) == len(self._shards.group_sizes):  # else torch's constructor is calling
-            settings = self._shards.add_groups(_groups_of([param_group]), self._sent)[-1]
+        if len(self.param_groups) == len(self._workers.group_sizes):  # else torch's constructor is calling
+            settings = self._workers.add_groups(_groups_of([param_group]), self._sent)[-1]
             self._sent.append(copy.deepcopy(settings))
             param_group = settings
-        size = self._shards.group_sizes[len(self.param_groups)]
-        self.param_groups.append({**param_group, "params": stand_ins(size, self._shards.unscale)})
+        size = self._workers.group_sizes[len(self.param_groups)]
+        self.param_groups.append({**param_group, "params": stand_ins(size, self._workers.unscale)})
 
     def state_dict(self) -> dict[str, Any]:
         """What one optimizer would give if it had all the parameters, in plain CPU tensors."""
-        return self._joined(self._call_with_changes("state_dict", timeout=0))
+        return join(self._state_of_each("state_dict"), self._workers.group_sizes)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the state of any optimizer of this class that had the same parameters, wherever they were."""
-        groups, state = state_dict["param_groups"], state_dict["state"]
-        sizes = [len(group["params"]) for group in groups]
-        if sizes != self._shards.group_sizes:
-            raise ValueError(
-                f"The loaded state dict has groups of {sizes} parameters, "
-                f"but the optimizer has groups of {self._shards.group_sizes}"
-            )
-        keys = [key for group in groups for key in group["params"]]
-        parts = []
-        for positions in self._shards.positions.values():
-            own = {keys[position] for position in positions}
-            part = {
-                "state": {key: value for key, value in state.items() if key in own},
-                "param_groups": [
-                    settings_of(group) | {"params": [key for key in group["params"] if key in own]}
-                    for group in groups
-                ],
-            }
-            parts.append((part,))
-        self._sent, *_ = self._shards.call_each("load_state_dict", parts, timeout=0)
-        for group, settings in zip(self.param_groups, copy.deepcopy(self._sent), strict=True):
+        parts = self._parts_of(state_dict)
+        loaded = self._workers.call_each("load_state_dict", parts, timeout=0)
+        for index, group in enumerate(self.param_groups):
+            holders = (n for n, (part, _) in enumerate(parts) if part["param_groups"][index]["params"])
+            self._sent[index] = loaded[next(holders, 0)][index]
             parameters = group["params"]
             group.clear()
-            group.update(settings, params=parameters)
+            group.update(copy.deepcopy(self._sent[index]), params=parameters)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"shards": self._shards, "now": list(map(settings_of, self.param_groups)), "sent": self._sent}
+        return {
+            "workers": self._workers,
+            "now": list(map(settings_of, self.param_groups)),
+            "sent": self._sent,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._shards = state["shards"]
+        self._workers = state["workers"]
         self._set_up(state["now"], state["sent"])
 
-    def _state_by_reference(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    def _state_by_reference(self) -> tuple[StateDict, list[torch.Tensor]]:
         """For `nn.save`: the state dict and the parameters, whose large tensors stay on their workers."""
-        parts, parameters = zip(*self._call_with_changes("state_by_reference", timeout=0), strict=True)
-        found = self._joined(parts), list(self._in_order(map(enumerate, parameters)).values())
+        parts, parameters = zip(*self._state_of_each("state_by_reference"), strict=True)
+        found = join(parts, self._workers.group_sizes), self._in_order(parameters)
         return map_tensors(TensorRef.tensor, found, (TensorRef,))  # type: ignore[no-any-return]
 
-    def _load_by_reference(self, state_dict: dict[str, Any]) -> None:
+    def _load_by_reference(self, state_dict: StateDict) -> None:
         """For `nn.load`: take over large tensors that are beside their parameters already."""
-        state = {
-            key: {name: by_reference(each) for name, each in values.items()}
-            for key, values in state_dict["state"].items()
-        }
-        self.load_state_dict(state_dict | {"state": state})
+        self.load_state_dict(with_references(state_dict, range(sum(self._workers.group_sizes))))
 
-    def _joined(self, parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        sizes = self._shards.group_sizes
-        numbers = iter(range(sum(sizes)))
-        groups = [
-            group | {"params": [next(numbers) for _ in range(size)]}
-            for group, size in zip(parts[0]["param_groups"], sizes, strict=True)
-        ]
-        return {"state": self._in_order(part["state"].items() for part in parts), "param_groups": groups}
+    def _parts_of(self, state_dict: Mapping[str, Any]) -> list[tuple[StateDict, list[Any]]]:
+        """Each worker's part of `state_dict`, and the keys of its parameters. Raises if it does not fit."""
+        sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+        if sizes != self._workers.group_sizes:
+            raise ValueError(
+                f"The loaded state dict has groups of {sizes} parameters, "
+                f"but the optimizer has groups of {self._workers.group_sizes}"
+            )
+        keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+        each_workers = [[keys[position] for position in own] for own in self._workers.positions.values()]
+        return [(part_of(state_dict, own), own) for own in each_workers]
+
+    def _state_of_each(self, method: str) -> list[Any]:
+        with self._sending_changes() as changes:
+            arguments = [(changes, own) for own in self._workers.positions.values()]
+            return self._workers.call_each(method, arguments, timeout=0)
 
     def _set_up(self, settings: Settings, sent: Settings) -> None:
         self._sent = sent
-        super().__init__(settings, self._shards.defaults)
+        super().__init__(settings, self._workers.defaults)
 
-    def _call_with_changes(self, method: str, *args: Any, timeout: float = -1) -> list[Any]:
-        """Only what has changed here is sent, since some optimizers keep state of their own in a group."""
+    @contextlib.contextmanager
+    def _sending_changes(self) -> Iterator[Settings]:
+        """The settings that have changed here. The rest are not sent, since they may be a worker's state."""
         changes = [
             {name: value for name, value in settings_of(group).items() if _differs(value, sent, name)}
             for group, sent in zip(self.param_groups, self._sent, strict=True)
         ]
-        results = self._shards.call(method, *args, changes, timeout=timeout)
+        yield changes
         for sent, changed in zip(self._sent, changes, strict=True):
             if changed:
                 sent.update(copy.deepcopy(changed))
-        return results
 
-    def _in_order(self, parts: Iterable[Iterable[tuple[int, Any]]]) -> dict[int, Any]:
-        """Each worker's values, by their positions among all the parameters instead of among its own."""
-        positions = self._shards.positions.values()
-        found = {
-            own[index]: value for own, part in zip(positions, parts, strict=True) for index, value in part
-        }
-        return dict(sorted(found.items()))
+    def _in_order(self, parts: Iterable[Iterable[Any]]) -> list[Any]:
+        """Each worker's values, one for each of its parameters, in the order of all the parameters."""
+        pairs = zip(self._workers.positions.values(), parts, strict=True)
+        found = {position: value for own, part in pairs for position, value in zip(own, part, strict=True)}
+        return [found[position] for position in range(len(found))]
 
 
 def _groups_of(params_rref: Any) -> list[Group]:

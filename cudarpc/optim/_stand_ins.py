@@ -17,7 +17,7 @@ Unscale = Callable[[float], bool]
 _READ_BY_GRAD_SCALER = (torch.Tensor.dtype, torch.Tensor.device, torch.Tensor.is_sparse)
 
 
-class _StandIn(torch.Tensor):
+class _ScalerProxy(torch.Tensor):
     """A tensor that answers only what `GradScaler` asks."""
 
     @classmethod
@@ -47,13 +47,13 @@ class _StandIn(torch.Tensor):
         return "<a tensor on another worker>"
 
 
-class _Gradient(_StandIn):
+class _Gradient(_ScalerProxy):
     """The stand-in for all of an optimizer's gradients."""
 
     unscale: Unscale
 
 
-class _Parameter(_StandIn):
+class _Parameter(_ScalerProxy):
     """The stand-in for one parameter."""
 
     gradient: _Gradient

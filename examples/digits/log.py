@@ -2,6 +2,8 @@
 
 import os
 import threading
+import uuid
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -26,19 +28,27 @@ class Log:
         self.progress.update(self.bars[trainer], completed=steps, loss=f"loss {loss:.3f}")
 
     def save_shard(self, step: int, shard: Tensors) -> None:
-        path = self.settings.checkpoint
         with self.lock:
             self.partial.setdefault(step, {}).update(shard)
             if len(self.partial[step]) == self.size:
-                draft = path.with_name(path.name + ".draft")
-                with draft.open("wb") as file:
-                    file.write(safetensors.torch.save(self.partial.pop(step) | {"step": torch.tensor(step)}))
-                    file.flush()
-                    os.fsync(file.fileno())
-                draft.replace(path)  # atomic, so a crash leaves the previous checkpoint whole
+                whole = self.partial.pop(step) | {"step": torch.tensor(step)}
+                replace(self.settings.checkpoint, safetensors.torch.save(whole))
 
     def load(self) -> Tensors:
         with self.lock:
             self.partial.clear()
             path = self.settings.checkpoint
             return safetensors.torch.load(path.read_bytes()) if path.exists() else {}
+
+
+def replace(path: Path, contents: bytes) -> None:
+    """A rename is atomic, so `path` stays whole through a crash, and while another run saves to it too."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("xb") as file:
+            file.write(contents)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.internals import engine
+from tests.internals import engine, module
 from tests.remat.invariants import check_invariants, cpu_pool
 
 
@@ -14,6 +14,7 @@ def imported_compiler():
 def fresh_engines(monkeypatch):
     """Every test starts with no budget and nothing in memory, and must leave the pool sound."""
     monkeypatch.setattr(engine, "_engines", {})
+    monkeypatch.setattr(module("_tensors.placing"), "engines", engine._engines)
     yield engine._engines
     check_invariants(cpu_pool())
 

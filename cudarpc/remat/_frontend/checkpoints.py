@@ -2,27 +2,35 @@
 
 import functools
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 
 import torch
 
+from cudarpc._checkpoint import (
+    Checkpoint,
+    Files,
+    StoredTensor,
+    first_names_of,
+    open_checkpoint,
+    write_checkpoint,
+)
 from cudarpc.remat._frontend.arguments import Device, parse_target
 from cudarpc.remat._frontend.dry_load import Source, dry_load
 from cudarpc.remat._frontend.functions import ModuleT
 from cudarpc.remat._frontend.modules import move_module
-from cudarpc.remat._frontend.tensor import RematTensor, copy_out
+from cudarpc.remat._frontend.tensor import RematTensor
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import engine_for
-from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._storage.checkpoint_reader import Files, InCheckpoint, StoredTensor, read_index
-from cudarpc.remat._storage.checkpoint_writer import write_checkpoint
-from cudarpc.remat._storage.layout import is_dense, layout_of
-
-_PIECE_BYTES = 1 << 20
+from cudarpc.remat._storage.checkpoint_reader import InCheckpoint
+from cudarpc.remat._storage.layout import layout_of
 
 
 def load(
-    module: ModuleT, files: Files, device: Device, offload: bool = False, rename: Callable[[str], str] = str
+    module: ModuleT,
+    files: Files | Checkpoint,
+    device: Device,
+    offload: bool = False,
+    rename: Callable[[str], str] = str,
 ) -> ModuleT:
     """As `to`, and load what `module.load_state_dict` would from safetensors `files`.
 
@@ -33,7 +41,7 @@ def load(
     target, remat = parse_target(device, offload)
     _require_module(module, "load")
     contents = {}
-    for tensor, source in dry_load(module, read_index(files), rename):
+    for tensor, source in dry_load(module, open_checkpoint(files).weights, rename):
         if not tensor.is_meta:
             with torch.no_grad():
                 tensor.copy_(_contents(tensor, source))
@@ -48,19 +56,12 @@ def load(
 def save(module: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
     """Write the state dict of `module` as sharded safetensors with an index, within the budget.
 
-    A tied weight is kept under its first name. If this fails, the checkpoint that was in `folder` is whole.
+    A tied weight is kept under its first name. `folder` always holds one whole checkpoint, also if this
+    fails or another save overlaps it.
     """
     _require_module(module, "save")
-    tensors: dict[Hashable, tuple[str, torch.Tensor]] = {}
-    for name, tensor in module.state_dict().items():
-        if not isinstance(tensor, torch.Tensor) or not is_dense(tensor):
-            raise TypeError(f"{name!r} is not a dense tensor, and a safetensors file holds nothing else")
-        if tensor.is_meta:
-            raise ValueError(f"{name!r} is on the meta device, and has no data to save")
-        storage = tensor._cell.value if isinstance(tensor, Handle) else tensor.untyped_storage()
-        tensors.setdefault((storage, layout_of(tensor)), (name, tensor))
-    state = dict(tensors.values())
-    write_checkpoint(folder, state, lambda name: _pieces(state[name]))
+    state = module.state_dict()
+    write_checkpoint(folder, {name: state[name] for name in first_names_of(state).values()})
 
 
 def _require_module(module: object, function: str) -> None:
@@ -81,10 +82,3 @@ def _left_in_file(tensor: torch.Tensor, stored: StoredTensor, device: torch.devi
     with engine.exclusive() as pool:
         value = pool.add_offloaded(layout.element_bytes, InCheckpoint(stored, layout))
     return RematTensor._on(Cell(value, engine), layout)
-
-
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Plain copies on the CPU, so small that they hardly add to the budget."""
-    rows = tensor.view(-1) if tensor.is_contiguous() else tensor
-    for piece in rows.split(max(1, _PIECE_BYTES * len(rows) // max(1, rows.nbytes))):
-        yield copy_out(piece, torch.device("cpu")) if isinstance(piece, Handle) else piece.cpu()

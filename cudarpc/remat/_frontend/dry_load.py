@@ -15,7 +15,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cudarpc._base import _torch
-from cudarpc.remat._storage.checkpoint_reader import StoredTensor
+from cudarpc._checkpoint import StoredTensor
+from cudarpc._tensors import map_tensors, tensors_in
 
 Source = StoredTensor | torch.Tensor
 
@@ -93,7 +94,7 @@ class _Intercept(TorchFunctionMode):
                 return args[0] if name == "copy_" else None
             if name in ("data", "detach") and id(args[0]) not in self.sources:
                 return args[0]  # as in `weight.data.copy_(...)`
-        args, kwargs = _torch.pytree.tree_map_only(torch.Tensor, self.real, (args, kwargs or {}))
+        args, kwargs = map_tensors(self.real, (args, kwargs or {}), (torch.Tensor,))
         return func(*args, **kwargs)
 
     def _fill(self, target: torch.Tensor, given: torch.Tensor) -> None:
@@ -175,8 +176,8 @@ def _settle_attributes(
         hooks = vars(each)[_torch.FORWARD_PRE_HOOKS].values()
         computed = [getattr(hook, key, None) for hook in hooks for key in ("name", "_tensor_name")]
         for name, attribute in vars(each).items():
-            for leaf in _torch.pytree.tree_leaves(attribute) if name not in computed else ():
-                if not isinstance(leaf, torch.Tensor) or not leaf.is_meta or id(leaf) in registered:
+            for leaf in tensors_in(attribute) if name not in computed else ():
+                if not leaf.is_meta or id(leaf) in registered:
                     continue
                 if leaf is not attribute or id(leaf) not in mode.sources:
                     raise ValueError(

@@ -1,15 +1,11 @@
-"""Moves a tensor's bytes to and from a file at an offset, with no buffer in between on the CPU."""
+"""Maps a stretch of a file into memory, so that an offloaded tensor can have an address."""
 
 import ctypes
-import errno
 import mmap
 import os
 import weakref
 
 import torch
-
-CHUNK_BYTES = 16 << 20
-"""The most that passes through the host at once, on its way to or from an accelerator."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -17,30 +13,6 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
-
-
-def write_at(descriptor: int, offset: int, source: torch.Tensor) -> None:
-    """`source` is a vector of bytes, on any device."""
-    for piece in source.split(CHUNK_BYTES):
-        view = _bytes_of(piece := piece.cpu())
-        while view:
-            written = os.pwrite(descriptor, view, offset)
-            view, offset = view[written:], offset + written
-
-
-def read_at(descriptor: int, offset: int, target: torch.Tensor) -> None:
-    """`target` is contiguous, and on the CPU unless it is a vector of bytes."""
-    if not target.is_cpu:
-        for piece in target.split(CHUNK_BYTES):
-            read_at(descriptor, offset, staged := torch.empty_like(piece, device="cpu"))
-            piece.copy_(staged)
-            offset += len(piece)
-        return
-    view = _bytes_of(target)
-    while view:
-        if not (count := os.preadv(descriptor, [view], offset)):
-            raise OSError(errno.EIO, "it has been cut short")
-        view, offset = view[count:], offset + count
 
 
 class Mapping:
@@ -64,8 +36,3 @@ class Mapping:
 
 def _unmap(address: int, nbytes: int, owner: object) -> None:
     _libc.munmap(address, nbytes)
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Valid while `tensor` lives. `numpy()` would leave its storage unable to grow."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))

@@ -11,7 +11,8 @@ from typing import IO, Protocol
 import torch
 
 from cudarpc._base.sizes import format_size, parse_size, size_class
-from cudarpc.remat._storage.files import Mapping, read_at, write_at
+from cudarpc._checkpoint import read_at, write_at
+from cudarpc.remat._storage.files import Mapping
 from cudarpc.remat._storage.layout import Layout
 from cudarpc.remat._storage.pinned import PinnedPool
 

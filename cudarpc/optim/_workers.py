@@ -9,10 +9,11 @@ from cudarpc._rpc.api import rpc_async
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.contexts import open_context_id
 from cudarpc.futures import CUDAFuture, wait_all
-from cudarpc.optim._local import Group, LocalOptimizer, Settings, build
+from cudarpc.optim._local import LocalOptimizer, Settings, build
+from cudarpc.optim._state_dicts import Group
 
 
-class Shards:
+class WorkerOptimizers:
     """The optimizers on the workers, as the caller sees them."""
 
     def __init__(self, optimizer_class: Callable[..., torch.optim.Optimizer], args: Any, kwargs: Any) -> None:

@@ -1,0 +1,39 @@
+"""Moves a tensor's bytes to and from a file at an offset, with no buffer in between on the CPU."""
+
+import ctypes
+import errno
+import os
+
+import torch
+
+_CHUNK_BYTES = 16 << 20
+"""The most that passes through the host at once, on its way to or from an accelerator."""
+
+
+def write_at(descriptor: int, offset: int, source: torch.Tensor) -> None:
+    """`source` is a vector of bytes, on any device."""
+    for piece in source.split(_CHUNK_BYTES):
+        view = _bytes_of(piece := piece.cpu())
+        while view:
+            written = os.pwrite(descriptor, view, offset)
+            view, offset = view[written:], offset + written
+
+
+def read_at(descriptor: int, offset: int, target: torch.Tensor) -> None:
+    """`target` is contiguous, and on the CPU unless it is a vector of bytes."""
+    if not target.is_cpu:
+        for piece in target.split(_CHUNK_BYTES):
+            read_at(descriptor, offset, staged := torch.empty_like(piece, device="cpu"))
+            piece.copy_(staged)
+            offset += len(piece)
+        return
+    view = _bytes_of(target)
+    while view:
+        if not (count := os.preadv(descriptor, [view], offset)):
+            raise OSError(errno.EIO, "it has been cut short")
+        view, offset = view[count:], offset + count
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Valid while `tensor` lives. `numpy()` would leave its storage unable to grow."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
