@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from cudarpc._rpc.abandoned import wait_for_abandoned
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import is_dense, map_tensors, plain
 from cudarpc._training.remote_tensor import TensorRef
@@ -19,7 +20,7 @@ from cudarpc.optim._state_dicts import Group, StateDict, renamed, settings_of
 Settings = list[dict[str, Any]]
 """For each group, some of its entries other than the parameters."""
 
-_stepping = threading.Lock()  # several trainers' optimizers may share this worker's parameters
+_stepping = threading.RLock()  # several trainers' optimizers may share this worker's parameters
 
 
 class LocalOptimizer:
@@ -29,18 +30,19 @@ class LocalOptimizer:
         self._optimizer = optimizer
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self._keeps_groups = len(optimizer.param_groups) == len(groups)
+        self._is_busy = False
 
     def settings(self) -> Settings:
         return list(map(settings_of, self._optimizer.param_groups)) if self._keeps_groups else []
 
     def add_group(self, group: Group) -> Settings:
-        with _stepping:
+        with self._exclusive():
             self._optimizer.add_param_group(group := _local_group(group))
             self._parameters += group["params"]
             return self.settings()
 
     def step(self, context_id: int | None, changes: Settings) -> None:
-        with _stepping, contextlib.ExitStack() as stack:
+        with self._exclusive(), contextlib.ExitStack() as stack:
             self._change(changes)
             gradients = self._gradients(context_id)
             if context_id is not None:
@@ -52,14 +54,14 @@ class LocalOptimizer:
             self._optimizer.step()
 
     def zero_grad(self, set_to_none: bool) -> None:
-        with _stepping:
+        with self._exclusive():
             self._optimizer.zero_grad(set_to_none)
             for tie in self._ties():
                 tie.drop_gradients()
 
     def norms(self, context_id: int | None, norm_type: float) -> list[torch.Tensor | None]:
         """Each parameter's, on the CPU."""
-        with _stepping, torch.no_grad():
+        with self._exclusive(), torch.no_grad():
             norms = [
                 None if each is None else torch.linalg.vector_norm(_values(each), norm_type)
                 for each in self._gradients(context_id)
@@ -67,14 +69,14 @@ class LocalOptimizer:
             return [None if norm is None else plain(norm, "cpu") for norm in norms]
 
     def scale(self, context_id: int | None, factor: torch.Tensor) -> None:
-        with _stepping, torch.no_grad():
+        with self._exclusive(), torch.no_grad():
             for gradient in self._gradients(context_id):
                 if gradient is not None:
                     gradient.mul_(factor)
 
     def unscale(self, context_id: int | None, factor: float) -> bool:
         """As `scale`, for `GradScaler`. Returns whether all the gradients are finite."""
-        with _stepping, torch.no_grad():
+        with self._exclusive(), torch.no_grad():
             gradients = [each for each in self._gradients(context_id) if each is not None]
             if any(gradient.dtype == torch.float16 for gradient in gradients):
                 raise ValueError("Attempting to unscale FP16 gradients.")
@@ -83,7 +85,7 @@ class LocalOptimizer:
 
     def state_dict(self, changes: Settings, positions: list[int]) -> StateDict:
         """In plain copies. `positions` says where this worker's parameters come among all."""
-        with _stepping:
+        with self._exclusive():
             self._change(changes)
             return map_tensors(_plain_copy, self._part(positions))  # type: ignore[no-any-return]
 
@@ -91,14 +93,14 @@ class LocalOptimizer:
         self, changes: Settings, positions: list[int]
     ) -> tuple[StateDict, list[TensorRef]]:
         """As `state_dict`, but with references to the large tensors, and with the parameters."""
-        with _stepping:
+        with self._exclusive():
             self._change(changes)
             part = with_references(self._part(positions), positions)
             return map_tensors(_plain_copy, part), list(map(TensorRef.to, self._parameters))
 
     def load_state_dict(self, part: StateDict, keys: list[Any]) -> Settings:
         """`keys` are those that `part` has for this worker's parameters."""
-        with _stepping:
+        with self._exclusive():
             held = self._held(keys)
             numbers = {key: number for number, key in enumerate(itertools.chain(*held))}
             groups = [group | {"params": own} for group, own in zip(part["param_groups"], held, strict=True)]
@@ -107,6 +109,21 @@ class LocalOptimizer:
             part = renamed(part | {"state": state, "param_groups": groups}, numbers)
             restore_state(self._optimizer, map_tensors(_to_keep, part, (TensorRef, torch.Tensor)))
             return self.settings()
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        wait_for_abandoned(lambda: self._parameters)
+        with _stepping:
+            if self._is_busy:
+                raise RuntimeError(
+                    "The optimizer was used in the middle of its own step, as by a signal handler or a hook. "
+                    "Set a flag there, and act on it between steps"
+                )
+            try:
+                self._is_busy = True
+                yield
+            finally:
+                self._is_busy = False
 
     def _part(self, positions: list[int]) -> StateDict:
         state_dict = self._optimizer.state_dict()

@@ -1,6 +1,7 @@
 """A run that resumes equals one that never stopped, bit for bit."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 import cudarpc
 from cudarpc.nn import DistributedDataParallel, Pipeline, RemoteModule
 from cudarpc.optim import DistributedOptimizer
+from tests import puppets
 from tests.puppets import hosting, together
 from tests.training.models import block, train
 
@@ -277,3 +279,17 @@ def test_replicas_that_load_one_checkpoint_each_go_on_with_their_own_dropout(sta
         return torch.rand(()).item()
 
     assert len(set(together(stage.group(["x", "y"]), replica))) == 2
+
+
+def test_a_save_in_the_middle_of_a_step_raises_and_does_not_hang(group, tmp_path):
+    class Interrupted(torch.optim.SGD):
+        def step(self):
+            cudarpc.nn.save(*puppets.state["run"])  # as a handler of SIGTERM might
+
+    model = block(0)
+    optimizer = DistributedOptimizer(Interrupted, list(map(RRef, model.parameters())))
+    with (
+        mock.patch.dict(puppets.state, run=(model, tmp_path, optimizer)),
+        pytest.raises(RuntimeError, match="own step"),
+    ):
+        optimizer.step()
