@@ -70,7 +70,7 @@ class Source:
             self._locate(base, hub)
         self._generation_config = options.pop("generation_config", None)
         torch_dtype = options.pop("torch_dtype", None)
-        self._dtype = options.pop("dtype", None) or torch_dtype or "auto"
+        self._dtype: Any = options.pop("dtype", None) or torch_dtype or "auto"
         variant = options.pop("variant", None)
         self._options = options
         config, _ = self._read_config()  # its errors say best what is wrong with a name
@@ -128,7 +128,7 @@ class Source:
             download_kwargs=dict(self._adapter_hub),  # type: ignore[arg-type]
             dtype=self._dtype,
             dtype_plan=_transformers.dtype_plan(model, self._dtype),
-            weight_mapping=get_model_conversion_mapping(model, self.key_mapping),
+            weight_mapping=get_model_conversion_mapping(model, self.key_mapping),  # type: ignore[arg-type]
         )
         model.load_adapter(
             self._adapter, self._adapter_name, load_config=config, adapter_kwargs=self._adapter_options

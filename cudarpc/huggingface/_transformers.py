@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
-from transformers.utils import cached_file, output_capturing
+from transformers.utils import output_capturing
+from transformers.utils.hub import cached_file
 
 
 def builder_of(model_class: type[PreTrainedModel]) -> Callable[..., Any]:

@@ -120,7 +120,7 @@ def _empty_beside(
         made = rpc_sync(
             reference.owner_name(), _empty_on_owner, (reference, shape, strides, dtype), timeout=0
         )
-        return made.tensor()
+        return made.tensor()  # type: ignore[no-any-return]
     return beside(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), parameter)
 
 

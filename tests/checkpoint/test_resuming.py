@@ -287,7 +287,7 @@ def test_a_save_in_the_middle_of_a_step_raises_and_does_not_hang(group, tmp_path
             cudarpc.nn.save(*puppets.state["run"])  # as a handler of SIGTERM might
 
     model = block(0)
-    optimizer = DistributedOptimizer(Interrupted, list(map(RRef, model.parameters())))
+    optimizer = DistributedOptimizer(Interrupted, list(map(cudarpc.RRef, model.parameters())))
     with (
         mock.patch.dict(puppets.state, run=(model, tmp_path, optimizer)),
         pytest.raises(RuntimeError, match="own step"),
