@@ -74,7 +74,7 @@ class Group:
 
     def broadcast(self, tensor: torch.Tensor, src: To = 0) -> CUDAFuture[torch.Tensor]:
         """Overwrite `tensor` with that of `src`. The future's value is `tensor`."""
-        return self._broadcast(tensor, self._rank_of(src, "src"), "")
+        return self._broadcast(tensor, self._rank_of(src, "src"), "", copy=True)
 
     def all_reduce(self, tensor: torch.Tensor, op: Any = "sum") -> CUDAFuture[torch.Tensor]:
         """Overwrite `tensor` with the "sum", "avg", "product", "min" or "max" of all members' tensors.
@@ -158,13 +158,17 @@ class Group:
     def __reduce__(self) -> NoReturn:
         raise TypeError("A Group cannot be pickled or sent. Make it on each of its members")
 
-    def _broadcast(self, tensor: torch.Tensor, root: int, purpose: str) -> CUDAFuture[torch.Tensor]:
+    def _broadcast(
+        self, tensor: torch.Tensor, root: int, purpose: str, copy: bool = False
+    ) -> CUDAFuture[torch.Tensor]:
+        """Without `copy`, the root must leave `tensor` alone until the future is complete."""
         call = f"broadcast({describe(tensor)}, src={root}){purpose}"
         if root != self.rank:
             require_writable(tensor)
+        ours = contiguous_copy(tensor) if copy and root == self.rank else tensor
 
         def run(backends: Backends) -> torch.Tensor:
-            staged = stage(tensor)
+            staged = stage(ours)
             options = dist.BroadcastOptions()
             options.rootRank = root
             wait_for(backends.of(staged).broadcast([flat_bytes(staged)], options), staged)

@@ -3,11 +3,11 @@
 Nothing is numbered, so an attempt that was given up leaves no trace in the next.
 """
 
+import functools
 from dataclasses import dataclass, field
 
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._rpc.api import current_call
-from cudarpc.agent import CallContext
+from cudarpc.agent import IncomingCall, running_call
 from cudarpc.functions import async_execution
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._promise import Promise
@@ -19,7 +19,7 @@ class _JoiningMember:
 
     names: list[str]
     address: bytes
-    call: CallContext
+    call: IncomingCall
     addresses: Promise[list[bytes]] = field(default_factory=Promise)
 
 
@@ -33,17 +33,18 @@ def arrive(
     incarnations: frozenset[bytes], names: list[str], name: str, address: bytes
 ) -> CUDAFuture[list[bytes]]:
     """Answers with every member's address, in the order of `names`, once all have come."""
-    arrival = _JoiningMember(names, address, current_call())
+    call = running_call.get()
+    assert call is not None
+    arrival = _JoiningMember(names, address, call)
+    call.on_cancel = functools.partial(_drop_cancelled, incarnations)
     with _lock:
+        _drop_cancelled(incarnations)
         lines = _waiting.setdefault(incarnations, {each: [] for each in names})
-        for line in lines.values():
-            line[:] = [earlier for earlier in line if not earlier.call.cancelled]
         lines[name].append(arrival)
         if not all(lines.values()):
             return arrival.addresses.future
         met = {each: line.pop(0) for each, line in lines.items()}
-        if not any(lines.values()):
-            del _waiting[incarnations]
+        _drop_cancelled(incarnations)
     dissenter = next((each for each in names if met[each].names != names), None)
     for member in met.values():
         if dissenter is None:
@@ -56,3 +57,13 @@ def arrive(
                 )
             )
     return arrival.addresses.future
+
+
+def _drop_cancelled(incarnations: frozenset[bytes]) -> None:
+    """Forget the calls that have been given up, and the whole meeting if nobody is left in it."""
+    with _lock:
+        lines = _waiting.get(incarnations, {})
+        for line in lines.values():
+            line[:] = [member for member in line if not member.call.cancelled]
+        if not any(lines.values()):
+            _waiting.pop(incarnations, None)

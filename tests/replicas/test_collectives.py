@@ -9,7 +9,7 @@ import cudarpc
 from cudarpc import remat
 from cudarpc.collectives import Group
 from tests.puppets import free_port, together
-from tests.replicas.support import group, on_each_member
+from tests.replicas.support import group, keep, kept, on_each_member
 
 
 def of_rank(rank, dtype=torch.float32):
@@ -62,6 +62,27 @@ def test_a_ring_of_sends_arrives_in_order_whatever_is_called_first(g):
     received = [g.recv(torch.empty(2), (g.rank - 1) % 3).then(lambda f: f.value()[0].item()) for _ in sent]
     assert cudarpc.futures.wait_all(received) == [10 * ((g.rank - 1) % 3) + index for index in range(5)]
     assert [future.then(lambda f: (f.value(),)).wait() for future in sent] == [(None,)] * 5
+
+
+def test_inputs_are_copied_at_once(trio):
+    def start(change):
+        tensor = torch.ones(3)
+        g = group()
+        keep(
+            futures=[
+                g.broadcast(tensor if change else torch.zeros(3)),
+                g.all_gather(tensor),
+                g.reduce_scatter(tensor),
+            ]
+        )
+        if change:
+            tensor.fill_(7)
+
+    trio[0].run(start, True)  # nothing can move before the others call
+    together(trio[1:], start, False)
+    for sent, gathered, reduced in together(trio[1:], lambda: cudarpc.futures.wait_all(kept("futures"))):
+        assert (sent.tolist(), gathered[0].tolist(), reduced.tolist()) == ([1] * 3, [1] * 3, [3])
+    trio[0].run(lambda: cudarpc.futures.wait_all(kept("futures")))
 
 
 def test_barrier_waits_for_the_last_member(trio):
