@@ -1,26 +1,31 @@
 """A tensor whose values are on another worker, so that code written for one process can still handle it.
 
 A view is made on that worker. Any other operator fetches the values, runs here, and sends back what it wrote.
+Whatever is not an operator is overridden here, or else refused.
 """
 
 import operator
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
-from cudarpc import remat
+from cudarpc import _tensors
 from cudarpc._base import _torch
-from cudarpc._rpc.abandoned import wait_for_abandoned
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import StandIn, map_tensors, tensors_in
-from cudarpc._tensors import identity_of as local_identity_of
+from cudarpc._tensors import StandIn, checksum, is_dense, is_wrapper, map_tensors, plain, tensors_in
+from cudarpc._training import tensor_owner
 from cudarpc._training.contexts import open_context_id
-from cudarpc._training.placement import beside, plain_copy
+from cudarpc._training.refusals import refuse, refuse_unknown_members
+from cudarpc._training.remote_hooks import GradientHooks
 
-_PIECE_BYTES = 4 << 20
 _aten = torch.ops.aten
+_ABOUT_MEMORY = frozenset({_aten.is_set_to, _aten.record_stream})
+"""Operators whose answer or effect would be that of the fetched copy."""
+_local_gradient: Any = torch.Tensor.grad  # the descriptor that the stand-in's property hides
 
 
 class TensorRef(NamedTuple):
@@ -53,14 +58,30 @@ class TensorRef(NamedTuple):
         return self.reference.local_value() if self.reference.is_owner() else RemoteTensor(self)
 
 
-class RemoteTensor(StandIn):
-    """It has no memory here, and says that it is on `device`, where its values arrive."""
+class _Memory:
+    """The memory that a stand-in has now. Its aliases share this, and so keep it when its `.data` is set."""
 
-    remote: TensorRef
+    def __init__(self, remote: TensorRef) -> None:
+        self.remote = remote
+
+
+class RemoteTensor(StandIn):
+    """It has no memory here, and says that it is on `device`, where its values arrive.
+
+    It stands for one tensor on the worker. An alias, as `detach` and `.data` make, stands only for that
+    tensor's memory, and costs no message until it needs a tensor of its own there.
+    """
+
+    _remote: TensorRef | None
+    _memory: _Memory
+    _hooks: GradientHooks | None = None
+    """Set once the gradients that this gets here go to the real tensor."""
+    _has_address = True
 
     __torch_function__ = _torch.no_torch_function_override
 
     def __new__(cls, remote: TensorRef, device: torch.device | str = "cpu") -> "RemoteTensor":
+        refuse_unknown_members(cls)
         with torch.inference_mode(False):
             tensor: RemoteTensor = _torch.make_wrapper_subclass(
                 cls,
@@ -70,16 +91,26 @@ class RemoteTensor(StandIn):
                 dtype=remote.dtype,
                 device=device,
             )
-        tensor.remote = remote
+        _torch.forbid_raw_access(tensor)
+        tensor._remote, tensor._memory = remote, _Memory(remote)
         return tensor
 
+    @property
+    def remote(self) -> TensorRef:
+        """The tensor that this stands for."""
+        if self._remote is None:
+            self._remote = self._call(_by_reference, torch.Tensor.detach)
+            self._memory = _Memory(self._remote)
+        return self._remote
+
     def identity(self) -> Hashable:
-        reference = self.remote.reference
-        return local_identity_of(reference.local_value()) if reference.is_owner() else self.remote.identity
+        remote = self._memory.remote
+        is_here = remote.reference.is_owner()
+        return _tensors.identity_of(remote.reference.local_value()) if is_here else remote.identity
 
     def fetch(self) -> torch.Tensor:
         """A plain copy on the CPU."""
-        return self._call(_read)  # type: ignore[no-any-return]
+        return self._call(tensor_owner.read)  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -91,51 +122,80 @@ class RemoteTensor(StandIn):
     ) -> Any:
         kwargs = kwargs or {}
         if func is _aten.detach.default or func is _aten.alias.default:
-            return RemoteTensor(args[0].remote, args[0].device)
+            return args[0]._alias()
         if func is _aten.copy_.default and isinstance(args[0], RemoteTensor):
-            args[0]._call(_write, _plain(args[1]))
+            args[0]._call(tensor_owner.write, _sendable(args[1]))
             return args[0]
         if (composed := func.decompose(*args, **kwargs)) is not NotImplemented:  # as in inference mode
             return composed
+        # Another library's operator may keep the copy and write to it later, as a collective does.
+        is_known = func.namespace == "aten" and func.overloadpacket not in _ABOUT_MEMORY
+        if not is_known or torch.Tag.inplace_view in func.tags:
+            refuse(str(func), tensors_in((args, kwargs), (RemoteTensor,))[0])
         if func.is_view:
-            views = args[0]._call(_view, str(func), args[1:], kwargs)
+            views = args[0]._call(_by_reference, tensor_owner.view, str(func), args[1:], kwargs)
             return map_tensors(lambda view: RemoteTensor(view, args[0].device), views, (TensorRef,))
         return _run_here(func, args, kwargs)
 
     @property
     def data(self) -> torch.Tensor:
-        return RemoteTensor(self.remote, self.device)
+        alias = self._alias()
+        alias._has_address = False  # whoever asks for it is about to write there
+        return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         self.require_fit(value.shape, value.dtype, value.device)
-        if not isinstance(value, RemoteTensor) or value.remote is not self.remote:
-            self._call(_write, _plain(value))
+        if isinstance(value, RemoteTensor) and value._memory is self._memory:
+            return
+        own = self.remote
+        is_near = isinstance(value, RemoteTensor) and value._worker() == self._worker()
+        new = value._memory.remote.reference if is_near else _sendable(value)  # type: ignore[attr-defined]
+        self._memory.remote = self._call(_by_reference, tensor_owner.rebind, new)
+        self._memory = _Memory(own)
 
     @property
     def grad(self) -> torch.Tensor | None:
-        gradient = self._call(_gradient) if self.requires_grad and self.is_leaf else None
+        if self._hooks is None:
+            return _local_gradient.__get__(self)  # type: ignore[no-any-return]
+        gradient = self._call(_by_reference, tensor_owner.gradient)
         return None if gradient is None else RemoteTensor(gradient, self.device)
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
-        self._call(_set_gradient, None if gradient is None else _plain(gradient))
+        if self._hooks is None:
+            _local_gradient.__set__(self, gradient)
+        else:
+            self._call(tensor_owner.set_gradient, None if gradient is None else _sendable(gradient))
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
+        if self._hooks is None or not self.requires_grad:
+            return super().register_hook(hook)  # type: ignore[no-any-return, no-untyped-call]
+        handle = self._hooks.add(hook)
+        self._hooks.connect(self._call)
+        return handle
 
     def require_fit(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
         """Raise unless a value of this kind can be written into it."""
         if (shape, dtype, device) != (self.shape, self.dtype, self.device):
             raise ValueError(
-                f"A weight on worker {self.remote.identity[0]!r} cannot change its shape, dtype or device. "
+                f"A weight on worker {self._worker()!r} cannot change its shape, dtype or device. "
                 "Give the dtype and the devices when you load the model"
             )
 
     def send_gradients(self) -> None:
-        """From now on, a gradient that this leaf gets here is added to the real one's."""
-        if self.is_floating_point() or self.is_complex():
-            wanted = self.requires_grad
-            self.requires_grad_().register_hook(_refuse_context)
-            self.register_post_accumulate_grad_hook(_send_gradient)  # type: ignore[no-untyped-call]
-            self.requires_grad_(wanted)
+        """From now on, this leaf's `.grad` and hooks are the real one's, which also gets what this does."""
+        if self._hooks is not None or not (self.is_floating_point() or self.is_complex()):
+            return
+        self._remote = self.remote
+        self._hooks, wanted = GradientHooks(self.device, OrderedDict()), self.requires_grad
+        torch.Tensor.register_hook(self.requires_grad_(), _refuse_context)  # type: ignore[no-untyped-call]
+        torch.Tensor.register_post_accumulate_grad_hook(self, _send_gradient)  # type: ignore[no-untyped-call]
+        self.requires_grad_(wanted)
 
     def tolist(self) -> Any:
         return self.fetch().tolist()
@@ -152,74 +212,112 @@ class RemoteTensor(StandIn):
         return self._exposed().untyped_storage()
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"<a tensor of {list(self.shape)} and {self.dtype} on worker {self.remote.identity[0]!r}>"
+        return f"<a tensor of {list(self.shape)} and {self.dtype} on worker {self._worker()!r}>"
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if self.dim() else format(self.item(), spec)  # type: ignore[no-any-return, no-untyped-call]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        plain = self.__deepcopy__({})
+        copy = self.__deepcopy__({})
         if int(protocol) <= torch.serialization.DEFAULT_PROTOCOL:  # torch.load allows only its own functions
-            return plain.__reduce_ex__(protocol)
-        return operator.getitem, ((plain,), 0)
+            return copy.__reduce_ex__(protocol)
+        return operator.getitem, ((copy,), 0)
+
+    def __copy__(self) -> torch.Tensor:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(self, self.requires_grad) if is_parameter else self._alias()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        plain = self.fetch().to(self.device)
-        return (
-            torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
-        )
+        copy = self.fetch().to(self.device)
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
+
+    def _alias(self) -> "RemoteTensor":
+        alias = RemoteTensor(self._memory.remote, self.device)
+        alias._remote, alias._memory = None, self._memory
+        return alias
 
     def _exposed(self) -> torch.Tensor:
         """A copy at a fixed address, for libraries such as safetensors that save a state dict by pointer."""
-        if isinstance(self, torch.nn.Parameter):
+        if isinstance(self, torch.nn.Parameter) or not self._has_address:
             raise RuntimeError(f"{self!r} has no address in this process")
         now = self.fetch().to(self.device)
         return vars(self).setdefault("_copy", now).copy_(now)  # type: ignore[no-any-return]
 
-    def _call(self, function: Any, *args: Any) -> Any:
-        reference = self.remote.reference
+    def _worker(self) -> str:
+        return self._memory.remote.identity[0]
+
+    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """`function(real tensor, *args)`, on its worker."""
+        reference = self._memory.remote.reference
         if reference.is_owner():
-            return _serve(function, reference, *args)
-        return rpc_sync(reference.owner_name(), _serve, (function, reference, *args), timeout=0)
+            return tensor_owner.serve(function, reference, *args)
+        return rpc_sync(self._worker(), tensor_owner.serve, (function, reference, *args), timeout=0)
 
 
 def stand_in(remote: TensorRef, like: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A `RemoteTensor` that is a parameter if `like` is one."""
-    tensor = RemoteTensor(remote, device)
-    return torch.nn.Parameter(tensor, like.requires_grad) if isinstance(like, torch.nn.Parameter) else tensor
+    tensor: Any = RemoteTensor(remote, device)
+    if isinstance(like, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, like.requires_grad)
+        tensor._remote = remote  # and not an alias of it
+    return tensor  # type: ignore[no-any-return]
+
+
+def become_stand_in(weight: Any, remote: TensorRef, device: torch.device) -> None:
+    """Turn a local weight into the stand-in for its copy `remote`, for whoever holds it already."""
+    hooks, later_hooks = (getattr(weight, name) for name in _torch.TENSOR_HOOKS)
+    if later_hooks:
+        raise RuntimeError("A weight that moves to another worker cannot have a post-accumulate-grad hook")
+    gradient, attributes = weight.grad, _user_attributes(weight)
+    for name in _torch.TENSOR_HOOKS:
+        setattr(weight, name, None)
+    torch.utils.swap_tensors(weight, stand_in(remote, weight, device))
+    vars(weight).update(attributes)
+    if isinstance(weight, torch.nn.Parameter):
+        parameter: Any = weight
+        parameter.send_gradients()
+        if gradient is not None:
+            parameter.grad = gradient
+        if hooks:
+            parameter._hooks.table = hooks  # the very table from which their handles remove them
+            parameter._hooks.connect(parameter._call)
+
+
+def _user_attributes(weight: torch.Tensor) -> dict[str, Any]:
+    return {} if is_wrapper(weight) else dict(vars(weight))  # a wrapper's are its machinery
 
 
 def identity_of(tensor: torch.Tensor) -> object:
     """Equal for the names of a tied weight in `state_dict(keep_vars=True)`."""
     if not isinstance(tensor, RemoteTensor):
         return id(tensor)
-    return tensor.remote.identity[1] if tensor.remote.reference.is_owner() else tensor.remote.identity
+    remote = tensor._memory.remote
+    return remote.identity[1] if remote.reference.is_owner() else remote.identity
 
 
 def empty_beside(tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """A new tensor on the worker and the device of `tensor`, under remat if that is."""
     if isinstance(tensor, RemoteTensor):
-        return tensor._call(_empty, shape, dtype).tensor()  # type: ignore[no-any-return]
-    return beside(torch.empty(shape, dtype=dtype, device="cpu"), tensor)
+        return tensor._call(_by_reference, tensor_owner.empty, shape, dtype).tensor()  # type: ignore[no-any-return]
+    return tensor_owner.empty(tensor, shape, dtype)
 
 
 def pieces_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Consecutive views of any tensor, so small that a copy of one hardly adds to a budget."""
-    tensor = tensor.detach()
-    if tensor.nbytes <= _PIECE_BYTES:
-        yield tensor
-    elif len(tensor) == 1:
-        yield from pieces_of(tensor[0])
-    else:
-        rows = max(1, _PIECE_BYTES * len(tensor) // tensor.nbytes)
-        for start in range(0, len(tensor), rows):
-            yield from pieces_of(tensor[start : start + rows])
+    return _tensors.pieces_of(tensor, 4 << 20)
 
 
 def plain_pieces_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The values of `pieces_of`, on this process's CPU."""
-    return map(_plain, pieces_of(tensor))
+    return map(_sendable, pieces_of(tensor))
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.fetch() if isinstance(tensor, RemoteTensor) else remat.to(tensor.detach(), "cpu")
+def _sendable(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.fetch() if isinstance(tensor, RemoteTensor) else plain(tensor.detach(), "cpu")
+
+
+def _by_reference(real: torch.Tensor, function: Callable[..., Any], *args: Any) -> Any:
+    """Runs on the owner of `real`, and keeps the tensors that `function` returns there."""
+    return map_tensors(TensorRef.to, function(real, *args))
 
 
 def _run_here(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -230,16 +328,25 @@ def _run_here(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
             "Train them with DistributedOptimizer(optimizer_class, model.remote_parameters())"
         )
     copies = {id(each): each.fetch().to(each.device) for each in remotes}
+    # The schema does not tell all that an operator writes: a batch norm's running statistics, for one.
+    before = {key: checksum(copy) for key, copy in copies.items() if is_dense(copy)}
     own_args, own_kwargs = map_tensors(lambda each: copies[id(each)], (args, kwargs), (RemoteTensor,))
     result = func(*own_args, **own_kwargs)
-    parameters = _torch.schema_of(func).arguments
-    given = dict(zip((each.name for each in parameters), args, strict=False), **kwargs)
-    written = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-    originals = {}
-    for each in tensors_in(written, (RemoteTensor,)):
-        each.data = copies[id(each)]
-        originals[id(copies[id(each)])] = each
+    originals = {id(copies[id(each)]): each for each in remotes}
+    for each in tensors_in(result):
+        if id(each) not in originals and any(_shares_memory(each, copy) for copy in copies.values()):
+            refuse(f"{func}, which makes a view behind autograd's back,", remotes[0])
+    for each in remotes:
+        copy = copies[id(each)]
+        if id(each) not in before or checksum(copy) != before[id(each)]:
+            each.require_fit(copy.shape, copy.dtype, copy.device)
+            each._call(tensor_owner.write, _sendable(copy))
     return map_tensors(lambda each: originals.get(id(each), each), result)
+
+
+def _shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    have_memory = all(is_dense(each) and not is_wrapper(each) for each in (one, other))
+    return have_memory and one.untyped_storage() is other.untyped_storage()
 
 
 def _refuse_context(gradient: torch.Tensor) -> None:
@@ -248,46 +355,8 @@ def _refuse_context(gradient: torch.Tensor) -> None:
 
 
 def _send_gradient(parameter: RemoteTensor) -> None:
-    own: Any = torch.Tensor.grad  # the descriptor that the property hides
-    parameter._call(_add_gradient, _plain(own.__get__(parameter)))
-    own.__set__(parameter, None)
-
-
-# The rest runs on the worker that has the values.
-
-
-def _serve(function: Any, reference: RRef[torch.Tensor], *args: Any) -> Any:
-    wait_for_abandoned(lambda: [reference.local_value()])
-    return function(reference, *args)
-
-
-def _read(reference: RRef[torch.Tensor]) -> torch.Tensor:
-    return plain_copy(reference.local_value().detach())
-
-
-def _write(reference: RRef[torch.Tensor], value: torch.Tensor) -> None:
-    reference.local_value().detach().copy_(value)
-
-
-def _view(reference: RRef[torch.Tensor], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    views = operator.attrgetter(name)(torch.ops)(reference.local_value().detach(), *args, **kwargs)
-    return map_tensors(TensorRef.to, views)
-
-
-def _empty(reference: RRef[torch.Tensor], shape: Sequence[int], dtype: torch.dtype) -> TensorRef:
-    return TensorRef.to(empty_beside(reference.local_value(), shape, dtype))
-
-
-def _gradient(reference: RRef[torch.Tensor]) -> TensorRef | None:
-    gradient = reference.local_value().grad
-    return None if gradient is None else TensorRef.to(gradient)
-
-
-def _set_gradient(reference: RRef[torch.Tensor], gradient: torch.Tensor | None) -> None:
-    weight = reference.local_value()
-    weight.grad = None if gradient is None else beside(gradient, weight)
-
-
-def _add_gradient(reference: RRef[torch.Tensor], gradient: torch.Tensor) -> None:
-    weight = reference.local_value()
-    weight.requires_grad_().backward(beside(gradient, weight))
+    gradient = _local_gradient.__get__(parameter)
+    _local_gradient.__set__(parameter, None)
+    if parameter._hooks is not None and parameter._hooks.table:  # they would see the gradient in two parts
+        raise RuntimeError("Another worker's weight that has a hook can be used only by its module")
+    parameter._call(tensor_owner.add_gradient, _sendable(gradient))

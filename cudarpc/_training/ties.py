@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from cudarpc._base import _torch
-from cudarpc._rpc.api import rpc_sync
+from cudarpc._rpc.api import get_worker_info, rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._training.placement import beside, for_caller, sendable
+from cudarpc._tensors import beside, checksum
+from cudarpc._training.placement import for_caller, sendable
 from cudarpc.autograd import backward, get_gradients
 
 _roles: "weakref.WeakValueDictionary[int, Tie | Replica]" = weakref.WeakValueDictionary()
@@ -32,6 +32,9 @@ class Replica:
     def __init__(self, name: str, weight: torch.Tensor) -> None:
         self.name = name
         self._weight = weight
+        self._tie: tuple[str, int] | None = None
+        """The parameter's worker, and its id there. A reference would make a cycle."""
+        self._agreed: int | None = None
         _roles[id(weight)] = self
 
     def take_gradient(self, context_id: int | None) -> torch.Tensor | None:
@@ -45,9 +48,20 @@ class Replica:
     def drop_gradient(self) -> None:
         self._weight.grad = None
 
-    def assign(self, value: torch.Tensor) -> None:
+    def assign(self, value: torch.Tensor, tie: tuple[str, int]) -> None:
         with torch.no_grad():
             self._weight.copy_(value)
+        self._tie, self._agreed = tie, checksum(self._weight)
+
+    def check(self) -> None:
+        """Raise if something else has changed this replica and not the parameter."""
+        if self._tie is not None and (found := checksum(self._weight)) != self._agreed:
+            worker, key = self._tie
+            if worker == get_worker_info().name:
+                _compare(key)
+            else:
+                rpc_sync(worker, _compare, (key,))
+            self._agreed = found
 
     def equals(self, value: torch.Tensor) -> bool:
         own = self._weight.detach()
@@ -62,7 +76,8 @@ class Tie:
         self.replicas: dict[tuple[str, int], RRef[Replica]] = {}
         """By their workers and their ids there."""
         self._weight = weight
-        self._shared_version = _torch.version_of(weight)
+        self._agreed: int | None = None
+        """The checksum of the value that the replicas were last known to have."""
         self._lock = threading.Lock()
         _roles[id(weight)] = self
 
@@ -91,21 +106,30 @@ class Tie:
             try:
                 yield
             finally:
+                address = get_worker_info().name, id(self._weight)
                 for replica in self.replicas.values():
-                    _call(replica, Replica.assign, self._weight.detach())
-                self._shared_version = _torch.version_of(self._weight)
+                    _call(replica, Replica.assign, self._weight.detach(), address)
+                self._agreed = checksum(self._weight)
 
     def check(self) -> None:
         """Raise if something else has changed the parameter and not the replicas."""
-        if _torch.version_of(self._weight) == self._shared_version:
-            return
+        if checksum(self._weight) != self._agreed:
+            self.compare()
+
+    def compare(self) -> None:
         with self._lock:
+            found = checksum(self._weight)
             if not all(_call(each, Replica.equals, self._weight.detach()) for each in self.replicas.values()):
                 raise RuntimeError(
                     f"The tied weight {self.name!r} was changed on one stage only. Train it with a "
                     "DistributedOptimizer, and set it with the Pipeline's load_state_dict"
                 )
-            self._shared_version = _torch.version_of(self._weight)
+            self._agreed = found
+
+
+def _compare(key: int) -> None:
+    if isinstance(tie := _roles.get(key), Tie):
+        tie.compare()
 
 
 def _call(replica: RRef[Replica], method: Callable[..., Any], *args: Any) -> Any:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from cudarpc._base import _torch
+from cudarpc._tensors import StandIn
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import live_links
 from cudarpc.autograd._part import Job, Results
@@ -49,6 +50,11 @@ def _cross_workers(
     accumulate_grad: bool = False,
     **flags: Any,
 ) -> Results:
+    if any(isinstance(each, StandIn) for each in inputs):  # the graph leads to the real one instead
+        raise RuntimeError(
+            "Another worker's weight cannot be among the inputs of autograd.grad or backward. "
+            "Call backward without inputs, and read its .grad"
+        )
     job = Job(roots, grad_tensors, keep_graph, create_graph, inputs, accumulate_grad, flags=flags)
     results = run_backward(job, None if inputs else graph)
     if not allow_unreachable and (unused := [i for i, result in enumerate(results) if result is None]):

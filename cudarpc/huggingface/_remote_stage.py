@@ -12,7 +12,7 @@ from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import split_device
 from cudarpc._training.placement import parse_remote_device
-from cudarpc._training.remote_tensor import RemoteTensor, stand_in
+from cudarpc._training.remote_tensor import RemoteTensor, become_stand_in
 from cudarpc.huggingface import _stage, _transformers
 from cudarpc.huggingface._program import Observation
 from cudarpc.huggingface._snapshot import Snapshot
@@ -84,10 +84,9 @@ class RemoteStage:
                 raise ValueError("A block has been given a weight on the meta device, which has no values")
             is_parameter = isinstance(weight, torch.nn.Parameter)
             remote = self.reference.rpc_sync(timeout=0).adopt(weight.detach().cpu(), is_parameter)
-            # In place, so that whoever holds the parameter already holds the real one.
-            torch.utils.swap_tensors(weight, stand_in(remote, weight, self.local_device))
-            if is_parameter:
-                RemoteTensor.send_gradients(weight)  # type: ignore[arg-type]
+            become_stand_in(weight, remote, self.local_device)
+        elif isinstance(weight, torch.nn.Parameter):
+            weight.send_gradients()  # it may be new, and made of another's data
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -75,6 +75,17 @@ def test_a_change_to_one_stage_alone_is_refused():
         pipeline(batch(0))
 
 
+@pytest.mark.parametrize("places", ["abc", "aba"])
+@pytest.mark.parametrize("changed", [0, 2])
+def test_so_is_one_that_torch_does_not_count_on_either_stage(places, changed):
+    pipeline = pipeline_on(places, 1, TIED)
+    pipeline(batch(0))
+    stage = pipeline.stages[changed].module_rref
+    cudarpc.rpc_sync(places[changed], lambda: stage.local_value()[0].weight.data.add_(1))
+    with pytest.raises(RuntimeError, match="changed on one stage only"):
+        pipeline(batch(0))
+
+
 @pytest.mark.parametrize(
     ("tied", "error", "text"),
     [

@@ -1,0 +1,136 @@
+"""A stand-in for a weight on another worker does what the weight would do in one process, or raises."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch.testing import assert_close
+
+from cudarpc.huggingface import from_pretrained
+from tests.huggingface.models import IDS, PLAIN, REMAT, whole
+
+
+@pytest.fixture
+def twins(group, saved):
+    return from_pretrained(saved("llama"), PLAIN), whole(saved("llama"))
+
+
+def weight_of(model, layer=1):
+    return model.model.layers[layer].mlp.up_proj.weight
+
+
+def loss_of(model):
+    return model(input_ids=IDS, labels=IDS).loss
+
+
+def assert_alike(program, twins):
+    """`program` yields what it sees."""
+    assert_close(*([each.detach().clone() for each in program(model)] for model in twins))
+
+
+@pytest.mark.parametrize("devices", [PLAIN, REMAT])
+def test_setting_data_leaves_the_old_values_to_their_aliases(group, saved, devices):
+    def program(model):
+        weight = weight_of(model)
+        kept, detached, row = weight.data, weight.detach(), weight.data[0]
+        weight.data = torch.ones(weight.shape)
+        yield from (loss_of(model), weight, kept, detached, row)
+        weight.data = kept
+        row.mul_(3)
+        weight.data += 0.5
+        yield from (loss_of(model), weight, kept)
+        detached.data = torch.zeros(weight.shape)  # which is not the weight's
+        yield from (weight, detached)
+        for other in (weight_of(model, 0), weight_of(model, 3)):  # on its worker, and on the other one
+            weight.data, other.data = other.data, weight.data
+            yield from (loss_of(model), weight, other)
+
+    assert_alike(program, (from_pretrained(saved("llama"), devices), whole(saved("llama"))))
+
+
+def test_an_alias_has_a_gradient_of_its_own(twins):
+    def program(model):
+        loss_of(model).backward()
+        alias = weight_of(model).detach().requires_grad_()
+        alias.square().sum().backward()
+        yield from (alias.grad, weight_of(model).grad)
+        first, second = (layer.mlp.up_proj for layer in model.model.layers[:2])
+        first.weight = torch.nn.Parameter(second.weight.data)
+        model.zero_grad()
+        loss_of(model).backward()
+        yield from (first.weight.grad, second.weight.grad)
+        copy.copy(second.weight).data.mul_(2)
+        yield first.weight
+
+    assert_alike(program, twins)
+
+
+def test_a_hook_gets_the_whole_gradient_once_until_it_is_removed(twins):
+    def program(model):
+        weight, seen = weight_of(model), []
+        for _ in range(2):
+            handles = [weight.register_hook(seen.append), weight.register_hook(lambda each: each.sign())]
+            (loss_of(model) + model(IDS.flip(1)).logits.mean()).backward()
+            yield weight.grad
+            for handle in handles:
+                handle.remove()
+            loss_of(model).backward()
+        yield from (weight.grad, *seen)
+
+    assert_alike(program, twins)
+
+
+def test_a_new_weight_takes_its_hooks_along(twins):
+    def program(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        weight = next(each for name, each in model.named_parameters() if "lora_B" in name)
+        handle, weight.note = weight.register_hook(lambda each: each + 1), torch.ones(1)
+        loss_of(model).backward()
+        handle.remove()
+        loss_of(model).backward()
+        yield from (weight.grad, weight.note)
+
+    assert_alike(program, twins)
+
+
+def test_a_write_that_an_operator_does_not_declare_arrives(twins):
+    def program(model):
+        layer = model.model.layers[0]
+        mean, variance = layer.input_layernorm.weight.data, layer.post_attention_layernorm.weight.data
+        torch.nn.functional.batch_norm(torch.arange(64.0).view(2, 32), mean, variance, training=True)
+        yield from (mean, variance)
+
+    assert_alike(program, twins)
+
+
+def with_a_hook_and_a_penalty(model, weight):
+    with weight.register_hook(torch.sign):
+        weight.square().sum().backward()
+
+
+REFUSED = {
+    "post-accumulate hook": lambda _, weight: weight.register_post_accumulate_grad_hook(print),
+    "shared memory": lambda _, weight: weight.data.share_memory_(),
+    "apply_": lambda _, weight: weight.data.apply_(abs),
+    "dlpack": lambda _, weight: torch.from_dlpack(weight.data),
+    "address": lambda _, weight: weight.data.data_ptr(),
+    "storage": lambda _, weight: weight.data.untyped_storage().resize_(0),
+    "grad_dtype": lambda _, weight: setattr(weight, "grad_dtype", torch.float64),
+    "set_": lambda _, weight: weight.data.set_(torch.zeros(weight.shape)),
+    "t_": lambda _, weight: weight.data[:32].t_(),
+    "undeclared view": lambda _, weight: weight.data.unsafe_split(2)[0].zero_(),
+    "autograd.grad": lambda model, weight: torch.autograd.grad(loss_of(model), [weight], allow_unused=True),
+    "hook and penalty": with_a_hook_and_a_penalty,
+}
+
+
+def test_the_rest_is_refused_and_changes_nothing(twins):
+    split, local = twins
+    for name, attempt in REFUSED.items():
+        with pytest.raises(RuntimeError, match=r"on worker 'a'|Another worker's weight"):
+            attempt(split, weight_of(split))
+            pytest.fail(f"{name} was allowed")
+    assert_close(loss_of(split), loss_of(local))
+    assert weight_of(split).grad is None
