@@ -72,8 +72,8 @@ def to_device(value: Movable, device: Device, offload: bool = False) -> Movable:
         needs_remat = remat or any(map(is_remat, (*value.parameters(), *value.buffers())))
     else:
         needs_remat = is_remat(value) or (remat and is_dense(value))
-    moved: Any = _remat().to(value, device, offload and remat) if needs_remat else value.to(target)
-    return moved  # type: ignore[no-any-return]
+    movable: Any = value
+    return _remat().to(value, device, offload and remat) if needs_remat else movable.to(target)  # type: ignore[no-any-return]
 
 
 def beside(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:

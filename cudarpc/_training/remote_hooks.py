@@ -73,5 +73,5 @@ def _install(real: torch.Tensor, reference: "RRef[weakref.ref[GradientHooks]]") 
         return beside(result, gradient)
 
     wanted = real.requires_grad
-    handle = real.requires_grad_().register_hook(send)  # type: ignore[no-untyped-call]
+    handle = real.requires_grad_().register_hook(send)
     real.requires_grad_(wanted)

@@ -215,7 +215,7 @@ class RemoteTensor(StandIn):
         return f"<a tensor of {list(self.shape)} and {self.dtype} on worker {self._worker()!r}>"
 
     def __format__(self, spec: str) -> str:
-        return super().__format__(spec) if self.dim() else format(self.item(), spec)  # type: ignore[no-any-return, no-untyped-call]
+        return super().__format__(spec) if self.dim() else format(self.item(), spec)  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         copy = self.__deepcopy__({})

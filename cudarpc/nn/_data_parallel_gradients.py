@@ -29,7 +29,7 @@ _UNUSED, _DENSE = -1, 1 << 16
 Gradients = Callable[[torch.Tensor], torch.Tensor | None]
 
 
-class _Bucket:
+class _GradientBucket:
     """One flat buffer for the gradients of several parameters, which are reduced together."""
 
     def __init__(self, indices: list[int], parameters: Sequence[torch.Tensor], purpose: str) -> None:
@@ -101,7 +101,7 @@ class Averager:
 
     def _make_buckets(self) -> None:
         self._buckets = [
-            _Bucket(indices, self._parameters, f" for the gradients from {self._names[indices[0]]!r}")
+            _GradientBucket(indices, self._parameters, f" for the gradients from {self._names[indices[0]]!r}")
             for indices in in_buckets(self._parameters, _FIRST_BUCKET_BYTES)
         ]
         self._number_of = {index: n for n, bucket in enumerate(self._buckets) for index in bucket.indices}
@@ -159,7 +159,7 @@ class Averager:
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Send what is left, and yield each parameter that any replica used with its average gradient."""
 
-        def send(bucket: _Bucket, filled: Iterable[int]) -> CUDAFuture[torch.Tensor]:
+        def send(bucket: _GradientBucket, filled: Iterable[int]) -> CUDAFuture[torch.Tensor]:
             for index in set(bucket.indices).difference(filled):
                 self._fill(index, gradient_of(self._parameters[index]))
             return self._send(bucket)
@@ -188,7 +188,7 @@ class Averager:
         else:
             torch.mul(gradient, share, out=view)
 
-    def _send(self, bucket: _Bucket) -> CUDAFuture[torch.Tensor]:
+    def _send(self, bucket: _GradientBucket) -> CUDAFuture[torch.Tensor]:
         return self._group._all_reduce(bucket.flat, "sum", bucket.purpose)
 
 

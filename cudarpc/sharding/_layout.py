@@ -27,7 +27,7 @@ class Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ShardedLayout:
     """A sharded tensor's pieces, and how they make up the whole."""
 
     shape: torch.Size
@@ -40,8 +40,8 @@ class Layout:
     def sites(self) -> list[Site]:
         return [Site(piece.worker, piece.device) for piece in self.pieces]
 
-    def run(self, steps: Iterable[Step], shape: Sequence[int], placement: Placement) -> "Layout":
-        return Layout(torch.Size(shape), placement, run(self.sites, steps), self.home)
+    def run(self, steps: Iterable[Step], shape: Sequence[int], placement: Placement) -> "ShardedLayout":
+        return ShardedLayout(torch.Size(shape), placement, run(self.sites, steps), self.home)
 
     def each(self, function: Callable[..., Any], *args: Any) -> list[Step]:
         return [(function, (piece.reference, *args)) for piece in self.pieces]
@@ -50,7 +50,7 @@ class Layout:
         sources = self.pieces[:1] if isinstance(self.placement, Broadcast) else self.pieces
         return _pieces.assemble(sources, None, _axis(self.placement), self.home)
 
-    def placed(self, target: Placement) -> "Layout":
+    def placed(self, target: Placement) -> "ShardedLayout":
         if target == self.placement:
             return self
         if (self.placement, target) == (Partial(), Broadcast()) and len(self.pieces) > 2 and self.shape:
@@ -58,7 +58,7 @@ class Layout:
             return self.placed(Split(self.shape.index(max(self.shape)))).placed(target)
         return self.run(self._steps_to(target), self.shape, target)
 
-    def computed_once(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Layout":
+    def computed_once(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "ShardedLayout":
         """`function` of the whole tensor. One worker runs it for all, since two runs need not agree."""
         first, *others = self.sites
         whole = self.pieces
@@ -66,7 +66,7 @@ class Layout:
             whole = run([first], list(self._steps_to(Broadcast()))[:1])
         made = run([first], [(_pieces.apply, (function, whole[0].reference))])
         steps = [(functools.partial(_pieces.assemble, made, None, None, each.device), ()) for each in others]
-        return Layout(made[0].shape, Broadcast(), [*made, *run(others, steps)], self.home)
+        return ShardedLayout(made[0].shape, Broadcast(), [*made, *run(others, steps)], self.home)
 
     def _steps_to(self, target: Placement) -> Iterable[Step]:
         source, count = self.placement, len(self.pieces)
@@ -99,7 +99,7 @@ def run(sites: Sequence[Site], steps: Iterable[Step]) -> list[Piece]:
     return pieces
 
 
-def scatter(tensor: torch.Tensor, sites: Sequence[Site], placement: Placement) -> Layout:
+def scatter(tensor: torch.Tensor, sites: Sequence[Site], placement: Placement) -> ShardedLayout:
     whole = plain(tensor, "cpu")  # the holder need not have a device that pairs with the workers'
     # A view, because a leaf would travel by value and get no gradient.
     whole = whole.view_as(whole) if torch.is_grad_enabled() else whole.detach()
@@ -109,7 +109,7 @@ def scatter(tensor: torch.Tensor, sites: Sequence[Site], placement: Placement) -
         else (_pieces.keep, (whole if cut is None else whole.narrow(*cut),))
         for rank, cut in enumerate(_cuts(whole.shape, placement, len(sites)))
     ]
-    return Layout(tensor.shape, placement, run(sites, steps), device_of(tensor))
+    return ShardedLayout(tensor.shape, placement, run(sites, steps), device_of(tensor))
 
 
 def _cuts(shape: Sequence[int], placement: Placement, parts: int) -> list[Cut]:

@@ -10,16 +10,16 @@ import torch
 
 from cudarpc._tensors import split_device
 from cudarpc.sharding import _pieces
-from cudarpc.sharding._layout import Layout, run, scatter
+from cudarpc.sharding._layout import ShardedLayout, run, scatter
 from cudarpc.sharding._placements import Broadcast, Partial, Placement, Split, axis_of, local_shapes
 from cudarpc.sharding._reshaping import reshape_split_axes, resolved_shape
 
-Operand = Layout | torch.Tensor | complex
+Operand = ShardedLayout | torch.Tensor | complex
 Labels = Sequence[int | str | None]
 """A name for each axis. Axes that share one are split together. None marks one that is stretched."""
 
 
-def reshape(x: Layout, wanted: Sequence[int]) -> Layout:
+def reshape(x: ShardedLayout, wanted: Sequence[int]) -> ShardedLayout:
     shape, parts = resolved_shape(x.shape, wanted), len(x.pieces)
     placement = x.placement
     if isinstance(placement, Split):
@@ -34,7 +34,7 @@ def reshape(x: Layout, wanted: Sequence[int]) -> Layout:
     return x.run([(torch.reshape, (piece.reference, local)) for piece, local in pairs], shape, placement)
 
 
-def transpose(x: Layout, first: int, second: int) -> Layout:
+def transpose(x: ShardedLayout, first: int, second: int) -> ShardedLayout:
     first, second = (axis_of(axis, x.shape or (1,)) for axis in (first, second))
     swapped = {first: second, second: first}
     shape = [x.shape[swapped.get(axis, axis)] for axis in range(len(x.shape))]
@@ -44,7 +44,7 @@ def transpose(x: Layout, first: int, second: int) -> Layout:
     return x.run(x.each(torch.transpose, first, second), shape, placement)
 
 
-def total(x: Layout, dims: Sequence[int], keepdim: bool) -> Layout:
+def total(x: ShardedLayout, dims: Sequence[int], keepdim: bool) -> ShardedLayout:
     axes = [axis_of(dim, x.shape or (1,)) for dim in dims] or list(range(len(x.shape)))
     if len(set(axes)) < len(axes):
         raise RuntimeError(f"sum was given an axis twice, in {tuple(dims)}")
@@ -58,7 +58,7 @@ def total(x: Layout, dims: Sequence[int], keepdim: bool) -> Layout:
     return x.run(x.each(torch.sum, axes, keepdim), shape, placement)
 
 
-def mapped(x: Layout, function: Callable[[torch.Tensor], torch.Tensor]) -> Layout:
+def mapped(x: ShardedLayout, function: Callable[[torch.Tensor], torch.Tensor]) -> ShardedLayout:
     if not isinstance(x.placement, Split):
         return x.computed_once(function)
     pieces = run(x.sites, [(_pieces.apply, (function, piece.reference)) for piece in x.pieces])
@@ -72,10 +72,10 @@ def mapped(x: Layout, function: Callable[[torch.Tensor], torch.Tensor]) -> Layou
             f"{[tuple(piece.shape) for piece in x.pieces]}. On a split tensor it must keep the number of "
             "axes and the split axis's length, and the other axes must agree"
         )
-    return Layout(torch.Size(shape), x.placement, pieces, x.home)
+    return ShardedLayout(torch.Size(shape), x.placement, pieces, x.home)
 
 
-def elementwise(function: Callable[..., Any], *operands: Operand) -> Layout:
+def elementwise(function: Callable[..., Any], *operands: Operand) -> ShardedLayout:
     lead = _lead(operands)
     shapes = [_shape(operand) for operand in operands]
     shape = _broadcast(shapes, f"{function.__name__} cannot broadcast the shapes {shapes}")
@@ -85,7 +85,7 @@ def elementwise(function: Callable[..., Any], *operands: Operand) -> Layout:
     return _by_labels(function, operands, labels, shape, range(-len(shape), 0))
 
 
-def matmul(left: Layout | torch.Tensor, right: Layout | torch.Tensor) -> Layout:
+def matmul(left: ShardedLayout | torch.Tensor, right: ShardedLayout | torch.Tensor) -> ShardedLayout:
     a, b = _shape(left), _shape(right)
     problem = f"Tensors of shapes {a} and {b} cannot be multiplied"
     if not a or not b or a[-1] != b[-2:][0]:
@@ -106,12 +106,12 @@ def _by_labels(
     labels: Sequence[Labels],
     shape: Sequence[int],
     result_labels: Labels,
-) -> Layout:
+) -> ShardedLayout:
     """Keeps the split of the largest operand that has one to keep."""
     splits = [
         (operand.shape.numel(), names[operand.placement.axis])
         for operand, names in zip(operands, labels, strict=True)
-        if isinstance(operand, Layout) and isinstance(operand.placement, Split)
+        if isinstance(operand, ShardedLayout) and isinstance(operand.placement, Split)
     ]
     usable = [split for split in splits if split[1] is not None]
     label = max(usable, key=lambda split: split[0])[1] if usable else None
@@ -129,14 +129,14 @@ def _combine(
     function: Callable[..., Any],
     operands: Sequence[Operand],
     needed: Sequence[Placement],
-    lead: Layout,
+    lead: ShardedLayout,
     shape: Sequence[int],
     placement: Placement,
-) -> Layout:
+) -> ShardedLayout:
     def on_each_worker(operand: Operand, where: Placement) -> list[Any]:
         if isinstance(operand, torch.Tensor):
             operand = scatter(operand, lead.sites, where)
-        if isinstance(operand, Layout):
+        if isinstance(operand, ShardedLayout):
             return [piece.reference for piece in operand.placed(where).pieces]
         return [operand] * len(lead.pieces)
 
@@ -144,16 +144,16 @@ def _combine(
     return lead.run([(function, each) for each in by_worker], shape, placement)
 
 
-def _lead(operands: Sequence[Operand]) -> Layout:
+def _lead(operands: Sequence[Operand]) -> ShardedLayout:
     """The operand whose devices the result takes: one that is under a budget, if there is one."""
-    layouts = [operand for operand in operands if isinstance(operand, Layout)]
+    layouts = [operand for operand in operands if isinstance(operand, ShardedLayout)]
     first, last = ([piece.worker for piece in layout.pieces] for layout in (layouts[0], layouts[-1]))
     if first != last:
         raise ValueError(
             f"Both operands must be on the same workers in the same order, not {first} and {last}"
         )
 
-    def rank(layout: Layout) -> tuple[bool, bool]:
+    def rank(layout: ShardedLayout) -> tuple[bool, bool]:
         device, is_remat = split_device(layout.pieces[0].device)
         return is_remat, device != "cpu"
 
@@ -163,7 +163,9 @@ def _lead(operands: Sequence[Operand]) -> Layout:
 def _is_linear(function: Callable[..., Any], operands: Sequence[Operand]) -> bool:
     """Whether applying `function` to each term of a sum gives the terms of its result."""
     first, last = operands[0], operands[-1]
-    sums = [each for each in operands if isinstance(each, Layout) and isinstance(each.placement, Partial)]
+    sums = [
+        each for each in operands if isinstance(each, ShardedLayout) and isinstance(each.placement, Partial)
+    ]
     if not sums or not _is_inexact(sums[0]):
         return False
     if function in (operator.add, operator.sub, operator.neg):
@@ -173,12 +175,12 @@ def _is_linear(function: Callable[..., Any], operands: Sequence[Operand]) -> boo
     return scales and function in (operator.mul, operator.truediv)
 
 
-def _is_inexact(x: Layout) -> bool:
+def _is_inexact(x: ShardedLayout) -> bool:
     return x.pieces[0].dtype.is_floating_point or x.pieces[0].dtype.is_complex
 
 
 def _shape(operand: Operand) -> tuple[int, ...]:
-    return tuple(operand.shape) if isinstance(operand, Layout | torch.Tensor) else ()
+    return tuple(operand.shape) if isinstance(operand, ShardedLayout | torch.Tensor) else ()
 
 
 def _broadcast(shapes: Sequence[tuple[int, ...]], problem: str) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import device_of, is_dense
 from cudarpc._training.placement import parse_remote_device
 from cudarpc.sharding import _operations
-from cudarpc.sharding._layout import Layout, Site, scatter
+from cudarpc.sharding._layout import ShardedLayout, Site, scatter
 from cudarpc.sharding._placements import Placement, checked
 
 
@@ -32,7 +32,7 @@ def _binary(function: Callable[..., Any], reflected: bool = False) -> Callable[[
             other = other._layout
         elif isinstance(other, np.generic):
             other = other.item()
-        if not isinstance(other, Layout | torch.Tensor | int | float | complex):
+        if not isinstance(other, ShardedLayout | torch.Tensor | int | float | complex):
             return NotImplemented
         operands = (other, self._layout) if reflected else (self._layout, other)
         if function is operator.matmul:
@@ -56,8 +56,8 @@ class ShardedTensor:
     may be a sharded tensor on the same workers, an ordinary tensor or a number.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        if not isinstance(layout, Layout):
+    def __init__(self, layout: ShardedLayout) -> None:
+        if not isinstance(layout, ShardedLayout):
             raise TypeError("A ShardedTensor is made by shard(tensor, workers, placement)")
         self._layout = layout
 

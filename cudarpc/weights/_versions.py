@@ -76,7 +76,7 @@ def _parameter_paths(module: torch.nn.Module) -> set[str]:
     return {path for path, _ in module.named_parameters()}
 
 
-class History:
+class PushHistory:
     """What pushes have done with one module."""
 
     def __init__(self) -> None:
@@ -97,5 +97,5 @@ class History:
 _histories = WeakIdKeyDictionary()
 
 
-def history_of(module: torch.nn.Module) -> History:
-    return _histories.setdefault(module, History())  # type: ignore[no-any-return]
+def history_of(module: torch.nn.Module) -> PushHistory:
+    return _histories.setdefault(module, PushHistory())  # type: ignore[no-any-return]
