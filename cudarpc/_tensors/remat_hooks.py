@@ -1,4 +1,4 @@
-"""What stats, traces and serving see of remat, without loading it: loading it changes torch."""
+"""What stats and traces see of remat, without loading it: loading it changes torch."""
 
 from typing import TYPE_CHECKING, ClassVar
 
@@ -16,11 +16,3 @@ class Watched:
     """The place where remat looks for a trace to tell of evictions and recomputations."""
 
     watcher: ClassVar["Watcher | None"] = None
-
-
-def view_of(tensor: "torch.Tensor") -> object:
-    """Equal for live remat tensors that are the same view, and nothing more. None for any other tensor."""
-    attributes = vars(tensor)
-    if not engines or tensor.requires_grad or attributes.keys() != {"_cell", "_layout"}:
-        return None
-    return id(attributes["_cell"].value), attributes["_layout"]

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc import remat
 from cudarpc._base import _torch
 from cudarpc._base.current import current_worker
 from cudarpc._rpc.api import current_call, get_worker_info
-from cudarpc._training.containers import map_tensors
+from cudarpc._tensors import allow_mixing, map_tensors, parse_device, split_device, to_device
 
 
 class Modes(NamedTuple):
@@ -23,7 +22,7 @@ class Modes(NamedTuple):
     def current(cls, *devices: str) -> "Modes":
         autocast = {}
         if _torch.any_autocast_enabled():
-            for kind in {"cpu", *(device.removesuffix("+remat").partition(":")[0] for device in devices)}:
+            for kind in {"cpu", *(split_device(device)[0].partition(":")[0] for device in devices)}:
                 with contextlib.suppress(RuntimeError):  # only the worker need know its kind of device
                     if torch.is_autocast_enabled(kind):
                         autocast[kind] = torch.get_autocast_dtype(kind)
@@ -44,10 +43,9 @@ class Placement:
     """A device of this worker, such as "cuda:0+remat"."""
 
     def __init__(self, device: str) -> None:
-        remat.to(torch.empty(0), device)  # refuses a device that is not there
-        self.name = device
-        self.is_remat = device.endswith("+remat")
-        self.device = torch.device(device.removesuffix("+remat"))
+        parse_device(device)  # refuses a device that is not there
+        text, self.is_remat = split_device(device)
+        self.name, self.device = device, torch.device(text)
 
     def place(self, value: Any) -> Any:
         """`value` with its tensors on the device."""
@@ -56,9 +54,9 @@ class Placement:
     def move(self, module: torch.nn.Module, offload: bool) -> None:
         """Put the weights of `module` on the device. `offload` counts only under remat."""
         if self.is_remat:
-            remat.to(module, self.name, offload)
+            to_device(module, self.name, offload)
         else:
-            module.to(self.device)
+            module.to(self.device)  # which leaves a module that manages remat itself as it is
 
     def current(self) -> contextlib.AbstractContextManager[Any]:
         """A block in which this is the current device."""
@@ -68,12 +66,12 @@ class Placement:
 
     def mixing(self) -> contextlib.AbstractContextManager[Any]:
         """A block in which plain tensors may meet the device's own, as they may inside a module."""
-        return remat.allow_mixing(device=self.device) if self.is_remat else contextlib.nullcontext()
+        return allow_mixing(self.name)
 
     def _place(self, tensor: Any) -> Any:
         if type(tensor) is torch.Tensor and not self.is_remat and tensor.device == self.device:
             return tensor
-        return remat.to(tensor, self.name) if _is_dense(tensor) else tensor.to(self.device)
+        return to_device(tensor, self.name if self.is_remat else self.device)
 
 
 def parse_remote_device(remote_device: str) -> tuple[str, str]:
@@ -89,17 +87,6 @@ def parse_remote_device(remote_device: str) -> tuple[str, str]:
     return info.name, device[0] if device else "cpu"
 
 
-def beside(tensor: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    """`tensor` on the device of `other`, under remat if that is."""
-    return remat.to(tensor, remat.device_of(other)) if _is_dense(tensor) else tensor.to(other.device)
-
-
-def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
-    """On the CPU, outside remat, and with memory of its own."""
-    plain = remat.to(tensor, "cpu")
-    return plain.clone() if plain is tensor else plain
-
-
 def sendable(value: Any, worker: str, *, request: bool) -> Any:
     """`value` with plain tensors that stay attached, on devices from which they can reach `worker`."""
 
@@ -109,7 +96,7 @@ def sendable(value: Any, worker: str, *, request: bool) -> Any:
             agent = current_worker().agent
             if not agent.devices.reaches(agent.roster.find(worker), device, request):
                 device = torch.device("cpu")
-        tensor = remat.to(tensor, device) if remat.is_remat(tensor) else tensor.to(device)
+        tensor = to_device(tensor, device)
         is_weight_or_input = tensor.requires_grad and tensor.is_leaf
         return tensor.clone() if is_weight_or_input else tensor  # a leaf would travel by value
 
@@ -121,7 +108,3 @@ def for_caller(result: Any) -> Any:
     caller = current_call().caller
     assert caller is not None
     return sendable(result, caller.name, request=False)
-
-
-def _is_dense(tensor: Any) -> bool:
-    return isinstance(tensor, torch.Tensor) and tensor.layout is torch.strided and not tensor.is_nested

@@ -6,17 +6,25 @@ Whatever is not an operator is overridden here, or else refused.
 
 import operator
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from cudarpc import _tensors
 from cudarpc._base import _torch
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import StandIn, checksum, is_dense, is_wrapper, map_tensors, plain, tensors_in
+from cudarpc._tensors import (
+    StandIn,
+    checksum,
+    identity_of,
+    is_dense,
+    is_wrapper,
+    map_tensors,
+    plain,
+    tensors_in,
+)
 from cudarpc._training import tensor_owner
 from cudarpc._training.contexts import open_context_id
 from cudarpc._training.refusals import refuse, refuse_unknown_members
@@ -106,7 +114,7 @@ class RemoteTensor(StandIn):
     def identity(self) -> Hashable:
         remote = self._memory.remote
         is_here = remote.reference.is_owner()
-        return _tensors.identity_of(remote.reference.local_value()) if is_here else remote.identity
+        return identity_of(remote.reference.local_value()) if is_here else remote.identity
 
     def fetch(self) -> torch.Tensor:
         """A plain copy on the CPU."""
@@ -285,30 +293,6 @@ def become_stand_in(weight: Any, remote: TensorRef, device: torch.device) -> Non
 
 def _user_attributes(weight: torch.Tensor) -> dict[str, Any]:
     return {} if is_wrapper(weight) else dict(vars(weight))  # a wrapper's are its machinery
-
-
-def identity_of(tensor: torch.Tensor) -> object:
-    """Equal for the names of a tied weight in `state_dict(keep_vars=True)`."""
-    if not isinstance(tensor, RemoteTensor):
-        return id(tensor)
-    remote = tensor._memory.remote
-    return remote.identity[1] if remote.reference.is_owner() else remote.identity
-
-
-def empty_beside(tensor: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """A new tensor on the worker and the device of `tensor`, under remat if that is."""
-    if isinstance(tensor, RemoteTensor):
-        return tensor._call(_by_reference, tensor_owner.empty, shape, dtype).tensor()  # type: ignore[no-any-return]
-    return tensor_owner.empty(tensor, shape, dtype)
-
-
-def pieces_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    return _tensors.pieces_of(tensor, 4 << 20)
-
-
-def plain_pieces_of(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The values of `pieces_of`, on this process's CPU."""
-    return map(_sendable, pieces_of(tensor))
 
 
 def _sendable(tensor: torch.Tensor) -> torch.Tensor:

@@ -45,10 +45,6 @@ def _layout_of(tensor: torch.Tensor) -> object:
     return device_of(tensor), tensor.stride(), tensor.storage_offset()
 
 
-def empty(real: torch.Tensor, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return beside(torch.empty(shape, dtype=dtype, device="cpu"), real)
-
-
 def gradient(real: torch.Tensor) -> torch.Tensor | None:
     return real.grad
 

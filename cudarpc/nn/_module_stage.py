@@ -55,8 +55,7 @@ class ModuleStage(Stage):
     def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the module, within a turn, on arguments that are on its device."""
         for role in self._tied:
-            if isinstance(role, Tie):
-                role.check()
+            role.check()
         with self.placement.current():
             return self.module(*args, **kwargs)
 
