@@ -7,6 +7,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from cudarpc import __version__
+from cudarpc._base.addresses import dial_target
+from cudarpc._base.auth import new_nonce
 from cudarpc._cli import connecting
 from cudarpc._cli.connecting import Address
 from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
@@ -20,7 +22,7 @@ from cudarpc._proto.observability_pb2 import (
     StatusRequest,
 )
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
-from cudarpc.agent import DIALLING_OPTIONS, dial_target, new_nonce
+from cudarpc.agent import DIALLING_OPTIONS
 
 _CHANNEL_OPTIONS = [
     *DIALLING_OPTIONS,

@@ -6,8 +6,9 @@ import errno
 import socket
 import ssl
 
+from cudarpc._base.addresses import endpoint
 from cudarpc._cli.findings import Fault
-from cudarpc.agent import Tls, endpoint
+from cudarpc.agent import Tls
 
 # What an HTTP/2 client opens with: the preface, and an empty SETTINGS frame.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"

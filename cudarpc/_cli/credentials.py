@@ -5,18 +5,12 @@ import functools
 import os
 from pathlib import Path
 
+from cudarpc._base.auth import Key, group_key, group_token, read_token_file, usual_token_file
 from cudarpc._base.errors import AuthError
 from cudarpc._base.options import TlsOptions
 from cudarpc._cli.errors import UsageError
 from cudarpc._cli.findings import Fault
-from cudarpc.agent import (
-    Key,
-    Tls,
-    group_key,
-    group_token,
-    read_token_file,
-    usual_token_file,
-)
+from cudarpc.agent import Tls
 
 TOKEN_ADVICE = "Give the workers' token by --token-file, CUDARPC_TOKEN or ~/.config/cudarpc/token"
 

@@ -9,13 +9,13 @@ import threading
 import time
 from typing import NoReturn
 
+from cudarpc._base.addresses import endpoint, is_loopback
 from cudarpc._base.options import RpcOptions
 from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._cli.errors import FAILURE, INTERRUPTED, OK, report
 from cudarpc._serving import registry
 from cudarpc._worker import lifecycle
 from cudarpc._worker.worker import Worker
-from cudarpc.agent import endpoint, is_loopback
 
 _log = logging.getLogger("cudarpc")
 

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 import torch
 from google.protobuf.internal import api_implementation
 
+from cudarpc._base import addresses
 from cudarpc._base.sizes import format_size
 from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.errors import describe
 from cudarpc._cli.findings import Fault, Finding
 from cudarpc._cli.flags import version_of
 from cudarpc._cli.self_test import self_test
-from cudarpc.agent import addresses, nixl
+from cudarpc.agent import nixl
 
 _NVIDIA_DRIVER = "/proc/driver/nvidia/version"
 _ENOUGH_FILES = 1024

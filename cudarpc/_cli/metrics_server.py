@@ -4,9 +4,9 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
+from cudarpc._base.addresses import endpoint
 from cudarpc._cli.errors import CommandError, UsageError
 from cudarpc._observability.metrics import MetricsCollector
-from cudarpc.agent import endpoint
 
 _log = logging.getLogger("cudarpc")
 

@@ -7,13 +7,14 @@ import os
 import sys
 from pathlib import Path
 
+from cudarpc._base.auth import read_token_file
 from cudarpc._base.device_sets import require_present
 from cudarpc._base.options import RpcOptions
 from cudarpc._cli import credentials, importing, lifetime, metrics_server
 from cudarpc._cli.errors import UsageError, printable
 from cudarpc._serving import registry
 from cudarpc._worker.worker import set_remat_budget, settings_of
-from cudarpc.agent import check_name, read_token_file
+from cudarpc.agent import check_name
 
 # The flags that are options of the same name.
 _OPTIONS = (

@@ -4,13 +4,14 @@ import dataclasses
 import ipaddress
 from collections.abc import Iterator
 
+from cudarpc._base.addresses import is_loopback
 from cudarpc._cli import connecting, targets
 from cudarpc._cli.asking import ask, ask_any
 from cudarpc._cli.connecting import Address
 from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.findings import Fault, Finding
 from cudarpc._proto.observability_pb2 import GroupStatus
-from cudarpc.agent import RendezvousSettings, is_loopback
+from cudarpc.agent import RendezvousSettings
 
 
 def check_target(

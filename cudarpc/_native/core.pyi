@@ -16,26 +16,17 @@ from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Attach, Recipient, Reference
 from cudarpc._wire.tensors import Reduction, Shape, Views
-from cudarpc.agent import (
-    AutogradContext,
-    BufferPool,
-    CallCounters,
-    CallEvent,
-    Core,
-    CreditQueue,
-    Deliver,
-    DeviceTraffic,
-    Gradients,
-    IncomingMessage,
-    LeafArguments,
-    Peer,
-    PerPeer,
-    Probe,
-    References,
-    Request,
-    TlsPipe,
-    Transfer,
-)
+from cudarpc.agent._calls.codec import IncomingMessage, References, Request
+from cudarpc.agent._calls.core import Core
+from cudarpc.agent._calls.counters import CallCounters
+from cudarpc.agent._calls.credit import CreditQueue
+from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafArguments
+from cudarpc.agent._calls.probe import CallEvent, Probe
+from cudarpc.agent._group.peer import Peer, PerPeer
+from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
+from cudarpc.agent._transport.lane import Deliver
+from cudarpc.agent._transport.pool import BufferPool
+from cudarpc.agent._transport.tls_pipe import TlsPipe
 from cudarpc.futures._future import Call, CUDAFuture
 from cudarpc.futures._promise import Promise
 

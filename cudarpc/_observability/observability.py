@@ -5,6 +5,7 @@ import logging
 import os
 from typing import ClassVar
 
+from cudarpc._base.addresses import endpoint
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._observability import notes
 from cudarpc._observability.recorder import recorder
@@ -18,7 +19,7 @@ from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._rpc.streams.table import StreamTable
 from cudarpc._serving.counters import ClientCounters
 from cudarpc._serving.services import ServiceRegistry
-from cudarpc.agent import Agent, Peer, endpoint
+from cudarpc.agent import Agent, Peer
 from cudarpc.futures import wait_all
 
 _log = logging.getLogger("cudarpc")

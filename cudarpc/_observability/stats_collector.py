@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from cudarpc._base.addresses import endpoint
 from cudarpc._base.errors import RpcTimeoutError, WorkerLostError
 from cudarpc._observability import notes
 from cudarpc._proto.observability_pb2 import (
@@ -25,7 +26,7 @@ from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._rpc.streams.table import StreamTable
 from cudarpc._serving.counters import ClientCounters
 from cudarpc._tensors.remat_hooks import engines
-from cudarpc.agent import Agent, Peer, endpoint
+from cudarpc.agent import Agent, Peer
 from cudarpc.futures import CUDAFuture
 
 Answer = CUDAFuture[WorkerStats | None]

@@ -6,6 +6,8 @@ import contextlib
 import grpc
 from google.protobuf.message import DecodeError
 
+from cudarpc._base.addresses import endpoint
+from cudarpc._base.auth import new_nonce
 from cudarpc._base.limits import LONGEST_STATUS_TIMEOUT
 from cudarpc._observability.stats_collector import StatsCollector
 from cudarpc._proto import observability_pb2
@@ -19,7 +21,7 @@ from cudarpc._proto.observability_pb2 import (
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
 from cudarpc._serving.services import ServiceRegistry
 from cudarpc._serving.status import StatusError, invalid
-from cudarpc.agent import Agent, Peer, endpoint, new_nonce
+from cudarpc.agent import Agent, Peer
 
 REQUEST_PROOF, RESPONSE_PROOF = b"status request", b"status response"
 

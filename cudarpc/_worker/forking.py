@@ -5,9 +5,9 @@ import os
 import socket
 from collections.abc import Iterator
 
+from cudarpc._base.addresses import Address, address_of
 from cudarpc._base.current import FORKED
 from cudarpc._worker.worker import Worker
-from cudarpc.agent import Address, address_of
 
 _inherited: list[object] = []
 """Never freed: finalizers would wait for threads that are not here, or close a descriptor that is reused."""

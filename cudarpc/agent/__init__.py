@@ -1,116 +1,74 @@
 """The agent: finds peers, and carries calls between them. Nothing in this package is public.
 
-The names below are all that the layers above may use.
+The layers above use only the names below, and what an `Agent` leads to. The agent never imports those layers:
+they register their messages with its dispatcher, and references and autograd are passed to its constructor.
 """
 
 from cudarpc.agent._agent import Agent, Security, new_member
 from cudarpc.agent._calls.callee import CallContext, IncomingCall, WorkerCall, running_call
 from cudarpc.agent._calls.caller import current_context, current_depth, nesting_depth, result_or_cancel
-from cudarpc.agent._calls.codec import IncomingMessage, References, Request, explain
+from cudarpc.agent._calls.codec import IncomingMessage, Request, explain
 from cudarpc.agent._calls.core import Core
-from cudarpc.agent._calls.counters import CallCounters
-from cudarpc.agent._calls.credit import CreditQueue
 from cudarpc.agent._calls.dispatcher import Dispatcher
-from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafArguments, opened_context
-from cudarpc.agent._calls.probe import CallEvent, Probe
+from cudarpc.agent._calls.gradients import opened_context
+from cudarpc.agent._calls.probe import CallEvent
 from cudarpc.agent._calls.releases import Releases
 from cudarpc.agent._calls.snapshot import RequestSnapshot
 from cudarpc.agent._calls.spans import Spans
 from cudarpc.agent._group.joining import MisconfiguredError
 from cudarpc.agent._group.membership import WorkerInfo, check_name
-from cudarpc.agent._group.peer import Peer, PerPeer, Receiver
+from cudarpc.agent._group.peer import Peer, Receiver
 from cudarpc.agent._group.ranks import with_free_rank
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.settings import RendezvousSettings, split_file_url
 from cudarpc.agent._runtime.deferred import Deferred
 from cudarpc.agent._runtime.timers import Bucket
 from cudarpc.agent._transfers.routes import DeviceError, DeviceRoutes
-from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
-from cudarpc.agent._transport.connecting import addresses
-from cudarpc.agent._transport.connecting.addresses import LOOPBACK, Address, address_of, is_loopback
-from cudarpc.agent._transport.connecting.auth import (
-    Key,
-    group_key,
-    group_token,
-    new_nonce,
-    read_token_file,
-    usual_token_file,
-)
 from cudarpc.agent._transport.connecting.preauth import Crowded
-from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS, dial_target, endpoint
+from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS
 from cudarpc.agent._transport.connecting.tls import Tls
-from cudarpc.agent._transport.lane import Deliver
-from cudarpc.agent._transport.memory_files import MemoryFile, MemoryFileAddress
 from cudarpc.agent._transport.nixl import library as nixl
-from cudarpc.agent._transport.pool import BufferPool
-from cudarpc.agent._transport.tls_pipe import TlsPipe
 
+# Starting a worker. `Security` reads the token and the certificates, and `with_free_rank` completes the
+# settings. `Core` has the threads and the roster, on which references and autograd are built. `Agent` adds
+# the calls and the connections, and joins the group.
 __all__ = [
-    "DIALLING_OPTIONS",
-    "LOOPBACK",
-    "Address",
     "Agent",
-    "AutogradContext",
-    "Bucket",
-    "BufferPool",
-    "CallContext",
-    "CallCounters",
-    "CallEvent",
     "Core",
-    "CreditQueue",
-    "Crowded",
-    "Deferred",
-    "Deliver",
-    "DeviceError",
-    "DeviceRoutes",
-    "DeviceTraffic",
-    "Dispatcher",
-    "Gradients",
-    "IncomingCall",
-    "IncomingMessage",
-    "Key",
-    "LeafArguments",
-    "MemoryFile",
-    "MemoryFileAddress",
     "MisconfiguredError",
-    "Peer",
-    "PerPeer",
-    "Probe",
-    "Receiver",
-    "References",
-    "Releases",
-    "Rendezvous",
     "RendezvousSettings",
-    "Request",
-    "RequestSnapshot",
     "Security",
-    "Spans",
-    "StoreUnavailable",
-    "Tls",
-    "TlsPipe",
-    "Transfer",
-    "WorkerCall",
-    "WorkerInfo",
-    "address_of",
-    "addresses",
-    "check_name",
-    "current_context",
-    "current_depth",
-    "dial_target",
-    "endpoint",
-    "explain",
-    "group_key",
-    "group_token",
-    "is_loopback",
-    "nesting_depth",
     "new_member",
-    "new_nonce",
-    "nixl",
-    "opened_context",
-    "read_token_file",
-    "result_or_cancel",
-    "running_call",
-    "split_file_url",
-    "usual_token_file",
     "with_free_rank",
 ]
+
+# The group. `agent.roster` has a `Peer` for each incarnation of a worker, and users see its `WorkerInfo`.
+__all__ += ["Peer", "WorkerInfo", "check_name"]
+
+# Making a call. `agent.caller.call` sends a `Request` now, and a `RequestSnapshot` later or again. A call
+# carries the autograd context and the depth of nesting of the code that makes it: two functions read those,
+# and two context variables set them.
+__all__ += ["Request", "RequestSnapshot", "result_or_cancel"]
+__all__ += ["current_context", "current_depth", "nesting_depth", "opened_context"]
+
+# Serving a call. `agent.callee` runs any `IncomingCall`, which is then the `running_call`. A `WorkerCall`
+# came from a peer, and a subclass of your own can come from anywhere. Users see it as a `CallContext`.
+__all__ += ["CallContext", "IncomingCall", "WorkerCall", "running_call"]
+
+# Messages of a layer's own. It gives the `Dispatcher` a `Receiver` for each kind. `agent.codec` packs a
+# value, and accepts one as an `IncomingMessage`. `explain` words the error if either fails.
+__all__ += ["Dispatcher", "IncomingMessage", "Receiver", "explain"]
+
+# Work for later. `Deferred` does what a finalizer may not, and `Releases` sends news that need not wake
+# anybody. A timer of `agent.timers` is cancelled through its `Bucket`.
+__all__ += ["Bucket", "Deferred", "Releases"]
+
+# Devices. `agent.devices` knows which this worker has, and where each peer's tensors arrive.
+__all__ += ["DeviceError", "DeviceRoutes"]
+
+# Tracing. A call reports each `CallEvent` to a probe, and streams and batches report `Spans`.
+__all__ += ["CallEvent", "Spans"]
+
+# Outside the group. The command finds a worker in the store, dials it, and checks the machine. A gRPC service
+# hears by `Crowded` that too many calls without the token are starting.
+__all__ += ["DIALLING_OPTIONS", "Crowded", "Rendezvous", "StoreUnavailable", "Tls", "nixl", "split_file_url"]

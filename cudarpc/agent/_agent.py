@@ -7,6 +7,8 @@ from collections.abc import Callable
 from typing import Protocol
 
 from cudarpc import __version__
+from cudarpc._base.addresses import LOOPBACK, bound_socket
+from cudarpc._base.auth import group_key, group_token
 from cudarpc._base.errors import RpcError
 from cudarpc._base.options import RpcOptions
 from cudarpc._devices import cupy_arrays
@@ -24,8 +26,6 @@ from cudarpc.agent._group.settings import RendezvousSettings
 from cudarpc.agent._group.shutdown import GracefulShutdown
 from cudarpc.agent._group.versions import python_version
 from cudarpc.agent._runtime.loop import LoopThread
-from cudarpc.agent._transport.connecting.addresses import LOOPBACK, bound_socket
-from cudarpc.agent._transport.connecting.auth import group_key, group_token
 from cudarpc.agent._transport.connecting.direct import DirectLanes
 from cudarpc.agent._transport.connecting.sessions import Sessions
 from cudarpc.agent._transport.connecting.tls import Tls

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from cudarpc._base.addresses import is_loopback
 from cudarpc._base.current import current_worker
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._rpc.api import To
 from cudarpc._rpc.refs.requests import seconds_of
 from cudarpc._tensors import contiguous_copy, device_of, to_device
-from cudarpc.agent import WorkerInfo, is_loopback
+from cudarpc.agent import WorkerInfo
 from cudarpc.collectives._backends import EVERYONE, Backends, Route, wait_for
 from cudarpc.collectives._member import Member
 from cudarpc.collectives._staging import (

@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from cudarpc._base.addresses import LOOPBACK
 from cudarpc._base.errors import RpcError, RpcTimeoutError, UnknownWorkerError
 from cudarpc._base.options import RpcOptions
 from cudarpc._base.threads import ThreadRefusedError, start_thread
@@ -24,7 +25,7 @@ from cudarpc._rpc import api
 from cudarpc._rpc.refs.requests import count_of
 from cudarpc._worker import lifecycle
 from cudarpc._worker.worker import Worker
-from cudarpc.agent import LOOPBACK, Peer, check_name
+from cudarpc.agent import Peer, check_name
 from cudarpc.launchers._child import Orders, importable_main
 
 _log = logging.getLogger("cudarpc")

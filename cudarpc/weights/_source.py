@@ -14,11 +14,12 @@ import torch
 
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError, describe
+from cudarpc._base.memory_files import MemoryFile
 from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._devices.ring import Ring
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import checksum, plain
-from cudarpc.agent import MemoryFile, Peer
+from cudarpc.agent import Peer
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled

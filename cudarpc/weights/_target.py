@@ -17,10 +17,11 @@ import torch
 
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import CallCancelledError, RpcError, WorkerLostError, describe
+from cudarpc._base.memory_files import MemoryFileAddress
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
-from cudarpc.agent import Agent, MemoryFileAddress, Peer, running_call
+from cudarpc.agent import Agent, Peer, WorkerCall, running_call
 from cudarpc.futures._promise import Promise
 from cudarpc.weights._buckets import unpack
 from cudarpc.weights._guard import guard, unguard
@@ -195,7 +196,7 @@ def hold(
 ) -> Acceptance:
     """With no `target`, the update is one that `pull` has made."""
     call = running_call.get()
-    assert call is not None
+    assert isinstance(call, WorkerCall)
     _watch_for_losses(current_worker().agent)
     if target is None:
         update = _update(key)
@@ -246,7 +247,7 @@ def write(
 def fetch(key: Key, sender: int, number: int) -> torch.Tensor:
     call, inlet = running_call.get(), _update(key).inlets.get(sender)
     bucket = inlet.kept.get(number) if inlet else None
-    if call is None or bucket is None:
+    if not isinstance(call, WorkerCall) or bucket is None:
         raise RpcError("This target no longer has the bucket")
     reaches = bucket.is_cpu or current_worker().agent.devices.reaches(call.peer, bucket.device, request=False)
     return bucket if reaches else bucket.cpu()

@@ -10,6 +10,9 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from cudarpc._base import addresses
+from cudarpc._base.addresses import endpoint
+from cudarpc._base.auth import TOKEN_ADVICE
 from cudarpc._base.errors import AuthError, RpcError, RpcTimeoutError
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Envelope, Formed, HostAddress, Member, Refusal
@@ -19,10 +22,8 @@ from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.roster import Roster, former_peers
 from cudarpc.agent._group.versions import version_mismatch
 from cudarpc.agent._runtime.loop import LoopThread
-from cudarpc.agent._transport.connecting import addresses
-from cudarpc.agent._transport.connecting.auth import TOKEN_ADVICE
 from cudarpc.agent._transport.connecting.handshake import Refused
-from cudarpc.agent._transport.connecting.sessions import Sessions, endpoint
+from cudarpc.agent._transport.connecting.sessions import Sessions
 
 _log = logging.getLogger("cudarpc")
 

@@ -5,10 +5,10 @@ import dataclasses
 import time
 from collections.abc import Callable
 
+from cudarpc._base.auth import Key
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.settings import RendezvousSettings
-from cudarpc.agent._transport.connecting.auth import Key
 
 _RETRY_SECONDS = 0.05
 

@@ -6,6 +6,7 @@ import logging
 import threading
 from collections.abc import Sequence
 
+from cudarpc._base.addresses import host_id
 from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._proto.worker_pb2 import Envelope, HostAddress, Member, Refusal
 from cudarpc._wire.memory import Buffer
@@ -14,7 +15,6 @@ from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.roster import Roster
 from cudarpc.agent._runtime.loop import LoopThread
-from cudarpc.agent._transport.connecting.addresses import host_id
 from cudarpc.agent._transport.connecting.handshake import Refused
 from cudarpc.agent._transport.connecting.sessions import Sessions
 

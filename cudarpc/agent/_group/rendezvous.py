@@ -16,11 +16,11 @@ from typing import TypeVar
 import torch.distributed as dist
 from google.protobuf.message import DecodeError
 
+from cudarpc._base.auth import PROOF_BYTES, Key
 from cudarpc._base.errors import RpcError
 from cudarpc._proto.worker_pb2 import HostAddress, Member
 from cudarpc.agent._group.settings import RendezvousSettings
 from cudarpc.agent._runtime.blocking_calls import BlockingCalls
-from cudarpc.agent._transport.connecting.auth import PROOF_BYTES, Key
 
 _T = TypeVar("_T")
 _Entry = TypeVar("_Entry", Member, HostAddress)

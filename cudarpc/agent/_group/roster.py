@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from cudarpc._base.addresses import host_id
 from cudarpc._base.errors import MisuseError, UnknownWorkerError
 from cudarpc._base.options import RpcOptions
 from cudarpc._base.reentry import tracked_lock
@@ -14,7 +15,6 @@ from cudarpc._wire import main_module
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.membership import Membership, WorkerInfo
 from cudarpc.agent._group.peer import Peer, Receiver
-from cudarpc.agent._transport.connecting.addresses import host_id
 from cudarpc.agent._transport.lane import Lane
 
 _log = logging.getLogger("cudarpc")

@@ -21,11 +21,11 @@ from typing import Any
 
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.leases import Leases
+from cudarpc._base.memory_files import free_pages, map_again, new_memory_file
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._base.sizes import size_class
 from cudarpc._native.core import FramingError, OffsetRing, cut, rewrite_pages, total_size, yield_cpu
 from cudarpc._wire.memory import Buffer, copy_into
-from cudarpc.agent._transport.memory_files import free_pages, map_again, new_memory_file
 from cudarpc.agent._transport.pool import IdleBlocks
 
 ARENA_BYTES = 128 << 30  # address space, not memory

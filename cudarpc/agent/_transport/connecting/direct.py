@@ -14,10 +14,10 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cudarpc._base.auth import NONCE_BYTES, PROOF_BYTES, Key, new_nonce
 from cudarpc._proto.worker_pb2 import Introduction
 from cudarpc.agent._runtime.executor import Executor
 from cudarpc.agent._runtime.loop import LoopThread
-from cudarpc.agent._transport.connecting.auth import NONCE_BYTES, PROOF_BYTES, Key, new_nonce
 from cudarpc.agent._transport.connecting.tls import Tls, ready
 from cudarpc.agent._transport.lane import Lane
 from cudarpc.agent._transport.nixl.endpoint import Endpoint

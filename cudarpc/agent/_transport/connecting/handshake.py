@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from cudarpc import __version__
+from cudarpc._base.auth import NONCE_BYTES, TOKEN_ADVICE, Key
 from cudarpc._proto.worker_pb2 import (
     PROTOCOL_VERSION_CURRENT,
     Credentials,
@@ -17,7 +18,6 @@ from cudarpc._proto.worker_pb2 import (
     Packet,
     Refusal,
 )
-from cudarpc.agent._transport.connecting.auth import NONCE_BYTES, TOKEN_ADVICE, Key
 
 _PROTOCOL_OF_0_1_0 = 2
 

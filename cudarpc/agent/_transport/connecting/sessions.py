@@ -7,13 +7,14 @@ holds the GIL stays alive, and one that is frozen or cut off does not.
 import asyncio
 import contextlib
 import logging
-import urllib.parse
 import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
 import grpc
 
+from cudarpc._base.addresses import Address, address_of, dial_target, endpoint
+from cudarpc._base.auth import Key, new_nonce
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import (
     PROTOCOL_VERSION_CURRENT,
@@ -25,8 +26,6 @@ from cudarpc._proto.worker_pb2 import (
     Refusal,
 )
 from cudarpc.agent._runtime.loop import LoopThread
-from cudarpc.agent._transport.connecting.addresses import Address, address_of
-from cudarpc.agent._transport.connecting.auth import Key, new_nonce
 from cudarpc.agent._transport.connecting.direct import HANDSHAKE_SECONDS, DirectLanes
 from cudarpc.agent._transport.connecting.handshake import Handshake, Refused, refuse
 from cudarpc.agent._transport.connecting.preauth import Crowded, PreauthLimit
@@ -62,15 +61,6 @@ class Group(Protocol):
     def introduction(self, to: Member) -> Introduction: ...
     def objection(self, member: Member) -> Refusal | None: ...
     def admit(self, peer: Introduction, lane: Lane, ended: Callable[[], None]) -> None: ...
-
-
-def endpoint(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def dial_target(host: str, port: int) -> str:
-    """gRPC reads a URI, in which a host named "unix" would be a scheme, and an IPv6 zone's % an escape."""
-    return f"dns:///{urllib.parse.quote(endpoint(host, port), safe='[]:')}"
 
 
 def _channel_options(dead_after: float) -> list[tuple[str, int]]:

@@ -1,4 +1,4 @@
-"""Chooses where a worker listens. Finding an address sends no packet."""
+"""Spells network addresses, and chooses where a worker listens. Finding an address sends no packet."""
 
 import contextlib
 import errno
@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import struct
+import urllib.parse
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -27,6 +28,15 @@ class Address(NamedTuple):
 def address_of(socket_address: tuple[Any, ...]) -> Address:
     ip = ipaddress.ip_address(socket_address[0].partition("%")[0])
     return Address(getattr(ip, "ipv4_mapped", None) or ip, socket_address[1])  # gRPC's sockets are all IPv6
+
+
+def endpoint(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def dial_target(host: str, port: int) -> str:
+    """gRPC reads a URI, in which a host named "unix" would be a scheme, and an IPv6 zone's % an escape."""
+    return f"dns:///{urllib.parse.quote(endpoint(host, port), safe='[]:')}"
 
 
 def host_id() -> str:
