@@ -141,7 +141,7 @@ def main(chosen: list[str]) -> int:
     }
     cudarpc.replace_torch_rpc()
     importlib.import_module("torch._dynamo")  # or each rank that makes an optimizer would
-    explained = set(re.findall(r"`(test_\w+)`", PORTING.read_text()))
+    explained = set(re.findall(r"`(test_\w+)`(?=.*\|)", PORTING.read_text()))  # those in its table
     surprises = 0
     for suite in SUITES:
         outcomes = []

@@ -18,16 +18,18 @@ LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
-class Address(NamedTuple):
+class SocketAddress(NamedTuple):
     """One end of a TCP connection, in a form that can be compared."""
 
     ip: ipaddress.IPv4Address | ipaddress.IPv6Address
     port: int
 
 
-def address_of(socket_address: tuple[Any, ...]) -> Address:
+def address_of(socket_address: tuple[Any, ...]) -> SocketAddress:
     ip = ipaddress.ip_address(socket_address[0].partition("%")[0])
-    return Address(getattr(ip, "ipv4_mapped", None) or ip, socket_address[1])  # gRPC's sockets are all IPv6
+    return SocketAddress(
+        getattr(ip, "ipv4_mapped", None) or ip, socket_address[1]
+    )  # gRPC's sockets are all IPv6
 
 
 def endpoint(host: str, port: int) -> str:

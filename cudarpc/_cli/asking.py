@@ -10,7 +10,7 @@ from cudarpc import __version__
 from cudarpc._base.addresses import dial_target
 from cudarpc._base.auth import new_nonce
 from cudarpc._cli import connecting
-from cudarpc._cli.connecting import Address
+from cudarpc._cli.connecting import WorkerAddress
 from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
 from cudarpc._cli.findings import Fault
 from cudarpc._observability.status_service import REQUEST_PROOF, RESPONSE_PROOF
@@ -33,7 +33,7 @@ _NOT_OURS = (
 )
 
 
-def ask(address: Address, credentials: Credentials, timeout: float, alone: bool = False) -> GroupStatus:
+def ask(address: WorkerAddress, credentials: Credentials, timeout: float, alone: bool = False) -> GroupStatus:
     """Raises a `Fault` that says why not."""
     connecting.resolve(address)
     target = dial_target(address.host, address.port)
@@ -55,8 +55,8 @@ def ask(address: Address, credentials: Credentials, timeout: float, alone: bool 
 
 
 def ask_any(
-    addresses: Iterable[Address], credentials: Credentials, timeout: float
-) -> tuple[Address, GroupStatus]:
+    addresses: Iterable[WorkerAddress], credentials: Credentials, timeout: float
+) -> tuple[WorkerAddress, GroupStatus]:
     """The first that answers. If none does, raises the first one's fault."""
     faults = []
     for address in addresses:
@@ -68,7 +68,7 @@ def ask_any(
 
 
 def _exchange(
-    channel: Any, address: Address, credentials: Credentials, request: StatusRequest
+    channel: Any, address: WorkerAddress, credentials: Credentials, request: StatusRequest
 ) -> GroupStatus:
     def call(method: str, message: bytes, seconds: float) -> bytes:
         answer: bytes = channel.unary_unary(f"/cudarpc.v1.ProvenStatus/{method}")(message, timeout=seconds)
@@ -95,7 +95,7 @@ def _exchange(
     return GroupStatus.FromString(response.status)
 
 
-def _explain(error: Any, address: Address, credentials: Credentials, timeout: float) -> Fault:
+def _explain(error: Any, address: WorkerAddress, credentials: Credentials, timeout: float) -> Fault:
     code = error.code()
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return Fault("token", "wrong-token", f"The worker at {address} has another token", TOKEN_ADVICE)

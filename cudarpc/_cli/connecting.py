@@ -19,7 +19,7 @@ _TLS_FLAGS = "--tls-cert, --tls-key and --tls-ca"
 
 
 @dataclasses.dataclass(frozen=True)
-class Address:
+class WorkerAddress:
     """A host and a port."""
 
     host: str
@@ -32,7 +32,7 @@ class Address:
         return endpoint(self.host, self.port)
 
 
-def resolve(address: Address) -> list[str]:
+def resolve(address: WorkerAddress) -> list[str]:
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -45,7 +45,7 @@ def resolve(address: Address) -> list[str]:
     return list(dict.fromkeys(str(each[4][0]) for each in found))
 
 
-def connect(address: Address, timeout: float) -> socket.socket:
+def connect(address: WorkerAddress, timeout: float) -> socket.socket:
     resolve(address)
     try:
         return socket.create_connection((address.host, address.port), timeout)
@@ -62,14 +62,14 @@ def connect(address: Address, timeout: float) -> socket.socket:
     raise Fault("connection", code, text, advice)
 
 
-def speaks_first(address: Address, timeout: float) -> bool:
+def speaks_first(address: WorkerAddress, timeout: float) -> bool:
     """As a gRPC server with no TLS does. This sends nothing, which a store would complain of."""
     with connect(address, timeout) as sock:
         sock.settimeout(_FIRST_WORD_SECONDS)
         return bool(_receive(sock))
 
 
-def require_grpc(address: Address, tls: Tls | None, timeout: float) -> None:
+def require_grpc(address: WorkerAddress, tls: Tls | None, timeout: float) -> None:
     """Raise unless it speaks HTTP/2, with TLS if and only if we do, and each side trusts the other."""
     if tls is not None and _trusted_handshake(address, tls, timeout):
         return
@@ -96,7 +96,7 @@ def require_grpc(address: Address, tls: Tls | None, timeout: float) -> None:
     raise _not_grpc(address, answer)
 
 
-def _trusted_handshake(address: Address, tls: Tls, timeout: float) -> bool:
+def _trusted_handshake(address: WorkerAddress, tls: Tls, timeout: float) -> bool:
     """False if it does not speak TLS."""
     with connect(address, timeout) as sock:
         try:
@@ -124,7 +124,7 @@ def _trusted_handshake(address: Address, tls: Tls, timeout: float) -> bool:
     return True
 
 
-def _has_tls(address: Address, timeout: float) -> bool:
+def _has_tls(address: WorkerAddress, timeout: float) -> bool:
     """Nothing is sent but the start of a handshake, so it does not matter who answers."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # which trusts nobody
     context.set_alpn_protocols(["h2"])
@@ -136,7 +136,7 @@ def _has_tls(address: Address, timeout: float) -> bool:
     return True
 
 
-def _not_grpc(address: Address, answer: bytes) -> Fault:
+def _not_grpc(address: WorkerAddress, answer: bytes) -> Fault:
     what = (
         "is a web server, and not a gRPC server"
         if answer.startswith((b"HTTP/", b"<"))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from cudarpc._cli import credentials, targets
 from cudarpc._cli.asking import ask_any
-from cudarpc._cli.connecting import Address
+from cudarpc._cli.connecting import WorkerAddress
 from cudarpc._cli.errors import OK, printable
 from cudarpc._cli.findings import Fault
 from cudarpc._cli.status_table import as_json, as_text
@@ -44,7 +44,7 @@ class _Group:
         self._target = targets.parse(arguments.address)
         self._credentials = credentials.Credentials(arguments)
         self._timeout: float = arguments.timeout
-        self._known: list[Address] = []
+        self._known: list[WorkerAddress] = []
 
     def status(self) -> GroupStatus:
         if self._known:
@@ -53,7 +53,7 @@ class _Group:
             self._known = []
         return self._ask(targets.candidates(self._target, self._credentials, self._timeout))
 
-    def _ask(self, addresses: list[Address]) -> GroupStatus:
+    def _ask(self, addresses: list[WorkerAddress]) -> GroupStatus:
         asked, status = ask_any(addresses, self._credentials, self._timeout)
         others = (row for row in status.workers if row.state == row.STATE_UP and row.name != status.asked)
         self._known = [asked, *map(targets.address_of, others)]

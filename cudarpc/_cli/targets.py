@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 
 from cudarpc._cli import connecting
-from cudarpc._cli.connecting import Address
+from cudarpc._cli.connecting import WorkerAddress
 from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
 from cudarpc._cli.errors import UsageError
 from cudarpc._cli.findings import Fault
@@ -18,7 +18,7 @@ from cudarpc.agent import Rendezvous, RendezvousSettings, StoreUnavailable, spli
 _NOT_STARTED = "Check that the job is running, and that this is its init_method"
 
 
-def parse(text: str) -> Address | RendezvousSettings:
+def parse(text: str) -> WorkerAddress | RendezvousSettings:
     text = text.strip()
     if text.startswith("file://"):
         path, _ = split_file_url(text)
@@ -36,7 +36,7 @@ def parse(text: str) -> Address | RendezvousSettings:
     return parse_address(text)
 
 
-def parse_address(text: str) -> Address:
+def parse_address(text: str) -> WorkerAddress:
     """A port alone is one of this machine's."""
     host, _, port = text.rpartition(":")
     bracketed = host.startswith("[") and host.endswith("]")
@@ -46,21 +46,21 @@ def parse_address(text: str) -> Address:
             f"{text!r} is not an address. Write HOST:PORT or [IPV6]:PORT for a worker, and tcp://HOST:PORT "
             "or file:///PATH for a rendezvous. A port is from 1 to 65535"
         )
-    return Address(host.strip("[]").replace("%25", "%") or "127.0.0.1", int(port))
+    return WorkerAddress(host.strip("[]").replace("%25", "%") or "127.0.0.1", int(port))
 
 
-def address_of(worker: GroupStatus.Worker) -> Address:
+def address_of(worker: GroupStatus.Worker) -> WorkerAddress:
     host, _, port = worker.address.rpartition(":")
-    return Address(host.strip("[]"), int(port), worker.name)
+    return WorkerAddress(host.strip("[]"), int(port), worker.name)
 
 
 def candidates(
-    target: Address | RendezvousSettings, credentials: Credentials, timeout: float
-) -> list[Address]:
+    target: WorkerAddress | RendezvousSettings, credentials: Credentials, timeout: float
+) -> list[WorkerAddress]:
     """Where workers may be, by rank. A rendezvous also lists those that have gone."""
-    if isinstance(target, Address):
+    if isinstance(target, WorkerAddress):
         return [target]
-    if target.host and connecting.speaks_first(address := Address(target.host, target.port), timeout):
+    if target.host and connecting.speaks_first(address := WorkerAddress(target.host, target.port), timeout):
         return [address]  # a store does not, so this is a worker's own port
     with _harmless(target) as settings:
         rendezvous = Rendezvous(settings, credentials.key, "")
@@ -79,7 +79,9 @@ def candidates(
     if not latest:
         text = f"The workers that met at {target.url} have another token"
         raise Fault("token", "wrong-token", text, TOKEN_ADVICE)
-    return [Address(each.host, each.port, each.name, each.incarnation) for _, each in sorted(latest.items())]
+    return [
+        WorkerAddress(each.host, each.port, each.name, each.incarnation) for _, each in sorted(latest.items())
+    ]
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from cudarpc._base.addresses import is_loopback
 from cudarpc._cli import connecting, targets
 from cudarpc._cli.asking import ask, ask_any
-from cudarpc._cli.connecting import Address
+from cudarpc._cli.connecting import WorkerAddress
 from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.findings import Fault, Finding
 from cudarpc._proto.observability_pb2 import GroupStatus
@@ -15,9 +15,9 @@ from cudarpc.agent import RendezvousSettings
 
 
 def check_target(
-    target: Address | RendezvousSettings, credentials: Credentials, timeout: float
+    target: WorkerAddress | RendezvousSettings, credentials: Credentials, timeout: float
 ) -> Iterator[Finding]:
-    if isinstance(target, Address):
+    if isinstance(target, WorkerAddress):
         yield from _check_worker(target, credentials, timeout)
         return
     try:
@@ -39,7 +39,7 @@ def check_target(
             yield Finding("worker", f"{address.name} at {address} passes every check")
 
 
-def _check_worker(address: Address, credentials: Credentials, timeout: float) -> Iterator[Finding]:
+def _check_worker(address: WorkerAddress, credentials: Credentials, timeout: float) -> Iterator[Finding]:
     try:
         resolved = connecting.resolve(address)
         if resolved != [address.host]:
@@ -64,10 +64,10 @@ def _check_worker(address: Address, credentials: Credentials, timeout: float) ->
     yield _check_data_port(address, status, timeout)
 
 
-def _check_data_port(address: Address, status: GroupStatus, timeout: float) -> Finding:
+def _check_data_port(address: WorkerAddress, status: GroupStatus, timeout: float) -> Finding:
     if not status.data_port:
         return Finding("data port", "It has none, so gRPC carries its calls")
-    data = Address(address.host, status.data_port)
+    data = WorkerAddress(address.host, status.data_port)
     try:
         connecting.connect(data, timeout).close()
     except Fault as fault:

@@ -38,7 +38,7 @@ class _ContextAverager:
             _average(context, trained, replica)
 
 
-class _Bucket:
+class _HookBucket:
     """What a communication hook gets in place of torch's `GradBucket`, which Python cannot make."""
 
     def __init__(self, index: int, last: bool, parameters: list[torch.Tensor]) -> None:
@@ -80,7 +80,7 @@ def _average(context: Context, parameters: list[torch.Tensor], replica: Distribu
     for parameter in parameters:
         kinds[parameter.device, parameter.dtype].append(parameter)
     for index, alike in enumerate(kinds.values()):
-        bucket = _Bucket(index, index == len(kinds) - 1, alike)
+        bucket = _HookBucket(index, index == len(kinds) - 1, alike)
         for parameter, slot in zip(alike, bucket.gradients(), strict=True):
             if parameter in own:
                 slot.copy_(own[parameter].to_dense())

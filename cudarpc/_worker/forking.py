@@ -5,7 +5,7 @@ import os
 import socket
 from collections.abc import Iterator
 
-from cudarpc._base.addresses import Address, address_of
+from cudarpc._base.addresses import SocketAddress, address_of
 from cudarpc._base.current import FORKED
 from cudarpc._worker.worker import Worker
 
@@ -31,7 +31,7 @@ def disown(worker: Worker) -> None:
     os.close(placeholder)
 
 
-def _tcp_sockets() -> Iterator[tuple[int, Address, Address | None]]:
+def _tcp_sockets() -> Iterator[tuple[int, SocketAddress, SocketAddress | None]]:
     # With a default timeout, wrapping a socket would make it non-blocking, for the parent too.
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)

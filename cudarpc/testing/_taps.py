@@ -14,23 +14,23 @@ Tap = Callable[[Envelope, Sequence[Buffer], Callable[[], None]], None]
 
 
 def sent_to(peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
-    onward = peer.lane.send
+    original = peer.lane.send
 
     def send(envelope: Envelope, parts: Sequence[Buffer] = (), more: bool = False) -> None:
         copies = [bytes(part) for part in parts]  # the sender may change its tensors once this returns
-        tap(envelope, copies, functools.partial(onward, envelope, copies))
+        tap(envelope, copies, functools.partial(original, envelope, copies))
 
     return _replaced(peer.lane, "send", send)
 
 
 def received_from(dispatcher: Dispatcher, peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
-    def receive(onward: Receiver, sender: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+    def receive(original: Receiver, sender: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         if sender is peer:
-            tap(envelope, parts, functools.partial(onward, sender, envelope, parts))
+            tap(envelope, parts, functools.partial(original, sender, envelope, parts))
         else:
-            onward(sender, envelope, parts)
+            original(sender, envelope, parts)
 
-    tapped = {kind: functools.partial(receive, onward) for kind, onward in dispatcher.receivers.items()}
+    tapped = {kind: functools.partial(receive, original) for kind, original in dispatcher.receivers.items()}
     return _replaced(dispatcher, "receivers", tapped)
 
 

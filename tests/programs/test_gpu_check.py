@@ -49,9 +49,9 @@ def test_with_no_gpu_it_fails_at_once_and_says_why(python):
 
 
 def test_it_says_what_to_install(python):
-    hide = "import runpy, sys; sys.modules['xxhash'] = sys.modules['grpc_health'] = None; "
+    hide = "import runpy, sys; sys.modules['rich'] = sys.modules['grpc_health'] = None; "
     python.run("-c", hide + "runpy.run_module('tools.gpu_check.packages', run_name='__main__')", status=1)
-    assert python.stderr.endswith(" -m pip install xxhash\n")
+    assert python.stderr.endswith(" -m pip install rich\n")
 
 
 def test_it_looks_for_every_dependency():
@@ -59,13 +59,14 @@ def test_it_looks_for_every_dependency():
     assert {each.partition(">")[0] for each in declared} - set(packages.NEEDED) == {
         "grpcio-health-checking",
         "grpcio-reflection",
+        "xxhash",
     }
 
 
-def test_a_worker_runs_without_the_packages_of_grpcs_standard_services(python):
+def test_a_worker_runs_without_the_packages_that_it_does_not_look_for(python):
     script = f"""
         import sys, cudarpc
-        sys.modules["grpc_health"] = sys.modules["grpc_reflection"] = None
+        sys.modules["grpc_health"] = sys.modules["grpc_reflection"] = sys.modules["xxhash"] = None
         cudarpc.init_rpc("a", None, 0, 1, cudarpc.RpcOptions(init_method="tcp://127.0.0.1:{free_port()}"))
         print(cudarpc.rpc_sync("a", abs, (-3,)))
         cudarpc.shutdown()

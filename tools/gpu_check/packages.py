@@ -15,9 +15,8 @@ NEEDED = {
     "scikit-learn": "sklearn",
     "setuptools": "setuptools",
     "torch": "torch",
-    "xxhash": "xxhash",
 }
-"""The module of each package. No check uses gRPC's health or reflection service."""
+"""The module of each package. No check uses gRPC's health or reflection service, and few need xxhash."""
 
 
 def _is_installed(module: str) -> bool:

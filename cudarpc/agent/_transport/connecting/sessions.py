@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import grpc
 
-from cudarpc._base.addresses import Address, address_of, dial_target, endpoint
+from cudarpc._base.addresses import SocketAddress, address_of, dial_target, endpoint
 from cudarpc._base.auth import Key, new_nonce
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import (
@@ -53,7 +53,7 @@ DIALLING_OPTIONS = (
 )
 
 
-class Group(Protocol):
+class SessionOwner(Protocol):
     """What sessions need to know of the worker that they belong to."""
 
     me: Member
@@ -88,7 +88,7 @@ class Sessions:
 
     def __init__(
         self,
-        group: Group,
+        group: SessionOwner,
         key: Key,
         options: RpcOptions,
         loop: LoopThread,
@@ -108,8 +108,10 @@ class Sessions:
         self._accepting: set[bytes] = set()
         self._dialled: set[asyncio.Task[None]] = set()
         self._services: list[grpc.GenericRpcHandler] = []
-        self._listening: list[Address] = []
-        self._connected: weakref.WeakKeyDictionary[Handshake, list[Address]] = weakref.WeakKeyDictionary()
+        self._listening: list[SocketAddress] = []
+        self._connected: weakref.WeakKeyDictionary[Handshake, list[SocketAddress]] = (
+            weakref.WeakKeyDictionary()
+        )
         """For each session that we dialled, where its connection may lead."""
         self.preauth = PreauthLimit()
         if not options.exposed_only:
@@ -134,7 +136,7 @@ class Sessions:
         self._listening = await self._addresses(host, port)
         return port
 
-    def owns(self, local: Address, remote: Address | None) -> bool:
+    def owns(self, local: SocketAddress, remote: SocketAddress | None) -> bool:
         """Whether the socket with these ends, or listener if `remote` is None, is one of gRPC's for us."""
         accepted = any(
             local.port == each.port and (local.ip == each.ip or each.ip.is_unspecified)
@@ -142,7 +144,7 @@ class Sessions:
         )
         return accepted or any(remote in addresses for addresses in self._connected.values())
 
-    async def _addresses(self, host: str, port: int) -> list[Address]:
+    async def _addresses(self, host: str, port: int) -> list[SocketAddress]:
         try:
             return [address_of(found[4]) for found in await self._direct.resolve(host, port)]
         except (OSError, UnicodeError):  # gRPC has a resolver of its own, and its own way to say so
