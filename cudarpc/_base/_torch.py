@@ -303,3 +303,8 @@ def hook_compiler(
         functools.partial(backend, self, graph, examples), graph, examples
     )
     CompiledFxGraph.__call__ = lambda self, inputs: call_compiled(self, functools.partial(run, self), inputs)  # type: ignore[method-assign]
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:
+    """What `register_<event>_hook` has registered. An override of `state_dict` must call them itself."""
+    return list(getattr(optimizer, f"_optimizer_{event}_hooks").values())

@@ -75,8 +75,10 @@ def load(
     values = {name: stored[sources[first][0]] for name, first in first_names.items()}
     for name in {identity_of(state.values[name]): name for name in values if name in state.own}.values():
         values[name].copy_to(state.values[name])
-    if computed := {name: _whole(each) for name, each in values.items() if name not in state.own}:
-        model.load_state_dict(computed, strict=False)
+    # Even with nothing left to load, this lets hooks refresh what a module derives from its weights.
+    model.load_state_dict(
+        {name: _whole(each) for name, each in values.items() if name not in state.own}, strict=False
+    )
     if optimizer is not None:
         moments.load(notes["optimizer"], extra)
         if "random" in notes:  # 0.1.0 stored none

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
+from cudarpc._base import _torch
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import map_tensors
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.autograd._api import in_context
 from cudarpc.optim._local import Settings, with_references
-from cudarpc.optim._stand_ins import stand_ins
+from cudarpc.optim._stand_ins import StateElsewhere, stand_ins
 from cudarpc.optim._state_dicts import Group, StateDict, join, part_of, settings_of
 from cudarpc.optim._workers import WorkerOptimizers
 
@@ -96,18 +97,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """What one optimizer would give if it had all the parameters, in plain CPU tensors."""
-        return join(self._state_of_each("state_dict"), self._workers.group_sizes)
+        joined = join(self._state_of_each("state_dict"), self._workers.group_sizes)
+        return self._rewritten_by_hooks("state_dict_post", joined)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Take the state of any optimizer of this class that had the same parameters, wherever they were."""
-        parts = self._parts_of(state_dict)
-        loaded = self._workers.call_each("load_state_dict", parts, timeout=0)
-        for index, group in enumerate(self.param_groups):
-            holders = (n for n, (part, _) in enumerate(parts) if part["param_groups"][index]["params"])
-            self._sent[index] = loaded[next(holders, 0)][index]
-            parameters = group["params"]
-            group.clear()
-            group.update(copy.deepcopy(self._sent[index]), params=parameters)
+        self._load(self._rewritten_by_hooks("load_state_dict_pre", dict(state_dict)))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "state" and isinstance(now := vars(self).get(name), StateElsewhere) and value is not now:
+            now.refuse()
+        super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -124,11 +124,31 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """For `nn.save`: the state dict and the parameters, whose large tensors stay on their workers."""
         parts, parameters = zip(*self._state_of_each("state_by_reference"), strict=True)
         found = join(parts, self._workers.group_sizes), self._in_order(parameters)
-        return map_tensors(TensorRef.tensor, found, (TensorRef,))  # type: ignore[no-any-return]
+        state_dict, tensors = map_tensors(TensorRef.tensor, found, (TensorRef,))
+        return self._rewritten_by_hooks("state_dict_post", state_dict), tensors
 
     def _load_by_reference(self, state_dict: StateDict) -> None:
         """For `nn.load`: take over large tensors that are beside their parameters already."""
-        self.load_state_dict(with_references(state_dict, range(sum(self._workers.group_sizes))))
+        state_dict = self._rewritten_by_hooks("load_state_dict_pre", state_dict)
+        self._load(with_references(state_dict, range(sum(self._workers.group_sizes))))
+
+    def _load(self, state_dict: StateDict) -> None:
+        parts = self._parts_of(state_dict)
+        loaded = self._workers.call_each("load_state_dict", parts, timeout=0)
+        for index, group in enumerate(self.param_groups):
+            holders = (n for n, (part, _) in enumerate(parts) if part["param_groups"][index]["params"])
+            self._sent[index] = loaded[next(holders, 0)][index]
+            parameters = group["params"]
+            group.clear()
+            group.update(copy.deepcopy(self._sent[index]), params=parameters)
+        for hook in _torch.optimizer_hooks(self, "load_state_dict_post"):
+            hook(self)
+
+    def _rewritten_by_hooks(self, event: str, state_dict: StateDict) -> StateDict:
+        for hook in _torch.optimizer_hooks(self, event):
+            if (replacement := hook(self, state_dict)) is not None:
+                state_dict = replacement
+        return state_dict
 
     def _parts_of(self, state_dict: Mapping[str, Any]) -> list[tuple[StateDict, list[Any]]]:
         """Each worker's part of `state_dict`, and the keys of its parameters. Raises if it does not fit."""
@@ -143,6 +163,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return [(part_of(state_dict, own), own) for own in each_workers]
 
     def _state_of_each(self, method: str) -> list[Any]:
+        for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
+            hook(self)
         with self._sending_changes() as changes:
             arguments = [(changes, own) for own in self._workers.positions.values()]
             return self._workers.call_each(method, arguments, timeout=0)
@@ -150,10 +172,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _set_up(self, settings: Settings, sent: Settings) -> None:
         self._sent = sent
         super().__init__(settings, self._workers.defaults)
+        vars(self)["state"] = StateElsewhere()
 
     @contextlib.contextmanager
     def _sending_changes(self) -> Iterator[Settings]:
         """The settings that have changed here. The rest are not sent, since they may be a worker's state."""
+        if [len(group["params"]) for group in self.param_groups] != self._workers.group_sizes:
+            raise ValueError("The parameters in param_groups were changed. Only add_param_group can add some")
         changes = [
             {name: value for name, value in settings_of(group).items() if _differs(value, sent, name)}
             for group, sent in zip(self.param_groups, self._sent, strict=True)

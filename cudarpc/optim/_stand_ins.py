@@ -1,11 +1,11 @@
-"""What a DistributedOptimizer's `param_groups` hold in place of parameters.
+"""What a DistributedOptimizer has in place of its parameters and their state.
 
 `GradScaler` has no hook for an optimizer to unscale its own gradients. It reads `.grad` of each parameter and
 gives them all to one operator, so that operator is taken over here. Any other use is refused.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 
@@ -61,6 +61,17 @@ class _Parameter(_ScalerProxy):
     @property
     def grad(self) -> torch.Tensor:  # type: ignore[override]
         return self.gradient
+
+
+class StateElsewhere(MutableMapping[Any, Any]):
+    """The optimizer's `state`. An empty dict would let a program believe that it had read or reset it."""
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise RuntimeError(
+            "A DistributedOptimizer's state is on its workers. Use state_dict() and load_state_dict()"
+        )
+
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = refuse
 
 
 def stand_ins(count: int, unscale: Unscale) -> list[torch.Tensor]:

@@ -177,3 +177,26 @@ def test_no_process_holds_the_model_and_a_failed_save_leaves_the_last_whole(stag
     with torch.device("meta"):
         loaded = nn.Sequential(*(nn.Linear(1536, 1024, bias=False) for _ in range(8)))
     assert all(map(torch.equal, weights(remat.load(loaded, tmp_path, "cpu")), weights(wide_layers())))
+
+
+class Transposed(nn.Linear):
+    """It computes with a copy of its weight, which a hook keeps up to date."""
+
+    def __init__(self):
+        super().__init__(WIDTH, WIDTH)
+        self.refresh(self)
+        self.register_load_state_dict_post_hook(self.refresh)
+
+    @staticmethod
+    def refresh(module, *_):
+        module.transposed = module.weight.detach().t().clone()
+
+    def forward(self, x):
+        return x @ self.transposed
+
+
+def test_what_a_hook_derives_from_the_weights_is_refreshed(group, tmp_path):
+    saved, loaded = (nn.Sequential(Transposed(), RemoteModule("a", Transposed)) for _ in range(2))
+    cudarpc.nn.save(saved, tmp_path)
+    cudarpc.nn.load(loaded, tmp_path)
+    assert torch.equal(loaded(torch.eye(WIDTH)), saved(torch.eye(WIDTH)))

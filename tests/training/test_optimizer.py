@@ -155,3 +155,34 @@ def test_grad_scaler_works_in_a_context():
     local(batch(0)).sum().backward()
     theirs.step()
     assert_close(pipeline.state_dict(), local.state_dict())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: optimizer.state.clear(),
+        lambda optimizer: optimizer.state[optimizer.param_groups[0]["params"][0]],
+        lambda optimizer: setattr(optimizer, "state", {}),
+        lambda optimizer: (optimizer.param_groups[0]["params"].pop(), optimizer.step()),
+    ],
+)
+def test_what_would_not_reach_the_workers_is_refused(change):
+    optimizer = DistributedOptimizer(torch.optim.Adam, pipeline_on("a").remote_parameters())
+    with pytest.raises((RuntimeError, ValueError), match=r"on its workers|were changed"):
+        change(optimizer)
+
+
+def test_hooks_around_the_state_dict_run_as_in_torch():
+    outcomes = []
+    for _, optimizer in twins(lr=0.1):
+        outcomes.append(seen := [])
+        optimizer.register_state_dict_pre_hook(lambda own: own.param_groups[0].update(lr=0.2))
+        optimizer.register_state_dict_post_hook(lambda _, saved: saved | {"epoch": 3})
+        optimizer.register_load_state_dict_pre_hook(
+            lambda _, saved, seen=seen: seen.append(saved.pop("epoch"))
+        )
+        optimizer.register_load_state_dict_post_hook(
+            lambda own, seen=seen: seen.append(own.param_groups[0]["lr"])
+        )
+        optimizer.load_state_dict(optimizer.state_dict())
+    assert outcomes == [[3, 0.2]] * 2

@@ -21,7 +21,7 @@ from cudarpc.remat._frontend.modules import move_module
 from cudarpc.remat._frontend.tensor import RematTensor
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import engine_for
-from cudarpc.remat._storage.checkpoint_reader import InCheckpoint
+from cudarpc.remat._storage.checkpoint_backing import InCheckpoint
 from cudarpc.remat._storage.layout import layout_of
 
 

@@ -16,7 +16,7 @@ import torch
 from cudarpc._devices.events import Event
 from cudarpc._devices.streams import StreamGuard, copy_stream
 from cudarpc.remat._graph.values import Call, Value
-from cudarpc.remat._storage.checkpoint_reader import InCheckpoint
+from cudarpc.remat._storage.checkpoint_backing import InCheckpoint
 from cudarpc.remat._storage.device_cache import DeviceCache
 from cudarpc.remat._storage.files import Mapping
 from cudarpc.remat._storage.heap import Heap

@@ -1,12 +1,14 @@
 """Backward across workers."""
 
+import tempfile
+
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import cudarpc.autograd as dist_autograd
 from cudarpc import RRef, remote, rpc_async, rpc_sync
-from cudarpc.nn import Pipeline, RemoteModule
+from cudarpc.nn import Pipeline, RemoteModule, load, save
 from cudarpc.optim import DistributedOptimizer
 from tests.devices import rig
 from tests.training.models import block, train
@@ -119,3 +121,28 @@ def a_pipeline_trains():
 @scenario
 def a_pipeline_trains_on_remat():
     train_a_pipeline("+remat")
+
+
+def draw():
+    return torch.rand(4, device=rig.first).tolist()
+
+
+def devices_of_state(optimizer):
+    return {key: each.device for state in optimizer.state.values() for key, each in state.items()}
+
+
+@scenario
+def a_run_resumes_with_its_devices_random_state_and_its_state_in_place():
+    here = nn.Linear(2, 2).to(rig.first)
+    model = nn.ModuleList([here, RemoteModule(rig.place("callee"), nn.Dropout)])
+    here(torch.ones(1, 2, device=rig.first)).sum().backward()
+    for kind in (torch.optim.NAdam, torch.optim.ASGD):  # their scalars are not where torch's load puts them
+        optimizer, resumed = (kind(here.parameters(), foreach=False) for _ in range(2))
+        optimizer.step()
+        with tempfile.TemporaryDirectory() as folder:
+            save(model, folder, optimizer)
+            expected = draw(), rpc_sync("callee", draw)
+            assert (draw(), rpc_sync("callee", draw)) != expected
+            load(model, folder, resumed)
+        assert (draw(), rpc_sync("callee", draw)) == expected
+        assert devices_of_state(resumed) == devices_of_state(optimizer)
