@@ -12,10 +12,8 @@ those values counts in their place: `device=f"cuda:{rank}"` is one definition, w
 import ast
 import collections
 import contextlib
-import dis
 import functools
 import hashlib
-import logging
 import pickle
 import sys
 import tokenize
@@ -24,21 +22,20 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from cudarpc._tensors import ATOMS
 from cudarpc._wire.lazy_annotations import CLASS_ATTRIBUTES
 
 MAIN_NAMES = ("__main__", "__mp_main__")  # multiprocessing gives the script the second
 CachedFunction = type(functools.cache(len))
 
 _DEFINITIONS = (types.FunctionType, type, CachedFunction)
-_PLAIN = frozenset({type(None), bool, int, float, complex, str, bytes})
-_log = logging.getLogger("cudarpc")
 
 
 class _Digest(NamedTuple):
     """A definition's digest, and the objects whose replacement outdates it."""
 
     value: bytes
-    edition: list[object]
+    patchable: list[object]
 
 
 _digests: weakref.WeakKeyDictionary[Any, _Digest] = weakref.WeakKeyDictionary()
@@ -69,8 +66,8 @@ def peer_has(definition: Any, peer_definitions: dict[str, bytes]) -> bool:
     )
 
 
-def reduce_by_name(definition: Any, excuse: str = "") -> tuple[Any, ...]:
-    return require_own, (definition.__qualname__, digest(definition), excuse)
+def reduce_by_name(definition: Any, copy_failure: str = "") -> tuple[Any, ...]:
+    return require_own, (definition.__qualname__, digest(definition), copy_failure)
 
 
 def reduce_by_value(definition: Any, by_value: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -78,18 +75,6 @@ def reduce_by_value(definition: Any, by_value: tuple[Any, ...]) -> tuple[Any, ..
     make, arguments, state, _, _, set_state = by_value
     identity = (definition.__qualname__, digest(definition))
     return _own_or_copy, (*identity, make, arguments), (set_state, state), None, None, _fill_copy
-
-
-@functools.lru_cache(maxsize=1024)
-def warn_of_lost_writes(code: types.CodeType) -> None:
-    written = sorted({op.argval for op in dis.get_instructions(code) if op.opname == "STORE_GLOBAL"})
-    if written:
-        _log.warning(
-            "%s() assigns the global %s and is sent by value. A worker that has not defined it runs each "
-            "call on a fresh copy of the globals. To keep state there, use an RRef or an importable module.",
-            code.co_qualname,
-            ", ".join(written),
-        )
 
 
 def find(qualname: str, module: str = "__main__") -> Any:
@@ -104,10 +89,10 @@ def _own(qualname: str, wanted: bytes) -> Any:
     return found if issubclass(type(found), _DEFINITIONS) and digest(found) == wanted else None
 
 
-def require_own(qualname: str, wanted: bytes, excuse: str) -> Any:
+def require_own(qualname: str, wanted: bytes, copy_failure: str) -> Any:
     found = _own(qualname, wanted)
     if found is None:
-        raise AttributeError(f"__main__ has no {qualname!r} with the sender's code{excuse}")
+        raise AttributeError(f"__main__ has no {qualname!r} with the sender's code{copy_failure}")
     return found
 
 
@@ -125,19 +110,19 @@ def _fill_copy(definition: Any, packed: tuple[Callable[[Any, Any], None], Any]) 
 def digest(definition: Any) -> bytes:
     known = _digests.get(definition)
     if known is not None and type(definition) is types.FunctionType:  # every call of a script's function asks
-        code, defaults, keyword_defaults = known.edition
+        code, defaults, keyword_defaults = known.patchable
         same = definition.__code__ is code and definition.__defaults__ is defaults
         if same and definition.__kwdefaults__ is keyword_defaults:
             return known.value
-    edition = _edition(definition)
-    if known is None or list(map(id, known.edition)) != list(map(id, edition)):
+    patchable = _patchable_parts(definition)
+    if known is None or list(map(id, known.patchable)) != list(map(id, patchable)):
         source = _sole_source(definition) if known is None else None
         parts = [source, *_fingerprint(definition, source is None, set())]
-        known = _digests[definition] = _Digest(hashlib.sha256(repr(parts).encode()).digest()[:16], edition)
+        known = _digests[definition] = _Digest(hashlib.sha256(repr(parts).encode()).digest()[:16], patchable)
     return known.value
 
 
-def _edition(definition: Any) -> list[object]:
+def _patchable_parts(definition: Any) -> list[object]:
     """The objects that patching a definition replaces."""
     members = list(vars(definition).values()) if isinstance(definition, type) else [definition]
     functions = (each for each in members if type(each) is types.FunctionType)
@@ -189,7 +174,7 @@ def _fingerprint(item: Any, with_values: bool, seen: set[int]) -> Iterator[objec
     """What makes a definition what it is. Not its file or its line numbers."""
     kind = type(item)
     inner: list[object] = []
-    if kind in _PLAIN:
+    if kind in ATOMS:
         yield from [item] * with_values
     elif id(item) in seen:
         return

@@ -1,5 +1,6 @@
 """Pickles any value, leaving tensors' bytes, references and device tensors outside the pickle."""
 
+import functools
 import io
 import sys
 import threading
@@ -18,7 +19,7 @@ from cudarpc._native import core
 from cudarpc._native.core import Encoded
 from cudarpc._tensors import Opaque
 from cudarpc._wire import device_values, distributed_tensors
-from cudarpc._wire.definitions import DEFINITION_TYPES, Definitions
+from cudarpc._wire.copying.definitions import DEFINITION_TYPES, Definitions
 from cudarpc._wire.exceptions import reduce_exception
 from cudarpc._wire.importing import Unpickler
 from cudarpc._wire.main_module import MAIN_NAMES
@@ -64,9 +65,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     definitions: Definitions | None = None
     reusable = True
 
-    def __init__(self, excuse: str = "") -> None:
+    def __init__(self, copy_failure: str = "") -> None:
         self.packing = packing = core.Packing()
-        self._excuse = excuse
+        self._copy_failure = copy_failure
         # Writing to a file, pickle hands over large `bytes` objects without copying them.
         super().__init__(packing, 5, packing.buffers.append)
 
@@ -122,7 +123,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_definition(self, definition: object) -> Any:
         if self.definitions is None:
-            self.definitions = Definitions(self.packing.recipient.main_definitions, self._excuse)
+            packing = self.packing
+            attach = packing.attach and functools.partial(packing.attach, packing.message, packing.encoded)
+            self.definitions = Definitions(
+                packing.recipient.main_definitions, self._copy_failure, attach, packing.message is not None
+            )
             self.reusable = False
         return self.definitions.reduce(definition, self)
 

@@ -18,6 +18,7 @@ from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._rpc.streams.table import StreamTable
 from cudarpc._serving.services import ServiceRegistry
 from cudarpc._serving.serving import Serving
+from cudarpc._wire.copying import receiving
 from cudarpc.agent import (
     Agent,
     Core,
@@ -54,6 +55,8 @@ class Worker:
         security = Security(options)
         self.settings = settings = with_free_rank(settings, security.key, name, options.init_timeout, check)
         core = Core(new_member(name, settings, options), options, infer_devices)
+        receiving.begin(core.roster.me.incarnation)
+        core.roster.on_loss.append(lambda peer: receiving.forget(peer.incarnation))
         self.references = ReferenceTable(core, wrap)
         attacher = Attacher(core, self.references, install_backward_hook)
         self.agent = Agent(core, settings, security, self.references, attacher, check)
@@ -103,6 +106,7 @@ class Worker:
                 return
             self._stopped = True
             with contextlib.ExitStack() as afterwards:
+                afterwards.callback(receiving.forget_all)
                 afterwards.callback(self.references.stop)
                 afterwards.callback(self.actor_names.stop)
                 afterwards.callback(self.agent.stop, Goodbye(kind=kind, detail=reason))

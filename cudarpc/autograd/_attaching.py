@@ -118,7 +118,9 @@ def _arrive_as_leaf(
     link = attacher.link(export, time, slot)
     if context_id:
         if context := attacher.contexts.live.get(context_id):
-            context.held.append(attach_leaf(leaf, link))
+            node, link = attach_leaf(leaf, link)
+            link.is_open = True
+            context.held.append(node)
     elif (call := running_call.get()) is not None:
         call.leaf_links = leaf_links = cast(LeafLinks | None, call.leaf_links) or LeafLinks()
         leaf_links.add(leaf, link)

@@ -31,8 +31,9 @@ class LeafLinks:
 
     def add(self, leaf: torch.Tensor, link: Link) -> None:
         link.is_open = False
+        node, link = attach_leaf(leaf, link)
         self._links.append((weakref.ref(link), id(leaf)))
-        self._nodes.append(attach_leaf(leaf, link))
+        self._nodes.append(node)
 
     def settle(self, result: object, final: bool = True) -> None:
         """A stream's item is not `final`, since a later one may have a graph."""

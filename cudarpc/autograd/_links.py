@@ -136,11 +136,14 @@ def attach(tensor: torch.Tensor, link: Link) -> torch.Tensor:
     return _record(Receive, new_token().requires_grad_(), link, [tensor.requires_grad_(False)])
 
 
-def attach_leaf(leaf: torch.Tensor, link: Link) -> Node:
-    """Link a leaf for as long as the returned node lives, which every graph made meanwhile holds too."""
+def attach_leaf(leaf: torch.Tensor, link: Link) -> tuple[Node, Link]:
+    """Link a leaf for as long as the returned node lives, which every graph made meanwhile holds too.
+
+    A copied function's global is one leaf in many calls. If it has a link already, that is kept and returned,
+    since it leads to the same original and earlier results may have told their callers of it.
+    """
     node = node_of(leaf)
-    node.metadata[_LINK] = link
-    return node
+    return node, node.metadata.setdefault(_LINK, link)
 
 
 def link_of(node: Node) -> Link | None:

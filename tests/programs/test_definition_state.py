@@ -86,20 +86,6 @@ def test_each_call_of_a_function_has_the_globals_of_its_moment(cell):
     assert cell(source) == list(range(20))
 
 
-def test_a_weight_that_a_class_keeps_on_the_worker_is_warned_of(cell, caplog):
-    source = """
-        kept_weight = torch.ones(1, requires_grad=True)
-
-        class Scorer:
-            def __call__(self):
-                return kept_weight.item()
-
-        on(Scorer()), on(Scorer())
-    """
-    cell(source)
-    assert "uses 'kept_weight', which requires grad" in caplog.text
-
-
 REDEFINING = """
     import dataclasses, functools, os, cudarpc
 

@@ -107,8 +107,9 @@ with cudarpc.local_cluster(["x"], shared, own) as cluster:
     def count():
         global scale
         scale += 1
+        return scale
 
-    cudarpc.rpc_sync("x", count)
+    print(cudarpc.rpc_sync("x", count), cudarpc.rpc_sync("x", count), scale)
     old = cluster.pid("x")
     cluster.restart("x")
     print(old != cluster.pid("x") == cudarpc.rpc_sync("x", os.getpid))
@@ -118,9 +119,8 @@ with cudarpc.local_cluster(["x"], shared, own) as cluster:
 def test_a_cluster_from_a_notebook(python):
     (python.directory / "library").mkdir()
     python.write("library/helper.py", "def answer(): return 42")
-    lines = ["['x'] True 42", "9.0 7.0", "True Point(x=6) Point(x=6)", "1", "2", "True"]
+    lines = ["['x'] True 42", "9.0 7.0", "True Point(x=6) Point(x=6)", "1", "2", "4 5 3", "True"]
     assert python.run("-c", NOTEBOOK) == lines
-    assert "count() assigns the global scale and is sent by value" in python.stderr
 
 
 DEFINED_LATE = """
