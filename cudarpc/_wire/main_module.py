@@ -14,6 +14,7 @@ import collections
 import contextlib
 import functools
 import hashlib
+import inspect
 import pickle
 import sys
 import tokenize
@@ -22,6 +23,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import cloudpickle
+
 from cudarpc._tensors import ATOMS
 from cudarpc._wire.lazy_annotations import CLASS_ATTRIBUTES
 
@@ -29,6 +32,8 @@ MAIN_NAMES = ("__main__", "__mp_main__")  # multiprocessing gives the script the
 CachedFunction = type(functools.cache(len))
 
 _DEFINITIONS = (types.FunctionType, type, CachedFunction)
+_WRAPPERS = (types.FunctionType, CachedFunction, staticmethod, classmethod)
+_MAX_WRAPPERS = 16  # one may lead back to itself
 
 
 class _Digest(NamedTuple):
@@ -109,8 +114,8 @@ def _fill_copy(definition: Any, packed: tuple[Callable[[Any, Any], None], Any]) 
 
 def digest(definition: Any) -> bytes:
     known = _digests.get(definition)
-    if known is not None and type(definition) is types.FunctionType:  # every call of a script's function asks
-        code, defaults, keyword_defaults = known.patchable
+    if known is not None and type(definition) is types.FunctionType and len(known.patchable) == 3:
+        code, defaults, keyword_defaults = known.patchable  # every call of a script's function asks
         same = definition.__code__ is code and definition.__defaults__ is defaults
         if same and definition.__kwdefaults__ is keyword_defaults:
             return known.value
@@ -122,15 +127,26 @@ def digest(definition: Any) -> bytes:
     return known.value
 
 
+def _functions_of(definition: Any) -> Iterator[types.FunctionType]:
+    """A function or a class's methods, each followed by what it wraps."""
+    for member in list(vars(definition).values()) if isinstance(definition, type) else [definition]:
+        for _ in range(_MAX_WRAPPERS):
+            if type(member) is types.FunctionType:
+                yield member
+            if type(member) not in _WRAPPERS or (member := getattr(member, "__wrapped__", None)) is None:
+                break
+
+
 def _patchable_parts(definition: Any) -> list[object]:
     """The objects that patching a definition replaces."""
-    members = list(vars(definition).values()) if isinstance(definition, type) else [definition]
-    functions = (each for each in members if type(each) is types.FunctionType)
-    return [part for each in functions for part in (each.__code__, each.__defaults__, each.__kwdefaults__)]
+    parts: list[object] = []
+    for each in _functions_of(definition):
+        parts += each.__code__, each.__defaults__, each.__kwdefaults__, *(each.__kwdefaults__ or {}).values()
+    return parts
 
 
 def _sole_source(definition: Any) -> str | None:
-    """The statement of the script that made `definition`, if nothing else can have made one of that name."""
+    """The statement of the script that made `definition`, if nothing else can have made or patched it."""
     path = getattr(sys.modules["__main__"], "__file__", None)
     outermost = getattr(definition, "__qualname__", "").partition(".")[0]
     current = find(outermost)
@@ -139,15 +155,36 @@ def _sole_source(definition: Any) -> str | None:
     if _first_seen.setdefault(outermost, weakref.ref(current))() is not current:
         return None
     made_by_exec = type(current) is types.FunctionType and current.__code__.co_filename == "<string>"
-    return (
-        None
-        if made_by_exec or find(definition.__qualname__) is not definition
-        else _sole_sources(path).get(outermost)
-    )
+    statement = _sole_statements(path).get(outermost)
+    if made_by_exec or statement is None or find(definition.__qualname__) is not definition:
+        return None
+    written = {
+        (node.name, min(each.lineno for each in (node, *node.decorator_list))): node.args
+        for node in ast.walk(statement)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+    }
+    for function in _functions_of(definition):
+        arguments = written.get((function.__code__.co_name, function.__code__.co_firstlineno))
+        if arguments is not None and not _has_defaults_as_written(function, arguments):
+            return None
+    return ast.dump(statement)
+
+
+def _has_defaults_as_written(function: types.FunctionType, arguments: ast.arguments) -> bool:
+    """As far as the source can tell: their number, and the values of those that are constants."""
+    nodes = [*arguments.defaults, *filter(None, arguments.kw_defaults)]
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for node, value in zip(nodes, values, strict=False):
+        with contextlib.suppress(ValueError, TypeError):  # it is computed
+            constant = ast.literal_eval(node)
+            # A list or the like is state, which each process changes for itself.
+            if type(constant) not in (list, dict, set) and repr(constant) != repr(value):
+                return False
+    return len(nodes) == len(values)
 
 
 @functools.cache
-def _sole_sources(path: str) -> dict[str, str]:
+def _sole_statements(path: str) -> dict[str, ast.AST]:
     found: dict[str, list[ast.AST]] = collections.defaultdict(list)
 
     def visit(node: ast.AST, in_loop: bool) -> None:
@@ -159,10 +196,10 @@ def _sole_sources(path: str) -> dict[str, str]:
 
     with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(path) as source:
         visit(ast.parse(source.read()), False)
-    return {name: ast.dump(nodes[0]) for name, nodes in found.items() if len(nodes) == 1}
+    return {name: nodes[0] for name, nodes in found.items() if len(nodes) == 1}
 
 
-def closure_of(function: types.FunctionType) -> list[object]:
+def _closure_of(function: types.FunctionType) -> list[object]:
     values = []
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the cell is empty
@@ -184,8 +221,8 @@ def _fingerprint(item: Any, with_values: bool, seen: set[int]) -> Iterator[objec
         yield item.cache_parameters()
         inner = [item.__wrapped__]
     elif kind is types.FunctionType:
-        yield _describe_constant(item.__code__)
-        inner = [vars(item).get("__wrapped__"), *closure_of(item)]  # a decorator's wrapper holds the rest
+        yield _describe_constant(item.__code__), len(item.__defaults__ or ()), list(item.__kwdefaults__ or ())
+        inner = [vars(item).get("__wrapped__"), *_closure_of(item)]  # a decorator's wrapper holds the rest
         inner += [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()] * with_values
     elif issubclass(kind, type) and item.__module__ in MAIN_NAMES:
         yield item.__name__, [base.__name__ for base in item.__bases__], getattr(item, "_member_names_", None)
@@ -202,14 +239,17 @@ def _fingerprint(item: Any, with_values: bool, seen: set[int]) -> Iterator[objec
 def _describe_value(value: Any) -> object:
     if type(value) in (set, frozenset):  # their order differs from process to process
         return sorted(map(repr, value))
-    try:
-        return hashlib.sha256(pickle.dumps(value)).digest()
-    except Exception:
-        return type(value).__name__
+    for dumps in (pickle.dumps, cloudpickle.dumps):  # the second for a lambda inside it, say
+        with contextlib.suppress(Exception):
+            return hashlib.sha256(dumps(value)).digest()
+    return type(value).__name__
 
 
 def _describe_constant(value: object) -> object:
     if isinstance(value, types.CodeType):
         constants = [_describe_constant(constant) for constant in value.co_consts]
-        return value.co_code, value.co_names, value.co_varnames, value.co_argcount, constants
+        counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
+        stars = value.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+        names = value.co_names, value.co_varnames
+        return value.co_code, value.co_exceptiontable, names, counts, stars, constants
     return sorted(map(repr, value)) if isinstance(value, frozenset) else value

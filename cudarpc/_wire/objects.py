@@ -125,9 +125,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.definitions is None:
             packing = self.packing
             attach = packing.attach and functools.partial(packing.attach, packing.message, packing.encoded)
-            self.definitions = Definitions(
-                packing.recipient.main_definitions, self._copy_failure, attach, packing.message is not None
-            )
+            is_sent = packing.message is not None or packing.depth > 0
+            known = packing.recipient.main_definitions
+            self.definitions = Definitions(known, self._copy_failure, attach, is_sent)
             self.reusable = False
         return self.definitions.reduce(definition, self)
 

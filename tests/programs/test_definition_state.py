@@ -87,7 +87,7 @@ def test_each_call_of_a_function_has_the_globals_of_its_moment(cell):
 
 
 REDEFINING = """
-    import dataclasses, functools, os, cudarpc
+    import dataclasses, functools, os, torch, cudarpc
 
     def scaled(factor):
         return lambda f: functools.wraps(f)(lambda: factor * f())
@@ -101,6 +101,12 @@ REDEFINING = """
     @dataclasses.dataclass
     class Options: depth: int = 1
 
+    def early(x=1): return x
+    def keyword(*, x=1): return x
+    @torch.no_grad()
+    def wrapped(x=1): return x
+    def with_lambda(steps=[lambda: 1]): return steps[0]()
+
     # Defined once, so each process runs its own, whatever the default came to there.
     def whose(pid=os.getpid()): return pid
     @functools.cache
@@ -109,14 +115,18 @@ REDEFINING = """
     def report():
         on = functools.partial(cudarpc.rpc_sync, "worker1")
         print(on(power, (2,)), on(shift, (0,)), on(patched), on(one), end=" ")
+        print(on(early), on(keyword), on(wrapped), on(with_lambda), end=" ")
         print(on(getattr, (Config, "rate")), on(Options))
 
     if __name__ == "__main__":
+        early.__defaults__ = (3,)
         with cudarpc.local_cluster(1) as cluster:
             report()
             def power(x, exponent=3): return x**exponent
             def shift(x, *, by=2): return x + by
-            patched.__defaults__ = (2,)
+            patched.__defaults__ = wrapped.__wrapped__.__defaults__ = (2,)
+            keyword.__kwdefaults__["x"] = 2
+            def with_lambda(steps=[lambda: 2]): return steps[0]()
             @scaled(3)
             def one(): return 1
             class Config: rate = 2
@@ -131,4 +141,4 @@ REDEFINING = """
 
 def test_redefining_only_a_value_runs_the_new_definition(python):
     lines = python.run(python.write("redefining.py", REDEFINING))
-    assert lines == ["4 1 1 2 1 Options(depth=1)", "8 2 2 3 2 Options(depth=2)", "True 1"]
+    assert lines == ["4 1 1 2 3 1 1 1 1 Options(depth=1)", "8 2 2 3 3 2 2 2 2 Options(depth=2)", "True 1"]

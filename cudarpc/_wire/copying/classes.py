@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from cudarpc._wire.copying import kept, originals
-from cudarpc._wire.copying.fingerprints import can_change
 from cudarpc._wire.copying.originals import Token, Version
 from cudarpc._wire.copying.receiving import Arrival
 from cudarpc._wire.copying.sending import Manifest
@@ -37,11 +36,8 @@ def describe_class(
     cls: type, attributes: dict[str, Any], manifest: Manifest
 ) -> tuple[dict[str, Token], dict[str, int]]:
     """Its attributes' tokens and versions. A copy that is sent on keeps the versions that it came with."""
-    tokens = {
-        name: manifest.token_of(value, cls, is_global=True)
-        for name, value in attributes.items()
-        if can_change(value) and not _is_machinery(name)
-    }
+    data = {name: value for name, value in attributes.items() if not _is_machinery(name)}
+    tokens = manifest.tokens_of(data, cls)
     if cls in _received:
         return tokens, {name: _received[cls].get(name, 0) for name in attributes}
     versions = _sent.setdefault(cls, {})

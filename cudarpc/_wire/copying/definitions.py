@@ -27,7 +27,7 @@ from cudarpc._wire.copying import classes, kept, originals, receiving
 from cudarpc._wire.copying.bytecode import decorators_module, is_importable, uses_of
 from cudarpc._wire.copying.fingerprints import LOCKS
 from cudarpc._wire.copying.originals import Token
-from cudarpc._wire.copying.sending import AttachLeaf, Manifest
+from cudarpc._wire.copying.sending import AttachLeaf, Manifest, ValuesOnly
 from cudarpc._wire.copying.shared_globals import AssigningGlobals
 from cudarpc._wire.importing import import_module
 from cudarpc._wire.main_module import CachedFunction
@@ -56,13 +56,13 @@ class Definitions:
     ) -> None:
         """After a `copy_failure`, which says what went wrong, the script's definitions go by name.
 
-        A pickle that `is_sent` as a message of its own also tells the receiver which objects are gone.
+        Unless the pickle `is_sent` it has no versions, so that two can be compared for equal values.
         """
         self.copied_main = False
         self._peer_definitions = peer_definitions
         self._copy_failure = copy_failure
         self._owes_census = is_sent
-        self._manifest = Manifest(attach)
+        self._manifest = Manifest(attach) if is_sent else ValuesOnly(None)
         self._arrival = _call(receiving.Arrival)
         self._open: list[bool] = []
         """For each definition that the pickler is inside: whether it is a class."""
@@ -140,7 +140,8 @@ class Definitions:
             names = _call(_globals_of, library)
         elif uses.assigned_globals or "globals" in uses.globals:
             names = _call(AssigningGlobals, names)
-        state = fill, ({}, slots | {"__globals__": {}, "__closure__": None}), sent, self._arrival
+        without_variables: Reduction = {}, slots | {"__globals__": {}, "__closure__": None}
+        state = fill, without_variables, sent, self._arrival
         return make, (code, names, name, defaults, closure), state, None, None, receiving.fill_function
 
     def _copy_class(self, cls: type, reduction: Reduction) -> Reduction:

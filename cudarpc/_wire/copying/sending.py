@@ -14,7 +14,7 @@ from cudarpc._wire.copying.fingerprints import can_change
 from cudarpc._wire.copying.originals import Token
 from cudarpc._wire.copying.receiving import SentFunction, SentObject
 from cudarpc._wire.copying.shared_globals import RECORD
-from cudarpc._wire.copying.states import States
+from cudarpc._wire.copying.states import States, namespace_of
 from cudarpc._wire.tensors import Reduction
 
 AttachLeaf = Callable[[torch.Tensor, Reduction], Reduction]
@@ -51,13 +51,9 @@ class Manifest:
         self._named.update(map(id, values.values()))
         namespace = None
         if not decorators_module(function):
-            namespace = names[RECORD].namespace if RECORD in names else (originals.origin, id(names))
+            namespace = names[RECORD].namespace if RECORD in names else namespace_of(names)
             self._unscanned.append(names)
-        tokens = {
-            place: self.token_of(value, function, is_global=place[0] == "global")
-            for place, value in values.items()
-            if can_change(value)
-        }
+        tokens = self.tokens_of(values, function)
         shared = states.shared_cells(function), states.shared_attributes(function)
         return SentFunction(
             values, tokens, namespace, states.bindings(function), sorted(uses.assigned_globals), *shared
@@ -67,8 +63,15 @@ class Manifest:
         """It differs once anything that `value` leads to has changed."""
         return self._states.survey(value).fingerprint, self._states.of_functions_in(value)
 
-    def token_of(self, value: Any, owner: object, *, is_global: bool) -> Token:
-        """Add `value` to the message."""
+    def tokens_of(self, variables: dict[Any, Any], owner: object) -> dict[Any, Token]:
+        """Add to the message those of a function's or a class's `variables` that can change."""
+        return {
+            key: self._token_of(value, owner, is_global=isinstance(owner, type) or key[0] == "global")
+            for key, value in variables.items()
+            if can_change(value)
+        }
+
+    def _token_of(self, value: Any, owner: object, *, is_global: bool) -> Token:
         if id(value) in self._tokens:
             return self._tokens[id(value)]
         states, is_certain = self._states, True
@@ -81,7 +84,7 @@ class Manifest:
             )
             original.last_owner = weakref.ref(owner)
         self._tokens[id(value)] = token
-        parts = [self.token_of(part, owner, is_global=is_global) for part in self._parts_of(value)]
+        parts = [self._token_of(part, owner, is_global=is_global) for part in self._parts_of(value)]
         self._unsent.append(SentObject(token, value, parts, is_certain, self._link(value)))
         return token
 
@@ -109,3 +112,13 @@ class Manifest:
         box: list[Any] = []
         make, arguments = self._attach(value, (list.pop, (box,)))[:2]
         return box, functools.partial(make, *arguments)
+
+
+class ValuesOnly(Manifest):
+    """For a pickle that is only compared with others, and so must not differ by its versions."""
+
+    def describe_function(self, function: types.FunctionType) -> SentFunction:
+        return SentFunction(self._states.variables_of(function), {}, None, [], [], {}, None)
+
+    def tokens_of(self, variables: dict[Any, Any], owner: object) -> dict[Any, Token]:
+        return {}

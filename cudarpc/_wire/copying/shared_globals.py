@@ -145,7 +145,9 @@ class AssigningGlobals(dict[str, Any]):
 
     def _shared(self, name: str) -> SharedGlobal | None:
         record: Record | None = super().get(RECORD)
-        return record and (record.shared.get(name) or _assigned.get((record.namespace, name)))
+        if record is None:
+            return None
+        return record.shared.get(name) or _assigned.get((record.namespace, name))
 
     def pop(self, name: str, *default: Any) -> Any:
         value = self.get(name, *default) if default else self[name]

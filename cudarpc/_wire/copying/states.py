@@ -2,6 +2,8 @@
 
 import builtins
 import gc
+import inspect
+import sys
 import types
 import weakref
 from typing import Any
@@ -13,13 +15,48 @@ from cudarpc._wire.copying import kept, originals
 from cudarpc._wire.copying.bytecode import Place, decorators_module, uses_of, variables_of
 from cudarpc._wire.copying.fingerprints import Survey, Surveyor, can_change, serial_of
 from cudarpc._wire.copying.originals import IsAlive, Original, Token, Version, while_alive
-from cudarpc._wire.copying.shared_globals import RECORD, Binding, Record
+from cudarpc._wire.copying.shared_globals import RECORD, Binding, Namespace, Record
 from cudarpc._wire.main_module import CachedFunction
 
-_global_versions: dict[tuple[int, str], Version] = {}
-_latest_code: dict[tuple[int, str], int] = {}
+_globals: dict[tuple[int, str], "_Global"] = {}
 _attribute_targets: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions whose attributes some copied code may set."""
+
+
+def namespace_of(names: dict[str, Any]) -> Namespace:
+    module = sys.modules.get(names.get("__name__", ""))
+    return originals.origin, serial_of(module) if getattr(module, "__dict__", None) is names else id(names)
+
+
+class _Global:
+    """The version of one global.
+
+    A notebook's cell that is run again may give a global the constant that it had, which leaves no trace. So
+    it also counts as changed when a function or class that assigns it has been defined again.
+    """
+
+    def __init__(self) -> None:
+        self._version = Version()
+        self._assigners: dict[str, int | None] = {}
+
+    def note_assigner(self, function: types.FunctionType) -> None:
+        name = function.__code__.co_qualname.partition(".")[0]
+        self._assigners.setdefault(name, _definition_of(name, function.__globals__))
+
+    def version(self, state: object, is_constant: bool, names: dict[str, Any]) -> int:
+        now = {name: _definition_of(name, names) or known for name, known in self._assigners.copy().items()}
+        is_redefined = any(self._assigners[name] not in (None, serial) for name, serial in now.items())
+        self._assigners.update(now)
+        return self._version.of(state, renew=is_redefined and is_constant)
+
+
+def _definition_of(name: str, names: dict[str, Any]) -> int | None:
+    """A `def` that runs many times, as in a loop, is one definition."""
+    found = names.get(name)
+    if type(found) is types.FunctionType or type(found) is CachedFunction:
+        found = inspect.unwrap(found)
+        return serial_of(getattr(found, "__code__", found))
+    return serial_of(found) if isinstance(found, type) else None
 
 
 class States:
@@ -105,19 +142,23 @@ class States:
         return self._bindings[function]
 
     def _own_bindings(self, function: types.FunctionType) -> list[Binding]:
-        here, uses = id(function.__globals__), uses_of(function.__code__)
-        values = self.variables_of(function)
-        # A notebook's cell that is run again may give a global the value that it had, which leaves no trace.
-        renewed = uses.assigned_globals if uses.assigned_globals and _is_redefined(function) else ()
-        bindings = []
+        names, uses, values = function.__globals__, uses_of(function.__code__), self.variables_of(function)
+        namespace, bindings = namespace_of(names), []
         for name in uses.globals:
-            is_bound = ("global", name) in values
-            is_known = is_bound or name in uses.assigned_globals or (here, name) in _global_versions
-            if is_known or name not in vars(builtins):
-                renew = is_bound and name in renewed and not can_change(values["global", name])
-                version = _global_versions.setdefault((here, name), Version())
-                number = version.of(self._at(function, ("global", name)), renew)
-                bindings.append(((originals.origin, here), name, number))
+            place, key = ("global", name), (namespace[1], name)
+            if (
+                place in values
+                or name in uses.assigned_globals
+                or key in _globals
+                or name not in vars(builtins)
+            ):
+                known = _globals.get(key) or _globals.setdefault(key, _Global())
+                if name in uses.assigned_globals:
+                    known.note_assigner(function)
+                is_constant = place in values and not can_change(values[place])
+                bindings.append(
+                    (namespace, name, known.version(self._at(function, place), is_constant, names))
+                )
         return bindings
 
     def _bindings_of_copy(self, function: types.FunctionType, record: Record) -> list[Binding]:
@@ -170,14 +211,3 @@ def _holds_itself(value: object, survey: Survey) -> bool:
     if type(value).__weakrefoffset__:
         return False
     return id(value) in map(id, gc.get_referents(*(each for _, each in survey.objects.values())))
-
-
-def _is_redefined(function: types.FunctionType) -> bool:
-    """Whether this is the first sending of new code under a name that has been sent before."""
-    code = function.__code__
-    if "<" in code.co_qualname:
-        return False
-    key, serial = (id(function.__globals__), code.co_qualname), serial_of(code)
-    earlier = _latest_code.get(key, serial)
-    _latest_code[key] = max(serial, earlier)
-    return serial > earlier
