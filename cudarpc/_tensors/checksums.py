@@ -27,21 +27,23 @@ def checksum(tensor: torch.Tensor) -> int:
     if not is_dense(tensor):
         raise TypeError("A sparse, nested or quantized tensor has no checksum")
     digest = xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    if tensor.numel() and not tensor.is_meta:
-        for piece in pieces_of(tensor, _CHUNK_BYTES):
-            data = _bytes_of(piece)
-            data = data if data.is_cpu else _row_sums(data).cpu()
-            # Not through `numpy()`, after which the tensor's storage could never be resized.
-            digest.update((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
+    if tensor.is_meta or not tensor.numel():
+        return digest.intdigest()
+    if not is_wrapper(tensor) and not tensor.untyped_storage().nbytes():
+        raise ValueError("This tensor's storage has been freed, so it has no values")
+    for piece in [tensor] if tensor.is_cpu and _is_flat(tensor) else pieces_of(tensor, _CHUNK_BYTES):
+        if not _is_flat(piece):
+            piece = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece)
+        if not piece.is_cpu:
+            piece = _row_sums(piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)).cpu()
+        # Not through `numpy()`, after which the tensor's storage could never be resized.
+        digest.update((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
     return digest.intdigest()
 
 
-def _bytes_of(piece: torch.Tensor) -> torch.Tensor:
-    if not is_wrapper(piece) and not piece.untyped_storage().nbytes():
-        raise ValueError("This tensor's storage has been freed, so it has no values")
-    if is_wrapper(piece) or piece.is_conj() or piece.is_neg() or not piece.is_contiguous():
-        piece = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece)
-    return piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)
+def _is_flat(tensor: torch.Tensor) -> bool:
+    """Whether its memory is its elements, in row-major order."""
+    return tensor.is_contiguous() and not (is_wrapper(tensor) or tensor.is_conj() or tensor.is_neg())
 
 
 def _row_sums(data: torch.Tensor) -> torch.Tensor:

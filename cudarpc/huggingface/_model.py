@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from cudarpc import remat
 from cudarpc._base.sizes import parse_size
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import budget_of, parse_device, split_device, to_device
 from cudarpc._training.placement import Placement
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all
@@ -86,9 +86,6 @@ def _load(
     if stages:
         vars(model)["_split"] = split = Split(stages, runs)
         split.update()
-    if local.is_remat:
-        remat.allow_mixing(device=local.device)  # `generate` and the caller's batches use plain tensors
-    source.load_adapter(model)
     return model, warning
 
 
@@ -164,9 +161,10 @@ def _parse_devices(devices: Any, local_device: Any, offload: bool) -> tuple[list
                 f"['worker1/cuda:0', 'worker2/cuda:0'], not {devices!r}"
             )
     if local_device is None:
-        local_device = "cpu" if remat.get_budget() is None else "cpu+remat"
-    local = Placement(remat.device_of(remat.to(torch.empty(0), local_device)))
-    if offload and not any(each.strip().endswith("+remat") for each in (*remote, local.name)):
+        local_device = "cpu" if budget_of("cpu") is None else "cpu+remat"
+    device, is_remat = parse_device(local_device)
+    local = Placement(f"{device}+remat" if is_remat else str(device))
+    if offload and not any(split_device(each.strip())[1] for each in (*remote, local.name)):
         raise ValueError(f"offload=True needs a remat device, such as '{[*remote, local.name][0]}+remat'")
     return list(remote), local
 
@@ -199,7 +197,7 @@ def _load_here(model: PreTrainedModel, loader: Loader, local: Placement, offload
     stored = {name: each for name, each in weights.items() if name is not None}
     values = loader.read(stored, local.name, offload)
     _replace(model, {id(each): _like(each, values[name]) for name, each in stored.items()})
-    remat.to(model, local.name, offload)
+    to_device(model, local.name, offload)
 
 
 def _like(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ from cudarpc._tensors import device_of, plain
 from cudarpc._training.placement import Modes
 from cudarpc.futures import wait_all
 from cudarpc.sharding import _pieces
-from cudarpc.sharding._pieces import Cut, Piece
+from cudarpc.sharding._pieces import Cut, RemotePiece
 from cudarpc.sharding._placements import Broadcast, Partial, Placement, Split, slices
 
 Step = tuple[Callable[..., Any], Sequence[Any]]
@@ -32,7 +32,7 @@ class ShardedLayout:
 
     shape: torch.Size
     placement: Placement
-    pieces: Sequence[Piece]
+    pieces: Sequence[RemotePiece]
     home: str
     """The holder's device, for what is gathered."""
 
@@ -87,7 +87,7 @@ class ShardedLayout:
                 )
 
 
-def run(sites: Sequence[Site], steps: Iterable[Step]) -> list[Piece]:
+def run(sites: Sequence[Site], steps: Iterable[Step]) -> list[RemotePiece]:
     """Returns when all are done, so that an error is raised by the operation that caused it."""
     calls = [
         rpc_async(site.worker, _pieces.make, (Modes.current(site.device), site.device, *step))

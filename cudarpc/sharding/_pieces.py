@@ -15,7 +15,7 @@ Cut = tuple[int, int, int] | None
 """The arguments of `narrow`, or None for a whole piece."""
 
 
-class Piece(NamedTuple):
+class RemotePiece(NamedTuple):
     """One worker's part of a sharded tensor."""
 
     reference: RRef[torch.Tensor]
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
         return self.reference.owner_name()
 
 
-def make(modes: Modes, device: str, function: Callable[..., Any], operands: Sequence[Any]) -> Piece:
+def make(modes: Modes, device: str, function: Callable[..., Any], operands: Sequence[Any]) -> RemotePiece:
     """Keep `function(*operands)` here. Pieces and tensors among the operands are put on `device` first."""
 
     def here(operand: Any) -> Any:
@@ -39,14 +39,14 @@ def make(modes: Modes, device: str, function: Callable[..., Any], operands: Sequ
         result = function(*map(here, operands))
     if not isinstance(result, torch.Tensor):
         raise TypeError(f"The function given to map must return a tensor, not {type(result).__name__}")
-    return Piece(RRef(result), result.shape, result.dtype, device_of(result))
+    return RemotePiece(RRef(result), result.shape, result.dtype, device_of(result))
 
 
-def fetch(piece: Piece, cut: Cut = None) -> CUDAFuture[torch.Tensor]:
+def fetch(piece: RemotePiece, cut: Cut = None) -> CUDAFuture[torch.Tensor]:
     return rpc_async(piece.worker, _hand_over, (piece.reference, cut, torch.is_grad_enabled()))
 
 
-def assemble(sources: Sequence[Piece], cut: Cut, axis: int | None, device: str) -> torch.Tensor:
+def assemble(sources: Sequence[RemotePiece], cut: Cut, axis: int | None, device: str) -> torch.Tensor:
     """The same `cut` of every source, joined along `axis` or else summed."""
     fetches = [None if source.reference.is_owner() else fetch(source, cut) for source in sources]
     fetched = iter(wait_all([each for each in fetches if each is not None]))

@@ -40,7 +40,7 @@ def unpack(
         for weight in takers[piece.weight]:
             with torch.inference_mode(weight.tensor.is_inference()), torch.no_grad():
                 for box, tensor in weight.shards:
-                    if common := box.overlap(piece.box):
+                    if common := box if box == piece.box else box.overlap(piece.box):
                         own, new = common.view(tensor, box), common.view(packed, piece.box)
                         own.copy_(beside(new, own) if is_remat(own) else new)
                         written[weight.names[0], common] = checksum(own)

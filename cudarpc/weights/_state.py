@@ -31,7 +31,9 @@ class Weight(NamedTuple):
 
     def part(self, box: Box) -> torch.Tensor:
         """A view of `box`, which lies within one of the shards."""
-        return next(box.view(tensor, held) for held, tensor in self.shards if held.overlap(box))
+        return next(
+            box.view(tensor, held) for held, tensor in self.shards if held == box or held.overlap(box)
+        )
 
 
 def find(value: Any, attribute: str | None) -> Any:
