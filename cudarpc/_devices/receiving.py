@@ -16,7 +16,15 @@ from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import transfer_error
 from cudarpc._devices.slots import BorrowedSlot, pinned_ring
-from cudarpc._devices.unpacking import Layout, OnDevices, OnHost, Pack, Received, allocate, not_reached
+from cudarpc._devices.unpacking import (
+    DevicesAndSizes,
+    OnDevices,
+    OnHost,
+    Pack,
+    Received,
+    allocate,
+    not_reached,
+)
 
 Chunk = bytes | bytearray | memoryview | BorrowedSlot
 """The next bytes of a transfer."""
@@ -25,7 +33,9 @@ Chunk = bytes | bytearray | memoryview | BorrowedSlot
 class IncomingTransfer:
     """The bytes of the tensors in `layout`, as they reach `worker`. `ended` gets the outcome, once."""
 
-    def __init__(self, worker: str, layout: Layout, ended: Callable[[Received | RpcError], None]) -> None:
+    def __init__(
+        self, worker: str, layout: DevicesAndSizes, ended: Callable[[Received | RpcError], None]
+    ) -> None:
         self.worker = worker
         self.layout = layout
         self.size = self.unreceived = sum(size for _, size in layout)
@@ -42,7 +52,7 @@ class IncomingTransfer:
         self._ended(transfer_error(outcome, not_reached(self.worker)) if failed else outcome)  # type: ignore[arg-type]
 
 
-class _Copy(NamedTuple):
+class _CopyFromSlot(NamedTuple):
     """A chunk on its way out of a slot."""
 
     source: torch.Tensor  # a borrowed slot stays mapped while this lives
@@ -56,8 +66,8 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
     def __init__(self) -> None:
         super().__init__()
         self._pinned = pinned_ring()
-        self._from_pinned: deque[_Copy] = deque()
-        self._from_borrowed: deque[_Copy] = deque()
+        self._from_pinned: deque[_CopyFromSlot] = deque()
+        self._from_borrowed: deque[_CopyFromSlot] = deque()
 
     def add(self, transfer: IncomingTransfer, chunk: Chunk | RpcError) -> bool:
         """Take what came next for `transfer`, or the error that ends it. Says whether that was its end."""
@@ -113,7 +123,7 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
 
     def _take(self, transfer: IncomingTransfer, chunk: Chunk) -> None:
         if isinstance(chunk, BorrowedSlot):
-            self._from_borrowed.append(copy := _Copy(chunk.data, chunk.give_back, []))
+            self._from_borrowed.append(copy := _CopyFromSlot(chunk.data, chunk.give_back, []))
             self._allocate(transfer)
             self._fill(transfer, copy.source, copy.done)
             return
@@ -128,7 +138,7 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
         except Exception:
             give_back()
             raise
-        self._from_pinned.append(copy := _Copy(source, give_back, []))
+        self._from_pinned.append(copy := _CopyFromSlot(source, give_back, []))
         np.copyto(source.numpy(), np.frombuffer(chunk, np.uint8))
         self._fill(transfer, source, copy.done)
 
@@ -154,7 +164,7 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
             done.append(event)
 
 
-def _reclaim(copies: deque[_Copy]) -> bool:
+def _reclaim(copies: deque[_CopyFromSlot]) -> bool:
     """Give back the slots whose copies have ended, and say whether there were any."""
     before = len(copies)
     while copies and all(event.ended() for event in copies[0].done):

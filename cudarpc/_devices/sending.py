@@ -88,7 +88,7 @@ def _busy(stream: torch.Stream) -> bool:
     return not stream.query()
 
 
-class _Copy(NamedTuple):
+class _CopyIntoSlot(NamedTuple):
     """A chunk on its way into a slot."""
 
     transfer: OutgoingTransfer
@@ -115,7 +115,7 @@ class Sender(CopyThread[OutgoingTransfer]):
         self._waiting: dict[torch.Stream, list[_Waiter]] = {}
         """A heap for each stream. Thousands may wait, and only the first of each is polled."""
         self._ready: dict[Ring, deque[OutgoingTransfer]] = {}
-        self._copying: deque[_Copy] = deque()
+        self._copying: deque[_CopyIntoSlot] = deque()
         self._review_due = False
 
     def add(self, transfer: OutgoingTransfer) -> None:
@@ -198,7 +198,7 @@ class Sender(CopyThread[OutgoingTransfer]):
                 done = Event(self._streams[chunk.device])
         except Exception as error:
             transfer.fail(error)
-        self._copying.append(_Copy(transfer, chunk, ring, slot, done))
+        self._copying.append(_CopyIntoSlot(transfer, chunk, ring, slot, done))
         if transfer.unsent:
             self._get_in_line(transfer)  # at the back, so a small message is not stuck behind a large one
 

@@ -22,7 +22,7 @@ def mark_private(copy: torch.Tensor) -> torch.Tensor:
 def on_device(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
     """The bytes of dense `tensors` in order, in a few new buffers on their own devices."""
     for run in _runs(tensors):
-        yield flat_bytes(run[0]) if len(run) == 1 and _is_private(run[0]) else _joined(run)
+        yield flat_bytes(run[0]) if len(run) == 1 and is_private(run[0]) else _joined(run)
 
 
 def in_small_slot(tensors: Sequence[torch.Tensor], size: int) -> SmallSlot | None:
@@ -43,13 +43,13 @@ def _runs(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     """Neighbours on one device, which one kernel can join. A large private copy stands alone."""
 
     def kind(tensor: torch.Tensor) -> tuple[torch.device, int]:
-        alone = tensor.nbytes > slots.SMALL_SLOT_BYTES and _is_private(tensor)
+        alone = tensor.nbytes > slots.SMALL_SLOT_BYTES and is_private(tensor)
         return tensor.device, id(tensor) if alone else 0
 
     return (list(run) for _, run in groupby((tensor for tensor in tensors if tensor.numel()), kind))
 
 
-def _is_private(tensor: torch.Tensor) -> bool:
+def is_private(tensor: torch.Tensor) -> bool:
     return _private.get(id(tensor)) is tensor
 
 

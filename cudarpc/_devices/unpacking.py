@@ -19,7 +19,7 @@ from cudarpc._devices.faults import as_transfer_error
 from cudarpc._devices.lifetime import keep_for
 from cudarpc._devices.slots import SmallSlot
 
-Layout = Sequence[tuple[torch.device, int]]
+DevicesAndSizes = Sequence[tuple[torch.device, int]]
 """The device and the size in bytes of each tensor."""
 
 _PACKED_BELOW = 256 << 10
@@ -39,7 +39,7 @@ class Pack(NamedTuple):
         return tensors
 
 
-def allocate(layout: Layout) -> list[Pack]:
+def allocate(layout: DevicesAndSizes) -> list[Pack]:
     """Buffers for all the bytes of `layout`, in order, on the current streams."""
     packs = []
     for (device, small), run in groupby(layout, lambda each: (each[0], each[1] < _PACKED_BELOW)):
@@ -84,7 +84,7 @@ class OnDevices(Received):
 class OnHost(Received):
     """A small transfer, which is still in the chunk that it came in."""
 
-    def __init__(self, worker: str, layout: Layout, chunk: bytes | bytearray | memoryview) -> None:
+    def __init__(self, worker: str, layout: DevicesAndSizes, chunk: bytes | bytearray | memoryview) -> None:
         super().__init__(worker)
         self._layout = layout
         self._chunk = chunk

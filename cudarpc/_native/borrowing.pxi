@@ -1,4 +1,4 @@
-# Reading a CPU tensor's memory while another thread may resize the tensor, or free or move its storage.
+# Who owns a CPU tensor's memory. We read it while another thread may resize the tensor, or free its storage.
 #
 # A reference to a storage does not keep its memory, and `resize_` frees that without the GIL. Torch's own
 # copy-on-write would move a tensor that is merely written to, and is not safe between threads. So for as long
@@ -21,11 +21,18 @@ cdef struct StorageFields:  # the start of a c10::StorageImpl
 cdef object storage_address = _torch.storage_address
 cdef dict claims = {}  # the address of each storage's latest `Claim`, which is not kept alive by this
 cdef Deleter deleter_of_buffers = NULL  # that of `frombuffer` and `from_numpy`
-cdef int knows_fields = -1
+cdef int fields_checked = -1
+
+
+cdef inline bint knows_fields() except -1:
+    """Whether this torch lays a storage out as `StorageFields` says."""
+    global fields_checked
+    if fields_checked < 0:
+        fields_checked = check_fields()
+    return fields_checked
 
 
 cdef bint check_fields() except -1:
-    """Whether this torch lays a storage out as `StorageFields` says. If not, its memory is copied."""
     global deleter_of_buffers
     own = empty_on_cpu((77,), (1,), torch.uint8).untyped_storage()
     cdef StorageFields *fields = <StorageFields *><uintptr_t>storage_address(own)
@@ -63,10 +70,7 @@ cdef class Claim:
 
 cdef Claim claim(storage):
     """None if the memory could move, and cannot be claimed: torch looks at a pinned storage's allocation."""
-    global knows_fields
-    if knows_fields < 0:
-        knows_fields = check_fields()
-    if not knows_fields:
+    if not knows_fields():
         return None
     key = storage_address(storage)
     cdef StorageFields *fields = <StorageFields *><uintptr_t>key
@@ -81,13 +85,30 @@ cdef Claim claim(storage):
     cdef void *allocation = fields.allocation
     if allocation == NULL:
         return made
-    if allocation != made.data and made.deleter != deleter_of_buffers:
+    cdef bint is_own = allocation == made.data, is_buffer = made.deleter == deleter_of_buffers
+    if not (is_own or is_buffer):
         return made if storage.is_shared() or not storage.resizable() else None
-    if not swap_if(&fields.allocation, allocation, NULL):
+    # It is both while `resize_` has stored the new memory, and not yet its deleter.
+    if (is_own and is_buffer) or not swap_if(&fields.allocation, allocation, NULL):
         raise ValueError(FREED_STORAGE)
     made.allocation = allocation
     claims[key] = <uintptr_t><PyObject *>made
     return made
+
+
+cdef storage_over(buffer):
+    """A storage on the memory of `buffer`. Unlike that of `torch.frombuffer`, it can be resized."""
+    wrapped = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+    if not knows_fields():
+        return wrapped
+    storage = empty_on_cpu((0,), (1,), torch.uint8).untyped_storage()
+    cdef StorageFields *full = <StorageFields *><uintptr_t>storage_address(wrapped)
+    cdef StorageFields *empty = <StorageFields *><uintptr_t>storage_address(storage)
+    full.data, empty.data = empty.data, full.data
+    full.deleter, empty.deleter = empty.deleter, full.deleter
+    full.allocation, empty.allocation = empty.allocation, full.allocation
+    full.size, empty.size = empty.size, full.size
+    return storage
 
 
 cdef Py_ssize_t offset_in(uintptr_t start, Py_ssize_t length, uintptr_t address, Py_ssize_t size) except -1:

@@ -33,7 +33,7 @@ cdef bint is_ordinary(tensor) except -1:
 
 
 @cython.final
-cdef class Layout:
+cdef class DenseFormat:
     """A dtype, a shape and dense strides, and the bytes in which they travel."""
 
     cdef tuple shape, strides
@@ -53,32 +53,32 @@ cdef class Layout:
         self.description = numbers + b":" + str(dtype).removeprefix("torch.").encode()
 
 
-cdef Layout remember(dict cache, key, Layout layout):
+cdef DenseFormat remember(dict cache, key, DenseFormat layout):
     if len(cache) >= REMEMBERED_LAYOUTS:
         cache.clear()
     cache[key] = layout
     return layout
 
 
-cdef Layout layout_of(tensor, strides):
+cdef DenseFormat layout_of(tensor, strides):
     key = tensor.dtype, tensor.shape, strides
     found = descriptions.get(key)
-    return remember(descriptions, key, Layout(key[0], tuple(key[1]), strides)) if found is None else found
+    return remember(descriptions, key, DenseFormat(key[0], tuple(key[1]), strides)) if found is None else found
 
 
-cdef Layout layout_described(bytes description):
+cdef DenseFormat layout_described(bytes description):
     found = layouts.get(description)
     if found is not None:
         return found
     packed, _, dtype_name = description.rpartition(b":")
     numbers = struct.unpack(f"<{len(packed) // 8}q", packed)
     rank = len(numbers) // 2
-    return remember(layouts, description, Layout(dtypes[dtype_name], numbers[:rank], numbers[rank:]))
+    return remember(layouts, description, DenseFormat(dtypes[dtype_name], numbers[:rank], numbers[rank:]))
 
 
 cpdef tuple reduce_host_tensor(tensor, uintptr_t address, strides, Encoded encoded):
     """For a tensor whose bytes are one run at `address`. `strides` is None if it is contiguous."""
-    cdef Layout layout = layout_of(tensor, strides)
+    cdef DenseFormat layout = layout_of(tensor, strides)
     storage = tensor.untyped_storage()
     cdef bint has_room = not encoded.buffers and encoded.inlined + layout.size <= INLINE_PER_MESSAGE
     if has_room:
@@ -90,12 +90,12 @@ cpdef tuple reduce_host_tensor(tensor, uintptr_t address, strides, Encoded encod
 
 
 def rebuild_host_tensor(bytes description, data):
-    cdef Layout layout = layout_described(description)
+    cdef DenseFormat layout = layout_described(description)
     cdef Py_buffer source
     if len(data) != layout.size:
         raise ValueError(f"a tensor of {layout.size} bytes came with {len(data)}")
     if layout.size >= LARGE:
-        return over_bytes(torch.frombuffer(data, dtype=torch.uint8), layout.dtype, layout.shape, layout.strides)
+        return empty_on_cpu((0,), (1,), layout.dtype).set_(storage_over(data), 0, layout.shape, layout.strides)
     tensor = empty_on_cpu(layout.shape, layout.strides, layout.dtype)
     cdef uintptr_t address = tensor.data_ptr()
     PyObject_GetBuffer(data, &source, PyBUF_SIMPLE)

@@ -17,6 +17,7 @@ from cudarpc._serving.schema import DTYPE_NUMBERS, MAX_DEPTH, Path, spell
 from cudarpc._serving.status import StatusError, exhausted
 from cudarpc._tensors import contiguous_copy, is_instance, is_remat, is_wrapper
 from cudarpc._wire.memory import bytes_at
+from cudarpc._wire.tensors import borrowed
 
 _PIECE_BYTES = 1 << 20
 _MOST_IN_ONE_MESSAGE = 1 << 30  # protobuf's own limit is just under twice this
@@ -128,6 +129,8 @@ class Result:
         else:
             dtype = tensor.dtype
             self._require_plain(tensor, path)
+            if not is_remat(tensor):
+                tensor = borrowed(tensor)  # another call may resize it before it has been copied
         if dtype not in DTYPE_NUMBERS:
             raise _unfit(path, f"of the dtype {tensor.dtype}")
         message.dtype = DTYPE_NUMBERS[dtype]  # type: ignore[assignment]

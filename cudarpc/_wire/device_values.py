@@ -10,7 +10,7 @@ from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import bytes_of, recordable
 from cudarpc._devices.faults import as_transfer_error
 from cudarpc._devices.lifetime import keep_for
-from cudarpc._devices.snapshot import mark_private
+from cudarpc._devices.snapshot import is_private, mark_private
 from cudarpc._native.core import borrow
 from cudarpc._wire.tensors import Reduction, Shape, borrowed, compact
 
@@ -22,7 +22,8 @@ def compact_for_transfer(tensor: torch.Tensor) -> tuple[torch.Tensor, Shape | No
     with as_transfer_error():
         if not tensor.is_cpu:  # it is read on this stream, and the sender may free it at once
             keep_for(recordable(tensor), torch.accelerator.current_stream(tensor.get_device()))
-        tensor = borrowed(tensor)  # the snapshot is taken later
+        if not is_private(tensor):
+            tensor = borrowed(tensor)  # the snapshot is taken later
         dense, strides = compact(tensor)
     return (dense if dense is tensor else mark_private(dense)), strides
 

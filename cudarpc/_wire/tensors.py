@@ -101,9 +101,9 @@ def dense_strides(tensor: torch.Tensor) -> Shape | None:
 
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
-    """An alias of a dense tensor, whose CPU memory stays valid if another thread resizes the original."""
+    """An alias of a dense tensor, which keeps its shape and its memory if the original is resized."""
     if not (tensor.is_cpu and tensor.numel()):
-        return tensor
+        return tensor.detach()  # a device's allocator frees in the order of its streams
     shape, strides = tensor.shape, tensor.stride()
     elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = borrow(tensor.untyped_storage(), tensor.data_ptr(), elements * tensor.element_size())

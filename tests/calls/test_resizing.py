@@ -8,7 +8,9 @@ import torch
 
 import cudarpc
 from cudarpc import rpc_sync
+from tests import internals
 from tests.handlers import echo
+from tests.puppets import eventually
 
 COUNT = 3 << 18  # 3 MiB, which goes in pieces
 
@@ -71,6 +73,15 @@ def test_a_received_tensor_may_move_to_shared_memory_while_it_is_sent_on():
             rpc_sync("a", torch.zeros, (COUNT,))
 
     assert torch.equal(rpc_sync("b", echo, ((tensor, Meddler(meddle)),))[0], numbers())
+
+
+def test_a_received_tensor_can_be_resized_and_gives_its_buffer_back():
+    tensor = rpc_sync("a", numbers)
+    assert torch.equal(tensor.resize_(2 * COUNT)[:COUNT], numbers())
+    eventually(lambda: internals.blocks_in_use("a") == rpc_sync("a", internals.blocks_in_use, ("main",)) == 0)
+    tensor = rpc_sync("a", numbers)
+    freeing = Meddler(lambda: (tensor.untyped_storage().resize_(0), rpc_sync("a", torch.zeros, (COUNT,))))
+    assert torch.equal(rpc_sync("b", echo, ((tensor, freeing),))[0], numbers())
 
 
 def test_a_tensor_stays_in_place_and_owns_its_memory_afterwards():

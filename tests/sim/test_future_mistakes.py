@@ -43,7 +43,7 @@ def test_mistake_is_caught(sim, name):
     [
         (Mutation("futures/_future.py", "text that is not there", ""), "0 times"),
         (Mutation("futures/_future.py", "self", "self"), "times, not once"),
-        (Mutation("_base/limits.py", "def parse_size", "def parse_size"), "does not import"),
+        (Mutation("_base/limits.py", "60.0", "60.0"), "does not import"),
     ],
 )
 def test_a_mutation_that_does_not_apply_is_an_error(mutation, message):

@@ -296,3 +296,58 @@ def test_graceful_shutdown_waits_for_transfers(stage):
     callee.start(cudarpc.shutdown)
     caller.run(call_and_shut_down)
     callee.result()
+
+
+def test_a_tensor_that_is_reshaped_while_its_message_is_pickled_arrives_as_it_was(play):
+    def scenario():
+        tensor = rig.filled(1, size=LONG)
+
+        class Shrinker:
+            def __reduce__(self):
+                return len, ([tensor.resize_(1).numel()],)
+
+        received, _ = cudarpc.rpc_sync("callee", echo, ((tensor, Shrinker()),))
+        assert len(received) == LONG
+        rig.check(received, 1)
+
+    play(scenario)
+
+
+def test_a_refused_thread_or_a_lost_chunk_fails_only_its_transfer(stage):
+    def refuse(module, times):
+        def start_thread(*args):
+            if refusals:
+                raise internals.module("_base.threads").ThreadRefusedError(refusals.pop())
+            return start(*args)
+
+        refusals, start = ["no thread"] * times, internals.module(module).start_thread
+        internals.module(module).start_thread = start_thread
+
+    def lose_one_chunk():
+        receivers, lost = internals.agent().dispatcher.receivers, internals.module("_native.core").LostParts
+        receive = receivers["chunk"]
+
+        def lose(peer, envelope, _parts):
+            receivers["chunk"] = receive
+            receive(peer, envelope, lost(rig.SLOT_BYTES, False))
+
+        receivers["chunk"] = lose
+
+    def scenario():
+        refuse("_devices.event_watcher", 10_000)
+        refuse("_devices.copy_thread", 1)
+        with pytest.raises(cudarpc.RpcError, match="no thread"):
+            echo_long()
+        refuse("_devices.copy_thread", 1)  # now for its receiving thread
+        with pytest.raises(cudarpc.RpcError, match="did not reach worker 'caller': no thread"):
+            cudarpc.rpc_sync("callee", lambda: rig.filled(1, size=LONG))
+        cudarpc.rpc_sync("callee", lose_one_chunk)
+        with pytest.raises(cudarpc.RpcError, match="receiving worker has no memory"):
+            echo_long()
+        with rig.stalled(rig.first):  # which the sender has to poll for
+            late = cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),))
+        rig.check(late.wait(), 1)
+
+    group = rig.start(stage, "sim", PAIR, transport="tcp")
+    rig.play(group, scenario)
+    together(group, all_memory_is_freed)

@@ -98,7 +98,7 @@ class Rediscovery:
             if self._roster.latest[0].departure is None:
                 self._rendezvous.close()
                 continue
-            with contextlib.suppress(StoreUnavailable):
+            with contextlib.suppress(StoreUnavailable, ThreadRefusedError):
                 self._rendezvous.exchange_host_addresses(HostAddress(host_id=host_id(), address=me.host))
                 for listing in self._rendezvous.exchange_listings(me):
                     if listing.signed:

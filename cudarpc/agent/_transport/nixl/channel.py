@@ -17,7 +17,7 @@ import torch
 from cudarpc._base.errors import describe
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._proto.worker_pb2 import NixlBlock
-from cudarpc.agent._transport.nixl.endpoint import Block, Endpoint, Span, Task
+from cudarpc.agent._transport.nixl.endpoint import Endpoint, MemoryRange, RegisteredBlock, Task
 
 CPU = torch.device("cpu")
 READ_SECONDS = 30.0
@@ -27,13 +27,13 @@ _WORD = 8
 _WORDS = mmap.PAGESIZE // _WORD
 
 
-class Mirror:
+class MirroredBlock:
     """A peer's block, and one of ours into whose same places its bytes are read."""
 
-    def __init__(self, offer: NixlBlock, block: Block) -> None:
+    def __init__(self, offer: NixlBlock, block: RegisteredBlock) -> None:
         self.offer = offer
         self.block = block
-        self.source = Span(offer.segment, offer.device_index, offer.address, offer.size)
+        self.source = MemoryRange(offer.segment, offer.device_index, offer.address, offer.size)
         self.met = False
 
 
@@ -44,9 +44,9 @@ class Channel:
         self._endpoint = endpoint
         self._lock = tracked_lock()
         self._closed = False
-        self._lent: list[Block] = []
+        self._lent: list[RegisteredBlock] = []
         self._lease = secrets.token_bytes(_WORD)
-        self._page: Block | None = None
+        self._page: RegisteredBlock | None = None
         """Our lease, and then room for copies of the peer's."""
         self._copies = itertools.cycle(range(1, _WORDS))
         self._peer = ""
@@ -69,10 +69,10 @@ class Channel:
             lease=self._lease,
         )
 
-    def mirror(self, offer: NixlBlock, device: torch.device) -> Mirror:
-        return Mirror(offer, self._endpoint.take(device, offer.size))
+    def mirror(self, offer: NixlBlock, device: torch.device) -> MirroredBlock:
+        return MirroredBlock(offer, self._endpoint.take(device, offer.size))
 
-    def read(self, mirror: Mirror, offset: int, size: int, done: Callable[[str | None], None]) -> None:
+    def read(self, mirror: MirroredBlock, offset: int, size: int, done: Callable[[str | None], None]) -> None:
         """Start to read. On the endpoint's thread, `done` gets None, or else the reason why it failed."""
         self._endpoint.start(self._read(mirror, offset, size, done))
 
@@ -84,7 +84,7 @@ class Channel:
             self._lent, self._page = [], None
         self._endpoint.start(self._forget_peer())
 
-    def _lease_page(self) -> Block:
+    def _lease_page(self) -> RegisteredBlock:
         with self._lock:
             self._require_open()
             if self._page is None:
@@ -96,7 +96,9 @@ class Channel:
         if self._closed:
             raise ConnectionError("the lane has closed")
 
-    def _read(self, mirror: Mirror, offset: int, size: int, done: Callable[[str | None], None]) -> Task:
+    def _read(
+        self, mirror: MirroredBlock, offset: int, size: int, done: Callable[[str | None], None]
+    ) -> Task:
         deadline, failure = time.monotonic() + READ_SECONDS, None
         overdue = False
         self._reading += 1
@@ -113,7 +115,7 @@ class Channel:
         if not overdue:
             done(failure)
 
-    def _read_under_lease(self, mirror: Mirror, offset: int, size: int) -> Task:
+    def _read_under_lease(self, mirror: MirroredBlock, offset: int, size: int) -> Task:
         page, offer, index = self._lease_page(), mirror.offer, next(self._copies)
         if not mirror.met:
             for metadata in offer.metadata:
@@ -135,5 +137,5 @@ class Channel:
                 self._endpoint.forget(self._peer)
 
 
-def _words(page: Block, index: int) -> memoryview:
+def _words(page: RegisteredBlock, index: int) -> memoryview:
     return page.memory.numpy().data[index * _WORD : (index + 1) * _WORD]

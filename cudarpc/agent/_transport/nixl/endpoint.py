@@ -34,7 +34,7 @@ Task = Generator[None, None, None]
 """Work for the thread. It yields whenever it has to wait for NIXL."""
 
 
-class Span(NamedTuple):
+class MemoryRange(NamedTuple):
     """Some registered memory, here or on a peer."""
 
     segment: str
@@ -42,17 +42,17 @@ class Span(NamedTuple):
     address: int
     size: int
 
-    def part(self, offset: int, size: int) -> "Span":
+    def part(self, offset: int, size: int) -> "MemoryRange":
         if offset + size > self.size:
             raise ValueError(f"{size} bytes at {offset} of a block of {self.size}")
         return self._replace(address=self.address + offset, size=size)
 
 
-class Block(NamedTuple):
+class RegisteredBlock(NamedTuple):
     """Registered memory. It returns to the pool when `memory` and all its views are gone."""
 
     memory: torch.Tensor
-    span: Span
+    span: MemoryRange
 
 
 class Endpoint:
@@ -64,14 +64,14 @@ class Endpoint:
     def __init__(self, address: str) -> None:
         self._bindings = library.load()
         self._agent, self.listeners = library.start_agent(self._bindings, address)
-        self._memory: list[tuple[Span, object]] = []
+        self._memory: list[tuple[MemoryRange, object]] = []
         self._leases: defaultdict[tuple[torch.device, int], Leases[int]] = defaultdict(Leases)
         self._registering = threading.Lock()
         self._arrivals: TimedQueue[Task | None] = TimedQueue()
         self._thread = start_thread("cudarpc-nixl", self._run)
         _endpoints.add(self)
 
-    def take(self, device: torch.device, size: int) -> Block:
+    def take(self, device: torch.device, size: int) -> RegisteredBlock:
         leases = self._leases[device, size]
         if (number := leases.take()) is None:
             number = self._register(device, size)
@@ -85,9 +85,9 @@ class Endpoint:
             holder = memory.untyped_storage()
             holder.owner = owner  # which must outlive it, even past `stop`
         leases.lend(number, holder)
-        return Block(memory, span)
+        return RegisteredBlock(memory, span)
 
-    def metadata(self, span: Span) -> bytes:
+    def metadata(self, span: MemoryRange) -> bytes:
         """What a peer needs in order to read `span`, which is a whole block."""
         return self._agent.getLocalPartialMD(self._registration(span), True)  # type: ignore[no-any-return]
 
@@ -98,7 +98,7 @@ class Endpoint:
     def forget(self, peer: str) -> None:
         self._agent.invalidateRemoteMD(peer)
 
-    def read(self, peer: str, source: Span, target: Span) -> Task:
+    def read(self, peer: str, source: MemoryRange, target: MemoryRange) -> Task:
         """Nothing stops a read, so the caller keeps the target's block until this has ended."""
         bindings = self._bindings
         ours, theirs = (
@@ -134,13 +134,13 @@ class Endpoint:
         else:  # not from torch's allocator, whose expandable segments a network card cannot map
             owner, _ = cuda_runtime.export_memory(device, size)
             address = owner.data_ptr()
-        span = Span(SEGMENTS[device.type], device.index or 0, address, size)
+        span = MemoryRange(SEGMENTS[device.type], device.index or 0, address, size)
         self._agent.registerMem(self._registration(span))
         with self._registering:
             self._memory.append((span, owner))
             return len(self._memory) - 1
 
-    def _registration(self, span: Span) -> Any:
+    def _registration(self, span: MemoryRange) -> Any:
         entry = (span.address, span.size, span.device_index, "")
         return self._bindings.nixlRegDList(getattr(self._bindings, span.segment), [entry])
 

@@ -28,7 +28,7 @@ from cudarpc._native.core import STALL_SECONDS, FramingError, LostParts, cut, to
 from cudarpc._proto.worker_pb2 import Envelope, NixlBlock, NixlPiece
 from cudarpc._wire.memory import LARGE_PART, Buffer, copy_into
 from cudarpc.agent._transport.lane import Deliver, Lane
-from cudarpc.agent._transport.nixl.channel import CPU, Channel, Mirror
+from cudarpc.agent._transport.nixl.channel import CPU, Channel, MirroredBlock
 from cudarpc.agent._transport.nixl.endpoint import Endpoint, Task
 from cudarpc.agent._transport.pool import BufferPool
 
@@ -95,8 +95,8 @@ class NixlLane(Lane):
         self._ring_is_read = False
         self._lending = tracked_lock()
         self._stalled = False
-        self._their_ring: Mirror | None = None
-        self._their_device_rings: dict[int, tuple[Mirror, int]] = {}
+        self._their_ring: MirroredBlock | None = None
+        self._their_device_rings: dict[int, tuple[MirroredBlock, int]] = {}
         self._announced: dict[int, _Arrival] = {}
         self._arrived: deque[_Arrival] = deque()
         self._delivering = tracked_lock()
@@ -255,7 +255,7 @@ class NixlLane(Lane):
             self._channel.read(ring, piece.slot * SLOT_BYTES, sum(map(len, places)), done)
 
     def _on_slot_read(
-        self, arrival: _Arrival, ring: Mirror, slot: int, places: list[Buffer], failure: str | None
+        self, arrival: _Arrival, ring: MirroredBlock, slot: int, places: list[Buffer], failure: str | None
     ) -> None:
         if failure is None:
             rest = ring.block.memory.numpy().data[slot * SLOT_BYTES :]
