@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
-import importlib.metadata
 from typing import Any
 
+from cudarpc import __version__
 from cudarpc._base.limits import LONGEST_STATUS_TIMEOUT
 from cudarpc._cli.errors import Parser
 
@@ -88,20 +88,12 @@ def new_parser() -> argparse.ArgumentParser:
         description="Run and inspect cudarpc workers. `cudarpc COMMAND --help` describes a command.",
         epilog="Exit codes: 0 success, 1 failure, 2 a wrong command line, 130 Ctrl-C.",
     )
-    version = version_of("cudarpc") or "(not installed)"
-    parser.add_argument("--version", action="version", version=f"cudarpc {version}")
+    parser.add_argument("--version", action="version", version=f"cudarpc {__version__}")
     subparsers = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
     for add_subcommand in (_add_worker, _add_run, _add_status, _add_doctor):
         subparser = add_subcommand(subparsers)
         subparser.add_argument("--traceback", action="store_true", help="show an error's traceback")
     return parser
-
-
-def version_of(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
 
 
 def _add_worker(subparsers: Any) -> argparse.ArgumentParser:

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 import torch
 from google.protobuf.internal import api_implementation
 
+from cudarpc import __version__
 from cudarpc._base import addresses
 from cudarpc._base.sizes import format_size
 from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.errors import describe
 from cudarpc._cli.findings import Fault, Finding
-from cudarpc._cli.flags import version_of
 from cudarpc._cli.self_test import self_test
 from cudarpc.agent import nixl
 
@@ -37,14 +37,21 @@ def check_machine(credentials: Credentials) -> Iterator[Finding]:
     yield from self_test(accelerator and torch.device(accelerator.type, 0))
 
 
+def version_of(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
 def _numbers(version: str) -> list[int]:
     return [int(each) for each in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
 
 
 def _versions() -> Iterator[Finding]:
-    packages = ("cudarpc", "torch", "grpcio", "protobuf", "numpy")
+    packages = ("torch", "grpcio", "protobuf", "numpy")
     listed = ", ".join(f"{name} {version_of(name) or '(not installed)'}" for name in packages)
-    yield Finding("versions", f"Python {platform.python_version()}, {listed}")
+    yield Finding("versions", f"Python {platform.python_version()}, cudarpc {__version__}, {listed}")
     for requirement in (version_of("cudarpc") and importlib.metadata.requires("cudarpc")) or ():
         if floor := re.fullmatch(r"([\w-]+)>=([\d.]+)", requirement):
             version = version_of(floor[1])
