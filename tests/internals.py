@@ -32,7 +32,7 @@ _HOMES = {
     "remat._graph.liveness": "PeakCache",
     "remat._graph.pool": "Pool",
     "remat._graph.trace": "Drop Recorder Run Simulation",
-    "remat._graph.values": "Call SMALL_BYTES Value",
+    "remat._graph.values": "OpCall SMALL_BYTES Value",
     "remat._operators": "dispatch engine",
     "remat._operators.engine": "engine_for",
     "remat._policies": "coop steps",

@@ -99,3 +99,16 @@ def test_torchs_spelling():
 def test_tls_files_must_exist(tmp_path):
     with pytest.raises(ValueError, match=r"cert file .*missing.pem' does not exist"):
         cudarpc.TlsOptions(tmp_path / "missing.pem", __file__, __file__)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: cudarpc.init_rpc("w", rank=False, world_size=1),
+        lambda: cudarpc.init_rpc("w", rank=0, world_size=True),
+        lambda: cudarpc.futures.wait_all([], timeout=True),
+    ],
+)
+def test_a_bool_is_no_count_and_no_time(call):
+    with pytest.raises(TypeError, match=r"True|False"):
+        call()

@@ -125,13 +125,13 @@ class TraceRecorder:
         self._add(pack(kind, time.monotonic_ns(), value.nbytes, 0, b"", b"", text))
 
     def bring_back(self, residence: "Residence", how: Callable[[_T], None], what: _T) -> None:
-        from cudarpc.remat._graph.values import Call, Value  # remat is loaded, since it is calling
+        from cudarpc.remat._graph.values import OpCall, Value  # remat is loaded, since it is calling
 
         began = time.monotonic_ns()
         how(what)
         took = time.monotonic_ns() - began
         device = self._device(residence)
-        if isinstance(what, Call):
+        if isinstance(what, OpCall):
             nbytes = sum(value.nbytes for value in what.outputs if value is not None)
             self._add(pack(MemoryEvent.RECOMPUTED, began, nbytes, took, b"", b"", f"{device} {what.name}"))
         elif isinstance(what, Value):

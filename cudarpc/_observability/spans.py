@@ -62,7 +62,7 @@ class Side:
 
 
 @dataclasses.dataclass(slots=True)
-class Span:
+class CallSpan:
     """A bar on the timeline."""
 
     process: int
@@ -74,7 +74,7 @@ class Span:
     details: dict[str, Any]
 
 
-def span_of(side: Side, other: Side | None, serving: bool) -> Span:
+def span_of(side: Side, other: Side | None, serving: bool) -> CallSpan:
     times = _times(side, other.times if other else {})
     known = side.details | other.details if other else side.details
     details: dict[str, Any] = {label: int(known[stage]) for stage, label in _SIZES.items() if stage in known}
@@ -100,10 +100,10 @@ def span_of(side: Side, other: Side | None, serving: bool) -> Span:
             phases.append((_PHASES[stage], now, end))
         stage, now = following, end
     name = f"{'serve' if serving else 'call'} {_name(known, other if serving else side)}"
-    return Span(side.process, name, begin, max(now, begin + SHORTEST), tuple(phases), details)
+    return CallSpan(side.process, name, begin, max(now, begin + SHORTEST), tuple(phases), details)
 
 
-def arrow(sender: Span, receiver: Span) -> tuple[int, int] | None:
+def arrow(sender: CallSpan, receiver: CallSpan) -> tuple[int, int] | None:
     """A moment in the transfer, and one in the receiver's first phase after it. An arrow binds by those."""
     tail = next((begin + 1 for name, begin, _ in sender.phases if name.startswith("transfer")), None)
     if tail is not None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cudarpc._observability.events import CLIENT, WORK, MemoryEvent, unpack
-from cudarpc._observability.spans import CALLEE_STAGES, SHORTEST, Side, Span, arrow, span_of
+from cudarpc._observability.spans import CALLEE_STAGES, SHORTEST, CallSpan, Side, arrow, span_of
 from cudarpc._observability.tracer import TraceSource
 
 _Track = tuple[int, str, int]
@@ -39,7 +39,7 @@ class _Rows:
         self._free: list[int] = []
         self._taken: list[tuple[int, int]] = []
 
-    def take(self, span: Span) -> int:
+    def take(self, span: CallSpan) -> int:
         """Spans come in the order of their beginnings."""
         while self._taken and self._taken[0][0] < span.begin:
             heapq.heappush(self._free, heapq.heappop(self._taken)[1])
@@ -86,7 +86,9 @@ class _Timeline:
                     continue
                 if kind == WORK:
                     begin, end = self._ticks(source, time), self._ticks(source, time + int(amount))
-                    work.append(Span(process, text, begin, max(end, begin + SHORTEST), (), {"items": number}))
+                    work.append(
+                        CallSpan(process, text, begin, max(end, begin + SHORTEST), (), {"items": number})
+                    )
                     continue
                 key = (here, there, number, kind in CALLEE_STAGES)
                 side = self._sides.get(key) or self._sides.setdefault(key, Side(process, recorded))
@@ -128,7 +130,7 @@ class _Timeline:
     def _calls(self) -> Iterator[str]:
         rows: collections.defaultdict[tuple[int, bool], _Rows] = collections.defaultdict(_Rows)
         ids = itertools.count(1)
-        half_drawn: dict[int, tuple[Span, str]] = {}
+        half_drawn: dict[int, tuple[CallSpan, str]] = {}
         for span, serving, call in sorted(self._spans(), key=lambda entry: entry[0].begin):
             row = rows[span.process, serving].take(span)
             track = self._track(span.process, "handlers" if serving else "calls", row)
@@ -145,7 +147,7 @@ class _Timeline:
                     yield f'{{"ph":"s",{source},"ts":{times[0] / _TICKS},{fields}}}'
                     yield f'{{"ph":"f","bp":"e",{target},"ts":{times[1] / _TICKS},{fields}}}'
 
-    def _spans(self) -> Iterator[tuple[Span, bool, int]]:
+    def _spans(self) -> Iterator[tuple[CallSpan, bool, int]]:
         """With whether it is the callee's, and a number that the two ends of a call share."""
         while self._sides:
             (here, there, call_id, serving), side = self._sides.popitem()

@@ -37,7 +37,8 @@ def init_rpc(
         raise TypeError(f"backend must be None or a member of BackendType, not {backend!r}")
     if rpc_backend_options is not None and not isinstance(rpc_backend_options, RpcOptions):
         raise TypeError(f"rpc_backend_options must be cudarpc.RpcOptions, not {type(rpc_backend_options)}")
-    if not isinstance(rank, numbers.Integral) or not isinstance(world_size, numbers.Integral | None):
+    whole = isinstance(rank, numbers.Integral) and isinstance(world_size, numbers.Integral | None)
+    if not whole or bool in (type(rank), type(world_size)):
         raise TypeError(f"rank and world_size must be integers, not {rank!r} and {world_size!r}")
     start(
         name, int(rank), None if world_size is None else int(world_size), rpc_backend_options or RpcOptions()

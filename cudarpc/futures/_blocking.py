@@ -60,7 +60,7 @@ def block(acquire: Callable[[bool, float], bool], timeout: float | None) -> bool
 def check_timeout(timeout: float | None) -> None:
     if timeout is None:
         return
-    if not isinstance(timeout, numbers.Real):
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
         raise TypeError(f"timeout must be a number of seconds or None, not {timeout!r}")
     if not float(timeout) >= 0:
         raise ValueError(f"timeout must be 0 or more seconds, or None for no limit, not {timeout!r}")

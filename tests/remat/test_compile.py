@@ -183,3 +183,15 @@ def test_a_llama_whose_layers_are_compiled():
     for actual, wanted in zip(gradients(model), expected, strict=True):
         torch.testing.assert_close(plain(actual), wanted)
     assert graphs() == 1 and remat.stats().recomputations > 0
+
+
+def test_a_plain_parameters_data_is_traced_as_before():
+    on_remat(torch.ones(1))  # which changes the setter of `Parameter.data`
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def update(weight):
+        weight.data = weight.data * 2
+        return weight + 1
+
+    weight = nn.Parameter(torch.ones(2))
+    assert update(weight).tolist() == [3, 3] and weight.tolist() == [2, 2] and type(weight) is nn.Parameter

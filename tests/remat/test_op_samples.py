@@ -153,6 +153,7 @@ def test_op_samples_equal_plain_torch(operators, part, dtype, monkeypatch):
     monkeypatch.setattr(coop, "SMALL_BYTES", 0)
     monkeypatch.setattr(heap, "_MIN_PAGED_BYTES", 1)
     remat.set_budget("64MiB", policy=("dtr", "coop")[part % 2])
+    remat.allow_mixing()  # torch.masked makes plain tensors of its own
     failures = {}
     for operator in operators[part::PARTS]:
         if dtype not in operator.supported_dtypes("cpu"):

@@ -7,7 +7,18 @@ import torch
 from torch import nn
 
 from cudarpc import remat
-from tests.internals import SAMPLE_SIZE, SMALL_BYTES, Call, Coop, Drop, Dtr, Recorder, Run, Simulation, Value
+from tests.internals import (
+    SAMPLE_SIZE,
+    SMALL_BYTES,
+    Coop,
+    Drop,
+    Dtr,
+    OpCall,
+    Recorder,
+    Run,
+    Simulation,
+    Value,
+)
 from tests.remat.invariants import check_invariants, cpu_pool, records
 from tests.remat.support import block, on_remat
 
@@ -111,7 +122,7 @@ class TestDtr:
 
         for _ in range(count):
             candidate = Spied(UNIT)
-            candidate.resident, candidate.recipe = True, Call("op", [])
+            candidate.resident, candidate.recipe = True, OpCall("op", [])
             policy.update(candidate)
         assert len(policy.choose_victims(UNIT, count)) == 1
         assert len(looked_at) == SAMPLE_SIZE

@@ -102,6 +102,7 @@ class TestMetadata:
             lambda t: torch.cat([t.clone(), t.clone()], out=t.resize_(0)),
             lambda t: setattr(t, "data", t[1:, 2:] * 2),
             lambda t: setattr(t, "data", torch.ones(3, dtype=torch.float64)),
+            lambda t: setattr(t, "data", torch.empty(0)),
             lambda t: t.set_(t.t() + 1),
             lambda t: t.set_(),
         ],

@@ -18,7 +18,7 @@ from cudarpc._base import _torch
 from cudarpc._tensors import is_dense
 from cudarpc.remat._frontend.mixing import mixing_is_allowed
 from cudarpc.remat._frontend.tensor import RematTensor, call_function, copy_in
-from cudarpc.remat._graph.values import SMALL_BYTES, Call
+from cudarpc.remat._graph.values import SMALL_BYTES, OpCall
 from cudarpc.remat._operators.engine import RematEngine, engine_for
 from cudarpc.remat._operators.guards import bare_kernels
 from cudarpc.remat._operators.template import tensors_in
@@ -55,7 +55,7 @@ def call_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[st
             _small_results.add(signature)
         return result
 
-    call = Call(func.__name__, [each._cell.value for each in handles])
+    call = OpCall(func.__name__, [each._cell.value for each in handles])
     engine.acquire()
     try:
         with bare_kernels():

@@ -23,7 +23,7 @@ def move_parameter(parameter: torch.Tensor, data: torch.Tensor) -> None:
         setattr(parameter, name, held)
     other.grad = None
     if other.requires_grad:  # it is now the leaf of any graph that was recorded before
-        other.register_hook(_refuse_backward)  # type: ignore[no-untyped-call]
+        other.register_hook(_refuse_backward)
 
 
 def _refuse_backward(gradient: torch.Tensor) -> NoReturn:
@@ -51,4 +51,4 @@ def _set_data(parameter: torch.nn.Parameter, source: torch.Tensor) -> None:
 
 def let_parameters_take_remat_data() -> None:
     """Make `parameter.data = remat_tensor` move a plain parameter, as data on any other device does."""
-    torch.nn.Parameter.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment, misc]
+    torch.nn.Parameter.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]

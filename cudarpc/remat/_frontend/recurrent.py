@@ -73,6 +73,7 @@ class _SavedTensors:
     def unpack(self, packed: Any) -> torch.Tensor:
         if isinstance(packed, Handle):
             return copy_out(packed)
+        # Autograd's own check. After a write that it misses, torch too would use the weights as they are now.
         if list(map(_torch.version_of, self._weights)) != self._versions:
             raise RuntimeError(
                 "A weight of an RNN that is needed for gradient computation has been modified by an "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from cudarpc.remat._graph.liveness import PeakCache, bytes_of
 from cudarpc.remat._graph.residence import Residence
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 
 class Demand:
@@ -28,7 +28,7 @@ class Demand:
     def fetching(self, values: Sequence[Value]) -> None:
         self._note(self._peaks.peak(values))
 
-    def ran(self, call: Call, outputs: Sequence[Value]) -> None:
+    def ran(self, call: OpCall, outputs: Sequence[Value]) -> None:
         if call.backward and self._forward_start is not None:
             self._step_start, self._backward_start = self._forward_start, len(self._needs)
             self._forward_start = None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cudarpc.remat._graph.liveness import bytes_of, walk_back
 from cudarpc.remat._graph.residence import Residence
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 _STATES_PER_WEIGHT = 2  # as in Adam
 _TEMPORARIES_PER_WEIGHT = 2
@@ -87,7 +87,7 @@ class Forecast:
         return max(most, gradients + replay)  # the loss may be recomputed at the end
 
 
-def _deepest_reader(values: Iterable[Value]) -> Call | None:
+def _deepest_reader(values: Iterable[Value]) -> OpCall | None:
     calls = [call for value in values for call in value.readers]
     seen = set(calls)
     for call in calls:

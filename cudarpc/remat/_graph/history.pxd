@@ -1,12 +1,12 @@
 cimport cython
 
-from cudarpc.remat._graph.values cimport Call, Value
+from cudarpc.remat._graph.values cimport OpCall, Value
 
 cdef Py_ssize_t _MIN_GROWTH_VALUES, _MIN_GROWTH_BYTES
 
 
 @cython.final
-cdef class History:
+cdef class RecipeHistory:
     cdef readonly dict values
     cdef readonly Py_ssize_t constant_bytes
     cdef Py_ssize_t _low_count, _low_bytes

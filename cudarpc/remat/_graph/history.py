@@ -9,7 +9,7 @@ values become constants and the stretch is freed, which leaves less pinned than 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 # The Python objects of a long stretch count too. A short one is left alone: between the small
 # activations of one forward pass it is exactly what the budget relies on.
@@ -30,7 +30,7 @@ class _Stretch:
     dependants: dict[Value, None] = field(default_factory=dict)
 
 
-class History:
+class RecipeHistory:
     """The values that only recipes still refer to. A review is due each time they have doubled."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class History:
 
 
 def _stretches(history: dict[Value, None]) -> Iterator[_Stretch]:
-    seen: set[Value | Call] = set()
+    seen: set[Value | OpCall] = set()
     for first in history:
         if first in seen:
             continue

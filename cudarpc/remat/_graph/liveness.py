@@ -9,7 +9,7 @@ import heapq
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 IsFixed = Callable[[Value], bool]
 """Whether a value is in memory whatever happens. Those are left out of every count here."""
@@ -20,7 +20,7 @@ _MOST_REMEMBERED = 64  # values in a live set
 class Step(NamedTuple):
     """One call of an in-order replay."""
 
-    call: Call
+    call: OpCall
     nbytes: int
     """In memory while it runs."""
     live: set[Value]

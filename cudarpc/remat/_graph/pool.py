@@ -10,18 +10,18 @@ from typing import Protocol, runtime_checkable
 from cudarpc.remat._graph.demand import Demand
 from cudarpc.remat._graph.errors import BudgetError, budget_error
 from cudarpc.remat._graph.forecast import Forecast
-from cudarpc.remat._graph.history import History
+from cudarpc.remat._graph.history import RecipeHistory
 from cudarpc.remat._graph.liveness import PeakCache, bytes_of
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.replay import Replayer, ReplayError
 from cudarpc.remat._graph.residence import Backend, NoRoomError, Residence
-from cudarpc.remat._graph.values import Call, Value, lock, supersede, unlock
+from cudarpc.remat._graph.values import OpCall, Value, lock, supersede, unlock
 
 
 class Observer(Protocol):
     """A listener to the calls and drops of a pool."""
 
-    def ran(self, call: Call, outputs: Sequence[Value]) -> None: ...
+    def ran(self, call: OpCall, outputs: Sequence[Value]) -> None: ...
 
     def dropped(self, value: Value) -> None: ...
 
@@ -30,7 +30,7 @@ class Observer(Protocol):
 class Follower(Observer, Protocol):
     """A policy that wants to know what the program does."""
 
-    upcoming: Call | None
+    upcoming: OpCall | None
 
 
 class Pool:
@@ -40,14 +40,14 @@ class Pool:
         self.name = name
         self.residence = Residence(backend)
         self.replayer = Replayer(self.residence, backend)
-        self.history = History()
+        self.history = RecipeHistory()
         self.forecast = Forecast(self.residence)
         self.observer: Observer | None = None
         self.demand: Demand | None = None
         self._follower: Follower | None = None
         self._backend = backend
 
-    def begin(self, call: Call) -> list[Value]:
+    def begin(self, call: OpCall) -> list[Value]:
         """Bring in and lock what `call` uses, and return its outputs, for which there is now room."""
         self.residence.clock += 1
         self.residence.offloading.scanning = not (call.replayable or call.backward or call.writes)
@@ -77,7 +77,7 @@ class Pool:
             value.last_used = self.residence.clock
         return True
 
-    def correct(self, call: Call, outputs: list[Value], sizes: Sequence[int]) -> None:
+    def correct(self, call: OpCall, outputs: list[Value], sizes: Sequence[int]) -> None:
         """Replace `outputs`, because their sizes turned out not to be those that were reserved."""
         self._cancel(outputs)
         call.sizes = sizes
@@ -92,7 +92,7 @@ class Pool:
         except (NoRoomError, OSError):  # its size depended on the data, and the write cannot be taken back
             self.residence.count_in(value)
 
-    def commit(self, call: Call, outputs: list[Value]) -> None:
+    def commit(self, call: OpCall, outputs: list[Value]) -> None:
         if self.observer is not None:
             self.observer.ran(call, outputs)
             if self.demand is not None:
@@ -117,14 +117,14 @@ class Pool:
         elif call.replayable and outputs:
             self._record(call, outputs)
 
-    def abort(self, call: Call, outputs: list[Value]) -> None:
+    def abort(self, call: OpCall, outputs: list[Value]) -> None:
         """The kernel failed. It may have written in part, so what it writes stays without a recipe."""
         unlock(call.inputs)
         unlock(call.writes)
         self._cancel(outputs)
         self.forgo_recipe(call)
 
-    def forgo_recipe(self, call: Call) -> None:
+    def forgo_recipe(self, call: OpCall) -> None:
         """`call`, which has begun, turns out not to be replayable."""
         past, call.overwrites, call.replayable = call.overwrites, None, False
         if past is not None and not past.readers:
@@ -157,7 +157,7 @@ class Pool:
 
     def set_pinned(self, value: Value, pinned: bool) -> None:
         if pinned:
-            call = Call("pin", [value])
+            call = OpCall("pin", [value])
             self.commit(call, self.begin(call))
         value.pinned = pinned
         self.residence.update(value)
@@ -180,7 +180,7 @@ class Pool:
             problem = f"No room on {self.name} for {what}"
             raise budget_error(problem, needed=nbytes, pinned=pinned, budget=budget)
 
-    def _prepare(self, call: Call) -> list[Value]:
+    def _prepare(self, call: OpCall) -> list[Value]:
         operands = [*call.inputs, *call.writes] if call.writes else call.inputs
         try:
             self._fetch(operands)
@@ -203,7 +203,7 @@ class Pool:
                 self._retire_recipe(call, value)
         return outputs
 
-    def _reserve(self, call: Call, outputs: list[Value]) -> None:
+    def _reserve(self, call: OpCall, outputs: list[Value]) -> None:
         # What cannot be evicted belongs with the expensive values, where it breaks up no cheap run.
         expensive = call.expensive or not call.replayable
         for nbytes in call.sizes:
@@ -220,7 +220,7 @@ class Pool:
         while outputs:
             self.residence.release(outputs.pop())
 
-    def _copy_on_write(self, call: Call, value: Value) -> None:
+    def _copy_on_write(self, call: OpCall, value: Value) -> None:
         """Keep the contents of a constant for the recipes that read it."""
         if value.backing is not None and value.mapping is None:  # that is a copy already
             past = supersede(value)
@@ -243,7 +243,7 @@ class Pool:
         self.residence.hand_over(room, past)
         self.history.add(past)
 
-    def _retire_recipe(self, call: Call, value: Value) -> None:
+    def _retire_recipe(self, call: OpCall, value: Value) -> None:
         """The contents of `value` are about to change: its recipe now describes an evicted past."""
         past = supersede(value)
         self.residence.update(value)
@@ -255,7 +255,7 @@ class Pool:
         self.history.add(past)
         self.residence.update(past)
 
-    def _record(self, call: Call, outputs: list[Value]) -> None:
+    def _record(self, call: OpCall, outputs: list[Value]) -> None:
         call.outputs += outputs
         call.writes = ()
         for value in call.inputs:
@@ -325,7 +325,7 @@ class Pool:
                 break
         lock(values, self.residence.clock)
 
-    def _no_room(self, call: Call, failure: ReplayError | None = None) -> BudgetError:
+    def _no_room(self, call: OpCall, failure: ReplayError | None = None) -> BudgetError:
         """Its advice holds whatever is evicted: it has room to recompute all that `call` reads."""
         if failure is None:
             problem = f"No room on {self.name} for {call.name}"

@@ -6,7 +6,7 @@ from typing import TypeVar
 from cudarpc._tensors.remat_hooks import Watched
 from cudarpc.remat._graph.liveness import bytes_of, walk_back
 from cudarpc.remat._graph.residence import Backend, NoRoomError, Residence
-from cudarpc.remat._graph.values import Call, Value, lock, unlock
+from cudarpc.remat._graph.values import OpCall, Value, lock, unlock
 
 T = TypeVar("T")
 
@@ -18,7 +18,7 @@ _MOST_REPLAYS_PER_CALL = 16  # if there is no room for that
 class ReplayError(NoRoomError):
     """A replay of `call` found no room, or the replays went round in circles."""
 
-    def __init__(self, call: Call, *, thrashing: bool) -> None:
+    def __init__(self, call: OpCall, *, thrashing: bool) -> None:
         self.call = call
         self.thrashing = thrashing
 
@@ -68,7 +68,7 @@ class Replayer:
 
     def bring_in(self, values: Sequence[Value]) -> None:
         """Make all of `values` resident at once."""
-        replayed: dict[Call, None] = {}
+        replayed: dict[OpCall, None] = {}
         try:
             try:
                 self._depth_first(values, replayed, _REPLAYS_PER_CALL)
@@ -82,7 +82,7 @@ class Replayer:
             self._free_spent(replayed)
             unlock(values)
 
-    def _depth_first(self, values: Sequence[Value], replayed: dict[Call, None], most_repeats: int) -> None:
+    def _depth_first(self, values: Sequence[Value], replayed: dict[OpCall, None], most_repeats: int) -> None:
         """Recompute only what is missing when it is needed, and leave it to the policy what stays."""
         stack = [_Frame(None, values)]  # chains are far longer than Python's own stack
         first = self.recomputations
@@ -108,7 +108,7 @@ class Replayer:
             for frame in stack:
                 frame.let_go()
 
-    def _in_order(self, values: Sequence[Value], replayed: dict[Call, None]) -> bool:
+    def _in_order(self, values: Sequence[Value], replayed: dict[OpCall, None]) -> bool:
         """Run each call that leads to `values` once, as the program did. False if that does not fit."""
         residence = self._residence
         room = (residence.budget or 0) - residence.unevictable_bytes()
@@ -163,9 +163,9 @@ class Replayer:
         try:
             self._residence.load(value)
         except NoRoomError:
-            raise ReplayError(Call("an offloaded tensor", [value]), thrashing=False) from None
+            raise ReplayError(OpCall("an offloaded tensor", [value]), thrashing=False) from None
 
-    def _replay(self, call: Call) -> None:
+    def _replay(self, call: OpCall) -> None:
         residence = self._residence
         residence.clock += 1
         wanted = [None if output is None or output.resident else output for output in call.outputs]
@@ -196,12 +196,12 @@ class Replayer:
         self.recomputations += 1
         self.recomputed_cost += call.cost
 
-    def _claim(self, output: Value, call: Call, claimed: list[Value]) -> None:
+    def _claim(self, output: Value, call: OpCall, claimed: list[Value]) -> None:
         self._residence.admit(output, call.expensive)
         output.locks += 1
         claimed.append(output)
 
-    def _claim_in_place(self, call: Call, old: Value, output: Value, claimed: list[Value]) -> None:
+    def _claim_in_place(self, call: OpCall, old: Value, output: Value, claimed: list[Value]) -> None:
         if old.locks == call.inputs.count(old):
             self._residence.hand_over(old, output)
             output.locks += 1
@@ -210,7 +210,7 @@ class Replayer:
             self._claim(output, call, claimed)
             self._residence.retrying(self._backend.copy, old, output)
 
-    def _free_spent(self, replayed: Iterable[Call]) -> None:
+    def _free_spent(self, replayed: Iterable[OpCall]) -> None:
         """Free what was recomputed only on the way, unless another evicted tensor is made from it."""
         for call in replayed:
             for value in call.outputs:

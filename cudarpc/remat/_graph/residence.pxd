@@ -1,6 +1,6 @@
 cimport cython
 
-from cudarpc.remat._graph.values cimport Call, Value
+from cudarpc.remat._graph.values cimport OpCall, Value
 
 
 @cython.final

@@ -7,7 +7,7 @@ from cudarpc._tensors.remat_hooks import Watched
 from cudarpc.remat._graph.errors import BudgetError, OutOfMemoryError
 from cudarpc.remat._graph.offloading import STALE_AFTER, Offloading
 from cudarpc.remat._graph.policy import Policy
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 T = TypeVar("T")
 
@@ -17,10 +17,10 @@ _FIRST_SHARE_TO_FREE = 1 / 8
 class Backend(Protocol):
     """The owner of the bytes: real memory, or nothing in a simulation."""
 
-    def replay(self, call: Call, outputs: Sequence[Value | None]) -> None:
+    def replay(self, call: OpCall, outputs: Sequence[Value | None]) -> None:
         """Run `call` again and fill `outputs`. Those that are None are not wanted."""
 
-    def overwrite(self, call: Call, output: Value) -> None:
+    def overwrite(self, call: OpCall, output: Value) -> None:
         """Run the in-place `call` again on `output`, which holds the contents that it overwrites."""
 
     def copy(self, source: Value, target: Value) -> None:

@@ -1,6 +1,6 @@
 cimport cython
 
-from cudarpc.remat._graph.values cimport Call, Value
+from cudarpc.remat._graph.values cimport OpCall, Value
 
 
 cdef class Recorder:
@@ -9,7 +9,7 @@ cdef class Recorder:
     cdef Py_ssize_t _count
     cdef bint _includes_older
 
-    cpdef ran(self, Call call, outputs)
+    cpdef ran(self, OpCall call, outputs)
     cpdef dropped(self, Value value)
 
     @cython.locals(numbers=dict)

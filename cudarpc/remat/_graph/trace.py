@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 
 class Run(NamedTuple):
@@ -51,7 +51,7 @@ class Recorder:
     def trace(self) -> Trace:
         return interleave(self.calls, self.drops)
 
-    def ran(self, call: Call, outputs: Sequence[Value]) -> None:
+    def ran(self, call: OpCall, outputs: Sequence[Value]) -> None:
         inputs, writes = self.numbers_of(call.inputs), self.numbers_of(call.writes) if call.writes else ()
         sizes = tuple(call.sizes)
         run = call.name, inputs, sizes, writes, call.cost, call.replayable, call.expensive, call.backward
@@ -90,9 +90,9 @@ def interleave(calls: Sequence[Run], drops: Sequence[tuple[int, int]]) -> Trace:
 class _NoBytes:
     """A backend with nothing to do."""
 
-    def replay(self, call: Call, outputs: Sequence[Value | None]) -> None: ...
+    def replay(self, call: OpCall, outputs: Sequence[Value | None]) -> None: ...
 
-    def overwrite(self, call: Call, output: Value) -> None: ...
+    def overwrite(self, call: OpCall, output: Value) -> None: ...
 
     def copy(self, source: Value, target: Value) -> None: ...
 
@@ -130,8 +130,8 @@ class Simulation:
             else:
                 self.call(event)
 
-    def call(self, event: Run) -> Call:
-        call = Call(
+    def call(self, event: Run) -> OpCall:
+        call = OpCall(
             event.name,
             [self.values[number] for number in event.inputs],
             event.sizes,

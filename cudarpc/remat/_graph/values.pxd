@@ -4,12 +4,12 @@ cimport cython
 cdef class Value:
     cdef public Py_ssize_t nbytes, birth, exposed, locks, last_used
     cdef public bint held, resident, pinned, gradient, anchored
-    cdef public Call recipe
+    cdef public OpCall recipe
     cdef public dict readers
     cdef public object backing, mapping, address, data
 
 
-cdef class Call:
+cdef class OpCall:
     cdef public bint replayable, expensive, backward
     cdef public double cost
     cdef public Py_ssize_t depth
@@ -18,7 +18,7 @@ cdef class Call:
     cdef public object name, sizes, writes, kernel
 
 
-@cython.locals(past=Value, reader=Call)
+@cython.locals(past=Value, reader=OpCall)
 cpdef Value supersede(Value value)
 
 @cython.locals(value=Value)

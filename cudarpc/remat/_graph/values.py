@@ -27,8 +27,8 @@ class Value:
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self.birth = next(_births)
-        self.recipe: Call | None = None
-        self.readers: dict[Call, None] = {}  # an ordered set, so that runs repeat exactly
+        self.recipe: OpCall | None = None
+        self.readers: dict[OpCall, None] = {}  # an ordered set, so that runs repeat exactly
         self.held = False
         self.resident = False
         self.pinned = False
@@ -47,7 +47,7 @@ class Value:
         return self.resident and self.recipe is not None and not self.locks and not self.pinned
 
 
-class Call:
+class OpCall:
     """One run of an operation. If it is `replayable`, it lives on as the recipe of its outputs.
 
     `writes` are the values that it changes. A replayable call either makes `outputs` and writes only

@@ -14,7 +14,7 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._tensors import is_dense
 from cudarpc.remat._graph.errors import BudgetError
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.compute import store_outputs
 from cudarpc.remat._operators.engine import RematEngine
@@ -185,7 +185,7 @@ def _run(
     )
     layouts = [handle._layout for handle in handles]
     signature = *layouts, *(item for item in arguments if type(item) is int)
-    call = Call(
+    call = OpCall(
         "a compiled graph",
         [handle._cell.value for handle in handles],
         graph.sizes.get(signature, graph.latest_sizes),
@@ -258,7 +258,7 @@ def _real(engine: RematEngine, item: Any, exposed: bool) -> Any:
 def _take_results(
     engine: RematEngine,
     graph: CompiledGraph,
-    call: Call,
+    call: OpCall,
     outputs: list[Value],
     arguments: list[Any],
     real: list[Any],

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cudarpc._tensors import is_dense
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.estimates import Estimate, cost_of
@@ -65,7 +65,7 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
 
 def _run(
     invocation: Invocation,
-    call: Call,
+    call: OpCall,
     outputs: list[Value],
     values: list[Value],
     layouts: list[Layout],
@@ -111,7 +111,7 @@ def _expose(engine: RematEngine, value: Value, layout: Layout) -> torch.Tensor:
     return layout.on(value.data.storage)
 
 
-def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], estimate: Estimate) -> Call:
+def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], estimate: Estimate) -> OpCall:
     operator, engine, template = invocation.operator, invocation.engine, invocation.template
     if estimate.sizes is None and engine.pool.residence.budget is not None:
         engine.estimates.predict(estimate, operator, template, invocation.names, invocation.written)
@@ -126,7 +126,7 @@ def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], es
         if operator.batch_norm and invocation.replayable:
             template, values, layouts = without_statistics(template, invocation.written, values)
 
-    call = Call(
+    call = OpCall(
         operator.name, values, sizes, writes, invocation.replayable, estimate.expensive, invocation.backward
     )
     if invocation.replayable:
@@ -146,7 +146,7 @@ def _written_operands(invocation: Invocation, arguments: list[Any]) -> _Written:
 
 def _take_outputs(
     invocation: Invocation,
-    call: Call,
+    call: OpCall,
     outputs: list[Value],
     inputs: list[Value],
     tensors: list[torch.Tensor],
@@ -175,7 +175,7 @@ def _take_outputs(
 
 def store_outputs(
     engine: RematEngine,
-    call: Call,
+    call: OpCall,
     outputs: list[Value],
     results: Iterable[tuple[int, torch.Tensor]],
     taken: list[torch.UntypedStorage],
@@ -206,7 +206,7 @@ def store_outputs(
     return made
 
 
-def _follow_resizes(invocation: Invocation, call: Call, written: _Written) -> bool:
+def _follow_resizes(invocation: Invocation, call: OpCall, written: _Written) -> bool:
     """Bring the handles up to date with what the kernel did to the shapes of its targets, if anything."""
     engine, changed = invocation.engine, False
     for real, target in written.values():

@@ -1,7 +1,7 @@
 cimport cython
 
 from cudarpc.remat._graph.pool cimport Pool
-from cudarpc.remat._graph.values cimport Call, Value
+from cudarpc.remat._graph.values cimport OpCall, Value
 
 
 @cython.final
@@ -15,7 +15,7 @@ cdef class RematEngine:
 
     cpdef acquire(self)
     cpdef release(self)
-    cpdef list begin(self, Call call)
+    cpdef list begin(self, OpCall call)
     cpdef drop(self, Value value)
     cpdef bint keeps_recipes(self)
     cdef _collect(self)

@@ -16,7 +16,7 @@ from cudarpc._tensors import remat_hooks
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.estimates import Estimates, load_meta_kernels
 from cudarpc.remat._operators.external_references import ExternalReferences
@@ -99,7 +99,7 @@ class RematEngine:
             if held:
                 interrupts.release(held)
 
-    def begin(self, call: Call) -> list[Value]:
+    def begin(self, call: OpCall) -> list[Value]:
         """As `Pool.begin`. A collective that has just ended may take a moment to let go of its tensors."""
         deadline = None
         while True:
@@ -160,7 +160,7 @@ class RematEngine:
     def forget_recipe(self, cell: Cell) -> None:
         """Make the value of `cell` a constant."""
         if cell.value.recipe is not None:
-            with self._running(Call("a new weight", [cell.value], writes=[cell.value])):
+            with self._running(OpCall("a new weight", [cell.value], writes=[cell.value])):
                 pass
 
     def mark_weight(self, cell: Cell, offload: bool) -> None:
@@ -185,7 +185,7 @@ class RematEngine:
             if known is not None and known.value.resident and known.value.data.storage is storage:
                 self.external.add(known.value)
                 return known
-        with self._running(Call("a plain tensor's memory", [], [storage.nbytes()])) as (value,):
+        with self._running(OpCall("a plain tensor's memory", [], [storage.nbytes()])) as (value,):
             self.external.add(value)
             if not storage.resizable() or (storage.is_shared() and tensor.is_cpu):
                 self.external.expose(value, None)  # its owner, such as NumPy, shows in no count
@@ -204,19 +204,19 @@ class RematEngine:
         return twin
 
     def read(self, value: Value, layout: Layout, reader: Callable[[torch.Tensor], T]) -> T:
-        with self._running(Call("a copy out", [value])):
+        with self._running(OpCall("a copy out", [value])):
             result = self.pool.residence.retrying(reader, self.memory.view(value, layout))
         return result
 
     def expose(self, value: Value, layout: Layout, holder: object | None) -> torch.Tensor:
-        with self._running(Call("access to raw memory", [value], writes=[value])):
+        with self._running(OpCall("access to raw memory", [value], writes=[value])):
             self.external.expose(value, holder)
             tensor = layout.on(value.data.storage)
         return tensor
 
     def lend(self, value: Value, layout: Layout) -> torch.Tensor:
         """A plain alias of `value`, which stays at its address for as long as the alias lives."""
-        with self._running(Call("access to raw memory", [value], writes=[value])):
+        with self._running(OpCall("access to raw memory", [value], writes=[value])):
             self.external.lend(value)
             tensor = layout.on(value.data.storage)
         return tensor
@@ -227,14 +227,14 @@ class RematEngine:
     def _make_constant(
         self, nbytes: int, inputs: list[Value], make: Callable[[], torch.Tensor]
     ) -> tuple[Cell, Layout]:
-        with self._running(Call("a copy in", inputs, [nbytes])) as (value,):
+        with self._running(OpCall("a copy in", inputs, [nbytes])) as (value,):
             tensor = self.pool.residence.retrying(make)
             layout = layout_of(tensor)
             self.memory.store(value, tensor, layout)
         return Cell(value, self), layout
 
     @contextmanager
-    def _running(self, call: Call) -> Iterator[Sequence[Value]]:
+    def _running(self, call: OpCall) -> Iterator[Sequence[Value]]:
         with self.exclusive() as pool:
             outputs = self.begin(call)
             try:

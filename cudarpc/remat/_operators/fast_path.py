@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.compute import store_outputs
 from cudarpc.remat._operators.engine import RematEngine
@@ -96,7 +96,9 @@ def repeat(
             replayable &= values[0].recipe is not None  # what is written over a constant is a constant
         elif replayable:
             template, inputs, layouts = without_statistics(template, estimate.written, values)
-    call = Call(operator.name, inputs, estimate.sizes or (), writes, replayable, estimate.expensive, backward)
+    call = OpCall(
+        operator.name, inputs, estimate.sizes or (), writes, replayable, estimate.expensive, backward
+    )
     if replayable:
         if estimate.cost is None:
             return NotImplemented
@@ -133,7 +135,7 @@ def _run(
     arguments: list[Any],
     names: tuple[str, ...],
     estimate: Estimate,
-    call: Call,
+    call: OpCall,
     outputs: list[Value],
 ) -> Any:
     """Fill `outputs`, and leave their layouts in `estimate`."""

@@ -64,7 +64,9 @@ def require_settings(
 def _is_elementwise_or_reduction(operator: str) -> bool:
     packet = getattr(torch.ops.aten, operator.removesuffix("_"), None)
     overloads = packet.overloads() if packet else ()
-    return any({torch.Tag.pointwise, torch.Tag.reduction} & {*getattr(packet, o).tags} for o in overloads)
+    return any(
+        tag.name in ("pointwise", "reduction") for each in overloads for tag in getattr(packet, each).tags
+    )
 
 
 def _flag(name: str, read: Callable[[], object], dtypes: frozenset[torch.dtype] = _ANY) -> Setting:

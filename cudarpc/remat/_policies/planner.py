@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.trace import Drop, Run, Simulation, Trace
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._policies.dtr import Dtr
 
 # How much it counts that a victim stays away for long. Which is best depends on the model and the budget.
@@ -52,7 +52,7 @@ class _Rehearsal(Dtr):
         self._trace = trace
         self._now = 0  # the number of the current call
         self._numbers: dict[Value, int] = {}
-        self._makers: dict[Call, int] = {}
+        self._makers: dict[OpCall, int] = {}
         self._evictions: list[Eviction] = []
 
     def rehearse(self, budget: int, cost_to_beat: float) -> Plan | None:
@@ -129,7 +129,7 @@ class _Foresight(_Rehearsal):
                     return soonest
         return soonest if soonest < self._length else None
 
-    def _cost_at(self, needed: int, recipe: Call, enough: float) -> float:
+    def _cost_at(self, needed: int, recipe: OpCall, enough: float) -> float:
         """Of `recipe` and of its inputs that are evicted now or dropped by then. Stops at `enough`."""
         cost, calls = 0.0, [recipe]
         for call in calls:

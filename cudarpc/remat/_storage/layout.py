@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._tensors import is_dense as is_dense
 
 
 class Layout(NamedTuple):

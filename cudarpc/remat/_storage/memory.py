@@ -15,7 +15,7 @@ import torch
 
 from cudarpc._devices.events import Event
 from cudarpc._devices.streams import StreamGuard, copy_stream
-from cudarpc.remat._graph.values import Call, Value
+from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._storage.checkpoint_backing import InCheckpoint
 from cudarpc.remat._storage.device_cache import DeviceCache
 from cudarpc.remat._storage.files import Mapping
@@ -140,7 +140,7 @@ class Memory:
         if self.is_borrowed(value):
             value.data = self._own_copy(value.data)
 
-    def replay(self, call: Call, outputs: Sequence[Value | None]) -> None:
+    def replay(self, call: OpCall, outputs: Sequence[Value | None]) -> None:
         kernel: Replayable = call.kernel
         operands = map(self.view, call.inputs, kernel.layouts)
         if kernel.takes_out and outputs[0] is not None:
@@ -160,7 +160,7 @@ class Memory:
                 )
             self.store(output, tensor, layout)
 
-    def overwrite(self, call: Call, output: Value) -> None:
+    def overwrite(self, call: OpCall, output: Value) -> None:
         kernel: Replayable = call.kernel
         inputs = [output if value is call.overwrites else value for value in call.inputs]
         kernel.run(map(self.view, inputs, kernel.layouts), self.device)
