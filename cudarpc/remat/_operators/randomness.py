@@ -70,7 +70,7 @@ def _replace_state(generator: torch.Generator, old: torch.Tensor, new: torch.Ten
     """Only if `generator` is still in the state `old`."""
     if not torch.equal(generator.get_state(), old):
         return False
-    found = generator.get_state()  # that comparison let other threads run, and these two calls do not
+    found = generator.get_state()  # again, since that comparison released the GIL
     generator.set_state(new)
     if torch.equal(found, old):
         return True
