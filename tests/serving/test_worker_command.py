@@ -222,7 +222,7 @@ def test_a_port_that_is_taken(command):
 def test_version_and_help(command):
     outcomes = [command(*arguments) for arguments in (["--version"], ["worker", "--help"], [])]
     assert [each.exit_code() for each in outcomes] == [0, 0, 2]
-    assert outcomes[0].text("out").startswith("cudarpc ")
+    assert outcomes[0].text("out") == f"cudarpc {cudarpc.__version__}\n"
     assert "--drain-timeout SECONDS" in outcomes[1].text("out")
     assert "run a worker" in outcomes[2].text("err")
 
