@@ -12,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import cudarpc
 from cudarpc import remat
 from cudarpc.huggingface import from_pretrained
+from tests import internals
 from tests.checkpoint.steps import before_each_step
 from tests.huggingface.models import BATCH, CONFIGS, IDS, PLAIN, REMAT, tokens, train, whole
 
@@ -120,3 +121,28 @@ def test_dropout_in_a_split_model_resumes(group, saved, tmp_path):
     assert not torch.equal(model(IDS).logits, model(IDS).logits)
     cudarpc.nn.load(model, tmp_path, optimizer)
     assert train(model, optimizer) == expected
+
+
+@pytest.mark.parametrize("index_is_right", [True, False])
+def test_files_are_downloaded_when_they_are_needed_or_the_index_is_in_doubt(
+    saved, tmp_path, monkeypatch, index_is_right
+):
+    def from_a_hub(name, file, options):
+        if file.endswith(".safetensors") and options["local_files_only"] and file not in downloaded:
+            return None
+        downloaded.add(file)
+        return find(name, file, options)
+
+    if index_is_right:
+        whole(saved("llama")).save_pretrained(tmp_path, max_shard_size="100KB")
+    else:
+        sharded_with_a_wrong_index(saved("llama"), tmp_path)
+    private = internals.module("huggingface._transformers")
+    find, downloaded = private.file_if_any, set()
+    monkeypatch.setattr(private, "file_if_any", from_a_hub)
+    source = internals.module("huggingface._source").Source(tmp_path, AutoModelForCausalLM, {})
+    internals.module("huggingface._loading").Loader(source, source.skeleton())
+    shards = {path.name for path in tmp_path.glob("*.safetensors")}
+    assert downloaded & shards == (set() if index_is_right else shards)
+    downloaded.clear()
+    assert_loads_as_in_transformers(tmp_path)
