@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._rpc.abandoned import wait_for_abandoned
 from cudarpc._rpc.api import get_worker_info, rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import beside, checksum
@@ -38,6 +39,7 @@ class Replica:
         _roles[id(weight)] = self
 
     def take_gradient(self, context_id: int | None) -> torch.Tensor | None:
+        wait_for_abandoned(lambda: [self._weight])
         if context_id is None:
             gradient, self._weight.grad = self._weight.grad, None
         elif (gradient := get_gradients(context_id).get(self._weight)) is not None:
@@ -46,6 +48,7 @@ class Replica:
         return gradient
 
     def drop_gradient(self) -> None:
+        wait_for_abandoned(lambda: [self._weight])
         self._weight.grad = None
 
     def assign(self, value: torch.Tensor, tie: tuple[str, int]) -> None:

@@ -65,7 +65,7 @@ class _Link:
         self.reference: RRef[Store] | None = None
 
 
-class Mirror(Opaque):
+class LayerMirror(Opaque):
     """Mixed into the class of the layer. Most only pass through, so one is unpacked when it is used."""
 
     _link: _Link
@@ -89,7 +89,7 @@ class Mirror(Opaque):
         link = _unchanged(self)
         return _mirror, (link.kind, tuple(link.place), link.shadow, link.log)
 
-    def __deepcopy__(self, memo: dict[Any, Any]) -> "Mirror":
+    def __deepcopy__(self, memo: dict[Any, Any]) -> "LayerMirror":
         link = _unchanged(self)
         assert link.reference is not None
         if link.place.store not in memo:
@@ -131,7 +131,7 @@ def _refuse_change() -> NoReturn:
     )
 
 
-def _changeable(mirror: Mirror) -> bytes:
+def _changeable(mirror: LayerMirror) -> bytes:
     """The state of those attributes that could be changed in place, such as lists and scalar tensors."""
     state = object.__getattribute__(mirror, "__dict__")
     found = [each for each in state.values() if type(each) not in _UNCHANGEABLE]
@@ -141,7 +141,7 @@ def _changeable(mirror: Mirror) -> bytes:
 _UNCHANGEABLE = ATOMS | {_Absent, _Link, torch.dtype, torch.device}
 
 
-def _unchanged(mirror: Mirror) -> _Link:
+def _unchanged(mirror: LayerMirror) -> _Link:
     if mirror._link.unpacked is not None and mirror._link.unpacked != _changeable(mirror):
         _refuse_change()
     return mirror._link
@@ -172,7 +172,7 @@ def real_layers(caches: list[Any], stage: bytes, placement: Placement) -> Iterat
     untouched: dict[int, list[torch.Tensor]] = {}
     for cache in caches:
         for index, layer in enumerate(cache.layers):
-            if not isinstance(layer, Mirror):
+            if not isinstance(layer, LayerMirror):
                 untouched[id(layer)] = tensors_in(layer)
             elif layer._link.place.stage == stage:
                 cache.layers[index], place = _take(layer._link, placement)
@@ -183,7 +183,7 @@ def real_layers(caches: list[Any], stage: bytes, placement: Placement) -> Iterat
     for cache in caches:
         for index, layer in enumerate(cache.layers):
             if id(layer) not in places:
-                if isinstance(layer, Mirror) or _same(tensors_in(layer), untouched.get(id(layer), [])):
+                if isinstance(layer, LayerMirror) or _same(tensors_in(layer), untouched.get(id(layer), [])):
                     continue
                 places[id(layer)] = _Place(stage, store.id, len(store.layers), 0)
                 store.layers[len(store.layers)] = 0, layer
@@ -213,15 +213,15 @@ def _take(link: _Link, placement: Placement) -> tuple[Any, _Place]:
 
 
 def _links(caches: list[Any]) -> list[_Link]:
-    return [layer._link for cache in caches for layer in cache.layers if isinstance(layer, Mirror)]
+    return [layer._link for cache in caches for layer in cache.layers if isinstance(layer, LayerMirror)]
 
 
 def _same(now: list[torch.Tensor], before: list[torch.Tensor]) -> bool:
     return list(map(id, now)) == list(map(id, before))
 
 
-def _mirror(kind: type, place: tuple[Any, ...], shadow: bytes, log: tuple[bytes, ...]) -> Mirror:
-    mirror: Mirror = object.__new__(_mirror_class(kind))
+def _mirror(kind: type, place: tuple[Any, ...], shadow: bytes, log: tuple[bytes, ...]) -> LayerMirror:
+    mirror: LayerMirror = object.__new__(_mirror_class(kind))
     object.__setattr__(mirror, "_link", _Link(kind, _Place(*place), shadow, log))
     return mirror
 
@@ -232,10 +232,10 @@ def _mirror_class(kind: type) -> type:
     for name, _ in inspect.getmembers(kind, inspect.isfunction):
         if not name.startswith(("_", *_QUESTIONS)):
             members[name] = _refuse_write if name.startswith(_WRITES) else _logged(name)
-    return type(kind.__name__, (Mirror, kind), members)
+    return type(kind.__name__, (LayerMirror, kind), members)
 
 
-def _refuse_write(self: Mirror, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_write(self: LayerMirror, *args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "This layer of the cache is on another worker. A cache serves only the model that began it, and a "
         "model whose blocks write to each other's layers can be split only with use_cache=False"
@@ -243,7 +243,7 @@ def _refuse_write(self: Mirror, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _logged(name: str) -> Callable[..., None]:
-    def method(self: Mirror, *args: Any, **kwargs: Any) -> None:
+    def method(self: LayerMirror, *args: Any, **kwargs: Any) -> None:
         link = _unchanged(self)
         if name != "reorder_cache":  # which changes no shape, and comes with every token of a beam search
             twin: Any = object.__new__(link.kind)

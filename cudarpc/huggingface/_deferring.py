@@ -20,7 +20,7 @@ from cudarpc._tensors import ATOMS, map_tensors, take_apart
 from cudarpc._training.placement import Modes
 from cudarpc._training.stages import run_stages
 from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
-from cudarpc.huggingface._program import ANYTHING, BlockCall, Slot
+from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._snapshot import fingerprint
 from cudarpc.huggingface._stage import BlocksTask, ResultChangedError
@@ -37,7 +37,7 @@ class Pending(torch.Tensor):
     """The result of a block that has yet to run. Not even its shape is known."""
 
     batch: "Batch"
-    slot: Slot
+    slot: ValueSlot
 
     @classmethod
     def __torch_function__(
@@ -166,7 +166,7 @@ class Batch:
         self._runs: list[tuple[RemoteStage, list[BlockCall]]] = []
         self._keys: set[Any] = set()
         self._count = 0
-        self._slots: dict[int, Slot] = {}
+        self._slots: dict[int, ValueSlot] = {}
         """By the id of the value."""
         self._values: dict[int, Any] = {}
         self._fingerprints: dict[int, object] = {}
@@ -204,7 +204,7 @@ class Batch:
         if kind is tuple:
             return tuple(self._encoded(each, reads) for each in value)
         if kind is Pending:
-            slot: Slot = value.slot
+            slot: ValueSlot = value.slot
         elif id(value) in self._slots:
             slot = self._slots[id(value)]
         elif isinstance(value, _UNCHANGING):
@@ -221,9 +221,9 @@ class Batch:
         reads.append(slot.number)
         return slot
 
-    def _new_slot(self) -> Slot:
+    def _new_slot(self) -> ValueSlot:
         self._count += 1
-        return Slot(self._count)
+        return ValueSlot(self._count)
 
     def _pending(self) -> Pending:
         tensor: Pending = _torch.make_wrapper_subclass(Pending, (0,), device=self.device)

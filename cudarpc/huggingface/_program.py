@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 
-class Slot(NamedTuple):
+class ValueSlot(NamedTuple):
     """The number of a value that blocks read or return."""
 
     number: int
@@ -17,7 +17,7 @@ class BlockCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     reads: list[int]
-    result: Slot | tuple[Slot | None, ...]
+    result: ValueSlot | tuple[ValueSlot | None, ...]
     """A slot for each tensor that it is expected to return."""
     watched: list[tuple[str, bool]]
     """Its modules that have forward hooks on the caller, and whether those take keywords."""
@@ -34,12 +34,12 @@ class Observation(NamedTuple):
     output: Any
 
 
-ANYTHING = Slot(-1)
+ANYTHING = ValueSlot(-1)
 """The slot for a result whose form is not known yet."""
 
 
 def filled(argument: Any, values: dict[int, Any]) -> Any:
     kind = type(argument)
-    if kind is Slot:
+    if kind is ValueSlot:
         return values[argument.number]
     return tuple(filled(each, values) for each in argument) if kind is tuple else argument

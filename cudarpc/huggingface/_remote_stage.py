@@ -52,7 +52,7 @@ class RemoteStage:
                 if isinstance(weight, torch.Tensor):
                     self._adopt(weight)
             snapshots = [Snapshot(block) for block in self.blocks]
-            pickler = _Pickler(file := io.BytesIO(), self.blocks, self.worker)
+            pickler = _BlockPickler(file := io.BytesIO(), self.blocks, self.worker)
             pickler.dump(list(self.blocks))
             self.reference.rpc_sync(timeout=0).install(
                 file.getvalue(), pickler.weights, list(map(list, hooked))
@@ -89,7 +89,7 @@ class RemoteStage:
             weight.send_gradients()  # it may be new, and made of another's data
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _BlockPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Leaves out the weights, which the worker has, and the hooks, which stay with the caller."""
 
     def __init__(self, file: io.BytesIO, blocks: Sequence[torch.nn.Module], worker: str) -> None:

@@ -76,7 +76,8 @@ class _SameState(_Same):
         self._fingerprint = None if isinstance(value, RemoteTensor) else fingerprint(value)
 
     def __eq__(self, other: object) -> bool:
-        if self._value.requires_grad is not self._requires_grad or other is not self._value:
+        tensor = self._value
+        if tensor.requires_grad is not self._requires_grad or other is not tensor:
             return False
         return self._fingerprint is None or self._fingerprint == fingerprint(self._value)
 

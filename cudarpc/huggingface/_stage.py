@@ -19,7 +19,7 @@ from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.stages import Stage, Task
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
 from cudarpc.huggingface._loading import Loader
-from cudarpc.huggingface._program import ANYTHING, BlockCall, Observation, Slot, filled
+from cudarpc.huggingface._program import ANYTHING, BlockCall, Observation, ValueSlot, filled
 from cudarpc.huggingface._snapshot import Snapshot, fingerprint
 from cudarpc.huggingface._source import Source
 
@@ -58,7 +58,7 @@ class BlockStage(Stage):
         self, pickled: bytes, weights: list[tuple[RRef[Any], bool]], watched: list[list[str]]
     ) -> None:
         """Take the blocks as they are now. Each weight comes with its `requires_grad`."""
-        unpickler = _Unpickler(io.BytesIO(pickled))
+        unpickler = _BlockUnpickler(io.BytesIO(pickled))
         unpickler.weights = [each.local_value().requires_grad_(wanted) for each, wanted in weights]
         blocks = torch.nn.ModuleList(unpickler.load())
         for block, names in zip(blocks, watched, strict=True):
@@ -166,7 +166,9 @@ def _run(
     if call.result == ANYTHING:
         values[ANYTHING.number] = result
         return seen
-    slots, found = ((call.result,), (result,)) if isinstance(call.result, Slot) else (call.result, result)
+    slots, found = (
+        ((call.result,), (result,)) if isinstance(call.result, ValueSlot) else (call.result, result)
+    )
     if type(found) is not tuple or [each is not None for each in slots] != list(map(torch.is_tensor, found)):
         raise ResultChangedError(
             f"A {type(block).__name__} returned another form of result than for such a call before. "
@@ -180,7 +182,7 @@ class ResultChangedError(RuntimeError):
     """A block's result has not the form that the caller has already given to the model's loop."""
 
 
-class _Unpickler(pickle.Unpickler):
+class _BlockUnpickler(pickle.Unpickler):
     """Reads the caller's blocks, and gives them this worker's weights."""
 
     weights: list[torch.Tensor]

@@ -47,7 +47,7 @@ def unwritten(aliased: list[torch.Tensor], writer: str) -> Iterator[None]:
 def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether two views of one memory have a byte in common. The chunks of a last dimension have none."""
     try:
-        return np.shares_memory(_addresses(one), _addresses(other), max_work=1000)
+        return np.shares_memory(_addresses(one), _addresses(other), max_work=1000)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -16,7 +16,7 @@ from cudarpc._training.stages import alternating, run_stages
 from cudarpc.nn._mean_loss import MeanLoss
 from cudarpc.nn._micro_batches import join, split
 from cudarpc.nn._parents import WeightsElsewhere
-from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask, cut_graph
+from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask
 from cudarpc.nn._remote_module import RemoteModule
 from cudarpc.nn._tying import complete_tied_state, tie_weights
 
@@ -54,7 +54,7 @@ class Pipeline(WeightsElsewhere):
 
         A keyword also goes to each later stage whose `forward` names it and was not given it by position.
         """
-        pieces, _ = split(Activation.of(args, kwargs, None), self.micro_batches)
+        pieces, _ = split(Activation.of(args, kwargs, None)[:], self.micro_batches)
         depth, caller = len(self.stages), get_worker_info().name
         # Each stage is two forwards ahead of the next, so that it never waits for a reply in transit.
         tasks = [
@@ -75,8 +75,8 @@ class Pipeline(WeightsElsewhere):
         """
         if open_context_id() is not None:
             raise RuntimeError("Pipeline.step adds to `.grad`, so it cannot run in an autograd context")
-        pieces, shares = split(Activation.of(args, kwargs, target), self.micro_batches)
-        sources, cuts = zip(*map(cut_graph, pieces), strict=True)
+        pieces, shares = split(Activation.of(args, kwargs, target)[:], self.micro_batches)
+        sources, cuts = zip(*(Activation(*piece).cut() for piece in pieces), strict=True)
         depth, modes, step_id = len(self.stages), self._modes(), uuid.uuid4().bytes
         with torch.no_grad():  # so that no graph spans workers
             loss = rpc_sync(self.stages[-1].on, RRef, (MeanLoss(loss_fn, shares),))
@@ -84,12 +84,12 @@ class Pipeline(WeightsElsewhere):
             StepTask(*common, step_id, modes, loss if index == depth - 1 else None)
             for index, common in enumerate(self._tasks(kwargs, len(pieces), 1))
         ]
-        replies = run_stages(tasks, cuts, Modes(False, {}), 2 * (depth + len(pieces) - 1))
-        mean, correction = replies[-1].result
+        replies = run_stages(tasks, [cut[:] for cut in cuts], Modes(False, {}), 2 * (depth + len(pieces) - 1))
+        _, _, (mean, correction) = replies[-1]
         found = [
             (source, beside(gradient if correction is None else gradient * correction, source))
-            for own, reply in zip(sources, replies, strict=True)
-            for source, gradient in zip(own, reply.gradients, strict=True)
+            for own, (gradients, _, _) in zip(sources, replies, strict=True)
+            for source, gradient in zip(own, gradients, strict=True)
             if gradient is not None
         ]
         if found:

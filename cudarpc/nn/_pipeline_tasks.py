@@ -6,7 +6,7 @@ stage has graphs of its own, and gradients come back as plain values. Its schedu
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import device_of, map_tensors, memory_of, tensors_in, to_device
-from cudarpc._training.placement import Modes, Placement, sendable
+from cudarpc._training.placement import Modes, sendable
 from cudarpc._training.stages import Stage, Task
 from cudarpc.nn._aliases import aliased_among, unwritten
 from cudarpc.nn._mean_loss import EarlierGradients, MeanLoss
@@ -25,16 +25,32 @@ _TENSOR = (torch.Tensor,)
 
 
 class Activation(NamedTuple):
-    """One micro-batch on its way. All of it passes each stage, so later stages see what that one wrote."""
+    """One micro-batch on its way. All of it passes each stage, so later stages see what that one wrote.
+
+    It is walked and sent as a plain tuple, `activation[:]`, which costs far less than a class does.
+    """
 
     args: tuple[Any, ...]
     keywords: dict[str, Any]
     target: Any
-    aliased: list[torch.Tensor]
+    aliased: Sequence[torch.Tensor] = ()
+    """Those of its tensors that must not be written."""
+    detached: Sequence[torch.Tensor] = ()
+    """In a step, those whose gradients are wanted."""
 
     @classmethod
     def of(cls, args: tuple[Any, ...], keywords: dict[str, Any], target: Any) -> "Activation":
         return cls(args, keywords, target, aliased_among(tensors_in((args, keywords, target))))
+
+    def replacing(self, new: Mapping[int, Any], kinds: tuple[type, ...] = _TENSOR) -> "Activation":
+        """`new` is by the id of the tensor that each replaces."""
+        return Activation(*map_tensors(lambda each: new.get(id(each), each), self[:], kinds)) if new else self
+
+    def cut(self) -> tuple[list[torch.Tensor], "Activation"]:
+        """Its tensors that require grad, and itself without their graphs."""
+        attached = [each for each in tensors_in(self[:3]) if each.requires_grad]
+        detached = {id(each): each.detach() for each in attached}
+        return attached, self.replacing(detached)._replace(detached=list(detached.values()))
 
 
 @dataclasses.dataclass
@@ -51,8 +67,13 @@ class _ModuleTask(Task):
     def _compute(self, stage: ModuleStage, activation: Activation) -> tuple[Any, Activation]:
         """The module's output, and `activation` as the module has left it."""
         names = self._keywords_of(stage, activation)
-        used = activation.args, [activation.keywords[name] for name in names]
-        activation, aliased = _placed(activation, used, stage.placement)
+        used, kinds = (
+            (activation.args, [activation.keywords[name] for name in names]),
+            (*_TENSOR, PackedSequence),
+        )
+        placed = {id(each): stage.placement.place(each) for each in tensors_in(used, kinds)}
+        aliased = [placed[id(each)] for each in activation.aliased if id(each) in placed]
+        activation = activation.replacing({old: new for old, new in placed.items() if old != id(new)}, kinds)
         with stage.turns.taken(), unwritten(aliased, "A stage"):
             output = stage.compute(activation.args, {name: activation.keywords[name] for name in names})
         return output, activation
@@ -77,16 +98,6 @@ class _ModuleTask(Task):
         return [name for name in activation.keywords if name not in unwanted]
 
 
-def _placed(activation: Activation, used: Any, placement: Placement) -> tuple[Activation, list[torch.Tensor]]:
-    """Move the tensors of `used` to the device, wherever they are. Also returns which of them are aliased."""
-    kinds = torch.Tensor, PackedSequence
-    moving, ids = set(map(id, tensors_in(used, kinds))), set(map(id, tensors_in(used)))
-    placed = map_tensors(lambda each: placement.place(each) if id(each) in moving else each, activation)
-    return placed, [
-        new for old, new in zip(activation.aliased, placed.aliased, strict=True) if id(old) in ids
-    ]
-
-
 @dataclasses.dataclass
 class ForwardTask(_ModuleTask):
     """A stage's part of `Pipeline.forward`. Its replies are references to the last stage's outputs."""
@@ -94,10 +105,10 @@ class ForwardTask(_ModuleTask):
     caller: str | None
     """On the last stage, the worker that will fetch those."""
 
-    def forward(self, stage: ModuleStage, activation: Activation) -> tuple[Any, Any]:  # type: ignore[override]
-        output, activation = self._compute(stage, activation)
+    def forward(self, stage: ModuleStage, arrived: Any) -> tuple[Any, Any]:  # type: ignore[override]
+        output, activation = self._compute(stage, Activation(*arrived))
         if self.caller is None:
-            return self._next(stage, output, activation), None
+            return self._next(stage, output, activation)[:], None
         return None, RRef(map_tensors(_kept, sendable(output, self.caller, request=False), _TENSOR))
 
     def backward(self, stage: Stage, kept: Any, reply: Any) -> Any:
@@ -112,29 +123,10 @@ def _kept(output: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-class Cut(NamedTuple):
-    """An activation with no graph, and those of its tensors whose gradients are wanted."""
-
-    activation: Activation
-    wanted: list[torch.Tensor]
-
-
-def cut_graph(activation: Activation) -> tuple[list[torch.Tensor], Cut]:
-    """The tensors of `activation` that require grad, and `activation` without their graphs."""
-    attached = [each for each in tensors_in(activation) if each.requires_grad]
-    detached = {id(each): each.detach() for each in attached}
-    activation = map_tensors(lambda each: detached.get(id(each), each), activation, _TENSOR)
-    return attached, Cut(activation, list(detached.values()))
-
-
-class StepReply(NamedTuple):
-    """What comes back for one micro-batch of a step."""
-
-    gradients: list[torch.Tensor | None]
-    is_provisional: bool
-    """Whether they have a weight that must be corrected at the end."""
-    result: tuple[torch.Tensor, float | None] | None
-    """For the last micro-batch, the mean loss and that correction."""
+StepReply = tuple[list[torch.Tensor | None], bool, tuple[torch.Tensor, float | None] | None]
+"""What comes back for one micro-batch of a step: its gradients, whether they have a provisional weight, and
+for the last micro-batch the mean loss and the correction of that weight.
+"""
 
 
 @dataclasses.dataclass
@@ -147,20 +139,19 @@ class StepTask(_ModuleTask):
     """Only the last stage has it."""
     _earlier: EarlierGradients | None = None
 
-    def forward(self, stage: ModuleStage, cut: Cut) -> tuple[Any, Any]:  # type: ignore[override]
-        leaves = {id(each): each.detach().requires_grad_() for each in cut.wanted}
+    def forward(self, stage: ModuleStage, arrived: Any) -> tuple[Any, Any]:  # type: ignore[override]
+        activation = Activation(*arrived)
+        leaves = {id(each): each.detach().requires_grad_() for each in activation.detached}
         with self.modes.applied():
             # A module may write to its input, which it could not do to a leaf.
-            activation = map_tensors(
-                lambda each: leaves[id(each)].clone() if id(each) in leaves else each, cut.activation, _TENSOR
-            )
+            activation = activation.replacing({key: leaf.clone() for key, leaf in leaves.items()})
             output, activation = self._compute(stage, activation)
             if self.loss is not None:
                 return None, (list(leaves.values()), *self._loss_of(stage, output, activation))
-            attached, cut = cut_graph(self._next(stage, output, activation))
+            attached, activation = self._next(stage, output, activation).cut()
             # Not the tensors, which can be freed, and whose nodes change if the next micro-batch writes them.
             roots = [(get_gradient_edge(each), device_of(each)) for each in attached]
-        return cut, (list(leaves.values()), roots, None)
+        return activation[:], (list(leaves.values()), roots, None)
 
     def backward(self, stage: Stage, kept: Any, reply: StepReply | None) -> StepReply:
         leaves, roots, own = kept
@@ -176,7 +167,7 @@ class StepTask(_ModuleTask):
             torch.autograd.backward(*zip(*found, strict=True))
         if result is not None and self._earlier is not None:
             self._earlier.put_back(result[1])
-        return StepReply([leaf.grad for leaf in leaves], is_provisional, result)
+        return [leaf.grad for leaf in leaves], is_provisional, result
 
     def close(self) -> None:
         if self._earlier is not None:
@@ -187,10 +178,10 @@ class StepTask(_ModuleTask):
         assert self.loss is not None
         mean, shared = self.loss.local_value(), set(map(memory_of, activation.aliased))
         given = output, activation.target
-        aliased = [each for each in tensors_in(given) if memory_of(each) in shared]
+        aliased = [each for each in tensors_in(given) if memory_of(each) in shared] if shared else []
         target, aliased = stage.placement.place((activation.target, aliased))
         with unwritten(aliased, "loss_fn"):
             loss = mean.add(output, target, stage.placement)
         seed = mean.seed(loss) if self.modes.grad else None
-        reply = StepReply([seed], mean.is_counted, mean.result() if mean.is_complete() else None)
+        reply = [seed], mean.is_counted, mean.result() if mean.is_complete() else None
         return [(loss, device_of(loss))], reply
