@@ -1,4 +1,4 @@
-"""The manual's pages, and the Python in them. docs/contributing.md gives the conventions."""
+"""The manual's pages, and the Python in them. tests/README.md gives the conventions."""
 
 import ast
 import dataclasses
