@@ -95,6 +95,10 @@ def has_called_shutdown(name):
     return peer(name).incarnation in agent().shutdown.ready_peers
 
 
+def has_item(stream):
+    return stream._reader.ready()
+
+
 def is_waited_for(stream):
     return bool(stream._reader.waiters)
 

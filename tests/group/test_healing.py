@@ -200,6 +200,40 @@ def test_a_retry_sends_the_arguments_as_they_were_and_its_gradients_come_back(st
     assert main.run(finish) == (39, 16, (1, 1, 0, 7, 5, "kept"))
 
 
+class Mortal:
+    def die(self):
+        os._exit(1)
+
+    def doubled(self, x):
+        x = x * 2
+        x.register_hook(lambda gradient: handlers.pass_gate("backward", gradient))
+        return x
+
+
+def test_a_call_that_kills_its_workers_runs_only_as_often_as_retries_allows(stage):
+    main, *others = stage.group(["main", "x", "y", "z"])
+    with pytest.raises(cudarpc.WorkerLostError):
+        main.run(lambda: ActorPool(["x", "y", "z"], Mortal, retries=1).any(timeout=10).die().wait())
+    assert main.run(handlers.worker_names) == ["main", "z"]
+    assert others[2].is_alive()
+
+
+def test_a_backward_through_a_pools_call_does_not_depend_on_the_other_members(stage):
+    def train():
+        weight, pool = torch.tensor(1.0, requires_grad=True), ActorPool(["x", "y"], Mortal, retries=1)
+        results = [pool.any().doubled(weight * 3).wait() for _ in range(4)]  # on x, y, x and y
+        (results[1] + results[3]).backward()
+        return weight.grad.item()
+
+    main, x, y = stage.group(["main", "x", "y"])
+    main.start(train)
+    y.run(eventually, lambda: "at backward" in handlers.events)
+    x.kill()
+    y.run(rpc_sync, "main", eventually, (lambda: "x" not in handlers.worker_names(),))
+    y.run(handlers.open_gate, "backward")
+    assert main.result() == 12
+
+
 def test_a_visitor_with_no_rank_uses_a_named_actor_and_leaves(stage):
     host, visitors = stage.joined("host", 0, None), [stage.joining(name, -1, None) for name in ("one", "two")]
     host.run(cudarpc.wait_for_workers, ["one", "two"])

@@ -56,6 +56,16 @@ def test_back_on_its_rank_it_is_whole_again():
     assert totals == [10, 10]
 
 
+def test_a_collective_refuses_one_and_the_group_stays_usable():
+    def reduce():
+        group, shard = cudarpc.collectives.Group(RANKS), make(Shard(0))
+        with pytest.raises(TypeError, match="does not take a DTensor"):
+            group.all_reduce(shard)
+        return group.all_reduce(shard.to_local()).wait().tolist()
+
+    assert on_every_rank(reduce) == [[4, 6]] * 2
+
+
 def test_a_replica_is_the_whole_anywhere():
     assert rpc_sync("a", make, (Replicate(),)).sum().item() == 3
 

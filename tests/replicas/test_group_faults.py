@@ -7,6 +7,7 @@ import torch
 
 import cudarpc
 from cudarpc.collectives import Group
+from tests import internals
 from tests.puppets import eventually, together
 from tests.replicas.support import group, group_threads, keep, kept
 
@@ -45,6 +46,22 @@ def test_a_lost_member_fails_everything_and_the_rest_can_regroup(stage, fate):
     together(survivors, eventually, lambda: not group_threads())
     together(survivors, make, ["b", "c"])  # "a" had the rendezvous store
     assert together(survivors, lambda: group().all_reduce(torch.ones(1)).wait().item()) == [2, 2]
+
+
+def test_a_member_that_is_refused_a_thread_ends_the_group(stage):
+    def refuse_threads():
+        def refuse(*_):
+            raise internals.module("_base.threads").ThreadRefusedError("no thread")
+
+        eventually(lambda: not group_threads())
+        internals.set_limit("collectives._member", "start_thread", refuse)
+
+    starved, other = puppets = stage.group(["a", "b"])
+    together(puppets, make, ["a", "b"])
+    other.run(start_waiting_for, "a")
+    starved.run(refuse_threads)
+    starved.run(start_waiting_for, "b")
+    together(puppets, all_fail, cudarpc.RpcError, "failed on 'a': no thread")
 
 
 def test_a_member_that_dies_before_joining_fails_the_others(stage):

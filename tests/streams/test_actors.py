@@ -159,6 +159,31 @@ def test_a_call_that_may_be_retried_sends_what_any_call_does(retries):
             pool.any().look(threading.Lock())
 
 
+class Waiter:
+    async def wait(self):
+        try:
+            handlers.note("waiting")
+            await asyncio.Event().wait()
+        finally:
+            handlers.note("cancelled")
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_cancelling_a_pools_call_reaches_the_actor(retries):
+    with ActorPool(["a"], Waiter, retries=retries) as pool:
+        call = pool.any(timeout=0).wait()
+        handlers.await_event("a", "waiting")
+        assert call.cancel()
+        handlers.await_event("a", "cancelled")
+
+
+def test_a_call_that_may_be_retried_keeps_its_grad_mode():
+    with ActorPool(["a"], torch.nn.Linear, (1, 1), retries=1) as pool:
+        assert pool.any()(torch.ones(1)).wait().requires_grad
+        with torch.no_grad():
+            assert not pool.any()(torch.ones(1)).wait().requires_grad
+
+
 def test_many_threads_share_a_pool():
     with (
         ActorPool(["a", "b"], Member, retries=1) as pool,

@@ -1,4 +1,6 @@
 import asyncio
+import concurrent.futures
+import threading
 import time
 
 import pytest
@@ -8,8 +10,9 @@ import cudarpc
 from cudarpc import rpc_async, rpc_sync
 from cudarpc.functions import batched
 from cudarpc.futures import wait_all
-from tests import handlers
+from tests import handlers, internals
 from tests.observability.traces import Trace
+from tests.puppets import eventually
 
 NEVER = 600
 
@@ -68,6 +71,16 @@ def test_a_lone_call_goes_after_max_wait_and_its_gradient_comes_back():
     assert x.grad == 6
 
 
+@batched(max_size=2, max_wait=0.2)
+def start_times(x):
+    return [time.monotonic()] * len(x)
+
+
+def test_a_lone_call_waits_for_company_until_max_wait():
+    began = time.monotonic()
+    assert rpc_sync("a", start_times, (1,)) >= began + 0.2
+
+
 def test_an_exception_in_the_list_and_bad_arguments_fail_only_their_own_call():
     with pytest.raises(TypeError, match=r"fours\(\) got an unexpected keyword"):
         rpc_sync("a", fours, (1,), {"typo": 2})
@@ -110,6 +123,41 @@ def test_other_code_calls_it_as_a_function_of_one_item():
 
     assert wait_all([rpc_async("a", lambda n=n: fours(n) + 1) for n in range(4)]) == [1, 2, 3, 4]
     assert rpc_sync("a", gathered) == [(n, 4) for n in range(4)]
+
+
+def test_a_local_call_that_is_cancelled_leaves_the_batch():
+    async def cancel_one():
+        cancelled = asyncio.ensure_future(fours_async(99))
+        await asyncio.sleep(0)
+        cancelled.cancel()
+        await asyncio.wait([cancelled])
+        return await asyncio.gather(*map(fours_async, range(4)))
+
+    assert rpc_sync("a", cancel_one, timeout=5) == [(n, 4) for n in range(4)]
+
+
+def test_each_object_has_its_own_batches_when_local_code_calls():
+    one, other = Server(), Server()
+    other.set(10)
+    with concurrent.futures.ThreadPoolExecutor(6) as threads:
+        calls = []
+        for server in (one, other) * 3:
+            calls.append(threads.submit(server.infer, 1))
+            eventually(lambda: internals.worker().batches.queues or calls[-1].done())
+    assert [call.result()[0] for call in calls] == [1, 10] * 3
+
+
+def test_copies_that_keep_state_share_it_and_their_batches():
+    seen = []
+
+    @batched(max_size=2, max_wait=NEVER)
+    @torch.no_grad()
+    def remember(x):
+        seen.append(threading.Lock())  # which could not be pickled, to compare the copies
+        return [(len(seen), len(x))] * len(x)
+
+    for batch in (1, 2, 3):
+        assert wait_all([rpc_async("a", remember, (0,)) for _ in range(2)]) == [(batch, 2)] * 2
 
 
 def test_functions_that_travel_by_value_are_batched_and_kept_apart():

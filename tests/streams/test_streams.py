@@ -103,6 +103,19 @@ def test_a_flood_of_small_items_is_captured_and_stays_in_order():
     assert ([item["step"] for item in small], tensor, last) == (list(range(600)), 600, {"step": 601})
 
 
+def test_the_end_of_a_flood_does_not_overtake_its_last_items():
+    for count in range(30, 130, 10):
+        assert list(rpc_stream("a", range, (count,), window=200)) == list(range(count))
+
+
+@both_kinds
+def test_a_generator_is_closed_and_not_only_dropped(generator):
+    with rpc_stream("a", lambda: handlers.kept.setdefault("generator", generator()), window=1) as stream:
+        handlers.await_event("a", 0)
+        eventually(lambda: internals.has_item(stream))
+    handlers.await_event("a", "closed")
+
+
 def test_a_suspended_generator_keeps_its_modes_to_itself():
     def modes():
         return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")

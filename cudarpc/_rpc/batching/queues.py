@@ -19,7 +19,7 @@ from cudarpc._base.errors import RpcError
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.thread_state import run_clean
-from cudarpc._rpc.batching.copies import fingerprint
+from cudarpc._rpc.batching.copies import equivalence_keys
 from cudarpc._rpc.batching.rules import BatchRules, Row
 from cudarpc._rpc.turns import Turns, running_turns
 from cudarpc.agent import Agent, IncomingCall, Spans, WorkerCall, current_depth, nesting_depth
@@ -252,9 +252,8 @@ class _BatchQueue:
 
 def _by_function(batch: list[_BatchedCall]) -> list[list[_BatchedCall]]:
     """The calls in groups, for each of which the function of its first call will do."""
-    if len({id(call.function) for call in batch}) == 1:
-        return [batch]
+    keys = equivalence_keys([call.function for call in batch], any(call.needs_gradients() for call in batch))
     groups: dict[Hashable, list[_BatchedCall]] = {}
-    for call in batch:
-        groups.setdefault(fingerprint(call.function, call.needs_gradients()), []).append(call)
+    for call, key in zip(batch, keys, strict=True):
+        groups.setdefault(key, []).append(call)
     return list(groups.values())
