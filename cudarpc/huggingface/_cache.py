@@ -24,6 +24,8 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import ATOMS, Opaque, map_tensors, tensors_in
 from cudarpc._training.placement import Placement
 
+# Which methods run on the mirror and which are refused. The rest are logged. A wrong guess ends in an error,
+# since a mirror refuses every change, and a logged method may have no result.
 _QUESTIONS = ("get_", "is_", "has_")
 _WRITES = ("update", "lazy_initialization")
 

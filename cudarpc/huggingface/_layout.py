@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from cudarpc.huggingface import _transformers
 
 
-class Block(NamedTuple):
+class ModelBlock(NamedTuple):
     """One of a model's repeated layers."""
 
     name: str
@@ -26,7 +26,7 @@ class Block(NamedTuple):
         return list(self.module.state_dict(keep_vars=True).values())
 
 
-def find_blocks(model: PreTrainedModel) -> list[Block]:
+def find_blocks(model: PreTrainedModel) -> list[ModelBlock]:
     """The members of each outermost list of what transformers takes for the model's layers."""
     class_names = _transformers.block_class_names(model)
     depth = None if class_names else getattr(model.config, "num_hidden_layers", None)
@@ -35,10 +35,10 @@ def find_blocks(model: PreTrainedModel) -> list[Block]:
         is_declared = isinstance(module, GradientCheckpointingLayer) or type(module).__name__ in class_names
         return is_declared or (isinstance(siblings, torch.nn.ModuleList) and len(siblings) == depth)
 
-    def search(module: torch.nn.Module, prefix: str, owner: torch.nn.Module) -> Iterator[Block]:
+    def search(module: torch.nn.Module, prefix: str, owner: torch.nn.Module) -> Iterator[ModelBlock]:
         for name, child in module.named_children():
             if isinstance(module, torch.nn.ModuleList | torch.nn.Sequential) and is_layer(child, module):
-                yield Block(prefix + name, child, module, owner)
+                yield ModelBlock(prefix + name, child, module, owner)
             else:
                 yield from search(
                     child, f"{prefix}{name}.", owner if isinstance(child, torch.nn.ModuleList) else child
@@ -52,7 +52,7 @@ def find_blocks(model: PreTrainedModel) -> list[Block]:
     )
 
 
-def share_out(blocks: Sequence[Block], budgets: Sequence[int | None]) -> list[Sequence[Block]]:
+def share_out(blocks: Sequence[ModelBlock], budgets: Sequence[int | None]) -> list[Sequence[ModelBlock]]:
     """A run of blocks for each device, in proportion to its budget. None counts as the largest."""
     if len(budgets) > len(blocks):
         raise ValueError(
@@ -69,7 +69,7 @@ def share_out(blocks: Sequence[Block], budgets: Sequence[int | None]) -> list[Se
     return [blocks[start:stop] for start, stop in itertools.pairwise([*cuts[:-1], len(blocks)])]
 
 
-def require_separate(model: PreTrainedModel, runs: Sequence[Sequence[Block]]) -> None:
+def require_separate(model: PreTrainedModel, runs: Sequence[Sequence[ModelBlock]]) -> None:
     """Refuse a weight that two devices, or a device and the caller, would both need."""
     run_of = {block.name: index for index, run in enumerate(runs) for block in run}
     first: dict[int, tuple[str, int | None]] = {}

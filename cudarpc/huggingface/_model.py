@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,12 +18,12 @@ from cudarpc._training.placement import Placement
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all
 from cudarpc.huggingface import _transformers
-from cudarpc.huggingface._layout import Block, find_blocks, require_separate, share_out
+from cudarpc.huggingface._layout import ModelBlock, find_blocks, require_separate, share_out
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._saving import write_adapter, write_model
 from cudarpc.huggingface._source import Source, load_latest
-from cudarpc.huggingface._split import Split, start_loading
+from cudarpc.huggingface._split import ModelSplit, start_loading
 
 
 def from_pretrained(
@@ -84,7 +84,7 @@ def _load(
     model.__class__ = _extended(type(model))  # type: ignore[arg-type]
     model.eval()
     if stages:
-        vars(model)["_split"] = split = Split(stages, runs)
+        vars(model)["_split"] = split = ModelSplit(stages, runs)
         split.update()
     return model, warning
 
@@ -97,14 +97,6 @@ class _Methods:
         if split := vars(self).get("_split"):
             split.update()
         return [p.remote.reference if isinstance(p, RemoteTensor) else RRef(p) for p in self.parameters()]  # type: ignore[misc]
-
-    def _apply(self: Any, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """Behind `to` and `half`, which must be refused before they convert the weights that are here."""
-        tensors = [*self.parameters(recurse), *self.buffers(recurse)]
-        for each in {(t.dtype, t.device): t for t in tensors if isinstance(t, RemoteTensor)}.values():
-            converted = fn(torch.empty(0, dtype=each.dtype, device=each.device))
-            each.require_fit(each.shape, converted.dtype, converted.device)
-        return super()._apply(fn, recurse)  # type: ignore[misc]
 
     def save_pretrained(
         self: Any,
@@ -214,7 +206,7 @@ def _replace(model: torch.nn.Module, new: Mapping[int, torch.Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def _without(blocks: Sequence[Block]) -> Iterator[None]:
+def _without(blocks: Sequence[ModelBlock]) -> Iterator[None]:
     for block in blocks:
         setattr(block.siblings, block.name.rpartition(".")[2], None)
     try:

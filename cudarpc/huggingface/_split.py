@@ -10,17 +10,17 @@ import torch
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.futures import CUDAFuture
 from cudarpc.huggingface._deferring import Batch, Form, open_batch, settle
-from cudarpc.huggingface._layout import Block
+from cudarpc.huggingface._layout import ModelBlock
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
 from cudarpc.nn._parents import wrap_module_methods
 
 
-class Split:
+class ModelSplit:
     """The stages of one model. They live as long as a module that loops over their blocks."""
 
-    def __init__(self, stages: Sequence[RemoteStage], runs: Sequence[Sequence[Block]]) -> None:
+    def __init__(self, stages: Sequence[RemoteStage], runs: Sequence[Sequence[ModelBlock]]) -> None:
         wrap_module_methods()  # so that `half` and its kin are refused before they convert anything
         self.stages = stages
         self.forms: dict[Any, Form | None] = {}
@@ -45,7 +45,7 @@ class Split:
 
 
 def start_loading(
-    stage: RemoteStage, run: Sequence[Block], source: Source, loader: Loader
+    stage: RemoteStage, run: Sequence[ModelBlock], source: Source, loader: Loader
 ) -> CUDAFuture[dict[int, torch.Tensor]]:
     """Have a worker read its weights. The result has their stand-ins, by the id of the skeleton's tensor."""
     weights = {loader.stored_name(each): each for block in run for each in block.weights()}
@@ -75,7 +75,7 @@ class _Forward:
 class _OwnerForward(_Forward):
     """The `forward` of a module that loops over blocks. Their calls share one batch."""
 
-    def __init__(self, split: Split, owner: torch.nn.Module) -> None:
+    def __init__(self, split: ModelSplit, owner: torch.nn.Module) -> None:
         self._split, self._owner = split, weakref.ref(owner)
         # For `inspect.signature`, by which `generate` learns what a model takes.
         functools.update_wrapper(self, functools.partial(type(owner).forward, None), updated=())
@@ -96,7 +96,7 @@ class _OwnerForward(_Forward):
 class _BlockForward(_Forward):
     """The `forward` of a remote block, which adds its call to the open batch."""
 
-    def __init__(self, split: Split, stage: int, index: int, is_last: bool) -> None:
+    def __init__(self, split: ModelSplit, stage: int, index: int, is_last: bool) -> None:
         self._split, self._stage, self._index, self._is_last = weakref.ref(split), stage, index, is_last
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import DynamicCache, StaticCache
+from transformers import Cache, DynamicCache, DynamicLayer, StaticCache
 
 import cudarpc
 from cudarpc.huggingface import from_pretrained
@@ -107,6 +107,31 @@ def test_a_count_that_was_changed_in_place_is_refused(twins):
     cache.layers[0].cumulative_length.sub_(1)
     with pytest.raises(RuntimeError, match="only its methods"):
         split(IDS[:, :1], cache=cache)
+
+
+class OwnLayer(DynamicLayer):
+    def get_and_reset(self):
+        self.keys.zero_()
+
+    def drop_first(self):
+        self.keys, self.values = self.keys[:, :, 1:], self.values[:, :, 1:]
+
+    def total(self):
+        return self.keys.sum()
+
+
+@torch.no_grad()
+def test_a_layers_own_methods_reach_it_or_are_refused(twins):
+    logits = []
+    for model in reversed(twins):
+        model(IDS, cache=(cache := Cache(layers=[OwnLayer() for _ in range(4)])))
+        for layer in cache.layers:
+            layer.drop_first()
+        logits.append(model(IDS[:, :1], cache=cache).logits)
+    torch.testing.assert_close(*logits)
+    for method in (cache.layers[0].get_and_reset, cache.layers[0].total):
+        with pytest.raises(RuntimeError, match="on another worker"):
+            method()
 
 
 def test_the_cache_goes_with_its_generation_and_the_weights_with_their_model(group, saved):
