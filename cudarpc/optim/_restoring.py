@@ -33,6 +33,9 @@ def restore_state(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) 
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(optimizer.register_load_state_dict_pre_hook(before))
         hooks.enter_context(optimizer.register_load_state_dict_post_hook(after, prepend=True))
+        # Where torch can be told not to cast, it warns unless it is told.
+        if preserving := getattr(torch.optim, "preserve_state_dtype_on_load", None):
+            hooks.enter_context(preserving())
         optimizer.load_state_dict(state_dict)
 
 
@@ -52,7 +55,9 @@ def _restore(
             return type(loaded)(map(restored, loaded, given))
         if not (isinstance(loaded, torch.Tensor) and isinstance(given, torch.Tensor)):
             return loaded
-        if loaded.dtype == parameter.dtype != given.dtype and not (is_torchs and loaded.dim()):
+        if is_torchs and loaded.dim() and parameter.is_floating_point():
+            loaded = loaded.to(parameter.dtype)
+        elif loaded.dtype == parameter.dtype != given.dtype:
             loaded = given.to(loaded.device)
         if not (is_dense(loaded) and loaded.dim()):
             return loaded

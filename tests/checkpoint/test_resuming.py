@@ -75,6 +75,7 @@ def forms(optimizer):
     ],
 )
 @pytest.mark.parametrize("way", ["local", "a", "a/cpu+remat", "state dict"])
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_an_optimizers_state_keeps_its_strides_and_dtypes(group, tmp_path, kind, options, dtype, way):
     def start():
         if way == "local":
