@@ -72,6 +72,12 @@ def ready(reference):
     return reference
 
 
+def with_a_turn_but_no_slot():
+    send = calling_method(ready(cudarpc.actor("y", Sizer)), "size")
+    occupied(calling(size), 2)
+    return send
+
+
 def behind_a_busy_loop():
     occupied(calling(size_async))
     return lambda load: rpc_stream("y", size_streamed, (load,), timeout=0)
@@ -80,6 +86,7 @@ def behind_a_busy_loop():
 QUEUES = {
     "slot": lambda: occupied(calling(size), 2),
     "slot of a method": lambda: occupied(calling_method(ready(cudarpc.remote("y", Sizer)), "size"), 2),
+    "slot of an actor": with_a_turn_but_no_slot,
     "actor": lambda: occupied(calling_method(ready(cudarpc.actor("y", Sizer)), "size")),
     "creation": lambda: calling_method(cudarpc.remote("y", make_sizer), "size"),
     "batch": lambda: occupied(calling(size_batched)),
@@ -181,7 +188,7 @@ def test_a_call_that_has_ended_leaves_its_queue_and_never_runs(pair, queue, how)
     if queue != "event loop":  # which keeps an empty task for each until it runs again
         y.run(eventually, lambda: calls_alive() <= before + 3)
     y.run(handlers.open_gate, "busy")
-    assert x.run(lambda: handlers.kept["send"]([1, 2]).wait()) == 2
+    assert x.run(lambda: handlers.kept["send"]([1, 2], 10).wait()) == 2
     assert y.run(handlers.noted).count("ran") == 1
 
 

@@ -247,6 +247,16 @@ def test_a_client_that_does_not_read_is_given_up(servers):
     assert complaints(worker) == []
 
 
+def test_a_chunked_result_is_as_it_was_when_the_function_returned(servers):
+    worker, client = servers.start()
+    worker.run(lambda: handlers.keep("result", torch.zeros(32 << 20, dtype=torch.uint8)))
+    worker.run(lambda: cudarpc.expose(lambda: handlers.kept["result"], name="kept") and None)
+    stream = client.stream([request("kept", [])])
+    assert next(stream).HasField("response")  # and HTTP/2 holds back most of the rest
+    worker.run(lambda: handlers.kept["result"].fill_(1).numel())
+    assert b"".join(chunk.data for chunk in stream).count(0) == 32 << 20
+
+
 def expose_forgetful():
     gc.disable()
     seen = handlers.kept["seen"] = []
