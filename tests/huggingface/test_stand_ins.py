@@ -99,7 +99,7 @@ def test_a_write_that_an_operator_does_not_declare_arrives(twins):
     def program(model):
         layer = model.model.layers[0]
         mean, variance = layer.input_layernorm.weight.data, layer.post_attention_layernorm.weight.data
-        torch.nn.functional.batch_norm(torch.arange(64.0).view(2, 32), mean, variance, training=True)
+        torch.batch_norm_update_stats(torch.arange(64.0).view(2, 32), mean, variance, 0.1)
         yield from (mean, variance)
 
     assert_alike(program, twins)

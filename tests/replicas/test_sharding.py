@@ -311,6 +311,8 @@ def test_what_is_wrong_or_unsupported_says_so():
 @pytest.mark.parametrize("placement", [Broadcast(), Partial()])
 @pytest.mark.parametrize("value", [0.0, 1.0])  # on zeros, different masks show only in the gradient
 def test_a_random_function_gives_one_tensor_and_its_gradient(placement, value):
+    for seed, name in enumerate(THREE):  # they were forked with one seed
+        cudarpc.rpc_sync(name, lambda seed=seed: torch.manual_seed(seed) and None)
     x = torch.full((4, 60), value, requires_grad=True)
     y = shard(x, THREE, placement).map(torch.nn.functional.dropout)
     first, *others = (piece.to_here() for piece in y.pieces)

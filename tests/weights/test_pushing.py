@@ -97,7 +97,7 @@ def test_near_targets_read_one_copy_of_each_bucket(monkeypatch, one_round):
 
 
 def test_a_near_target_that_cannot_open_the_ring_is_sent_its_buckets(monkeypatch):
-    monkeypatch.setattr(internals.module("agent").MemoryFileAddress, "open", lambda _self: None)
+    monkeypatch.setattr(internals.module("_base.memory_files").MemoryFileAddress, "open", lambda _self: None)
     model = Level(0)
     weights.push(Level(3), [cudarpc.RRef(model)])
     assert values_in(model) == {3}
