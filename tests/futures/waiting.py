@@ -11,7 +11,7 @@ class _Doorbell:
     def __init__(self):
         self.rung = threading.Event()
 
-    def give_back(self):
+    def before_wait(self):
         self.rung.set()
 
     def take_again(self):
