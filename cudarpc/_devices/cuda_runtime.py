@@ -59,7 +59,7 @@ def pin(device: torch.device, block: memoryview) -> torch.Tensor:
 
 
 def _call(device: torch.device, name: str, *arguments: object) -> None:
-    """It leaves `device` current, so it is for threads of our own."""
+    """Call a function of the CUDA runtime. This leaves `device` current, so only our own threads may."""
     if device.type != "cuda":
         raise RuntimeError(f"{device} is not a CUDA device")
     torch.accelerator.set_device_index(device.index)

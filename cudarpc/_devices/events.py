@@ -15,7 +15,7 @@ from cudarpc._base.stored_error import StoredError
 from cudarpc._devices.faults import never_free, note_if_fatal
 
 _pools: defaultdict[tuple[int, bool], Leases[Any]] = defaultdict(Leases)
-"""By device index, and by whether the events are blocking."""
+"""The reusable events, by device index and by whether they are blocking."""
 
 
 class Event:

@@ -13,7 +13,7 @@ from cudarpc._base.errors import RpcError, describe
 _STICKY = frozenset({214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 on_fatal: list[Callable[[], None]] = []
-"""Each is called once, when the first fatal error is seen."""
+"""Functions that are called once, when the first fatal error is seen."""
 
 
 class DeviceOutOfMemoryError(RpcError, torch.OutOfMemoryError):
@@ -42,7 +42,7 @@ def transfer_error(error: BaseException, context: str = "") -> RpcError:
 
 @contextlib.contextmanager
 def as_transfer_error(context: str = "") -> Iterator[None]:
-    """For copies that are made while a value is pickled or unpickled, so that pickle is not blamed."""
+    """Raise a device's error as a failed transfer. During pickling it would be blamed on pickle."""
     try:
         yield
     except RuntimeError as error:
@@ -50,5 +50,5 @@ def as_transfer_error(context: str = "") -> Iterator[None]:
 
 
 def never_free(resource: object) -> None:
-    """For what has a C++ destructor that calls CUDA, and so aborts after a fatal error or a fork."""
+    """Leak an object whose C++ destructor calls CUDA, which aborts after a fatal error or a fork."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))

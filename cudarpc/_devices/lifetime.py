@@ -78,7 +78,7 @@ def _free(guard: _Guard) -> None:
 
 
 def _keep_all() -> None:
-    """In a forked child the allocator may be locked for good, and at exit the guards may go first."""
+    """Leak every guarded storage: after a fork the allocator may be locked, and at exit the guards gone."""
     for guard in list(_guarded.values()):
         never_free(guard())
 

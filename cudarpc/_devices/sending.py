@@ -66,7 +66,7 @@ class OutgoingTransfer:
         return not self._failed and self._wanted()
 
     def emit_whole(self) -> None:
-        """For a transfer that is ready and has nothing `unsent`: its bytes, if any, are on the host."""
+        """Emit a ready transfer as one chunk. It has nothing `unsent`, so any bytes are on the host."""
         slot, self._small = self._small, None
         self.emit(slot.memory.numpy().data[: self._size] if slot else memoryview(b""))
 

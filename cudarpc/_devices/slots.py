@@ -88,7 +88,7 @@ class SmallSlot:
 
 
 def _make_small_slots() -> None:
-    """No lock, which a finalizer's call could meet. Until they are there, other transfers do without."""
+    """Pin the small slots, once. A finalizer could meet a lock, so others do without them meanwhile."""
     try:
         _first_use.pop()
     except IndexError:

@@ -26,7 +26,7 @@ def on_device(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def in_small_slot(tensors: Sequence[torch.Tensor], size: int) -> SmallSlot | None:
-    """The same, queued to be copied straight to the host. None if they do not fit or no slot is free."""
+    """Queue a copy of dense `tensors` into one pinned slot. None if they do not fit or no slot is free."""
     if not 0 < size <= slots.SMALL_SLOT_BYTES or all(tensor.is_cpu for tensor in tensors):
         return None
     slot, start = SmallSlot.take(), 0

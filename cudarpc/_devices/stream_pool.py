@@ -36,9 +36,9 @@ class _Entry:
     def __init__(self, stream: torch.Stream) -> None:
         self.stream = stream
         self.owners: weakref.WeakSet[StreamOwner] = weakref.WeakSet()
-        """Those who will come back to it."""
+        """The threads and references that keep this stream for later work."""
         self.users: list[StreamOwner] = []
-        """Those who are queuing work on it now."""
+        """The threads and references that are queuing work on this stream now."""
         self.claimed_at = -math.inf
 
 

@@ -36,7 +36,7 @@ def run_clean(function: Callable[..., _T], *args: Any) -> _T:
 
 
 def run_and_clean_up(function: Callable[..., _T], *args: Any) -> _T:
-    """As `run_clean`, on a thread that is known to have no modes."""
+    """On a thread with no modes, call `function` in an empty context, and undo whatever it leaves set."""
     with _torch.InferenceMode(False):
         try:
             return contextvars.Context().run(function, *args)
@@ -60,7 +60,7 @@ class ThreadState:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Around one step. The thread's own state is back afterwards."""
+        """Give this state to the current thread for one step, and then give it back its own."""
         with self._streams, _torch.InferenceMode(self._inference):
             outer = _Modes.take() if _any_modes() else None
             torch.set_grad_enabled(self._grad)

@@ -69,7 +69,7 @@ cdef class Claim:
 
 
 cdef Claim claim(storage):
-    """None if the memory could move, and cannot be claimed: torch looks at a pinned storage's allocation."""
+    """Take a storage's memory. None if that is not safe, as torch reads a pinned one's `allocation`."""
     if not knows_fields():
         return None
     key = storage_address(storage)
@@ -134,7 +134,7 @@ cdef bytes copy_from(storage, uintptr_t address, Py_ssize_t size):
 
 
 cpdef borrow(storage, uintptr_t address, Py_ssize_t size):
-    """As `copy_from`, but a view, which stays valid whatever becomes of the storage."""
+    """A view of the `size` bytes at `address` in `storage`, which stays valid whatever becomes of that."""
     cdef Claim claimed = claim(storage)
     if claimed is None:
         return memoryview(bytearray(copy_from(storage, address, size)))

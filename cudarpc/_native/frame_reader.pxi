@@ -71,7 +71,7 @@ cdef class FrameReader:
         return self.unfilled[0][self.filled :] if self.unfilled else memoryview(self.inbox)[self.end :]
 
     cdef Py_ssize_t find_space(self, char **place) except -1:
-        """As `space`. It is never empty, and stays valid until `advance`."""
+        """The place and size of the room for the next bytes. It is never empty, and lasts until `advance`."""
         cdef Py_buffer *view
         if not self.unfilled:
             place[0] = self.inbox_bytes + self.end
@@ -139,7 +139,7 @@ cdef class FrameReader:
             self.deliver(envelope, parts)
 
     cdef bint read_envelope(self) except -1:
-        """False if more of it must come into the inbox first."""
+        """Read the next envelope. False if more of it must come into the inbox first."""
         cdef const uint8_t *first = <uint8_t *>self.inbox_bytes + self.start
         cdef Py_ssize_t size, available = self.end - self.start - LENGTH_BYTES
         if available < 0:
@@ -209,7 +209,7 @@ cdef class FrameReader:
         return [small, *sizes] if small else sizes
 
     cdef list new_regions(self, list sizes):
-        """None if there is no memory for them."""
+        """A buffer for each size, or None if there is no memory for them all."""
         try:
             return [self.new_region(size) for size in sizes]
         except MemoryError:

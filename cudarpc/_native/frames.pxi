@@ -84,7 +84,7 @@ cpdef list frames_of(envelope, list regions):
 
 
 cpdef list cut(buffers, Py_ssize_t size):
-    """The same bytes in runs of `size`, with the rest in the last."""
+    """The bytes of `buffers` in runs of `size`, with the rest in the last."""
     cdef list runs = [], run = []
     cdef Py_ssize_t room = size
     for buffer in buffers:

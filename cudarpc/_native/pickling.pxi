@@ -35,7 +35,7 @@ cdef class Packing:
         self.pieces, self.buffers, self.views = [], [], {}
 
     def write(self, piece):
-        """As a file's. A large bytearray comes as itself, and another thread may resize it before it is sent."""
+        """Take the pickler's output. A large bytearray comes as itself, and could be resized, so it is copied."""
         self.pieces.append(bytes(piece) if type(piece) is bytearray else piece)
 
 

@@ -66,7 +66,7 @@ cdef class Walk:
 
 
 cdef bint encode_plain(value, recipient, Encoded encoded) except -1:
-    """False, with nothing done, if `value` is not plain."""
+    """Encode a plain value into `encoded`. False, with nothing done, for any other value."""
     cdef Walk walk = Walk.__new__(Walk)
     cdef list place, addresses = []
     outline = walk.copy(value, 0)

@@ -182,7 +182,7 @@ cdef class SocketWriter:
         return True
 
     cdef bint write_some(self, queue) except -1:
-        """False if the socket is full."""
+        """Write what the socket takes from the front of `queue`. False if the socket is full."""
         # Other threads append meanwhile, which an iterator would not survive.
         cdef Py_ssize_t index, sent
         cdef list buffers = [queue[index] for index in range(min(len(queue), <Py_ssize_t>BUFFERS_AT_ONCE))]

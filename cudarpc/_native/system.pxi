@@ -46,7 +46,7 @@ cdef extern from * nogil:
 
 
 cdef inline double now() noexcept nogil:
-    """As `time.monotonic`."""
+    """The seconds on the clock of `time.monotonic`."""
     cdef timespec time
     clock_gettime(CLOCK_MONOTONIC, &time)
     return time.tv_sec + time.tv_nsec * 1e-9

@@ -77,7 +77,7 @@ cdef DenseFormat layout_described(bytes description):
 
 
 cpdef tuple reduce_host_tensor(tensor, uintptr_t address, strides, Encoded encoded):
-    """For a tensor whose bytes are one run at `address`. `strides` is None if it is contiguous."""
+    """Pickle a CPU tensor whose bytes are one run at `address`. `strides` is None if it is contiguous."""
     cdef DenseFormat layout = layout_of(tensor, strides)
     storage = tensor.untyped_storage()
     cdef bint has_room = not encoded.buffers and encoded.inlined + layout.size <= INLINE_PER_MESSAGE

@@ -101,3 +101,14 @@ def test_cublas_workspaces_stay_at_about_one_a_thread():
         allocated = callee.run(torch.cuda.memory_allocated) // MIB
     assert 32 <= allocated < 700
     assert staying  # or a later burst would pair their cuBLAS handles with other streams
+
+
+def test_a_pinned_tensor_that_is_freed_while_it_is_sent_keeps_its_bytes(emulated):
+    def free_and_reuse():
+        tensor = torch.empty(MIB, dtype=torch.uint8, pin_memory=True).fill_(1)
+        encoded = internals.encode(tensor, internals.Recipient({}))
+        tensor.untyped_storage().resize_(0)
+        torch.empty(MIB, dtype=torch.uint8, pin_memory=True).fill_(2)
+        return set(encoded.buffers[0])
+
+    assert emulated(free_and_reuse) == {1}

@@ -18,6 +18,7 @@ from cudarpc._native.core import (
 )
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import LARGE_PART
+from cudarpc.agent._transport import shared_memory
 from cudarpc.agent._transport.shared_memory import ReceiveArena, SendArena, new_arena_file
 
 from .schedules import SCHEDULES, each_schedule
@@ -212,6 +213,13 @@ def test_a_block_that_is_made_private_keeps_its_bytes_and_is_not_held_twice(aren
     kept, ring = map(receiver.open, sender.store([[b"1" * (1 << 20)]] * 2), [1 << 20] * 2, [False, True])
     receiver.unshare_all()
     assert (resident() >> 20, bytes(kept), bytes(ring)) == (1, b"1" * (1 << 20), b"1" * (1 << 20))
+
+
+def test_a_block_that_arrives_just_before_a_fork_is_private_too(arenas, monkeypatch):
+    sender, receiver, resident = arenas
+    monkeypatch.setattr(shared_memory, "_forking", {1})
+    kept = receiver.open(*sender.store([[b"1" * (1 << 20)]]), 1 << 20)
+    assert (resident() >> 20, bytes(kept)) == (0, b"1" * (1 << 20))
 
 
 def test_a_kept_tensor_does_not_keep_a_dead_senders_pool(arenas):

@@ -23,7 +23,7 @@ class DeviceRoutes:
 
     def __init__(self, roster: Roster, options: RpcOptions) -> None:
         self.bounds = self._declared = tuple(options.devices)
-        """It grows if it is inferred, so read it anew each time."""
+        """This worker's devices. If it declared none, peers' maps add to them, so read this each time."""
         self._roster = roster
         self._maps = options.device_maps
         self._routes: dict[tuple[bytes, bool], DeviceMap] = {}

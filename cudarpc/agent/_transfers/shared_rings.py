@@ -118,9 +118,9 @@ class SharedRings:
         self._peers = {}
 
     def _submit(self, work: Callable[..., None], *args: object) -> None:
-        """Under the lock. Raises `ThreadRefusedError`."""
+        """Queue work for the probing thread, with the lock held. Raises `ThreadRefusedError`."""
         self._prober = self._prober or Deferred("cudarpc-rings")
-        self._prober.submit(lambda: self._stopped or work(*args))
+        self._prober.submit(lambda: None if self._stopped else work(*args))
 
     def _start_offer(self, peer: Peer, way: str, pair: DevicePair) -> None:
         with self._changed:
@@ -221,5 +221,5 @@ class SharedRings:
 
 
 def _own_stream(device: torch.device) -> StreamGuard:
-    """So that a probe does not queue behind the user's kernels."""
+    """Make a copy stream current, so that a probe does not queue behind the user's kernels."""
     return StreamGuard([copy_stream(device)], device.index)

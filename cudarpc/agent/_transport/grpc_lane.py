@@ -31,7 +31,7 @@ _PACKET_BYTES = 3 << 20
 _PREFIX_BYTES = 5
 _FRAMES_TAG = Packet.FRAMES_FIELD_NUMBER << 3 | 2
 _PACKETS_AHEAD = 2
-"""Of a large message. More would only keep small ones waiting."""
+"""How many packets of a large message may be queued. More would only keep small ones waiting."""
 
 
 def _prefix(size: int) -> bytes:

@@ -217,7 +217,7 @@ class ReceiveArena:
 
 
 _receive_arenas: weakref.WeakSet[ReceiveArena] = weakref.WeakSet()
-"""Those that this process receives through, or still has tensors in."""
+"""The arenas that this process receives through, or still has tensors in."""
 _inherited: list[ReceiveArena] = []
 """Never freed, since a daemon may have closed their descriptors and used the numbers again."""
 _forking: set[int] = set()

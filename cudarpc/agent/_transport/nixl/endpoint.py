@@ -99,7 +99,7 @@ class Endpoint:
         self._agent.invalidateRemoteMD(peer)
 
     def read(self, peer: str, source: MemoryRange, target: MemoryRange) -> Task:
-        """Nothing stops a read, so the caller keeps the target's block until this has ended."""
+        """Read a peer's memory. Nothing can stop that, so the caller keeps `target` until it has ended."""
         bindings = self._bindings
         ours, theirs = (
             bindings.nixlXferDList(
@@ -169,7 +169,7 @@ class Endpoint:
 
 
 def _step(task: Task) -> bool:
-    """Whether it goes on."""
+    """Run `task` to its next wait. False if it has ended."""
     return _guarded(functools.partial(next, task, False)) is None
 
 

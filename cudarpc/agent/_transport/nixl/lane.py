@@ -49,7 +49,7 @@ class _Arrival:
     def __init__(self, missing: int, size: int = 0) -> None:
         self.missing = missing
         self.size = size
-        """Of its large parts."""
+        """The bytes of the message's large parts."""
         self.large_parts: dict[int, memoryview] = {}
         self.unnamed: deque[list[Buffer]] = deque([] for _ in range(missing))
         """For each piece that the sender has yet to name, where it goes. Nowhere, if the parts are lost."""
@@ -169,7 +169,7 @@ class NixlLane(Lane):
         yield_cpu()
 
     def _own_ring(self) -> Ring | None:
-        """It is offered on first use. None if there is no memory for it now."""
+        """Our ring, which is offered to the peer on first use. None if there is no memory for it now."""
         with self._lending:
             if self._ring is None:
                 try:

@@ -65,7 +65,7 @@ def _cuda_major() -> str:
 
 
 def rdma_ports() -> list[str]:
-    """Those that are up, under UCX's names for them, such as "mlx5_0:1"."""
+    """The RDMA ports that are up, under UCX's names for them, such as "mlx5_0:1"."""
     states = sorted(_RDMA_DEVICES.glob("*/ports/*/state"))
     return [
         f"{state.parents[2].name}:{state.parent.name}" for state in states if "ACTIVE" in state.read_text()
