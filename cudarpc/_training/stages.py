@@ -84,6 +84,10 @@ class Task:
         """Makes this stage's reply from the next one's, which is None on the last stage."""
         raise NotImplementedError
 
+    def changes_other_workers(self, stage: Stage) -> bool:
+        """If so, even Ctrl-C waits for it to stop, since those workers would not know to wait."""
+        return False
+
     def close(self) -> None:
         """Called at the end of the schedule, or after an error."""
 
@@ -209,9 +213,9 @@ def _complete(promise: Promise[Any], value: Any) -> None:
 class _StageRun(ModelWork):
     """One stage's part of one run."""
 
-    def __init__(self, run: _Run, stage: Stage) -> None:
+    def __init__(self, run: _Run, task: Task, stage: Stage) -> None:
         super().__init__(stage.touched)
-        self.run, self.stage = run, stage
+        self.run, self.task, self.stage = run, task, stage
         self.stopped: CUDAFuture[None] = CUDAFuture()
         """Cancelled to end the stage's waits."""
         assert self._call is not None
@@ -220,23 +224,23 @@ class _StageRun(ModelWork):
     def is_abandoned(self) -> bool:
         return super().is_abandoned() or self.stopped.done()
 
-    def follow(self, task: Task, inbox: _Inbox, later: _NextStage | None) -> Any:
+    def follow(self, inbox: _Inbox, later: _NextStage | None) -> Any:
         """Do what the schedule says, and return the last reply."""
         kept: deque[Any] = deque()
-        for operation in task.schedule:
+        for operation in self.task.schedule:
             with self.run.modes.applied():
                 if operation == "F":
-                    kept.append(self._forward(task, inbox, later))
+                    kept.append(self._forward(inbox, later))
                     continue
                 reply = later and later.receive(self.stopped)
                 self.require_wanted()
-                reply = for_caller(task.backward(self.stage, kept.popleft(), reply))
+                reply = for_caller(self.task.backward(self.stage, kept.popleft(), reply))
                 if inbox.replies:
                     _complete(inbox.replies.popleft(), reply)
                     del reply
         return reply
 
-    def _forward(self, task: Task, inbox: _Inbox, later: _NextStage | None) -> Any:
+    def _forward(self, inbox: _Inbox, later: _NextStage | None) -> Any:
         activation = _wait(inbox.activations.popleft().future, self.stopped, *later.calls if later else ())
         # A module that is two stages must not overwrite an output that the other has yet to send.
         computing = _computing.setdefault((self.run.id, self.stage.id), threading.Lock())
@@ -244,7 +248,7 @@ class _StageRun(ModelWork):
             block(computing.acquire, None)
         try:
             self.require_wanted()
-            activation, kept = task.forward(self.stage, activation)
+            activation, kept = self.task.forward(self.stage, activation)
             if later is not None:
                 self.require_wanted()
                 later.send(activation)
@@ -263,13 +267,13 @@ def _serve(run: _Run, tasks: Sequence[Task], reference: RRef[_Inbox] | None, fir
     inbox = _Inbox(1) if reference is None else reference.local_value()
     inbox.activations.appendleft(Promise())
     _complete(inbox.activations[0], first.pop())
-    stage_run, later = _StageRun(run, stage), _NextStage(run, rest)
+    stage_run, later = _StageRun(run, task, stage), _NextStage(run, rest)
     _stage_runs.add(stage_run)
     try:
         if run.id in _stopped:
             stage_run.stopped.cancel()
         with stage_run, contextlib.closing(task), contextlib.closing(later):
-            return stage_run.follow(task, inbox, later if rest else None)
+            return stage_run.follow(inbox, later if rest else None)
     finally:
         _stage_runs.discard(stage_run)
 
@@ -279,5 +283,6 @@ def _stop(run_id: bytes, wait: bool) -> None:
     stage_runs = [each for each in tuple(_stage_runs) if each.run.id == run_id]
     for each in stage_runs:
         each.stopped.cancel()
-    for each in stage_runs if wait else ():
-        each.wait(get_rpc_timeout() or None)
+    for each in stage_runs:
+        if wait or each.task.changes_other_workers(each.stage):
+            each.wait(get_rpc_timeout() or None)

@@ -20,6 +20,7 @@ from cudarpc._training.stages import Stage, Task
 from cudarpc.nn._aliases import aliased_among, unwritten
 from cudarpc.nn._mean_loss import EarlierGradients, MeanLoss
 from cudarpc.nn._module_stage import ModuleStage
+from cudarpc.nn._parents import WeightsElsewhere
 
 _TENSOR = (torch.Tensor,)
 
@@ -168,6 +169,9 @@ class StepTask(_ModuleTask):
         if result is not None and self._earlier is not None:
             self._earlier.put_back(result[1])
         return [leaf.grad for leaf in leaves], is_provisional, result
+
+    def changes_other_workers(self, stage: Stage) -> bool:
+        return any(isinstance(each, WeightsElsewhere) for each in stage.module.modules())
 
     def close(self) -> None:
         if self._earlier is not None:

@@ -1,13 +1,17 @@
 """What users and libraries do to a model after loading it reaches its remote blocks, or is refused."""
 
 import copy
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, LlamaModel
 
+import cudarpc
 from cudarpc.huggingface import from_pretrained
+from tests import handlers
 from tests.huggingface.models import (
     BATCH,
     CONFIGS,
@@ -19,6 +23,7 @@ from tests.huggingface.models import (
     train,
     whole,
 )
+from tests.puppets import eventually
 
 
 @pytest.fixture
@@ -167,6 +172,8 @@ class Odd(torch.nn.Module):
             scale.add_(1)
         if self.oddity == "writing data":
             scale.data.add_(1)
+        if self.oddity == "stalling":
+            handlers.pass_gate("block")
         if self.oddity == "counting":
             self.gain.add_(1)
         if self.oddity == "in place":
@@ -231,6 +238,24 @@ def test_a_loop_that_computes_between_its_blocks(group, odd, oddity):
         (output := model.model(IDS)).sum().backward()
         outcomes.append((output, model.model.embed_tokens.weight.grad))
     torch.testing.assert_close(*outcomes)
+
+
+def test_after_ctrl_c_a_weight_is_read_only_once_its_forward_has_ended(group, odd):
+    def interrupt():
+        handlers.await_event("b", "at block")
+        signal.raise_signal(signal.SIGINT)
+
+    split = from_pretrained(odd, PLAIN, auto_class=OddModel, oddity="stalling")
+    cudarpc.rpc_sync("a", handlers.open_gate, ("block",))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            split.model(IDS)
+        reading = pool.submit(split.model.layers[3].linear.weight.tolist)
+        eventually(lambda: reading.done() or cudarpc.stats("b").handlers_running >= 2)
+        was_early = reading.done()
+        cudarpc.rpc_sync("b", handlers.open_gate, ("block",))
+    assert not was_early and len(reading.result()) == 32
 
 
 def test_a_write_through_data_reaches_a_buffer_that_is_not_saved(group, odd):

@@ -114,6 +114,22 @@ def test_after_ctrl_c(workers, kind, train, where):
     assert not any(worker.log() for worker in workers)
 
 
+def test_ctrl_c_waits_for_a_step_whose_stage_trains_a_module_on_another_worker(workers):
+    def step_through_a():
+        step(Pipeline([RemoteModule("a", nn.Sequential, (RemoteModule("b", Stalling, ("backward",)),))]))
+
+    main, a, b = workers
+    main.start(step_through_a)
+    eventually(lambda: b.run(handlers.noted))
+    main.signal(signal.SIGINT)
+    eventually(lambda: main.finished() or a.run(lambda: cudarpc.stats().handlers_running) == 2)
+    was_early = main.finished()
+    b.run(handlers.open_gate, "backward")
+    with pytest.raises(KeyboardInterrupt):
+        main.result()
+    assert not was_early
+
+
 def test_after_a_cancellation(workers):
     def cancel():
         future = puppets.state["model"].forward_async(X)

@@ -136,6 +136,35 @@ def test_it_is_refused_in_a_context(group):
         pipeline_on("a").step(batch(0), target=batch(1), loss_fn=mse_loss)
 
 
+def test_a_step_needs_one_handler_slot_and_little_credit(stage):
+    def step():
+        x = batch(0, 600)
+        loss = pipeline_on("aba", 6).step(x, target=x, loss_fn=mse_loss)
+        assert_close(loss, mse_loss(sequential(3)(x), x))
+
+    main, *_ = stage.group(["main", "a", "b"], num_worker_threads=1, max_inflight_bytes=4096)
+    main.run(step)
+
+
+def test_an_activation_that_cannot_arrive_ends_the_run(group):
+    first = RemoteModule("a", Function, (lambda x: (x, NeverArrives() if x == 2 else None),))
+    pipeline = Pipeline([first, RemoteModule("b", Function, (lambda x, _: x,))], 8)
+    with pytest.raises(cudarpc.SerializationError, match="unpickled"):
+        pipeline(torch.arange(8.0))
+
+
+def test_a_stage_in_the_middle_that_dies_ends_the_run(stage):
+    def run():
+        functions = torch.neg, lambda x: os._exit(1) if x == -2 else x, torch.neg
+        stages = [RemoteModule(at, Function, (f,)) for at, f in zip("abc", functions, strict=True)]
+        with pytest.raises(cudarpc.WorkerLostError, match="'b'"):
+            Pipeline(stages, 8)(torch.arange(8.0))
+        eventually(lambda: not any(cudarpc.stats(name).handlers_running for name in "ac"))
+
+    main, *_ = stage.group(["main", "a", "b", "c"], rpc_timeout=0)
+    main.run(run)
+
+
 def test_a_stage_that_dies_ends_the_step(stage):
     def step():
         pipeline = pipeline_on("abc", 4)

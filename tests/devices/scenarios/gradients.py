@@ -11,7 +11,7 @@ from cudarpc import RRef, remote, rpc_async, rpc_sync
 from cudarpc.nn import Pipeline, RemoteModule, load, save
 from cudarpc.optim import DistributedOptimizer
 from tests.devices import rig
-from tests.training.models import block, train
+from tests.training.models import batch, block, gradients_of, train
 
 from .common import registry
 
@@ -121,6 +121,22 @@ def a_pipeline_trains():
 @scenario
 def a_pipeline_trains_on_remat():
     train_a_pipeline("+remat")
+
+
+def sum_and_count(output, target):
+    return (output - target).square().sum(), output.numel()
+
+
+@scenario
+def a_pipelines_steps_add_to_the_gradients():
+    stages = [RemoteModule(rig.place(at, ""), block, (seed,)) for seed, at in enumerate(["callee", "third"])]
+    pipeline, local = Pipeline(stages, 3), nn.Sequential(block(0), block(1))
+    x, y = batch(0).to(rig.first).requires_grad_(), batch(0).requires_grad_()
+    for loss_fn in (nn.functional.mse_loss, sum_and_count):
+        loss = pipeline.step(x, target=batch(1).to(rig.first), loss_fn=loss_fn)
+        (expected := nn.functional.mse_loss(local(y), batch(1))).backward()
+        assert_close((loss.cpu(), x.grad.cpu()), (expected, y.grad))
+    assert_close(gradients_of(pipeline), [each.grad for each in local.parameters()])
 
 
 def draw():
