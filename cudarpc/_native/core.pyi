@@ -27,7 +27,7 @@ from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
 from cudarpc.agent._transport.lane import Deliver
 from cudarpc.agent._transport.pool import BufferPool
 from cudarpc.agent._transport.tls_pipe import TlsPipe
-from cudarpc.futures._future import Call, CUDAFuture
+from cudarpc.futures._future import CUDAFuture, RemoteCall
 from cudarpc.futures._promise import Promise
 
 _Job = Callable[[], object]
@@ -234,7 +234,7 @@ def add_unless_done(future: CUDAFuture[Any], name: str, item: object) -> bool: .
 
 class PromiseBase:
     future: CUDAFuture[Any]
-    def __init__(self, devices: Devices = (), call: Call | None = None) -> None: ...
+    def __init__(self, devices: Devices = (), call: RemoteCall | None = None) -> None: ...
     def settle_result(self, result: Any) -> bool: ...
     def has_callbacks(self) -> bool: ...
     def run_callbacks(self) -> None: ...

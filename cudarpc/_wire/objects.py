@@ -58,7 +58,7 @@ Attach = Callable[[Any, Encoded, torch.Tensor, Reduction], Reduction]
 """Given the message, rewrites how a tensor that requires grad would be pickled as a leaf."""
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """The pickler of messages. The compiled core drives it, and reduces ordinary CPU tensors itself."""
 
     reducer_override = core.reducer_override
@@ -71,11 +71,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Writing to a file, pickle hands over large `bytes` objects without copying them.
         super().__init__(packing, 5, packing.buffers.append)
 
-    def second_try(self, error: Exception) -> "_Pickler | None":
+    def second_try(self, error: Exception) -> "_MessagePickler | None":
         """The culprit may be a global of a function that the receiver has defined since we met."""
         if not (self.definitions and self.definitions.copied_main):
             return None
-        pickler = _Pickler(f", and it could not be sent by value ({describe(error)})")
+        pickler = _MessagePickler(f", and it could not be sent by value ({describe(error)})")
         pickler.reusable = False
         return pickler
 
@@ -138,7 +138,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return b"".join(encoded.pieces), list(map(bytearray, encoded.buffers))
 
 
-encoder = core.Encoder(_Pickler)
+encoder = core.Encoder(_MessagePickler)
 encode = encoder.encode
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc.agent import opened_context
+from cudarpc.agent import opened_context, result_or_cancel
+from cudarpc.autograd._abandoning import while_wanted
 from cudarpc.autograd._engine import current_engine
 from cudarpc.autograd._links import link_of, node_of
 from cudarpc.autograd._part import Job
-from cudarpc.autograd._pass import run_backward
+from cudarpc.autograd._pass import explore, run_backward
 
 
 class context:
@@ -80,7 +81,15 @@ def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> 
             _backward_on_owner(reference, context_id, retain_graph)
         else:
             owner = engine.references.owner_of(reference._fork)
-            engine.call(owner, _backward_on_owner, reference, context_id, retain_graph, timeout=0).wait()
+            arguments = reference, context_id, retain_graph
+            result_or_cancel(engine.call(owner, _backward_for_caller, *arguments, timeout=0))
+
+
+def _backward_for_caller(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
+    root = reference.local_value()
+    graph = explore([root] if isinstance(root, torch.Tensor) else [], selective=False)
+    with while_wanted(graph), torch.autograd.set_multithreading_enabled(False):
+        _backward_on_owner(reference, context_id, retain_graph)
 
 
 def _backward_on_owner(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:

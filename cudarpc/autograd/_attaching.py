@@ -16,12 +16,12 @@ from cudarpc._wire.objects import Encoded
 from cudarpc._wire.tensors import Reduction
 from cudarpc.agent import Core, Peer, running_call
 from cudarpc.autograd._contexts import Context, Contexts
-from cudarpc.autograd._graph import look_onward
+from cudarpc.autograd._graph import dependencies_of
 from cudarpc.autograd._leaf_links import LeafLinks
-from cudarpc.autograd._links import Address, Export, Link, Onward, attach, attach_leaf
+from cudarpc.autograd._links import Address, Dependencies, Export, Link, attach, attach_leaf
 
 PART_LOST = "The backward failed: a worker that had part of the graph is gone"
-_FORETOLD_TENSORS = 8  # in one result. Each costs a walk through its graph
+_MAX_TRACED_TENSORS = 8  # in one result. Each costs a walk through its graph
 
 
 class Attacher:
@@ -56,9 +56,9 @@ class Attacher:
         arguments = (*by_value[:2], reference, export.time, export.add(tensor))
         if is_leaf:
             return (_arrive_as_leaf, (*arguments, envelope.autograd_context), *by_value[2:])
-        is_foretold = envelope.kind == Envelope.KIND_RESULT and len(export.tokens) <= _FORETOLD_TENSORS
-        onward = look_onward(tensor.grad_fn, peer.incarnation) if is_foretold else None
-        return (_arrive, (*arguments, onward), *by_value[2:])
+        is_traced = envelope.kind == Envelope.KIND_RESULT and len(export.tokens) <= _MAX_TRACED_TENSORS
+        dependencies = dependencies_of(tensor.grad_fn, peer.incarnation) if is_traced else None
+        return (_arrive, (*arguments, dependencies), *by_value[2:])
 
     def readdress(self, encoded: Encoded, peer: Peer) -> None:
         if encoded.export is not None:
@@ -72,10 +72,10 @@ class Attacher:
             return kind(map(_without_graph, result))
         return _without_graph(result)
 
-    def link(self, export: RRef[Export], time: int, slot: int, onward: Onward = None) -> Link:
+    def link(self, export: RRef[Export], time: int, slot: int, dependencies: Dependencies = None) -> Link:
         self._tick(time)
         self._on_link()
-        return Link(export, time, slot, onward)
+        return Link(export, time, slot, dependencies)
 
     def exports_at(self, addresses: Iterable[Address]) -> list[tuple[Address, Export]]:
         try:
@@ -101,9 +101,9 @@ Rebuild = Callable[..., torch.Tensor]
 
 
 def _arrive(
-    rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int, onward: Onward
+    rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int, dependencies: Dependencies
 ) -> torch.Tensor:
-    return attach(rebuild(*args), current_worker().autograd.attacher.link(export, time, slot, onward))
+    return attach(rebuild(*args), current_worker().autograd.attacher.link(export, time, slot, dependencies))
 
 
 def _arrive_detached(rebuild: Rebuild, args: Any) -> torch.Tensor:

@@ -28,14 +28,16 @@ def plan(engine: DistributedEngine, part: Part) -> dict[int, bytes] | None:
     pending = list(part.graph.sinks)
     while pending:
         worker, time, _ = address = pending.pop()
-        onward = part.graph.sinks[address][0].onward
-        if onward is None or times.setdefault(worker, time) != time:
+        dependencies = part.graph.sinks[address][0].dependencies
+        if dependencies is None or times.setdefault(worker, time) != time:
             return None
         try:
-            pending += part.explore(engine.attacher.exports_at([Address(me, *place) for place in onward]))
+            pending += part.explore(
+                engine.attacher.exports_at([Address(me, *place) for place in dependencies])
+            )
         except OwnerLostError:
             return None  # the long way finds out who is gone
-        holders.update((own_time, worker) for own_time, _ in onward)
+        holders.update((own_time, worker) for own_time, _ in dependencies)
     return holders
 
 
@@ -52,8 +54,8 @@ class Calls(GradientExchange):
     def lead(self, part: Part) -> Results:
         try:
             results = part.run(self._job, self)
-            for worker in self._calls:  # a future in a variable would make a cycle with its traceback
-                self._calls[worker].wait()
+            for call in self._calls.values():
+                call.wait()
             return results
         except BaseException as error:
             end_calls(list(self._calls.values()), wait=isinstance(error, Exception))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from cudarpc._base import _torch
-from cudarpc.autograd._links import END_NODES, Address, Link, Node, Onward, link_of
+from cudarpc.autograd._links import END_NODES, Address, Dependencies, Link, Node, link_of
 
 _ABOVE_SENDS = 1 << 62
 _SMALL_GRAPH = 200  # nodes. Beside the backward of a larger one, a round trip hardly counts
@@ -73,9 +73,9 @@ class Graph:
                 _torch.sequence_number_setter(node)(number + _ABOVE_SENDS)
 
 
-def look_onward(start: Node, receiver: bytes) -> Onward:
+def dependencies_of(start: Node, receiver: bytes) -> Dependencies:
     """The tensors of `receiver` on which `start` depends, if its graph is small and leads nowhere else."""
-    onward, seen, stack = [], set(), [start]
+    dependencies, seen, stack = [], set(), [start]
     while stack:
         node = stack.pop()
         if node is None or node in seen:
@@ -89,5 +89,5 @@ def look_onward(start: Node, receiver: bytes) -> Onward:
         elif link := link_of(node):
             if link.address.worker != receiver or not link.is_open:
                 return None
-            onward.append(link.address[1:])
-    return onward
+            dependencies.append(link.address[1:])
+    return dependencies

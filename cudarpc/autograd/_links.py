@@ -17,8 +17,9 @@ from cudarpc._tensors import Opaque
 from cudarpc.agent import Peer
 
 Node = Any
-Onward = list[tuple[int, int]] | None
-"""If a result is known to depend on no worker but its sender and us: the times and slots of our tensors."""
+Dependencies = list[tuple[int, int]] | None
+"""The times and slots of our tensors that a result depends on. None unless it is known to depend on no
+worker but its sender and us."""
 
 _LINK = "cudarpc link"
 
@@ -55,10 +56,10 @@ live_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
 class Link:
     """Where the gradient of a tensor that was received must go."""
 
-    __slots__ = ("__weakref__", "address", "export", "is_open", "onward")
+    __slots__ = ("__weakref__", "address", "dependencies", "export", "is_open")
 
-    def __init__(self, export: RRef[Export], time: int, slot: int, onward: Onward = None) -> None:
-        self.onward = onward
+    def __init__(self, export: RRef[Export], time: int, slot: int, dependencies: Dependencies = None) -> None:
+        self.dependencies = dependencies
         self.export = export
         self.address = Address(export._fork.owner.incarnation, time, slot)
         self.is_open = True

@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import GradientEdge
 
 from cudarpc._base import _torch
-from cudarpc._rpc.abandoned import ModelWork
+from cudarpc.autograd._abandoning import require_wanted, while_wanted
 from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.autograd._exchange import GradientExchange
 from cudarpc.autograd._graph import Graph
@@ -69,6 +69,7 @@ def run_locally(
         **job.flags,
     )
     if job.context is not None:
+        require_wanted()
         pending = list(zip(graph.leaves, results, strict=False))
         results = ()
         with torch.no_grad():
@@ -151,7 +152,7 @@ class Part:
                         GradientEdge(node if type(node) is LEAF_NODE else node.next_functions[0][0], 0)
                     )
             # A part with no roots serves another worker, which may be interrupted and go on without it.
-            work = contextlib.nullcontext() if job.roots else ModelWork(self._weights)
+            work = contextlib.nullcontext() if job.roots else while_wanted(graph)
             # On this thread alone. A device's one autograd thread must never wait for another worker.
             with work, torch.autograd.set_multithreading_enabled(False):
                 return run_locally(job, graph, tokens, ends)
@@ -163,9 +164,6 @@ class Part:
             running.exchange = outer
             for hook in hooks:
                 hook.remove()
-
-    def _weights(self) -> list[torch.Tensor]:
-        return [leaf.variable for leaf in self.graph.leaves if type(leaf) is LEAF_NODE]
 
 
 def _pass_on(exchange: GradientExchange, link: Link, gradient: torch.Tensor | None) -> None:

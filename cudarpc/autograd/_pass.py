@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from cudarpc._base.errors import OwnerLostError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
-from cudarpc.agent import Peer
+from cudarpc.agent import Peer, running_call
 from cudarpc.autograd._attaching import PART_LOST
 from cudarpc.autograd._direct import Calls, end_calls, plan
 from cudarpc.autograd._engine import DistributedEngine, current_engine
@@ -64,8 +64,6 @@ class _Pass:
         self._calls: list[CUDAFuture[Any]] = []
 
     def lead(self) -> Results:
-        # No frame here keeps a call or its error in a variable: through the traceback that would be a
-        # cycle, and the graphs on all workers would live until the next collection.
         try:
             self._explore()
             if self._selective:
@@ -109,8 +107,8 @@ class _Pass:
             )
         if own:
             yield self._me, list(map(Address._make, step(self._id, self._selective, own)))
-        for index, worker in enumerate(grouped):
-            yield worker, list(map(Address._make, self._calls[index].wait()))
+        for worker, call in zip(grouped, self._calls, strict=True):
+            yield worker, list(map(Address._make, call.wait()))
 
     def _peer(self, worker: bytes) -> Peer:
         if worker not in self._others:
@@ -138,12 +136,18 @@ class _Pass:
 
     def _abandon(self, wait: bool) -> list[BaseException]:
         """Stop all the parts, and return their errors."""
+        self._tell_to_stop()
+        errors = end_calls(self._calls, wait)
+        self._tell_to_stop()  # a worker that had not yet begun to explore has only now made its part
+        return errors
+
+    def _tell_to_stop(self) -> None:
         for peer in self._others.values():
             uninterrupted(peer.lane.send, Envelope(backward_note=BackwardNote(pass_id=self._id)))
-        return end_calls(self._calls, wait)
 
 
 def _raise_first(errors: list[BaseException]) -> NoReturn:
+    """No variable may hold the error, or its traceback would make a cycle that kept the graphs alive."""
     cause = errors[0].__cause__
     raise errors.pop(0) from cause
 
@@ -160,7 +164,10 @@ def _require_owners(engine: DistributedEngine, part: Part, sinks: Iterable[Addre
 
 def _explore_part(pass_id: bytes, selective: bool, addresses: _Plain) -> _Plain:
     engine = current_engine()
+    me = engine.agent.roster.me.incarnation
     part, _ = engine.parts.get(pass_id) or engine.enrol(pass_id, Part(Graph(selective)))
+    if (call := running_call.get()) is not None and call.cancelled and not pass_id.startswith(me):
+        engine.parts.pop(pass_id, None)  # the leader's note to stop may have come already
     found = part.explore(engine.attacher.exports_at(map(Address._make, addresses)))
     _require_owners(engine, part, found)
     return [address[:] for address in found]

@@ -15,7 +15,7 @@ _SIGNAL_CHECK_INTERVAL = 0.2
 _A_DAY = 86400.0
 
 
-class Slot(Protocol):
+class HeldSlot(Protocol):
     """A pool thread's hold on one of the executor's slots."""
 
     calls: set[object]
@@ -31,7 +31,7 @@ class Slot(Protocol):
 class _ThreadState(threading.local):
     """The slot of this thread, if it belongs to the pool."""
 
-    slot: Slot | None = None
+    slot: HeldSlot | None = None
 
 
 this_thread = _ThreadState()

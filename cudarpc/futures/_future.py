@@ -25,7 +25,7 @@ _Callback = tuple[Callable[[Any], Any], "CUDAFuture[Any] | None"]
 """A user's function, and the child that takes its result."""
 
 
-class Call(Protocol):
+class RemoteCall(Protocol):
     """The remote call that a future stands for. Its text is the subject of error messages."""
 
     def cancel(self) -> None: ...
@@ -47,7 +47,7 @@ class CUDAFuture(torch.futures.Future[T]):
     _value: Any = None
     _failure: Failure | None = None
     _fence: Fence | None = None
-    _call: Call | None = None
+    _call: RemoteCall | None = None
     # Most futures have neither, and every container in flight brings the next full collection nearer.
     _watchers: list[Callable[[], object]] | None = None
     _callbacks: list[_Callback] | None = None

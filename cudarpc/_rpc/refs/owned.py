@@ -9,7 +9,7 @@ from cudarpc._rpc.streams.opening import Opener
 from cudarpc._rpc.turns import Turns, running_turns
 from cudarpc.agent import Core, DeviceRoutes, IncomingCall
 from cudarpc.futures._future import CUDAFuture
-from cudarpc.futures._inspection import has_failed, on_settled, wait_settled
+from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
 from cudarpc.futures._promise import Promise
 
 
@@ -61,6 +61,9 @@ class Owned:
             core.executor.submit(core.executor.callbacks, job)
 
         def fetch(_ready: object) -> None:
+            if (failure := exception_of(self._future)) is not None:  # which may be a `SystemExit`
+                fetched.set_exception(failure)
+                return
             try:
                 fetched.set_result(self.wait())
             except Exception as error:

@@ -36,16 +36,16 @@ from cudarpc._wire.tensors import Reduction
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
 
 
-class _Step:
+class _Deferred:
     """Runs `action` when the pickler gets to it, and is pickled as what that returns."""
 
     def __init__(self, action: Callable[[], Reduction]) -> None:
         self.action = action
 
 
-def _call(function: Callable[..., object], *arguments: object) -> _Step:
+def _call(function: Callable[..., object], *arguments: object) -> _Deferred:
     """Unpickles as `function(*arguments)`."""
-    return _Step(lambda: (function, arguments))
+    return _Deferred(lambda: (function, arguments))
 
 
 class Definitions:
@@ -72,7 +72,7 @@ class Definitions:
     def reduce(self, value: Any, pickler: cloudpickle.Pickler) -> Any:
         """For a function, a class, or an instance of one of `DEFINITION_TYPES`."""
         kind = type(value)
-        if kind is _Step:
+        if kind is _Deferred:
             return value.action()
         if kind is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
             return _code_in_file, (value.co_filename, *pickler.dispatch_table[kind](value))
@@ -96,8 +96,8 @@ class Definitions:
             self.copied_main = True
             copy = main_module.reduce_by_value(value, copy)
         make, arguments, state, _, _, fill = copy
-        enter = _Step(functools.partial(self._enter, isinstance(value, type)))
-        return make, arguments, (enter, fill, state, _Step(self._leave)), None, None, _fill_and_settle
+        enter = _Deferred(functools.partial(self._enter, isinstance(value, type)))
+        return make, arguments, (enter, fill, state, _Deferred(self._leave)), None, None, _fill_and_settle
 
     def _enter(self, is_class: bool) -> Reduction:
         self._open.append(is_class)
@@ -245,5 +245,5 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
     typing.TypeVarTuple: _reduce_typing_name,
     torch.jit.ScriptFunction: _reduce_script_function,
 }
-DEFINITION_TYPES = frozenset({*_REDUCERS, *LOCKS, _Step, CachedFunction, types.CodeType, object})
+DEFINITION_TYPES = frozenset({*_REDUCERS, *LOCKS, _Deferred, CachedFunction, types.CodeType, object})
 """Besides functions and classes, the types whose instances `Definitions.reduce` must see."""
