@@ -186,3 +186,29 @@ def test_torchs_collection_raises_the_error_of_a_future_that_is_gone(make_error)
     with pytest.raises(type(expected)) as raised:
         collected.wait()
     assert (str(raised.value), vars(raised.value)) == (str(expected), vars(expected))
+
+
+def test_torchs_own_futures_are_left_as_they_were_and_its_jit_waits_for_ours():
+    plain, ours = torch.futures.Future(), CUDAFuture()
+    plain.set_result([1])
+    ours.set_result([2])
+    assert type(torch.futures.collect_all([plain])) is type(plain.then(id))
+    assert (torch.jit.wait(plain), torch.jit.wait(ours)) == ([1], [2])
+
+
+def test_a_hook_of_torchs_data_parallel_may_return_one_of_ours(monkeypatch):
+    def hook(_state, bucket):
+        future = CUDAFuture()
+        future.set_result(bucket.buffer() * 5)
+        return future
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    module = torch.nn.Linear(1, 1, bias=False)
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(module)
+        model.register_comm_hook(None, hook)
+        model(torch.ones(1)).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert module.weight.grad == 5

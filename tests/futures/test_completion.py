@@ -1,6 +1,9 @@
 """Completing, reading and cancelling one future."""
 
+import json
 import pickle
+import ssl
+import threading
 import traceback
 
 import pytest
@@ -38,6 +41,70 @@ def test_an_equal_error_is_raised(error, read):
     with pytest.raises(type(error)) as raised:
         read(future)
     assert (raised.type, raised.value.args, vars(raised.value)) == (type(error), error.args, vars(error))
+
+
+class Slotted(Exception):
+    __slots__ = ("code", "unset")
+
+    def __init__(self):
+        self.code, self.lock = None, threading.Lock()
+
+    def __reduce__(self):
+        raise TypeError("It cannot be pickled")
+
+
+@pytest.mark.parametrize(
+    ("error", "fields"),
+    [
+        (OSError(2, "gone"), "errno filename"),
+        (OSError(2, "gone", "a file"), "errno filename"),
+        (BlockingIOError(11, "full", 5), "characters_written"),
+        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "bad"), "object start reason"),
+        (SyntaxError("bad", ("file", 1, 2, "text")), "filename lineno text"),
+        (ImportError("none", name="module"), "name path"),
+        (SystemExit(3), "code"),
+        (Slotted(), "code lock"),
+        (ExceptionGroup("several", [KeyError("k")]), "message"),
+        (json.JSONDecodeError("text", "{", 0), "doc pos"),
+        (ssl.SSLError(1, "text"), "errno"),
+        (torch.OutOfMemoryError("text"), "args"),
+    ],
+)
+def test_an_error_keeps_its_fields(error, fields):
+    future = CUDAFuture()
+    future.set_exception(error)
+    with pytest.raises(type(error)) as raised:
+        future.wait()
+    assert (raised.type, str(raised.value)) == (type(error), str(error))
+    assert all(getattr(raised.value, name) == getattr(error, name) for name in fields.split())
+
+
+def test_one_waiters_notes_and_context_do_not_reach_the_next():
+    future, error = CUDAFuture(), KeyError()
+    error.add_note("from the start")
+    future.set_exception(error)
+    try:
+        raise ValueError
+    except ValueError:
+        with pytest.raises(KeyError) as first:
+            future.wait()
+    first.value.add_note("from a waiter")
+    with pytest.raises(KeyError) as second:
+        future.wait()
+    assert (second.value.__notes__, second.value.__context__) == (["from the start"], None)
+
+
+def test_a_long_chain_of_causes_is_kept():
+    future, error = CUDAFuture(), KeyError(0)
+    for number in range(1, 3000):
+        error, error.__cause__ = KeyError(number), error
+    future.set_exception(error)
+    with pytest.raises(KeyError) as raised:
+        future.wait()
+    error = raised.value
+    while error.__cause__:
+        error = error.__cause__
+    assert error.args == (0,)
 
 
 def test_an_error_may_refer_to_itself():

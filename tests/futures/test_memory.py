@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import gc
+import sys
 import tracemalloc
 import weakref
 
@@ -91,3 +93,75 @@ def test_waits_that_time_out_leave_nothing_behind(poll):
     finally:
         tracemalloc.stop()
     assert held < 32 * polls  # less than one small object for each
+
+
+class Local:
+    pass
+
+
+def tensor_with(future):
+    tensor = torch.ones(1)
+    tensor.future = future
+    return tensor
+
+
+CYCLES = {
+    "its own result": lambda future: future.set_result(future),
+    "a tuple": lambda future: future.set_result((1, future)),
+    "a dict": lambda future: future.set_result({"future": future}),
+    "a tensor's attribute": lambda future: future.set_result(tensor_with(future)),
+    "added later": lambda future: (future.set_result([]), future.wait().append(future)),
+    "after torch's wait_all": lambda future: (future.set_result([future]), torch.futures.wait_all([future])),
+    "an error": lambda future: future.set_exception(KeyError(future)),
+    "a waiting callback": lambda future: future.then(lambda _: future),
+}
+
+
+@pytest.mark.parametrize("cycle", CYCLES)
+def test_a_future_that_is_in_a_cycle_is_collected(cycle):
+    future = CUDAFuture()
+    CYCLES[cycle](future)
+    alive = weakref.ref(future)
+    del future
+    gc.collect(0)
+    assert alive() is None
+
+
+def fail_with(kept, wrap):
+    try:
+        raise KeyError("inner")
+    except KeyError as inner:
+        raise wrap(inner)  # noqa: B904
+
+
+def with_attribute(name, value):
+    error = ValueError()
+    setattr(error, name, value)
+    return error
+
+
+WRAPPINGS = {
+    "itself": lambda inner: inner,
+    "context": lambda inner: ValueError(),
+    "cause": lambda inner: with_attribute("__cause__", inner),
+    "argument": lambda inner: ValueError("wrapped", [inner]),
+    "attribute": lambda inner: with_attribute("details", {"first": inner}),
+    "exc_info": lambda inner: with_attribute("info", sys.exc_info()),
+    "group": lambda inner: ExceptionGroup("outer", [ExceptionGroup("middle", [inner])]),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPINGS)
+def test_a_failed_future_keeps_no_frame_of_its_raiser_or_its_waiters(wrap):
+    def wait_holding(kept):
+        with contextlib.suppress(Exception):
+            future.wait()
+
+    future, values = CUDAFuture(), [Local(), Local()]
+    alive = list(map(weakref.ref, values))
+    try:
+        fail_with(values.pop(), WRAPPINGS[wrap])
+    except Exception as error:
+        future.set_exception(error)
+    wait_holding(values.pop())
+    assert [each() for each in alive] == [None, None]

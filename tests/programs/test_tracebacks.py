@@ -139,6 +139,7 @@ def notebook(tmp_path, monkeypatch):
         def show(message):
             content = message["content"]
             shown.extend([*content.get("traceback", ()), content.get("data", {}).get("text/plain", "")])
+            shown.append(content.get("text", ""))  # an exception group is printed
 
         client.execute_interactive(source, timeout=TIMEOUT, output_hook=show, stop_on_error=False)
         return re.sub(r"\x1b\[[\d;]*m", "", "\n".join(shown)).strip()

@@ -88,6 +88,42 @@ def test_the_leader_is_interrupted(stalled):
     leader.run(lead)
 
 
+def scaled_by_a_weight(x):
+    state["weight"] = torch.ones(1, requires_grad=True)
+    return stalling(cudarpc.RRef(state["weight"] * x))
+
+
+def lead_to_a_weight(way):
+    x = torch.ones(1, requires_grad=True)
+    if way == "on the owner":
+        remote("second", scaled_by_a_weight, (2,)).backward()
+    elif way == "the short way":
+        rpc_sync("second", scaled_by_a_weight, (x,)).backward()
+    else:
+        rpc_sync("first", rpc_sync, ("second", scaled_by_a_weight, (x,))).backward()
+
+
+def gradient_once_idle():
+    eventually(lambda: not cudarpc.stats().handlers_running)
+    return state["weight"].grad
+
+
+def release_after_cancellation():
+    rpc_sync("second", release)
+
+
+@pytest.mark.parametrize("way", ["the short way", "the long way", "on the owner"])
+def test_an_interrupted_backward_adds_nothing_later(stage, way):
+    leader, _, second = stage.group(NAMES)
+    leader.start(lead_to_a_weight, way)
+    second.run(await_stall)
+    leader.signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        leader.result()
+    leader.run(release_after_cancellation)
+    assert second.run(gradient_once_idle) is None
+
+
 def keep_a_loss():
     state["loss"] = forward()
 
