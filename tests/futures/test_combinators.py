@@ -188,6 +188,7 @@ def test_torchs_collection_raises_the_error_of_a_future_that_is_gone(make_error)
     assert (str(raised.value), vars(raised.value)) == (str(expected), vars(expected))
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.wait` is deprecated")
 def test_torchs_own_futures_are_left_as_they_were_and_its_jit_waits_for_ours():
     plain, ours = torch.futures.Future(), CUDAFuture()
     plain.set_result([1])
