@@ -34,7 +34,10 @@ def equivalence_keys(functions: Sequence[Callable[..., Any]], needs_gradients: b
 def _identity(value: Any, seen: dict[int, int]) -> Hashable:
     """Equal for copies of a function whose variables have the same objects, or the same atoms."""
     if type(value) in ATOMS:
-        return type(value), repr(value) if type(value) in (float, complex) else value  # 0.0 equals -0.0
+        return type(value).__name__, repr(value) if type(value) in (
+            float,
+            complex,
+        ) else value  # 0.0 equals -0.0
     if type(value) is not types.FunctionType or is_importable(value):
         return id(value)
     if id(value) in seen:
