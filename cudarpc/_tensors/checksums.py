@@ -4,19 +4,18 @@ Torch's count of writes cannot tell that: fused optimizers, `.data`, NumPy and c
 """
 
 import ctypes
+import hashlib
 
 import numpy as np
 import torch
-import xxhash
 
+from cudarpc._base.hashing import new_hash
 from cudarpc._tensors.boxes import pieces_of
 from cudarpc._tensors.kinds import is_dense, is_wrapper
 
 _CHUNK_BYTES = 4 << 20
 _ROW_WORDS = 1024
-_KEYS = np.frombuffer(
-    b"".join(xxhash.xxh3_64_digest(b"", seed) for seed in range(_ROW_WORDS)), np.int64
-).copy()
+_KEYS = np.frombuffer(hashlib.shake_128(b"").digest(8 * _ROW_WORDS), np.int64).copy()
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -26,7 +25,7 @@ def checksum(tensor: torch.Tensor) -> int:
     """
     if not is_dense(tensor):
         raise TypeError("A sparse, nested or quantized tensor has no checksum")
-    digest = xxhash.xxh3_64(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+    digest = new_hash(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
     if tensor.is_meta or not tensor.numel():
         return digest.intdigest()
     if not is_wrapper(tensor) and not tensor.untyped_storage().nbytes():

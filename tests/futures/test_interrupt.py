@@ -10,7 +10,7 @@ from cudarpc.futures import CUDAFuture, as_completed, wait_all
 from cudarpc.futures._blocking import this_thread
 
 class Announce:  # in a handler's place: a wait calls it just before it sleeps
-    def give_back(self): print("waiting", flush=True)
+    def before_wait(self): print("waiting", flush=True)
     def take_again(self): pass
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"

@@ -65,10 +65,14 @@ def test_it_looks_for_every_dependency():
 
 def test_a_worker_runs_without_the_packages_that_it_does_not_look_for(python):
     script = f"""
-        import sys, cudarpc
+        import sys, torch, cudarpc
         sys.modules["grpc_health"] = sys.modules["grpc_reflection"] = sys.modules["xxhash"] = None
         cudarpc.init_rpc("a", None, 0, 1, cudarpc.RpcOptions(init_method="tcp://127.0.0.1:{free_port()}"))
-        print(cudarpc.rpc_sync("a", abs, (-3,)))
+        weights, sums = torch.zeros(3), []
+        for _ in range(2):
+            weights.data += 1  # which only a hash of the captured tensor shows
+            sums.append(cudarpc.rpc_sync("a", lambda: weights.sum().item()))
+        print(sums)
         cudarpc.shutdown()
     """
-    assert python.run(python.write("script.py", script)) == ["3"]
+    assert python.run(python.write("script.py", script)) == ["[3.0, 6.0]"]

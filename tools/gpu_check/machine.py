@@ -10,7 +10,9 @@ import torch
 
 from tests import emulator
 
-PACKAGES = r"torch|[Cc]ython|cupy.*|nixl.*|grpcio.*|protobuf|numpy|scikit-learn|pytest|nvidia-(nccl|cudnn).*"
+PACKAGES = (
+    r"torch|[Cc]ython|cupy.*|nixl.*|grpcio.*|protobuf|xxhash|numpy|scikit-learn|pytest|nvidia-(nccl|cudnn).*"
+)
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ NEEDED = {
     "setuptools": "setuptools",
     "torch": "torch",
 }
-"""The module of each package. No check uses gRPC's health or reflection service, and few need xxhash."""
+"""The module of each package. The checks run without xxhash, and without gRPC's health and reflection."""
 
 
 def _is_installed(module: str) -> bool:
