@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         collectives,
         functions,
         futures,
+        launchers,
         nn,
         optim,
         remat,
@@ -64,7 +65,7 @@ if TYPE_CHECKING:
     from cudarpc._worker.lifecycle import init_rpc, shutdown
     from cudarpc.agent import DeviceError, MisconfiguredError, WorkerInfo
     from cudarpc.futures import CUDAFuture
-    from cudarpc.launchers._cluster import local_cluster
+    from cudarpc.launchers._cluster import cluster, local_cluster
 
 __version__ = "0.2.0"
 
@@ -100,6 +101,7 @@ __all__ = [
     "WorkerStats",
     "actor",
     "autograd",
+    "cluster",
     "collectives",
     "current_call",
     "drop_actor",
@@ -111,6 +113,7 @@ __all__ = [
     "get_worker_info",
     "init_rpc",
     "is_available",
+    "launchers",
     "local_cluster",
     "nn",
     "on_worker_change",
@@ -137,7 +140,7 @@ _HOMES = {
         "actor current_call drop_actor get_actor get_rpc_timeout get_worker_info is_available "
         "on_worker_change remote rpc_async rpc_stream rpc_sync wait_for_workers workers "
     ),
-    "launchers._cluster": "local_cluster",
+    "launchers._cluster": "cluster local_cluster",
     "_devices.faults": "DeviceOutOfMemoryError",
     "_base.errors": (
         "AuthError CallCancelledError MessageTooLargeError ReferenceLostError RemoteError RpcError "

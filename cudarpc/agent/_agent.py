@@ -105,6 +105,7 @@ class Agent:
         self._rediscovery = Rediscovery(
             self.roster, Rendezvous(settings, key, name), self.sessions, self._loop
         )
+        self.dial_listed = self._rediscovery.dial_listed
         for part in (self.shutdown, self.joining, self._rediscovery):
             self.dispatcher.register(part.receivers)
 

@@ -1,9 +1,10 @@
-"""What a `local_cluster` worker process runs."""
+"""What the process of a cluster's worker runs."""
 
 import ast
 import contextlib
 import ctypes
 import dataclasses
+import importlib
 import os
 import pickle
 import signal
@@ -23,17 +24,27 @@ _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 @dataclasses.dataclass
+class Inheritance:
+    """What a worker on the driver's machine takes over from it."""
+
+    folder: str
+    path: list[str]
+    argv: list[str]
+    main: tuple[str, str | None] | None
+    """The path and package of a script to import."""
+
+
+@dataclasses.dataclass
 class Orders:
-    """What a child is told by its parent: who it is, and how to join."""
+    """What the driver tells a worker: who it is, and how to join."""
 
     name: str
     rank: int
     world_size: int
     options: RpcOptions
-    parent: int
-    argv: list[str]
-    main: tuple[str, str | None] | None
-    """The path and package of a script to import."""
+    neighbors: int
+    """How many processes of the cluster share its host's cores, itself included."""
+    inheritance: Inheritance | None = None
 
 
 def importable_main() -> tuple[str, str | None] | None:
@@ -56,17 +67,35 @@ def importable_main() -> tuple[str, str | None] | None:
     return None
 
 
-def main() -> None:
-    orders: Orders = pickle.load(sys.stdin.buffer)
+def die_with(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != orders.parent:
-        return
-    sys.argv[:] = orders.argv
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def reseed() -> None:
+    """Forked workers must not draw the same numbers. Python sees to `random`, and CUDA is yet to start."""
+    torch.default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def main() -> None:
+    """In a worker that has a Python of its own."""
+    run(sys.stdin.buffer.read())
+
+
+def run(pickled: bytes) -> None:
+    orders: Orders = pickle.loads(pickled)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     if "OMP_NUM_THREADS" not in os.environ:  # or each process would start a thread for every core
-        torch.set_num_threads(max(1, torch.get_num_threads() // orders.world_size))
-    if orders.main is not None:
-        _import_script(*orders.main)
+        torch.set_num_threads(max(1, torch.get_num_threads() // orders.neighbors))
+    importlib.invalidate_caches()  # the supervisor may have listed its folders long ago
+    if inherited := orders.inheritance:
+        os.chdir(inherited.folder)
+        sys.path[:], sys.argv[:] = inherited.path, inherited.argv
+        if inherited.main is not None:
+            _import_script(*inherited.main)
     lifecycle.init_rpc(orders.name, None, orders.rank, orders.world_size, orders.options)
     lifecycle.shutdown()
 

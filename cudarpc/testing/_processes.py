@@ -1,17 +1,15 @@
-"""Faults of a `local_cluster`'s processes."""
+"""Faults of a cluster's processes."""
 
 import contextlib
-import os
-import signal
 import time
 from collections.abc import Iterator
 
 from cudarpc._base.current import current_worker
-from cudarpc.launchers._cluster import LocalCluster
+from cudarpc.launchers._cluster import Cluster
 
 
 @contextlib.contextmanager
-def killed(cluster: LocalCluster, name: str) -> Iterator[None]:
+def killed(cluster: Cluster, name: str) -> Iterator[None]:
     """Kill a worker. The block begins once this worker has missed it.
 
     Unless the block raises, the worker is then restarted, as a new incarnation with none of its old state.
@@ -26,16 +24,14 @@ def killed(cluster: LocalCluster, name: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def frozen(cluster: LocalCluster, name: str) -> Iterator[None]:
+def frozen(cluster: Cluster, name: str) -> Iterator[None]:
     """Stop every thread of a worker for the length of the block.
 
     If that is less than `dead_after`, it carries on where it was. Otherwise the others declare it dead.
     """
     process = cluster._process(name)
-    process.send_signal(signal.SIGSTOP)
     try:
-        if process.returncode is None:  # a signal takes a moment to reach every thread
-            os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        process.freeze()
         yield
     finally:
-        process.send_signal(signal.SIGCONT)
+        process.thaw()

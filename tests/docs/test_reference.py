@@ -35,8 +35,5 @@ def test_every_public_name_has_a_docstring():
 
 def test_every_other_module_is_marked_private():
     found = {module.name for module in pkgutil.walk_packages(cudarpc.__path__, "cudarpc.")}
-    unmarked = {name for name in found if "._" not in name} - {
-        "cudarpc.agent",
-        "cudarpc.launchers",
-    }  # all private
+    unmarked = {name for name in found if "._" not in name} - {"cudarpc.agent"}  # all private
     assert unmarked == {module.__name__ for module in public_modules()} - {"cudarpc"}

@@ -60,9 +60,11 @@ def test_the_comparison_of_signatures(now, accepted):
 
 def test_every_released_name_takes_every_call_that_it_took():
     current = {name.spelling.partition("(")[0]: name.spelling for name in public_names()}
+    # What `local_cluster` gives could never be imported, so programs know only its members.
+    released = [then.replace("LocalCluster.", "Cluster.") for then in RELEASED["names"]]
     broken = [
         then
-        for then in RELEASED["names"]
+        for then in released
         if not ((now := current.get(then.partition("(")[0])) and accepts_all_calls_of(now, then))
     ]
     assert broken == []

@@ -32,12 +32,13 @@ class Rediscovery:
     """The dialling that goes on after `init_rpc` has returned."""
 
     def __init__(self, roster: Roster, rendezvous: Rendezvous, sessions: Sessions, loop: LoopThread) -> None:
-        """`rendezvous` is its own, and is opened only if rank 0 is lost."""
+        """`rendezvous` is its own, and is opened only when it is needed."""
         self._roster = roster
         self._rendezvous = rendezvous
         self._sessions = sessions
         self._loop = loop
         self._stopped = threading.Event()
+        self._listing = threading.Lock()
         self._relister: threading.Thread | None = None
         roster.on_join.append(self._announce)
         roster.on_loss.append(self._on_loss)
@@ -47,6 +48,14 @@ class Rediscovery:
         self._stopped.set()
         if self._relister is not None:
             self._relister.join(2)
+        self._rendezvous.close()
+
+    def dial_listed(self) -> None:
+        """Dial whoever has come to the store since the last call, and may be unable to dial us."""
+        with self._listing, contextlib.suppress(StoreUnavailable):
+            for listing in self._rendezvous.exchange_listings(self._roster.me):
+                if listing.signed:
+                    self._dial_if_unknown(listing.member, after=DIAL_BACK_AFTER)
 
     def _announce(self, peer: Peer) -> None:
         if self._roster.joined:
