@@ -14,7 +14,6 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-import time
 import uuid
 import weakref
 from collections import deque
@@ -30,17 +29,15 @@ from cudarpc._rpc.api import get_rpc_timeout, remote, rpc_async
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.placement import Modes, Placement, for_caller, sendable
 from cudarpc.functions import async_execution
-from cudarpc.futures import CUDAFuture, as_completed
+from cudarpc.futures import CUDAFuture, as_completed, wait_all
 from cudarpc.futures._blocking import block
-from cudarpc.futures._inspection import exception_of, has_failed, wait_settled
+from cudarpc.futures._inspection import exception_of, has_failed
 from cudarpc.futures._promise import Promise
 
 _stages: "weakref.WeakValueDictionary[bytes, Stage]" = weakref.WeakValueDictionary()
 """The caller's references keep them alive. Tasks name them by id, since a reference costs messages."""
 
 _stage_runs: set["_StageRun"] = set()
-_computing: "weakref.WeakValueDictionary[tuple[bytes, bytes], threading.Lock]" = weakref.WeakValueDictionary()
-"""By the ids of the run and of the stage."""
 _stopped: deque[bytes] = deque(maxlen=256)
 """The ids of the latest failed runs, whose first request may still be on its way from an earlier stage."""
 
@@ -73,7 +70,7 @@ class Task:
     schedule: str
     """The order of its forwards and backwards, such as "FFBFBB". Each kind takes the micro-batches in order.
 
-    A stage must start with more forwards than the next one does, and so with at least two.
+    A stage must start with more forwards than the next one does, and unless it is the last with at least two.
     """
 
     def forward(self, stage: Stage, activation: Any) -> tuple[Any, Any]:
@@ -177,14 +174,12 @@ def _wait(wanted: CUDAFuture[Any], *others: CUDAFuture[Any]) -> Any:
 
 def _stop_everywhere(run: _Run, tasks: Sequence[Task], wait: bool) -> None:
     """With `wait`, the forwards and backwards that are under way get `rpc_timeout` more to end."""
-    calls, seconds = [], get_rpc_timeout()
+    calls = []
     for worker in {task.worker for task in tasks}:
         with contextlib.suppress(RpcError):  # a worker that is gone has stopped
             calls.append(rpc_async(worker, _stop, (run.id, wait), timeout=0))
-    deadline = time.monotonic() + seconds
-    for call in calls:
-        call.add_done_callback(exception_of)
-        wait_settled(call, max(0, deadline - time.monotonic()) if seconds else None)
+    with contextlib.suppress(RpcError):
+        wait_all(calls, get_rpc_timeout() or None)
 
 
 # The rest runs on a stage's worker.
@@ -218,6 +213,9 @@ class _StageRun(ModelWork):
         self.run, self.task, self.stage = run, task, stage
         self.stopped: CUDAFuture[None] = CUDAFuture()
         """Cancelled to end the stage's waits."""
+        # A module that is two stages of a run must not overwrite an output that the other has yet to send.
+        twins = [each for each in tuple(_stage_runs) if each.stage is stage and each.run.id == run.id]
+        self._computing: threading.Lock = twins[0]._computing if twins else threading.Lock()
         assert self._call is not None
         self._call.on_cancel = self.stopped.cancel
 
@@ -242,18 +240,15 @@ class _StageRun(ModelWork):
 
     def _forward(self, inbox: _Inbox, later: _NextStage | None) -> Any:
         activation = _wait(inbox.activations.popleft().future, self.stopped, *later.calls if later else ())
-        # A module that is two stages must not overwrite an output that the other has yet to send.
-        computing = _computing.setdefault((self.run.id, self.stage.id), threading.Lock())
-        if not computing.acquire(False):
-            block(computing.acquire, None)
+        if not self._computing.acquire(False):
+            block(self._computing.acquire, None)
         try:
             self.require_wanted()
             activation, kept = self.task.forward(self.stage, activation)
             if later is not None:
-                self.require_wanted()
                 later.send(activation)
         finally:
-            computing.release()
+            self._computing.release()
         return kept
 
 

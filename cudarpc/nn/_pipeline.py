@@ -9,14 +9,14 @@ import torch
 
 from cudarpc._rpc.api import get_worker_info, rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import beside
+from cudarpc._tensors import device_of
 from cudarpc._training.contexts import open_context_id
 from cudarpc._training.placement import Modes
 from cudarpc._training.stages import alternating, run_stages
 from cudarpc.nn._mean_loss import MeanLoss
 from cudarpc.nn._micro_batches import join, split
 from cudarpc.nn._parents import WeightsElsewhere
-from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask
+from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask, backward_from
 from cudarpc.nn._remote_module import RemoteModule
 from cudarpc.nn._tying import complete_tied_state, tie_weights
 
@@ -86,14 +86,10 @@ class Pipeline(WeightsElsewhere):
         ]
         replies = run_stages(tasks, [cut[:] for cut in cuts], Modes(False, {}), 2 * (depth + len(pieces) - 1))
         _, _, (mean, correction) = replies[-1]
-        found = [
-            (source, beside(gradient if correction is None else gradient * correction, source))
-            for own, (gradients, _, _) in zip(sources, replies, strict=True)
-            for source, gradient in zip(own, gradients, strict=True)
-            if gradient is not None
-        ]
-        if found:
-            torch.autograd.backward(*zip(*found, strict=True))
+        gradients = [each for own, _, _ in replies for each in own]
+        if correction is not None:
+            gradients = [None if each is None else each * correction for each in gradients]
+        backward_from([(each, device_of(each)) for own in sources for each in own], gradients)
         return mean  # type: ignore[no-any-return]
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[torch.nn.Parameter]]:

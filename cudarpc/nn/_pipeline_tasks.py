@@ -68,10 +68,8 @@ class _ModuleTask(Task):
     def _compute(self, stage: ModuleStage, activation: Activation) -> tuple[Any, Activation]:
         """The module's output, and `activation` as the module has left it."""
         names = self._keywords_of(stage, activation)
-        used, kinds = (
-            (activation.args, [activation.keywords[name] for name in names]),
-            (*_TENSOR, PackedSequence),
-        )
+        used = activation.args, [activation.keywords[name] for name in names]
+        kinds = torch.Tensor, PackedSequence
         placed = {id(each): stage.placement.place(each) for each in tensors_in(used, kinds)}
         aliased = [placed[id(each)] for each in activation.aliased if id(each) in placed]
         activation = activation.replacing({old: new for old, new in placed.items() if old != id(new)}, kinds)
@@ -124,6 +122,13 @@ def _kept(output: torch.Tensor) -> torch.Tensor:
     return copy
 
 
+def backward_from(roots: Sequence[tuple[Any, str]], gradients: Sequence[torch.Tensor | None]) -> None:
+    """Each root is a tensor or its edge in the graph, with its device. One with no gradient is left out."""
+    pairs = zip(roots, gradients, strict=True)
+    if found := [(root, to_device(each, device)) for (root, device), each in pairs if each is not None]:
+        torch.autograd.backward(*zip(*found, strict=True))
+
+
 StepReply = tuple[list[torch.Tensor | None], bool, tuple[torch.Tensor, float | None] | None]
 """What comes back for one micro-batch of a step: its gradients, whether they have a provisional weight, and
 for the last micro-batch the mean loss and the correction of that weight.
@@ -159,13 +164,7 @@ class StepTask(_ModuleTask):
         gradients, is_provisional, result = reply or own
         if is_provisional and self._earlier is None:
             self._earlier = EarlierGradients(stage.module, self.step_id)
-        found = [
-            (root, to_device(gradient, device))
-            for (root, device), gradient in zip(roots, gradients, strict=True)
-            if gradient is not None
-        ]
-        if found:
-            torch.autograd.backward(*zip(*found, strict=True))
+        backward_from(roots, gradients)
         if result is not None and self._earlier is not None:
             self._earlier.put_back(result[1])
         return [leaf.grad for leaf in leaves], is_provisional, result

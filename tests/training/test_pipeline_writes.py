@@ -139,6 +139,12 @@ def test_the_result_is_that_of_one_process(functions, given, method, device):
     assert_close(gradients_of(pipeline), [each.grad for each in local.parameters()])
 
 
+def test_a_module_that_is_two_stages_may_reuse_its_buffer():
+    twice, local = RemoteModule("a", Layer, (through_the_same_scratch,)), block(0)
+    with torch.no_grad():
+        assert_close(Pipeline([twice, twice], 50)(batch(0, 100)), local(local(batch(0, 100))))
+
+
 def double_the_first(layer, x, *others):
     x.data.mul_(2)
     return layer.block(x)
