@@ -42,6 +42,12 @@ class Releases(Deferred):
 
     def catch_up(self) -> None:
         """Do the actions that are waiting."""
+        if not self._queue.empty():
+            self._do_waiting()
+            if not self.flush_scheduled:  # one of them may have been meant to wake the thread
+                self._wake()
+
+    def _do_waiting(self) -> None:
         while not self._queue.empty():
             self._traffic = True
             try:
@@ -73,7 +79,7 @@ class Releases(Deferred):
     def _after_action(self) -> None:
         self._traffic = True
         while self._traffic and not self._stopping.is_set():
-            self.catch_up()
+            self._do_waiting()
             self._traffic = False
             self._send_alone()
             self.flush_scheduled = True
