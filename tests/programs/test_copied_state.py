@@ -4,9 +4,10 @@ import textwrap
 import weakref
 
 import pytest
+import torch
 
 import cudarpc
-from tests.puppets import eventually
+from tests.puppets import eventually, state
 
 # Each defines `bump`, which counts its calls.
 COUNTERS = {
@@ -294,3 +295,17 @@ def test_the_caller_keeps_nothing_alive_and_can_still_swap_its_weights(cell):
     assert not cell(source)
     cell("torch.utils.swap_tensors(model.bias, torch.nn.Parameter(torch.ones(1)))")
     assert cell("on(lambda: model.bias.item())") == 1
+
+
+def watch_a_write():
+    data = [torch.ones(4)]
+    state["data"] = data
+    cudarpc.rpc_sync("keeper", lambda: watch(data[0].add_(1)))
+
+
+def test_a_worker_drops_what_came_from_one_that_is_lost(stage):
+    keeper, sender = stage.group(["keeper", "sender"])
+    sender.run(watch_a_write)
+    assert keeper.run(alive)
+    sender.kill()
+    eventually(lambda: not keeper.run(alive))

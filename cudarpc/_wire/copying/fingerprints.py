@@ -82,7 +82,7 @@ class Surveyor:
     """Surveys values at one moment, so that it reads each tensor once."""
 
     def __init__(self, *, reads_devices: bool) -> None:
-        """Unless it `reads_devices`, which makes the host wait, it trusts torch's count of writes there."""
+        """Unless it `reads_devices`, which makes the host wait, a tensor on one always counts as changed."""
         self._reads_devices = reads_devices
         self._surveys: dict[int, tuple[object, Survey]] = {}
         self._elements: dict[int, tuple[object, object]] = {}
@@ -120,9 +120,9 @@ class Surveyor:
         if not _has_checksum(tensor):
             return None
         with _torch.DisableTorchFunctionSubclass():
-            if tensor.is_cpu or self._reads_devices:
+            if self._reads_devices or ((tensor.is_cpu or tensor.is_meta) and not is_wrapper(tensor)):
                 return checksum(tensor.dequantize() if tensor.is_quantized else tensor)
-            return tensor.is_inference() or _torch.version_of(tensor), tuple(tensor.shape)
+            return next(numbers)
 
 
 def _has_checksum(tensor: torch.Tensor) -> bool:

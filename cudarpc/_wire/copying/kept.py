@@ -1,7 +1,7 @@
 """The receiver's copies of the objects that came with functions. Calls that bring one version share one copy.
 
-A copy lives while a function that has it does. It then stays only if it has been written to, since the next
-message brings the same values again. It goes when the sender changes or drops the original, or is lost.
+A copy lives while a function that has it does. It then stays only if it may have been written to, since the
+next message brings the same values. It goes when the sender changes or drops the original, or is lost.
 """
 
 import sys

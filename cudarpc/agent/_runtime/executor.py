@@ -88,7 +88,7 @@ class Executor(ExecutorBase):
         )
 
     def relieve_starvation(self) -> None:
-        """Take the slots of jobs that wait where we cannot hear of it, as in `torch.futures.wait_all`.
+        """Take the slots of jobs that wait where we cannot hear of it, as for a future of torch's.
 
         Such a wait shows in the thread's stack, or may be presumed if the job has a call unanswered.
         """
