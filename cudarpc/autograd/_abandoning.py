@@ -9,13 +9,13 @@ from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import LEAF_NODE
 
 
-class _Running(threading.local):
+class _ThreadsWork(threading.local):
     """The work that this thread does for another worker."""
 
     work: ModelWork | None = None
 
 
-_running = _Running()
+_running = _ThreadsWork()
 
 
 def require_wanted() -> None:

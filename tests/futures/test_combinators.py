@@ -194,7 +194,8 @@ def test_torchs_own_futures_are_left_as_they_were_and_its_jit_waits_for_ours():
     plain.set_result([1])
     ours.set_result([2])
     assert type(torch.futures.collect_all([plain])) is type(plain.then(id))
-    assert (torch.jit.wait(plain), torch.jit.wait(ours)) == ([1], [2])
+    if hasattr(torch.jit, "wait"):  # torch 2.16 has none
+        assert (torch.jit.wait(plain), torch.jit.wait(ours)) == ([1], [2])
 
 
 def test_a_hook_of_torchs_data_parallel_may_return_one_of_ours(monkeypatch):

@@ -108,3 +108,18 @@ def an_actor_takes_tensors_in_order():
     first, second = actor.rpc_sync().copy()
     rig.check(first, 1)
     assert second == 2
+
+
+@scenario
+def a_copied_function_keeps_what_it_writes_on_a_device():
+    total = rig.filled(0)
+
+    def bump():
+        rig.slow(rig.first)
+        return total.data.add_(1)
+
+    for expected in (1, 2, 3):
+        rig.check(cudarpc.rpc_sync("callee", bump), expected)
+    rig.slow(rig.first)
+    total.data.add_(10)  # which torch's count of writes does not show
+    rig.check(cudarpc.rpc_sync("callee", bump), 11)
