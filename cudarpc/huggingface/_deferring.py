@@ -101,14 +101,15 @@ class Batch:
         flags = module.training, *(name for name, each in kwargs.items() if each is True)
         # Blocks of one class that return a tuple may differ in which of its items are None.
         absent = tuple(each is None for each in (*args, *kwargs.values()))
-        keys = (type(module), flags), (stage.id, block, flags, absent)
-        form = self.forms.get(keys[1], self.forms.get(keys[0]))
+        class_key, block_key = (type(module), flags), (stage.id, block, flags, absent)
+        form = self.forms.get(block_key, self.forms.get(class_key))
         if form is None:
             result = self._call_now(stage, block, modes, args, kwargs)
             form = _form_of(result)
-            self.forms.setdefault(keys[form is not True], form)
+            key = class_key if form is True else block_key
+            self.forms.setdefault(key, form)
             return result
-        self._keys.update(key for key in keys if key in self.forms)
+        self._keys.update(key for key in (class_key, block_key) if key in self.forms)
         results = [
             self._pending() if is_tensor else None for is_tensor in ([True] if form is True else form or ())
         ]
