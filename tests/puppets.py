@@ -18,7 +18,7 @@ import cloudpickle
 import cudarpc
 
 TIMEOUT = float(os.environ.get("CUDARPC_TEST_TIMEOUT", 60))
-TOKEN = "the tests' token"
+TOKEN = "the tests' token, which is long and so quick to derive keys from"
 
 _context = multiprocessing.get_context("forkserver")
 # Any optimizer imports torch._dynamo.

@@ -126,6 +126,28 @@ def bound_socket(host: str, port: int, worker: str, option: str) -> socket.socke
         ) from None
 
 
+def store_listener(host: str, port: int, bind_host: str | None) -> socket.socket | None:
+    """Where a store listens so that workers reach it at `host`.
+
+    None leaves it to torch, which shares a store that this process has on that port, or else listens everywhere.
+    """
+    if is_wildcard(host) or is_wildcard(bind_host or ""):
+        return None
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        return None
+    for family, _, _, _, address in sorted(found, key=lambda each: each[0] != socket.AF_INET):
+        # A host's own name may resolve to loopback only here, and then says nothing of where others arrive.
+        if is_loopback(host) or not address_of(address).ip.is_loopback:
+            try:
+                return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    break
+    return None
+
+
 def accepts_connections(host: str, port: int) -> bool:
     try:
         socket.create_connection((host, port), timeout=1).close()

@@ -1,18 +1,21 @@
 """The group's token, and proofs of knowing it."""
 
 import contextlib
+import functools
 import hashlib
 import hmac
+import importlib.util
 import os
 import secrets
 import shlex
 import tempfile
 from pathlib import Path
 
-from cudarpc._base.errors import AuthError
+from cudarpc._base.errors import AuthError, RpcError
 
 NONCE_BYTES = PROOF_BYTES = 32
 TOKEN_ADVICE = "Give every worker the same token=, CUDARPC_TOKEN, or ~/.config/cudarpc/token file"
+_LONG_TOKEN = 32  # characters
 
 
 class Key:
@@ -32,6 +35,36 @@ class Key:
         return Key(self.prove(b"derive", *fields))
 
 
+class GroupKey(Key):
+    """The key that comes from a group's token."""
+
+    def __init__(self, token: str) -> None:
+        super().__init__(hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"cudarpc", 50_000))
+        self.is_short = len(token) < _LONG_TOKEN
+
+    def secret_for(self, purpose: bytes) -> bytes:
+        """32 bytes from which to make what a stranger may see, and can test guesses of the token against."""
+        return self._hardened.prove(purpose)
+
+    @functools.cached_property
+    def _hardened(self) -> Key:
+        if not self.is_short:
+            return self.derive(b"hardened")
+        # A person may have chosen it. scrypt makes each guess take 32 MiB, which is what GPUs are short of.
+        return Key(hashlib.scrypt(self._secret, salt=b"cudarpc", n=1 << 15, r=8, p=1, maxmem=64 << 20))
+
+
+def require_cryptography(what: str) -> None:
+    """A group on one host works without that package, so it is imported only after this check."""
+    if importlib.util.find_spec("cryptography") is None:
+        raise RpcError(f"{what} needs the package cryptography. Run: pip install cryptography")
+
+
+def scope_digest(scope: bytes, nonce: bytes) -> bytes:
+    """Lets the other end see whether it has the same `scope`, and tells a stranger nothing."""
+    return hashlib.sha256(nonce + scope).digest()
+
+
 def new_nonce() -> bytes:
     return secrets.token_bytes(NONCE_BYTES)
 
@@ -39,11 +72,6 @@ def new_nonce() -> bytes:
 def group_token(token: str | None) -> str:
     """`token` if it is given, else the variable's or the file's."""
     return token or os.environ.get("CUDARPC_TOKEN", "").strip() or _token_from_file()
-
-
-def group_key(token: str) -> Key:
-    # Signed entries in the store are there for anyone to guess against, so make each guess slow.
-    return Key(hashlib.pbkdf2_hmac("sha256", os.fsencode(token), b"cudarpc", 50_000))
 
 
 def usual_token_file() -> Path:

@@ -59,6 +59,7 @@ class RpcOptions:
     dead_after: float
     token: str | None
     tls: TlsOptions | None
+    trusted_network: bool
     exposed_only: bool
     max_inflight_bytes: int
     max_message_bytes: int
@@ -83,6 +84,7 @@ class RpcOptions:
         dead_after: float = 10,
         token: str | None = None,
         tls: TlsOptions | None = None,
+        trusted_network: bool = False,
         exposed_only: bool = False,
         max_inflight_bytes: Size = "256MiB",
         max_message_bytes: Size = "64GiB",
@@ -252,6 +254,7 @@ _CHECKS: dict[str, Callable[[Any, str], object]] = {
     "dead_after": _seconds(0.1),
     "token": lambda value, name: None if value is None else _text(value, name),
     "tls": _tls,
+    "trusted_network": _flag,
     "exposed_only": _flag,
     "max_inflight_bytes": _message_size,
     "max_message_bytes": _message_size,

@@ -1,5 +1,6 @@
 """Asks a worker for its group's status, with a proof of the token. The token itself is never sent."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,11 +8,11 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from cudarpc import __version__
-from cudarpc._base.addresses import dial_target
-from cudarpc._base.auth import new_nonce
+from cudarpc._base.addresses import dial_target, host_id
+from cudarpc._base.auth import new_nonce, scope_digest
 from cudarpc._cli import connecting
 from cudarpc._cli.connecting import WorkerAddress
-from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
+from cudarpc._cli.credentials import Credentials
 from cudarpc._cli.findings import Fault
 from cudarpc._observability.status_service import REQUEST_PROOF, RESPONSE_PROOF
 from cudarpc._proto.observability_pb2 import (
@@ -22,7 +23,7 @@ from cudarpc._proto.observability_pb2 import (
     StatusRequest,
 )
 from cudarpc._proto.worker_pb2 import PROTOCOL_VERSION_CURRENT
-from cudarpc.agent import DIALLING_OPTIONS
+from cudarpc.agent import DIALLING_OPTIONS, Tls
 
 _CHANNEL_OPTIONS = [
     *DIALLING_OPTIONS,
@@ -36,18 +37,7 @@ _NOT_OURS = (
 def ask(address: WorkerAddress, credentials: Credentials, timeout: float, alone: bool = False) -> GroupStatus:
     """Raises a `Fault` that says why not."""
     connecting.resolve(address)
-    target = dial_target(address.host, address.port)
-    if credentials.tls:
-        channel = grpc.secure_channel(target, credentials.tls.grpc_client, _CHANNEL_OPTIONS)
-    else:
-        channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
-    try:
-        with channel:
-            status = _exchange(channel, address, credentials, StatusRequest(timeout=timeout, alone=alone))
-    except DecodeError:
-        raise Fault("cudarpc", "not-cudarpc", f"{address} does not answer as cudarpc", _NOT_OURS) from None
-    except grpc.RpcError as error:
-        raise _explain(error, address, credentials, timeout) from None
+    status = _ask_with(credentials.tls, address, credentials, StatusRequest(timeout=timeout, alone=alone))
     if address.name not in ("", status.asked) or address.incarnation not in (b"", status.incarnation):
         text = f"Worker {address.name!r} is gone, and another now listens at {address}"
         raise Fault("cudarpc", "replaced", text, "Check that this is the address of a running job")
@@ -67,9 +57,33 @@ def ask_any(
     raise faults[0]
 
 
-def _exchange(
-    channel: Any, address: WorkerAddress, credentials: Credentials, request: StatusRequest
+def _ask_with(
+    tls: Tls | None, address: WorkerAddress, credentials: Credentials, request: StatusRequest
 ) -> GroupStatus:
+    target = dial_target(address.host, address.port)
+    if tls:
+        channel = grpc.secure_channel(target, tls.grpc_client, [*_CHANNEL_OPTIONS, *tls.grpc_options])
+    else:
+        channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+    try:
+        with channel:
+            return _exchange(channel, address, credentials, request, not (tls or credentials.trusted_network))
+    except DecodeError:
+        raise Fault("cudarpc", "not-cudarpc", f"{address} does not answer as cudarpc", _NOT_OURS) from None
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+            raise connecting.wrong_token(address) from None
+        needed = connecting.require_grpc(address, credentials, request.timeout)
+        if tls or not needed:
+            raise _explain(error, address, request.timeout) from None
+    return _ask_with(needed, address, credentials, request)
+
+
+def _exchange(
+    channel: Any, address: WorkerAddress, credentials: Credentials, request: StatusRequest, one_host: bool
+) -> GroupStatus:
+    """`one_host` says that the channel is in the clear, on a network that is not trusted."""
+
     def call(method: str, message: bytes, seconds: float) -> bytes:
         answer: bytes = channel.unary_unary(f"/cudarpc.v1.ProvenStatus/{method}")(message, timeout=seconds)
         return answer
@@ -85,9 +99,19 @@ def _exchange(
             f"{PROTOCOL_VERSION_CURRENT}",
             "Install the same cudarpc on every machine",
         )
+    scope = [host_id().encode()] if one_host else []
+    if scope and challenge.host_digest != scope_digest(scope[0], challenge.nonce):
+        if not 0 < challenge.tls_port < 1 << 16:
+            text = f"{address} is on another host, and would answer in the clear"
+            advice = (
+                "If it has trusted_network, or a tunnel that encrypts leads to it, give --trusted-network"
+            )
+            raise Fault("tls", "in-the-clear", text, advice)
+        secure = dataclasses.replace(address, port=challenge.tls_port)
+        return _ask_with(credentials.token_tls, secure, credentials, request)
     key, nonces, body = credentials.key, (challenge.nonce, new_nonce()), request.SerializeToString()
-    proof = key.prove(REQUEST_PROOF, *nonces, body)
-    proven = ProvenRequest(request=body, challenge=nonces[0], nonce=nonces[1], proof=proof)
+    proof = key.prove(REQUEST_PROOF, *nonces, body, *scope)
+    proven = ProvenRequest(request=body, challenge=nonces[0], nonce=nonces[1], proof=proof, one_host=one_host)
     response = ProvenResponse.FromString(call("GetStatus", proven.SerializeToString(), 2 * request.timeout))
     if not key.verifies(response.proof, RESPONSE_PROOF, *nonces, response.status):
         text = f"The answer of {address} is not signed with this token"
@@ -95,14 +119,8 @@ def _exchange(
     return GroupStatus.FromString(response.status)
 
 
-def _explain(error: Any, address: WorkerAddress, credentials: Credentials, timeout: float) -> Fault:
+def _explain(error: Any, address: WorkerAddress, timeout: float) -> Fault:
     code = error.code()
-    if code == grpc.StatusCode.UNAUTHENTICATED:
-        return Fault("token", "wrong-token", f"The worker at {address} has another token", TOKEN_ADVICE)
-    try:
-        connecting.require_grpc(address, credentials.tls, timeout)
-    except Fault as fault:
-        return fault
     if code == grpc.StatusCode.UNIMPLEMENTED:
         return Fault("cudarpc", "not-cudarpc", f"{address} is a gRPC server, but not cudarpc", _NOT_OURS)
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:

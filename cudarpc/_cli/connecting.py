@@ -7,8 +7,9 @@ import socket
 import ssl
 
 from cudarpc._base.addresses import endpoint
+from cudarpc._cli.credentials import TOKEN_ADVICE, Credentials
 from cudarpc._cli.findings import Fault
-from cudarpc.agent import Tls
+from cudarpc.agent import TOKEN_AUTHORITY, Tls
 
 # What an HTTP/2 client opens with: the preface, and an empty SETTINGS frame.
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"\0\0\0\x04\0\0\0\0\0"
@@ -69,15 +70,16 @@ def speaks_first(address: WorkerAddress, timeout: float) -> bool:
         return bool(_receive(sock))
 
 
-def require_grpc(address: WorkerAddress, tls: Tls | None, timeout: float) -> None:
-    """Raise unless it speaks HTTP/2, with TLS if and only if we do, and each side trusts the other."""
+def require_grpc(address: WorkerAddress, credentials: Credentials, timeout: float) -> Tls | None:
+    """The TLS that it takes. Raises unless it speaks HTTP/2, and each side trusts the other."""
+    tls = credentials.tls
     if tls is not None and _trusted_handshake(address, tls, timeout):
-        return
+        return tls
     with connect(address, timeout) as sock:
         answer = _greet(sock)
     if _is_http2(answer):
         if tls is None:
-            return
+            return None
         text = f"{address} has no TLS, but this command was told to use it"
         raise Fault(
             "tls", "tls-only-here", text, f"Leave out {_TLS_FLAGS}, or give the worker the option tls"
@@ -89,7 +91,9 @@ def require_grpc(address: WorkerAddress, tls: Tls | None, timeout: float) -> Non
             f"{address} takes connections, but says nothing for {timeout:g} s",
             f"If the group meets here, write tcp://{address}. Otherwise it is frozen, or not a gRPC server",
         )
-    if tls is None and _has_tls(address, timeout):
+    if tls is None and (certificate := _certificate_of(address, timeout)):
+        if _is_from_token(certificate) and _trusted_handshake(address, credentials.token_tls, timeout):
+            return credentials.token_tls
         raise Fault(
             "tls", "tls-only-there", f"{address} uses TLS, and this command does not", f"Give {_TLS_FLAGS}"
         )
@@ -100,8 +104,13 @@ def _trusted_handshake(address: WorkerAddress, tls: Tls, timeout: float) -> bool
     """False if it does not speak TLS."""
     with connect(address, timeout) as sock:
         try:
-            secure = tls._client.wrap_socket(sock, server_hostname=address.host)
+            secure = tls.probing.wrap_socket(sock, server_hostname=tls.server_name(address.host))
         except ssl.SSLCertVerificationError as error:
+            if tls.is_from_token:
+                raise wrong_token(address) from None
+            if _is_from_token(_certificate_of(address, timeout)):
+                text = f"{address} does not have the option tls, but this command was told to use it"
+                raise Fault("tls", "tls-only-here", text, f"Leave out {_TLS_FLAGS}") from None
             text = f"The certificate of {address} is not trusted here ({error.verify_message.rstrip('.')})"
             if error.verify_code in _HOST_MISMATCH:
                 advice = "Use a name that its certificate lists, or issue one that lists this name"
@@ -124,16 +133,38 @@ def _trusted_handshake(address: WorkerAddress, tls: Tls, timeout: float) -> bool
     return True
 
 
-def _has_tls(address: WorkerAddress, timeout: float) -> bool:
-    """Nothing is sent but the start of a handshake, so it does not matter who answers."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # which trusts nobody
+def wrong_token(address: WorkerAddress) -> Fault:
+    return Fault("token", "wrong-token", f"The worker at {address} has another token", TOKEN_ADVICE)
+
+
+def _certificate_of(address: WorkerAddress, timeout: float) -> bytes:
+    """Empty if it has no TLS. Nothing is sent but a handshake, so it does not matter who answers."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.set_alpn_protocols(["h2"])
     with connect(address, timeout) as sock:
         try:
-            context.wrap_socket(sock, server_hostname=address.host).close()
-        except OSError as error:
-            return isinstance(error, ssl.SSLCertVerificationError)
-    return True
+            return _presented_certificate(sock, context, address.host)
+        except OSError:
+            return b""
+
+
+def _presented_certificate(sock: socket.socket, context: ssl.SSLContext, host: str) -> bytes:
+    """An `SSLSocket` would not tell it once the server has hung up, as it does on a client with none."""
+    incoming, outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+    secure = context.wrap_bio(incoming, outgoing, server_hostname=host)
+    while True:
+        with contextlib.suppress(ssl.SSLWantReadError):
+            secure.do_handshake()
+            return secure.getpeercert(binary_form=True) or b""
+        sock.sendall(outgoing.read())
+        if not incoming.write(sock.recv(1 << 14)):
+            return b""
+
+
+def _is_from_token(certificate: bytes) -> bool:
+    """By its own word, which only decides what to try and how to explain a failure."""
+    return TOKEN_AUTHORITY.encode() in certificate
 
 
 def _not_grpc(address: WorkerAddress, answer: bytes) -> Fault:

@@ -5,8 +5,8 @@ import functools
 import os
 from pathlib import Path
 
-from cudarpc._base.auth import Key, group_key, group_token, read_token_file, usual_token_file
-from cudarpc._base.errors import AuthError
+from cudarpc._base.auth import GroupKey, group_token, read_token_file, usual_token_file
+from cudarpc._base.errors import AuthError, RpcError
 from cudarpc._base.options import TlsOptions
 from cudarpc._cli.errors import UsageError
 from cudarpc._cli.findings import Fault
@@ -33,6 +33,7 @@ class Credentials:
             self.tls = Tls(options) if options else None
         except ValueError as error:
             raise UsageError(str(error)) from None
+        self.trusted_network: bool = arguments.trusted_network
         self.token_file: Path | None = None
         """Where the token is, unless it is in CUDARPC_TOKEN."""
         self.given = arguments.token_file is not None
@@ -42,14 +43,23 @@ class Credentials:
             self.token_file = usual_token_file()
 
     @functools.cached_property
-    def key(self) -> Key:
+    def token_tls(self) -> Tls:
+        key = self.key
+        try:
+            return Tls.from_token(key)
+        except RpcError as error:
+            cause, _, advice = str(error).partition(". ")
+            raise Fault("tls", "no-cryptography", cause, advice) from None
+
+    @functools.cached_property
+    def key(self) -> GroupKey:
         """Unlike a worker, this makes no token file: a new token could only be the wrong one."""
         if self.token_file is None:
-            return group_key(group_token(None))
+            return GroupKey(group_token(None))
         if not os.path.exists(self.token_file):
             raise Fault("token", "no-token", f"There is no token file {self.token_file}", TOKEN_ADVICE)
         try:
-            return group_key(read_token_file(self.token_file))
+            return GroupKey(read_token_file(self.token_file))
         except AuthError as error:
             cause, _, advice = str(error).partition(". ")
             raise Fault("token", "bad-token-file", cause, advice or TOKEN_ADVICE) from None

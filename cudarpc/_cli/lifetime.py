@@ -60,7 +60,9 @@ def serve(name: str, rank: int, world_size: int | None, options: RpcOptions, dra
 
 def _announce(worker: Worker) -> None:
     me, options, names = worker.agent.roster.me, worker.agent.options, list(registry.exposed())
-    if names and not options.tls and not is_loopback(options.bind_host or me.host):
+    if names and not options.tls and me.encrypted and not options.exposed_only:
+        _log.warning("Without the option tls, no client outside the group can call the exposed functions")
+    elif names and not options.tls and not is_loopback(options.bind_host or me.host):
         _log.warning("Without TLS, only clients that connect by loopback can call the exposed functions")
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     exposing = f", exposing {listed}" if names else ""

@@ -31,6 +31,7 @@ _OPTIONS = (
     "max_message_bytes",
     "max_inflight_bytes",
     "rpc_timeout",
+    "trusted_network",
 )
 
 

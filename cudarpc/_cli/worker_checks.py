@@ -46,8 +46,8 @@ def _check_worker(address: WorkerAddress, credentials: Credentials, timeout: flo
             yield Finding("name", f"{address.host} is {', '.join(resolved)}")
         connecting.connect(address, timeout).close()
         yield Finding("connection", f"{address} takes connections")
-        connecting.require_grpc(address, credentials.tls, timeout)
-        secure = "and each side trusts the other's certificate" if credentials.tls else "with no TLS"
+        tls = connecting.require_grpc(address, credentials, timeout)
+        secure = "and each side trusts the other's certificate" if tls else "with no TLS"
         yield Finding("grpc", f"It speaks HTTP/2, {secure}")
         status = ask(address, credentials, timeout, alone=True)
     except Fault as fault:

@@ -26,7 +26,6 @@ from cudarpc.agent._group.peer import Peer, PerPeer
 from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
 from cudarpc.agent._transport.lane import Deliver
 from cudarpc.agent._transport.pool import BufferPool
-from cudarpc.agent._transport.tls_pipe import TlsPipe
 from cudarpc.futures._future import CUDAFuture, RemoteCall
 from cudarpc.futures._promise import Promise
 
@@ -143,13 +142,20 @@ STALL_SECONDS: float
 LONG_STALL_SECONDS: float
 
 @final
+class TlsStream:
+    def __init__(
+        self, fd: int, owner: object, ssl: int, incoming: int, outgoing: int, address_of: Callable[[str], int]
+    ) -> None: ...
+    def send(self, data: bytes) -> int: ...
+    def recv_into(self, space: memoryview) -> int: ...
+
 class SocketWriter:
     open: bool
     fd: int
     def __init__(
         self,
         fd: int,
-        tls: TlsPipe | None,
+        tls: TlsStream | None,
         executor: ExecutorBase,
         pool: BufferPool,
         failed: Callable[[str], None],
@@ -163,7 +169,7 @@ class SocketLaneBase:
     _writer: SocketWriter
     _reader: FrameReader | None
     _read_fd: int
-    def __init__(self, fd: int, tls: TlsPipe | None, executor: ExecutorBase, pool: BufferPool) -> None: ...
+    def __init__(self, fd: int, tls: TlsStream | None, executor: ExecutorBase, pool: BufferPool) -> None: ...
     @abstractmethod
     def close(self, reason: str) -> None: ...
     @abstractmethod

@@ -14,11 +14,12 @@ cdef class SocketLaneBase:
     cdef public FrameReader _reader  # None until the lane has started, and after it has been released
     cdef readonly int _read_fd
     cdef ExecutorBase executor
-    cdef object tls, lock
+    cdef TlsStream tls
+    cdef object lock
     cdef bint is_being_read, ended
     cdef Backoff reply_spins, request_spins, rest_spins
 
-    def __init__(self, int fd, tls, ExecutorBase executor not None, pool):
+    def __init__(self, int fd, TlsStream tls, ExecutorBase executor not None, pool):
         self._read_fd, self.tls, self.executor = fd, tls, executor
         self.lock = tracked_lock()
         self.reply_spins, self.request_spins, self.rest_spins = Backoff(), Backoff(), Backoff()
@@ -118,10 +119,7 @@ cdef class SocketLaneBase:
     cdef read(self):
         """Deliver what has arrived. At the end of the stream, a pool thread is woken to release the lane."""
         try:
-            if self.tls is None:
-                self.read_plainly(self._reader)
-            else:
-                self.read_records(self._reader)
+            self.read_into(self._reader)
         except (BlockingIOError, InterruptedError):
             pass
         except EOFError:
@@ -131,36 +129,34 @@ cdef class SocketLaneBase:
         except BaseException as error:
             self.end(f"what it sent could not be received ({describe(error)})")
 
-    cdef read_plainly(self, FrameReader reader):
+    cdef read_into(self, FrameReader reader):
         cdef char *place
         cdef Py_ssize_t room, count
-        for _ in range(READS_PER_TURN):
+        cdef int turns = READS_PER_TURN
+        while turns > 0 or (self.tls is not None and self.tls.holds_bytes):
             room = reader.find_space(&place)
             if room <= INBOX_BYTES:
-                count = recv(self._read_fd, place, room, 0)
+                count = self.receive(place, room, turns > 0)
             else:
                 with nogil:
-                    count = recv(self._read_fd, place, room, 0)
+                    count = self.receive(place, room, turns > 0)
             if count < 0 and errno == EAGAIN:
+                # With TLS, the rest of a record may be on its way.
+                if self.tls is not None and turns > 0 and reader.unfilled and self.more_comes():
+                    continue
                 return
             if count <= 0:
                 raise os_error(errno) if count else EOFError
             reader.advance(count)
+            turns -= 1
             # A job must not wait for the end of a stream of bytes. A socket that leaves room is empty.
             if self.executor.queued or (count < room and not (reader.unfilled and self.more_comes())):
-                return
+                turns = 0
 
-    cdef read_records(self, FrameReader reader):
-        """TLS gives a record at a time, and epoll cannot see what it holds."""
-        cdef int turns = READS_PER_TURN
-        while True:
-            count = self.tls.recv_into(reader.space())
-            if not count:
-                raise EOFError
-            reader.advance(count)
-            turns -= 1
-            if (turns <= 0 or self.executor.queued) and not self.tls.holds_bytes():
-                return
+    cdef inline Py_ssize_t receive(self, char *place, Py_ssize_t room, bint from_socket) noexcept nogil:
+        if self.tls is None:
+            return recv(self._read_fd, place, room, 0)
+        return self.tls.receive(place, room, from_socket)
 
     cdef bint more_comes(self) noexcept:
         """The rest of a frame is on its way, and may be here sooner than a thread could be woken for it."""

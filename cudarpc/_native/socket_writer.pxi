@@ -22,7 +22,8 @@ STALL_SECONDS, LONG_STALL_SECONDS = STALL_MS / 1000.0, LONG_STALL_MS / 1000.0
 cdef class SocketWriter:
     """The writing half of a socket lane."""
 
-    cdef object tls, pool, failed, backlog, reserve, lock
+    cdef TlsStream tls
+    cdef object pool, failed, backlog, reserve, lock
     cdef ExecutorBase executor
     cdef Backoff holding
     cdef bint writing, awaiting_room, executor_due
@@ -31,8 +32,8 @@ cdef class SocketWriter:
     cdef public bint open
     cdef readonly int fd
 
-    def __cinit__(self, int fd, tls, ExecutorBase executor not None, pool, failed):
-        """`tls` is None, or the pipe through which the bytes must go."""
+    def __cinit__(self, int fd, TlsStream tls, ExecutorBase executor not None, pool, failed):
+        """`tls` is None, or the stream through which the bytes must go."""
         self.tls, self.executor, self.pool, self.failed = tls, executor, pool, failed
         self.backlog = deque()
         self.reserve = mmap.mmap(-1, 2 * PIECE_BYTES + INBOX_BYTES, mmap.MAP_PRIVATE)  # untouched until needed
@@ -48,6 +49,7 @@ cdef class SocketWriter:
     cpdef write_head(self, bytes head, bint more):
         """A frame with no parts."""
         cdef Py_ssize_t sent, size = len(head)
+        cdef iovec vector
         if not self.open:
             return
         if self.writing:  # another thread, or this one under a finalizer, which looks at the backlog next
@@ -64,7 +66,11 @@ cdef class SocketWriter:
             self.backlog.append(head)
             self.flush()
         else:
-            sent = send(self.fd, PyBytes_AS_STRING(head), size, MSG_NOSIGNAL)
+            if self.tls is None:
+                sent = send(self.fd, PyBytes_AS_STRING(head), size, MSG_NOSIGNAL)
+            else:
+                vector = iovec(PyBytes_AS_STRING(head), size)
+                sent = self.tls.transmit(&vector, 1)
             if sent < size:
                 self.backlog.append(head[max(sent, 0) :])
                 self.flush()
@@ -137,7 +143,7 @@ cdef class SocketWriter:
         In a burst of calls, letting go of it for each small write hands it to the thread that reads the
         answers and back, which costs several times the write.
         """
-        return self.tls is None and size <= QUICK_BYTES and not self.executor.far_behind()
+        return size <= QUICK_BYTES and not self.executor.far_behind()
 
     cdef bint keep(self, list buffers) except -1:
         """Copy a frame to the end of the backlog. False if there is no memory to spare."""
@@ -187,7 +193,7 @@ cdef class SocketWriter:
         cdef Py_ssize_t index, sent
         cdef list buffers = [queue[index] for index in range(min(len(queue), <Py_ssize_t>BUFFERS_AT_ONCE))]
         try:
-            sent = self.send_plainly(buffers) if self.tls is None else self.tls.sendmsg(buffers)
+            sent = self.send_buffers(buffers)
         except BlockingIOError:
             return False
         for buffer in buffers:
@@ -198,24 +204,21 @@ cdef class SocketWriter:
             queue.popleft()
         return True
 
-    cdef Py_ssize_t send_plainly(self, list buffers) except -1:
+    cdef Py_ssize_t send_buffers(self, list buffers) except -1:
         cdef Py_buffer[BUFFERS_AT_ONCE] views
         cdef iovec[BUFFERS_AT_ONCE] vectors
-        cdef msghdr message
         cdef Py_ssize_t sent, count = 0, size = 0
-        memset(&message, 0, sizeof(message))
         try:
             for buffer in buffers:
                 PyObject_GetBuffer(buffer, &views[count], PyBUF_SIMPLE)
                 vectors[count] = iovec(views[count].buf, views[count].len)
                 size += views[count].len
                 count += 1
-            message.msg_iov, message.msg_iovlen = vectors, count
             if self.is_quick(size):
-                sent = sendmsg(self.fd, &message, MSG_NOSIGNAL)
+                sent = self.send_vectors(vectors, count)
             else:
                 with nogil:
-                    sent = sendmsg(self.fd, &message, MSG_NOSIGNAL)
+                    sent = self.send_vectors(vectors, count)
             if sent < 0:
                 raise os_error(errno)
             return sent
@@ -223,3 +226,11 @@ cdef class SocketWriter:
             while count:
                 count -= 1
                 PyBuffer_Release(&views[count])
+
+    cdef inline Py_ssize_t send_vectors(self, iovec *vectors, Py_ssize_t count) noexcept nogil:
+        cdef msghdr message
+        if self.tls is not None:
+            return self.tls.transmit(vectors, count)
+        memset(&message, 0, sizeof(message))
+        message.msg_iov, message.msg_iovlen = vectors, count
+        return sendmsg(self.fd, &message, MSG_NOSIGNAL)

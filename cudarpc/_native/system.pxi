@@ -3,6 +3,13 @@
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
 
+cdef extern from "<pthread.h>" nogil:
+    ctypedef struct pthread_mutex_t:
+        pass
+    int pthread_mutex_init(pthread_mutex_t *mutex, const void *attributes)
+    int pthread_mutex_lock(pthread_mutex_t *mutex)
+    int pthread_mutex_unlock(pthread_mutex_t *mutex)
+
 cdef extern from "<poll.h>" nogil:
     enum: POLLIN, POLLOUT
     struct pollfd:
@@ -38,7 +45,9 @@ cdef extern from * nogil:
     #define store_release(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
     #define swap_if(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
     #define rewrite_byte(place) __atomic_fetch_or((volatile char *)(place), 0, __ATOMIC_RELAXED)
+    #define fail_with(number) (errno = (number), -1)
     """
+    int fail_with(int number)
     uint64_t load_acquire(const uint64_t *place)
     void store_release(uint64_t *place, uint64_t value)
     bint swap_if(void **place, void *expected, void *value)

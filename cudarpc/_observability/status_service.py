@@ -7,7 +7,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from cudarpc._base.addresses import endpoint
-from cudarpc._base.auth import new_nonce
+from cudarpc._base.auth import new_nonce, scope_digest
 from cudarpc._base.limits import LONGEST_STATUS_TIMEOUT
 from cudarpc._observability.stats_collector import StatsCollector
 from cudarpc._proto import observability_pb2
@@ -49,14 +49,20 @@ class StatusService:
         if len(self._challenges) >= _OPEN_CHALLENGES:
             del self._challenges[next(iter(self._challenges))]
         self._challenges[nonce := new_nonce()] = None
-        return Challenge(version=PROTOCOL_VERSION_CURRENT, nonce=nonce)
+        return Challenge(
+            version=PROTOCOL_VERSION_CURRENT,
+            nonce=nonce,
+            host_digest=scope_digest(self._agent.security.host_id.encode(), nonce),
+            tls_port=self._agent.sessions.status_port,
+        )
 
     async def _proven_status(self, proven: ProvenRequest, exchange: object) -> ProvenResponse:
-        key, nonces = self._agent.key, (proven.challenge, proven.nonce)
+        key, nonces = self._agent.security.key, (proven.challenge, proven.nonce)
         if proven.challenge not in self._challenges:
             raise StatusError(grpc.StatusCode.FAILED_PRECONDITION, "That challenge is used up. Get another")
         del self._challenges[proven.challenge]
-        if not key.verifies(proven.proof, REQUEST_PROOF, *nonces, proven.request):
+        scope = [self._agent.security.host_id.encode()] if proven.one_host else []
+        if not key.verifies(proven.proof, REQUEST_PROOF, *nonces, proven.request, *scope):
             raise StatusError(grpc.StatusCode.UNAUTHENTICATED, "The token is not this worker's")
         try:
             request = StatusRequest.FromString(proven.request)

@@ -58,24 +58,30 @@ class ChallengeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Challenge(_message.Message):
-    __slots__ = ("version", "nonce")
+    __slots__ = ("version", "nonce", "host_digest", "tls_port")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
+    HOST_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    TLS_PORT_FIELD_NUMBER: _ClassVar[int]
     version: int
     nonce: bytes
-    def __init__(self, version: _Optional[int] = ..., nonce: _Optional[bytes] = ...) -> None: ...
+    host_digest: bytes
+    tls_port: int
+    def __init__(self, version: _Optional[int] = ..., nonce: _Optional[bytes] = ..., host_digest: _Optional[bytes] = ..., tls_port: _Optional[int] = ...) -> None: ...
 
 class ProvenRequest(_message.Message):
-    __slots__ = ("request", "challenge", "nonce", "proof")
+    __slots__ = ("request", "challenge", "nonce", "proof", "one_host")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     CHALLENGE_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
+    ONE_HOST_FIELD_NUMBER: _ClassVar[int]
     request: bytes
     challenge: bytes
     nonce: bytes
     proof: bytes
-    def __init__(self, request: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
+    one_host: bool
+    def __init__(self, request: _Optional[bytes] = ..., challenge: _Optional[bytes] = ..., nonce: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., one_host: bool = ...) -> None: ...
 
 class ProvenResponse(_message.Message):
     __slots__ = ("status", "proof")

@@ -28,14 +28,16 @@ class Packet(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., credentials: _Optional[_Union[Credentials, _Mapping]] = ..., lane_choice: _Optional[_Union[LaneChoice, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., frames: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("version", "nonce", "addressee")
+    __slots__ = ("version", "nonce", "addressee", "scope_digest")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NONCE_FIELD_NUMBER: _ClassVar[int]
     ADDRESSEE_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     version: int
     nonce: bytes
     addressee: bytes
-    def __init__(self, version: _Optional[int] = ..., nonce: _Optional[bytes] = ..., addressee: _Optional[bytes] = ...) -> None: ...
+    scope_digest: bytes
+    def __init__(self, version: _Optional[int] = ..., nonce: _Optional[bytes] = ..., addressee: _Optional[bytes] = ..., scope_digest: _Optional[bytes] = ...) -> None: ...
 
 class Credentials(_message.Message):
     __slots__ = ("introduction", "proof")
@@ -90,7 +92,7 @@ class Introduction(_message.Message):
     def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., joined: bool = ..., max_inflight_bytes: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., main_definitions: _Optional[_Mapping[str, bytes]] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., device_map: _Optional[_Mapping[str, str]] = ..., infers_devices: bool = ..., ipc_host: _Optional[str] = ..., nixl: bool = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls", "cudarpc_version", "python_version")
+    __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls", "cudarpc_version", "python_version", "host_id", "trusted_network", "encrypted")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +102,9 @@ class Member(_message.Message):
     TLS_FIELD_NUMBER: _ClassVar[int]
     CUDARPC_VERSION_FIELD_NUMBER: _ClassVar[int]
     PYTHON_VERSION_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    TRUSTED_NETWORK_FIELD_NUMBER: _ClassVar[int]
+    ENCRYPTED_FIELD_NUMBER: _ClassVar[int]
     name: str
     rank: int
     incarnation: bytes
@@ -109,7 +114,10 @@ class Member(_message.Message):
     tls: bool
     cudarpc_version: str
     python_version: str
-    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., incarnation: _Optional[bytes] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., world_size: _Optional[int] = ..., tls: bool = ..., cudarpc_version: _Optional[str] = ..., python_version: _Optional[str] = ...) -> None: ...
+    host_id: str
+    trusted_network: bool
+    encrypted: bool
+    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., incarnation: _Optional[bytes] = ..., host: _Optional[str] = ..., port: _Optional[int] = ..., world_size: _Optional[int] = ..., tls: bool = ..., cudarpc_version: _Optional[str] = ..., python_version: _Optional[str] = ..., host_id: _Optional[str] = ..., trusted_network: bool = ..., encrypted: bool = ...) -> None: ...
 
 class HostAddress(_message.Message):
     __slots__ = ("host_id", "address")

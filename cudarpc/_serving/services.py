@@ -100,7 +100,7 @@ class ServiceRegistry:
     def __init__(self, agent: Agent) -> None:
         self.services: dict[str, ServiceDescriptor] = {}
         self._sessions = agent.sessions
-        self._check = BearerCheck(agent.token, tls=agent.options.tls is not None)
+        self._check = BearerCheck(agent.security.token, tls=agent.options.tls is not None)
         self._timeout = agent.options.rpc_timeout or None
 
     def add(

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import threading
 from collections.abc import Callable
 
@@ -117,7 +118,8 @@ class Worker:
 
 def settings_of(options: RpcOptions, rank: int, world_size: int | None) -> RendezvousSettings:
     if not options.exposed_only:
-        return RendezvousSettings.parse(options.init_method, rank, world_size)
+        settings = RendezvousSettings.parse(options.init_method, rank, world_size)
+        return dataclasses.replace(settings, bind_host=options.bind_host)
     if world_size not in (None, -1, 1) or rank not in (-1, 0):
         raise ValueError("A worker with exposed_only joins no group, so leave out rank and world_size")
     return RendezvousSettings("", 0, None)

@@ -4,7 +4,7 @@ The layers above use only the names below, and what an `Agent` leads to. The age
 they register their messages with its dispatcher, and references and autograd are passed to its constructor.
 """
 
-from cudarpc.agent._agent import Agent, Security, new_member
+from cudarpc.agent._agent import Agent, new_member
 from cudarpc.agent._calls.callee import CallContext, IncomingCall, WorkerCall, running_call
 from cudarpc.agent._calls.caller import current_context, current_depth, nesting_depth, result_or_cancel
 from cudarpc.agent._calls.codec import IncomingMessage, Request, explain
@@ -25,8 +25,9 @@ from cudarpc.agent._runtime.deferred import Deferred
 from cudarpc.agent._runtime.timers import Bucket
 from cudarpc.agent._transfers.routes import DeviceError, DeviceRoutes
 from cudarpc.agent._transport.connecting.preauth import Crowded
+from cudarpc.agent._transport.connecting.security import Security
 from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS
-from cudarpc.agent._transport.connecting.tls import Tls
+from cudarpc.agent._transport.connecting.tls import TOKEN_AUTHORITY, Tls
 from cudarpc.agent._transport.nixl import library as nixl
 
 # Starting a worker. `Security` reads the token and the certificates, and `with_free_rank` completes the
@@ -71,4 +72,5 @@ __all__ += ["CallEvent", "Spans"]
 
 # Outside the group. The command finds a worker in the store, dials it, and checks the machine. A gRPC service
 # hears by `Crowded` that too many calls without the token are starting.
-__all__ += ["DIALLING_OPTIONS", "Crowded", "Rendezvous", "StoreUnavailable", "Tls", "nixl", "split_file_url"]
+__all__ += ["DIALLING_OPTIONS", "Crowded", "Rendezvous", "StoreUnavailable", "nixl", "split_file_url"]
+__all__ += ["TOKEN_AUTHORITY", "Tls"]

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from cudarpc import __version__
-from cudarpc._base.addresses import LOOPBACK, bound_socket
-from cudarpc._base.auth import group_key, group_token
+from cudarpc._base.addresses import LOOPBACK, bound_socket, host_id, is_loopback
 from cudarpc._base.errors import RpcError
 from cudarpc._base.options import RpcOptions
 from cudarpc._devices import cupy_arrays
@@ -19,7 +18,7 @@ from cudarpc.agent._calls.codec import Codec, References
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.gradients import Gradients
 from cudarpc.agent._group.changes import Changes
-from cudarpc.agent._group.joining import Joining
+from cudarpc.agent._group.joining import Joining, MisconfiguredError
 from cudarpc.agent._group.rediscovery import Rediscovery
 from cudarpc.agent._group.rendezvous import Rendezvous
 from cudarpc.agent._group.settings import RendezvousSettings
@@ -27,8 +26,8 @@ from cudarpc.agent._group.shutdown import GracefulShutdown
 from cudarpc.agent._group.versions import python_version
 from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.connecting.direct import DirectLanes
+from cudarpc.agent._transport.connecting.security import Security
 from cudarpc.agent._transport.connecting.sessions import Sessions
-from cudarpc.agent._transport.connecting.tls import Tls
 from cudarpc.agent._transport.loopback_lane import LoopbackLane
 from cudarpc.agent._transport.pool import BufferPool
 
@@ -50,18 +49,11 @@ def new_member(name: str, settings: RendezvousSettings, options: RpcOptions) -> 
         incarnation=secrets.token_bytes(8),
         world_size=settings.world_size,
         tls=options.tls is not None,
+        trusted_network=options.trusted_network,
+        host_id=host_id(),
         cudarpc_version=__version__,
         python_version=python_version(),
     )
-
-
-class Security:
-    """A worker's token and certificates. Reading them can fail, so it is done before any thread starts."""
-
-    def __init__(self, options: RpcOptions) -> None:
-        self.token = group_token(options.token)
-        self.key = group_key(self.token)
-        self.tls = Tls(options.tls) if options.tls else None
 
 
 class Agent:
@@ -82,8 +74,8 @@ class Agent:
         self.roster, self.dispatcher, self.counters = core.roster, core.dispatcher, core.counters
         self.devices, self.timers, self.executor = core.devices, core.timers, core.executor
         self.deferred = core.deferred
-        self.token, self.key = security.token, security.key
-        name, key, tls = core.roster.me.name, security.key, security.tls
+        self.security = security
+        name, key = core.roster.me.name, security.key
         self.codec = Codec(core, references, gradients)
         self.caller = Caller(core, self.codec)
         self.callee = Callee(core, self.codec, references.route)
@@ -97,8 +89,8 @@ class Agent:
         except RpcError:  # the system refuses its thread
             core.stop()
             raise
-        self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, tls)
-        self.sessions = Sessions(self.roster, key, options, self._loop, self.direct, self._pool, tls)
+        self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, security)
+        self.sessions = Sessions(self.roster, security, options, self._loop, self.direct, self._pool)
         self.joining = Joining(
             self.roster, Rendezvous(settings, key, name), self.sessions, self._loop, options, check
         )
@@ -117,6 +109,7 @@ class Agent:
             me.host = self.options.advertise_host or bind_host
         else:
             bind_host, me.host = self.joining.choose_hosts()
+        self.security.listen_on(bind_host, me)
         self._loop.run(self._listen(bind_host)).result()
         self._housekeeping()
         if not self.options.exposed_only:
@@ -129,6 +122,11 @@ class Agent:
         if options.transport != "grpc" and not options.exposed_only:
             self.direct.listen_tcp(bound_socket(host, options.data_port, me.name, "data_port"))
         if options.transport == "nixl" and not options.exposed_only:
+            if not (options.trusted_network or (is_loopback(host) and host == me.host)):
+                raise MisconfiguredError(
+                    f"Worker {me.name!r} has transport='nixl' and can be reached at {me.host}, but NIXL cannot be "
+                    "encrypted. If you trust the network, give every worker the option trusted_network=True"
+                )
             self.direct.start_nixl()
         if options.transport == "auto" and not options.exposed_only:
             self.direct.listen_unix()

@@ -1,20 +1,18 @@
 """Group: the operations, as users call them."""
 
 import operator
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from cudarpc._base.addresses import is_loopback
 from cudarpc._base.current import current_worker
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._rpc.api import To
 from cudarpc._rpc.refs.requests import seconds_of
 from cudarpc._tensors import contiguous_copy, device_of, to_device
-from cudarpc.agent import WorkerInfo
+from cudarpc.agent import MisconfiguredError, WorkerInfo
 from cudarpc.collectives._backends import EVERYONE, Backends, Route, wait_for
 from cudarpc.collectives._member import Member
 from cudarpc.collectives._staging import (
@@ -50,9 +48,12 @@ class Group:
             raise ValueError(f"A group lists each worker once, unlike {names}")
         if me.name not in names:
             raise ValueError(f"A group is made on each of its members, and {me.name!r} is not one of {names}")
-        if me.tls and not is_loopback(me.host):
-            warnings.warn(
-                "Collectives run on Gloo or NCCL, which the option tls does not cover", stacklevel=2
+        elsewhere = [peer.name for peer in peers if peer.member.host_id != me.host_id]
+        if elsewhere and not me.trusted_network:
+            raise MisconfiguredError(
+                f"{me.name!r} and {elsewhere[0]!r} are on different hosts, and collectives run on Gloo or NCCL, "
+                "which cannot be encrypted. If you trust the network, give every worker the option "
+                "trusted_network=True"
             )
         self._member = Member(agent, peers, seconds_of(timeout, _DEFAULT_TIMEOUT))
         self._member.join()

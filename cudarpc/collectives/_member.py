@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._base.addresses import LOOPBACK
 from cudarpc._base.device_sets import Devices
 from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._base.reentry import tracked_lock
@@ -122,7 +123,10 @@ class Member:
         if self._error is not None:
             self._rendezvous.cancel()
         self._addresses = self._rendezvous.wait()
-        host = self._agent.roster.me.host
+        me = self._agent.roster.me
+        # Gloo lets anyone in, so it listens no more widely than it must.
+        alone = all(peer.member.host_id == me.host_id for peer in self._peers)
+        host = LOOPBACK if alone else me.host
         try:
             backends.connect(host, self._timeout)
         except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Tokens, certificates, and what a connection without them can do, on workers that the tests start."""
 
+import hashlib
 import logging
 import os
 import pickle
@@ -28,7 +29,7 @@ from cudarpc._proto.worker_pb2 import (
     Refusal,
 )
 from tests import handlers, internals
-from tests.internals import group_key
+from tests.internals import GroupKey
 from tests.puppets import TOKEN, together
 
 SESSION = "/cudarpc.v1.Worker/Session"
@@ -68,7 +69,8 @@ def converse(port, packets):
 
 
 def hello(incarnation, version=PROTOCOL_VERSION_CURRENT):
-    return Packet(hello=Hello(version=version, nonce=bytes(32), addressee=incarnation))
+    digest = hashlib.sha256(bytes(32) + internals.host_id().encode()).digest()
+    return Packet(hello=Hello(version=version, nonce=bytes(32), addressee=incarnation, scope_digest=digest))
 
 
 def test_a_call_without_a_handshake_is_refused(target):
@@ -78,11 +80,12 @@ def test_a_call_without_a_handshake_is_refused(target):
         assert converse(port, packets)[-1].HasField("refusal")
 
 
-def credentials(token, servers_nonce):
+def credentials(token, addressee, servers_nonce):
     member = Member(name="guest", rank=1, incarnation=b"12345678", world_size=2)
     member.cudarpc_version, member.python_version = cudarpc.__version__, sysconfig.get_python_version()
     introduction = Introduction(member=member).SerializeToString()
-    proof = group_key(token).prove(b"dialler", bytes(32), servers_nonce, introduction)
+    context = internals.host_id().encode(), addressee, bytes(32), b"", servers_nonce
+    proof = GroupKey(token).prove(b"dialler", *context, introduction)
     return Packet(credentials=Credentials(introduction=introduction, proof=proof))
 
 
@@ -98,13 +101,13 @@ def test_a_wrong_token_and_a_replayed_handshake_are_refused(target):
                 iter(outbox.get, None)
             )
             nonces.append(next(answers).hello.nonce)
-            outbox.put(credentials(token, nonces[-1]))
+            outbox.put(credentials(token, incarnation, nonces[-1]))
             outbox.put(None)
             return next(answers).refusal.reason
 
     assert answering("wrong") == Refusal.REASON_TOKEN
     assert answering(TOKEN) == Refusal.REASON_TAKEN  # past the token, and stopped only by its rank
-    replay = [hello(incarnation), credentials(TOKEN, nonces[-1]), Packet(frames=request_frame())]
+    replay = [hello(incarnation), credentials(TOKEN, incarnation, nonces[-1]), Packet(frames=request_frame())]
     assert converse(port, replay)[-1].refusal.reason == Refusal.REASON_TOKEN
 
 
@@ -168,7 +171,7 @@ def test_a_peers_garbled_frame_costs_only_that_peer(stage, transport, junk):
 
 
 def test_workers_with_different_tokens_cannot_form_a_group(stage):
-    puppets = {"y": stage.joining("x", 0, 2), "x": stage.joining("y", 1, 2, token="another")}
+    puppets = {"rank 1": stage.joining("x", 0, 2), "rank 0": stage.joining("y", 1, 2, token="another")}
     for other, puppet in puppets.items():
         with pytest.raises(cudarpc.AuthError, match=f"'{other}': the tokens differ.*CUDARPC_TOKEN"):
             puppet.result()
@@ -176,7 +179,7 @@ def test_workers_with_different_tokens_cannot_form_a_group(stage):
 
 def test_a_wrong_token_neither_joins_nor_spoils_an_open_group(stage):
     x = stage.joined("x", 0, None)
-    with pytest.raises(cudarpc.AuthError, match="'x': the tokens differ"):
+    with pytest.raises(cudarpc.AuthError, match="'rank 0': the tokens differ"):
         stage.joined("stranger", 1, None, token="another")
     assert stage.joined("y", 1, None).run(rpc_sync, "x", os.getpid) == x.pid
 

@@ -16,7 +16,7 @@ import cudarpc
 from cudarpc import remat
 from cudarpc._proto.observability_pb2 import Challenge, GroupStatus, ProvenRequest, StatusRequest
 from tests import handlers, internals, puppets
-from tests.internals import group_key, main
+from tests.internals import GroupKey, main
 from tests.observability.support import address_of, frozen, relayed, tls_flags
 from tests.puppets import TOKEN, eventually
 
@@ -153,7 +153,7 @@ def test_the_token_is_never_sent_and_a_changed_answer_is_noticed(stage, command)
     with relayed(address, lambda data: seen.append(data) or data) as relay:
         assert command("status", relay).code == 0
     wire = b"".join(seen)
-    assert b"honest" in wire and TOKEN.encode() not in wire and group_key(TOKEN)._secret not in wire
+    assert b"honest" in wire and TOKEN.encode() not in wire and GroupKey(TOKEN)._secret not in wire
     with relayed(address, lambda data: data.replace(b"honest", b"forged")) as relay:
         code, out, err = command("status", relay)
     assert (code, out) == (1, "") and "not signed" in err
@@ -181,7 +181,7 @@ def test_the_services_let_in_only_the_token_or_a_fresh_proof(stage):
 
     def proven(token, body=b""):
         challenge = Challenge.FromString(call("ProvenStatus/GetChallenge", StatusRequest())).nonce
-        proof = group_key(token).prove(b"status request", challenge, b"n", body)
+        proof = GroupKey(token).prove(b"status request", challenge, b"n", body)
         return ProvenRequest(request=body, challenge=challenge, nonce=b"n", proof=proof)
 
     address = address_of(stage.joined("server", -1, None, exposed_only=True))

@@ -24,4 +24,4 @@ def test_it_is_found_where_the_release_put_it_and_left_as_it_was(stage, tmp_path
 
 def test_it_gives_the_key_that_it_gave_then():
     auth = internals.module("_base.auth")
-    assert auth.group_key(RELEASED.read_text().strip()).prove(b"field").hex() == PROOF
+    assert auth.GroupKey(RELEASED.read_text().strip()).prove(b"field").hex() == PROOF

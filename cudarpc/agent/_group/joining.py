@@ -9,6 +9,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NoReturn
 
 from cudarpc._base import addresses
 from cudarpc._base.addresses import endpoint
@@ -23,6 +24,7 @@ from cudarpc.agent._group.roster import Roster, former_peers
 from cudarpc.agent._group.versions import version_mismatch
 from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.connecting.handshake import Refused
+from cudarpc.agent._transport.connecting.security import disagreement
 from cudarpc.agent._transport.connecting.sessions import Sessions
 
 _log = logging.getLogger("cudarpc")
@@ -241,12 +243,14 @@ class Joining:
             if mismatch := version_mismatch(self._me, member):
                 self._give_up_if_alive(candidate, mismatch)
                 continue
+            # One that came after us is no leftover of an earlier run, even if it has given up by now.
+            came_later = self._me.world_size and member.incarnation in self._listed_later
+            if came_later and not self._met_running_group() and (cause := disagreement(self._me, member)):
+                self._refuse_to_join(member, cause)
             if refused is None:
                 continue
-            if member.tls != self._me.tls and addresses.accepts_connections(member.host, member.port):
-                raise AuthError(f"{prefix} worker {member.name!r}: only one of the two has the option tls")
             if refused.reason == Refusal.REASON_TOKEN:
-                raise AuthError(f"{prefix} worker {member.name!r}: {refused}")
+                self._refuse_to_join(member, str(refused))
             if refused.reason in (Refusal.REASON_CONFLICT, Refusal.REASON_VERSION):
                 self._roster.conflict = f"worker {member.name!r} says that {refused}"
         wanted = self._missing_ranks() if self._me.world_size else set(self._unsigned)
@@ -259,6 +263,11 @@ class Joining:
         ):
             names = ", ".join(repr(self._unsigned[rank][0].name[:128]) for rank in sorted(wanted))
             raise AuthError(f"{prefix} {names}: the tokens differ. {TOKEN_ADVICE}")
+
+    def _refuse_to_join(self, member: Member, cause: str) -> NoReturn:
+        if self._rendezvous.settings.hosts_store:
+            time.sleep(_REDIAL_AFTER)  # the store goes with us, and the other must read the cause there too
+        raise AuthError(f"Worker {self._me.name!r} cannot join worker {member.name!r}: {cause}")
 
     def _give_up_if_alive(self, candidate: _Candidate, mismatch: str) -> None:
         """Give up because `candidate` has other versions, unless its entry is stale or the group runs."""

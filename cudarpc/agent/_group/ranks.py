@@ -5,7 +5,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 
-from cudarpc._base.auth import Key
+from cudarpc._base.auth import GroupKey
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.settings import RendezvousSettings
@@ -14,7 +14,7 @@ _RETRY_SECONDS = 0.05
 
 
 def with_free_rank(
-    settings: RendezvousSettings, key: Key, name: str, timeout: float, check: Callable[[], None]
+    settings: RendezvousSettings, key: GroupKey, name: str, timeout: float, check: Callable[[], None]
 ) -> RendezvousSettings:
     """`check` is called while waiting for the store, and raises to give up."""
     if settings.rank >= 0:

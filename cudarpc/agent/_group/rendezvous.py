@@ -1,7 +1,7 @@
 """Workers' addresses in torch's store.
 
 The store is unauthenticated, may hold entries of workers long gone, and may die or be replaced. So it
-is only a list of addresses to try: entries are signed protobuf, and only a handshake proves a worker.
+is only a list of addresses to try: entries are sealed with the token, and only a handshake proves a worker.
 """
 
 import contextlib
@@ -14,11 +14,12 @@ from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
-from google.protobuf.message import DecodeError
 
-from cudarpc._base.auth import PROOF_BYTES, Key
+from cudarpc._base.addresses import store_listener
+from cudarpc._base.auth import GroupKey
 from cudarpc._base.errors import RpcError
 from cudarpc._proto.worker_pb2 import HostAddress, Member
+from cudarpc.agent._group import store_entries
 from cudarpc.agent._group.settings import RendezvousSettings
 from cudarpc.agent._runtime.blocking_calls import BlockingCalls
 
@@ -50,7 +51,7 @@ class Listing:
 class Rendezvous:
     """A client of the store. Every method may raise `StoreUnavailable`, and the next then starts afresh."""
 
-    def __init__(self, settings: RendezvousSettings, key: Key, name: str) -> None:
+    def __init__(self, settings: RendezvousSettings, key: GroupKey, name: str) -> None:
         self.settings = settings
         self._key = key
         self._name = name
@@ -174,6 +175,7 @@ class Rendezvous:
             socket.create_connection((settings.host, settings.port), timeout=1).close()
             return dist.TCPStore(settings.host, settings.port, timeout=_STORE_TIMEOUT, wait_for_workers=False)
         try:
+            listener = store_listener(settings.host, settings.port, settings.bind_host)
             # Multi-tenant, so that `init_process_group` can use the same port, before or after.
             return dist.TCPStore(
                 settings.host,
@@ -183,6 +185,7 @@ class Rendezvous:
                 _STORE_TIMEOUT,
                 wait_for_workers=False,
                 multi_tenant=True,
+                master_listen_fd=listener and listener.detach(),
             )
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
@@ -199,16 +202,10 @@ class Rendezvous:
         return store
 
     def _sign(self, entry: Member | HostAddress) -> str:
-        data = entry.SerializeToString()
-        return (self._key.prove(type(entry).__name__.encode(), data) + data).hex()
+        return store_entries.pack(entry, self._key, self.settings.rank)
 
     def _unpack(self, kind: type[_Entry], stored: bytes) -> tuple[_Entry, bool]:
-        try:
-            raw = bytes.fromhex(stored.decode())
-            proof, data = raw[:PROOF_BYTES], raw[PROOF_BYTES:]
-            return kind.FromString(data), self._key.verifies(proof, kind.__name__.encode(), data)
-        except (ValueError, DecodeError):
-            return kind(), False
+        return store_entries.unpack(kind, stored, self._key)
 
 
 def _tickets_up_to(last: int) -> range:

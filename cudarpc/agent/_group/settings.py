@@ -20,6 +20,8 @@ class RendezvousSettings:
     port: int = 0
     path: str = ""
     hosts_store: bool = False
+    bind_host: str | None = None
+    """The worker's option, which a store that it hosts follows too."""
 
     @classmethod
     def parse(cls, url: str, rank: int, world_size: int | None) -> "RendezvousSettings":

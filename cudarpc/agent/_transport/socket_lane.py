@@ -26,7 +26,7 @@ class SocketLane(SocketLaneBase, Lane):
     _open_shared: Callable[[int, int], memoryview] | None = None
 
     def __init__(self, pipe: Pipe, executor: Executor, pool: BufferPool, max_message_bytes: int) -> None:
-        super().__init__(pipe.fileno(), pipe if isinstance(pipe, TlsPipe) else None, executor, pool)
+        super().__init__(pipe.fileno(), pipe.stream if isinstance(pipe, TlsPipe) else None, executor, pool)
         self._pipe = pipe
         self._executor = executor
         self._pool = pool
@@ -39,7 +39,9 @@ class SocketLane(SocketLaneBase, Lane):
         self._executor.watch(self._read_fd, self._on_readable)
         self._reader = FrameReader(deliver, self._pool.take, self._max_message_bytes, self._open_shared)
         self._started = True
-        self._executor.arm(self._read_fd, select.EPOLLIN)
+        # TLS may have read past the handshake. A new socket is writable, so this asks for one read at once.
+        at_once = select.EPOLLOUT if isinstance(self._pipe, TlsPipe) else 0
+        self._executor.arm(self._read_fd, select.EPOLLIN | at_once)
 
     def descriptors(self) -> list[int]:
         return [self._read_fd, self._writer.fd] if self._reason is None else []

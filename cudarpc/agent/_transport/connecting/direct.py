@@ -2,6 +2,7 @@
 
 The listener sends a nonce. The dialler sends the session's id, its own nonce and a proof. The listener
 sends its proof. On a Unix socket each then sends its arena, and confirms that it mapped the other's.
+Over TCP, the dialler first begins TLS, or sends one byte to say that it will not.
 """
 
 import asyncio
@@ -14,11 +15,13 @@ import socket
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from cudarpc._base.addresses import address_of
 from cudarpc._base.auth import NONCE_BYTES, PROOF_BYTES, Key, new_nonce
 from cudarpc._proto.worker_pb2 import Introduction
 from cudarpc.agent._runtime.executor import Executor
 from cudarpc.agent._runtime.loop import LoopThread
-from cudarpc.agent._transport.connecting.tls import Tls, ready
+from cudarpc.agent._transport.connecting.security import Security
+from cudarpc.agent._transport.connecting.tls import Tls
 from cudarpc.agent._transport.lane import Lane
 from cudarpc.agent._transport.nixl.endpoint import Endpoint
 from cudarpc.agent._transport.nixl.lane import NixlLane
@@ -31,17 +34,23 @@ _log = logging.getLogger("cudarpc")
 HANDSHAKE_SECONDS = 10.0
 _CONNECT_SECONDS = 2.0  # a firewall that drops the data port must not hold the group up for long
 _MAX_UNAUTHENTICATED = 256
+_IN_THE_CLEAR = b"C"  # which begins no TLS record
 
 
 class DirectLanes:
     """The listeners and diallers of TCP and shared-memory lanes. All but the constructor runs on the loop."""
 
     def __init__(
-        self, loop: LoopThread, executor: Executor, pool: BufferPool, max_message_bytes: int, tls: Tls | None
+        self,
+        loop: LoopThread,
+        executor: Executor,
+        pool: BufferPool,
+        max_message_bytes: int,
+        security: Security,
     ) -> None:
         self._loop = loop
         self._lane_arguments = (executor, pool, max_message_bytes)
-        self._tls = tls
+        self._security = security
         self._listeners: dict[socket.socket, asyncio.Task[None]] = {}
         self._expected: dict[bytes, tuple[Key, asyncio.Future[SocketLane]]] = {}
         self._unauthenticated: dict[asyncio.Task[None], None] = {}
@@ -101,19 +110,19 @@ class DirectLanes:
 
     async def dial(self, peer: Introduction, key: Key) -> SocketLane | None:
         """The fastest lane that both workers offer and that connects."""
-        if self.unix_socket and peer.unix_socket:
+        member, security = peer.member, self._security
+        same_host = member.host_id == security.host_id
+        if self.unix_socket and peer.unix_socket and same_host:
             with _logging_failure(logging.DEBUG, f"No shared memory with {peer.member.name!r}"):
-                return await self._dial(socket.AF_UNIX, "\0" + peer.unix_socket, None, key)
+                return await self._dial(socket.AF_UNIX, "\0" + peer.unix_socket, key)
         if self.data_port and peer.data_port:
-            host = peer.member.host
-            with _logging_failure(
-                logging.INFO, f"No TCP lane to {peer.member.name!r}, so gRPC carries calls"
-            ):
-                found = await self.resolve(host, peer.data_port)
-                for family, _, _, _, address in found[:-1]:
-                    with contextlib.suppress(OSError):
-                        return await self._dial(family, address, host, key)
-                return await self._dial(found[-1][0], found[-1][4], host, key)
+            with _logging_failure(logging.INFO, f"No TCP lane to {member.name!r}, so gRPC carries calls"):
+                found = await self.resolve(member.host, peer.data_port)
+                tls = security.tls_towards(member)
+                if tls and tls.is_from_token and same_host:
+                    with contextlib.suppress(ConnectionError):  # the way leads through NAT or a proxy
+                        return await self._dial_any(found, key, None, member.host)
+                return await self._dial_any(found, key, tls, member.host)
         return None
 
     async def resolve(self, host: str, port: int) -> Sequence[Any]:
@@ -123,19 +132,31 @@ class DirectLanes:
         async with self._resolving:
             return await self._loop.loop.getaddrinfo(host, port, type=socket.SOCK_STREAM)
 
+    async def _dial_any(self, found: Sequence[Any], key: Key, tls: Tls | None, host: str) -> SocketLane:
+        for family, _, _, _, address in found[:-1]:
+            with contextlib.suppress(OSError):
+                return await self._dial(family, address, key, tls, host)
+        return await self._dial(found[-1][0], found[-1][4], key, tls, host)
+
     async def _dial(
-        self, family: int, address: str | tuple[object, ...], host: str | None, key: Key
+        self, family: int, address: str | tuple[object, ...], key: Key, tls: Tls | None = None, host: str = ""
     ) -> SocketLane:
         with contextlib.ExitStack() as on_failure:
             sock = on_failure.enter_context(socket.socket(family))
             sock.setblocking(False)
             await asyncio.wait_for(self._loop.loop.sock_connect(sock, address), _CONNECT_SECONDS)
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                pipe = await self._prepare(sock, host)
-                on_failure.callback(pipe.close)
+                pipe: Pipe = sock
+                if family != socket.AF_UNIX:
+                    _tune(sock)
+                    if tls:
+                        pipe = await tls.wrap(sock, host)
+                    else:
+                        sock.send(_IN_THE_CLEAR)
                 theirs, ours = await _receive(pipe, NONCE_BYTES), new_nonce()
-                pipe.sendmsg([key.prove(b"id"), ours, key.prove(b"dial", ours, theirs)])
-                if not key.verifies(await _receive(pipe, PROOF_BYTES), b"accept", ours, theirs):
+                path = self._path(sock, tls, dialler=True)
+                pipe.send(key.prove(b"id") + ours + key.prove(b"dial", path, ours, theirs))
+                if not key.verifies(await _receive(pipe, PROOF_BYTES), b"accept", path, ours, theirs):
                     raise ConnectionError("something else answered")
                 lane = await self._make_lane(sock, pipe)
             on_failure.pop_all()
@@ -148,7 +169,7 @@ class DirectLanes:
 
     async def _accept_forever(self, listener: socket.socket) -> None:
         while True:
-            await ready(listener.fileno())
+            await _readable(listener.fileno())
             try:
                 sock, _ = listener.accept()
             except OSError as error:
@@ -166,16 +187,16 @@ class DirectLanes:
         with _logging_failure(logging.DEBUG, "Dropped a connection"), contextlib.ExitStack() as on_failure:
             on_failure.enter_context(sock).setblocking(False)
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                pipe = await self._prepare(sock, None)
-                on_failure.callback(pipe.close)
-                ours = new_nonce()
-                pipe.sendmsg([ours])
+                tls = await self._tls_of_dialler(sock)
+                pipe = await tls.wrap(sock, None) if tls else sock
+                ours, path = new_nonce(), self._path(sock, tls, dialler=False)
+                pipe.send(ours)
                 session_id, theirs = await _receive(pipe, PROOF_BYTES), await _receive(pipe, NONCE_BYTES)
                 proof = await _receive(pipe, PROOF_BYTES)
                 key, wanted = self._expected.get(session_id, (None, None))
-                if key is None or wanted is None or not key.verifies(proof, b"dial", theirs, ours):
+                if key is None or wanted is None or not key.verifies(proof, b"dial", path, theirs, ours):
                     raise ConnectionError("it belongs to no session")
-                pipe.sendmsg([key.prove(b"accept", theirs, ours)])
+                pipe.send(key.prove(b"accept", path, theirs, ours))
                 lane = await self._make_lane(sock, pipe)
             if session_id in self._expected and not wanted.done():
                 wanted.set_result(lane)
@@ -183,13 +204,25 @@ class DirectLanes:
             else:
                 lane.close("its session has ended")
 
-    async def _prepare(self, sock: socket.socket, server_hostname: str | None) -> Pipe:
+    async def _tls_of_dialler(self, sock: socket.socket) -> Tls | None:
         if sock.family == socket.AF_UNIX:
-            return sock
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or NAT forgets an idle lane
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
-        return await self._tls.wrap(sock, server_hostname) if self._tls else sock
+            return None
+        _tune(sock)
+        await _readable(sock.fileno())
+        if sock.recv(1, socket.MSG_PEEK) == _IN_THE_CLEAR and not self._security.given_tls:
+            sock.recv(1)
+            return None
+        if self._security.listening_tls is None:
+            raise ConnectionError("it is no worker")
+        return self._security.listening_tls
+
+    def _path(self, sock: socket.socket, tls: Tls | None, dialler: bool) -> bytes:
+        """What the proofs cover. In the clear, the two ends agree on it only if nothing lies between them."""
+        scope = self._security.scope(tls)
+        if not scope or sock.family == socket.AF_UNIX:
+            return scope
+        ends = [address_of(sock.getsockname()), address_of(sock.getpeername())]
+        return scope + " ".join(f"{end.ip} {end.port}" for end in (ends if dialler else ends[::-1])).encode()
 
     async def _make_lane(self, sock: socket.socket, pipe: Pipe) -> SocketLane:
         if sock.family != socket.AF_UNIX:
@@ -197,7 +230,7 @@ class DirectLanes:
         with contextlib.ExitStack() as descriptors:
             descriptors.callback(os.close, ours := new_arena_file())
             socket.send_fds(sock, [b"A"], [ours])
-            await ready(sock.fileno())
+            await _readable(sock.fileno())
             _, received, _, _ = socket.recv_fds(sock, 1, 1)
             if not received:
                 raise ConnectionError("it sent no shared memory")
@@ -210,6 +243,12 @@ class DirectLanes:
         return lane
 
 
+def _tune(sock: socket.socket) -> None:
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or NAT forgets an idle lane
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
+
+
 async def _receive(pipe: Pipe, size: int) -> bytes:
     data = bytearray(size)
     unfilled = memoryview(data)
@@ -217,7 +256,7 @@ async def _receive(pipe: Pipe, size: int) -> bytes:
         try:
             count = pipe.recv_into(unfilled)
         except BlockingIOError:
-            await ready(pipe.fileno())
+            await _readable(pipe.fileno())
             continue
         if not count:
             raise ConnectionError("the connection closed")
@@ -231,3 +270,13 @@ def _logging_failure(level: int, what: str) -> Iterator[None]:
         yield
     except OSError as error:
         _log.log(level, "%s: %r", what, error)
+
+
+async def _readable(fd: int) -> None:
+    loop = asyncio.get_running_loop()
+    event = asyncio.Event()
+    loop.add_reader(fd, event.set)
+    try:
+        await event.wait()
+    finally:
+        loop.remove_reader(fd)

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from cudarpc import __version__
-from cudarpc._base.auth import NONCE_BYTES, TOKEN_ADVICE, Key
+from cudarpc._base.auth import NONCE_BYTES, TOKEN_ADVICE, Key, scope_digest
 from cudarpc._proto.worker_pb2 import (
     PROTOCOL_VERSION_CURRENT,
     Credentials,
@@ -20,6 +20,10 @@ from cudarpc._proto.worker_pb2 import (
 )
 
 _PROTOCOL_OF_0_1_0 = 2
+_TUNNEL = (
+    "the two are on different hosts, and something such as a tunnel joins their loopback addresses. If that "
+    "encrypts, give every worker trusted_network=True. Otherwise give them tls, or a bind_host beyond loopback"
+)
 
 
 class Refused(Exception):
@@ -38,11 +42,14 @@ async def refuse(stream: Any, refused: Refused) -> None:
 class Handshake:
     """One side of the exchange by which two workers prove that they know the token."""
 
-    def __init__(self, stream: Any, key: Key, dialler: bool) -> None:
+    def __init__(self, stream: Any, key: Key, scope: bytes, dialler: bool) -> None:
+        """`scope` is the host to which the connection is tied, if it is. Both sides must have the same."""
         self._stream = stream
         self._key = key
         self._our_role, self._their_role = (b"dialler", b"acceptor") if dialler else (b"acceptor", b"dialler")
-        self._nonces: list[bytes] = []
+        self._scope = scope
+        self._context = [scope]
+        """What proofs cover, so that they are good for no other connection, host or worker."""
 
     async def send(self, packet: Packet) -> None:
         await self._stream.write(packet)
@@ -58,7 +65,8 @@ class Handshake:
         return packet
 
     async def send_hello(self, hello: Hello) -> None:
-        self._nonces.append(hello.nonce)
+        hello.scope_digest = scope_digest(self._scope, hello.nonce)
+        self._context += hello.addressee, hello.nonce
         await self.send(Packet(hello=hello))
 
     async def receive_hello(self) -> Hello:
@@ -73,25 +81,30 @@ class Handshake:
             )
         if len(hello.nonce) != NONCE_BYTES:
             raise Refused(Refusal.REASON_UNSPECIFIED, f"a nonce has {NONCE_BYTES} bytes")
-        self._nonces.append(hello.nonce)
+        self._context += hello.addressee, hello.nonce
         return hello
+
+    def require_same_scope(self, hello: Hello) -> None:
+        """Otherwise the proofs would fail, as if the tokens differed."""
+        if hello.scope_digest != scope_digest(self._scope, hello.nonce):
+            raise Refused(Refusal.REASON_TOKEN, _TUNNEL)
 
     async def send_introduction(self, introduction: Introduction) -> None:
         data = introduction.SerializeToString()
-        proof = self._key.prove(self._our_role, *self._nonces, data)
+        proof = self._key.prove(self._our_role, *self._context, data)
         await self.send(Packet(credentials=Credentials(introduction=data, proof=proof)))
 
     async def receive_introduction(self) -> Introduction:
         credentials = (await self.receive("credentials")).credentials
         if not self._key.verifies(
-            credentials.proof, self._their_role, *self._nonces, credentials.introduction
+            credentials.proof, self._their_role, *self._context, credentials.introduction
         ):
             raise Refused(Refusal.REASON_TOKEN, f"the tokens differ. {TOKEN_ADVICE}")
         return Introduction.FromString(credentials.introduction)
 
     def lane_key(self) -> Key:
         """A key that only this session has."""
-        return self._key.derive(b"lane", *self._nonces)
+        return self._key.derive(b"lane", *self._context)
 
 
 def _one_line(text: str) -> str:

@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import grpc
 
-from cudarpc._base.addresses import SocketAddress, address_of, dial_target, endpoint
-from cudarpc._base.auth import Key, new_nonce
+from cudarpc._base.addresses import SocketAddress, accepts_connections, address_of, dial_target, endpoint
+from cudarpc._base.auth import new_nonce
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import (
     PROTOCOL_VERSION_CURRENT,
@@ -29,7 +29,7 @@ from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.connecting.direct import HANDSHAKE_SECONDS, DirectLanes
 from cudarpc.agent._transport.connecting.handshake import Handshake, Refused, refuse
 from cudarpc.agent._transport.connecting.preauth import Crowded, PreauthLimit
-from cudarpc.agent._transport.connecting.tls import Tls
+from cudarpc.agent._transport.connecting.security import Security, disagreement
 from cudarpc.agent._transport.grpc_lane import GrpcLane, parse, serialize
 from cudarpc.agent._transport.lane import Lane
 from cudarpc.agent._transport.pool import BufferPool
@@ -89,20 +89,18 @@ class Sessions:
     def __init__(
         self,
         group: SessionOwner,
-        key: Key,
+        security: Security,
         options: RpcOptions,
         loop: LoopThread,
         direct: DirectLanes,
         pool: BufferPool,
-        tls: Tls | None,
     ) -> None:
         self._group = group
-        self._key = key
+        self._security = security
         self._options = options
         self._loop = loop
         self._direct = direct
         self._pool = pool
-        self._tls = tls
         self._server: grpc.aio.Server | None = None
         self._dialling: set[bytes] = set()
         self._accepting: set[bytes] = set()
@@ -113,6 +111,8 @@ class Sessions:
             weakref.WeakKeyDictionary()
         )
         """For each session that we dialled, where its connection may lead."""
+        self.status_port = 0
+        """Where `status` finds TLS, if other hosts reach the main port and that has none."""
         self.preauth = PreauthLimit()
         if not options.exposed_only:
             accept: Any = self._accept
@@ -126,14 +126,19 @@ class Sessions:
     async def listen(self, host: str, port: int) -> int:
         self._server = server = grpc.aio.server(options=_channel_options(self._options.dead_after))
         server.add_generic_rpc_handlers(self._services)
-        address = endpoint(host, port)
-        port = (
-            server.add_secure_port(address, self._tls.grpc_server)
-            if self._tls
-            else server.add_insecure_port(address)
-        )
-        await server.start()
+        tls, address = self._security.listening_tls, endpoint(host, port)
+        # Clients outside the group have no certificates that come from the token.
+        if tls is None or (self._options.exposed_only and tls.is_from_token):
+            port = server.add_insecure_port(address)
+        else:
+            port = server.add_secure_port(address, tls.grpc_server)
         self._listening = await self._addresses(host, port)
+        if tls and self._options.exposed_only and tls.is_from_token:
+            self.status_port = server.add_secure_port(
+                endpoint(host, self._options.data_port), tls.grpc_server
+            )
+            self._listening += await self._addresses(host, self.status_port)
+        await server.start()
         return port
 
     def owns(self, local: SocketAddress, remote: SocketAddress | None) -> bool:
@@ -176,8 +181,10 @@ class Sessions:
         failure = Refused(Refusal.REASON_ABSENT, "this worker is stopping")
         with contextlib.suppress(asyncio.CancelledError):
             try:
+                await self._require_agreement(member)
                 async with self._open_stream(member) as stream:
-                    handshake = Handshake(stream, self._key, dialler=True)
+                    scope = self._security.scope(self._security.tls_towards(member))
+                    handshake = Handshake(stream, self._security.key, scope, dialler=True)
                     peer, lane = await self._greet_acceptor(handshake, member)
                     await self._run(stream, peer, lane, linked)
             except Refused as refused:
@@ -187,21 +194,26 @@ class Sessions:
         if not linked.done():
             linked.set_exception(failure)
 
+    async def _require_agreement(self, member: Member) -> None:
+        if cause := disagreement(self._group.me, member):
+            alive = await asyncio.to_thread(accepts_connections, member.host, member.port)  # or it is stale
+            raise Refused(Refusal.REASON_TOKEN if alive else Refusal.REASON_UNSPECIFIED, cause)
+
     @contextlib.asynccontextmanager
     async def _open_stream(self, member: Member) -> AsyncIterator[Any]:
         address, options = dial_target(member.host, member.port), _channel_options(self._options.dead_after)
         options.append(("grpc.min_reconnect_backoff_ms", int(_CONNECT_SECONDS * 1000)))  # the connect timeout
-        if self._tls:
-            channel = grpc.aio.secure_channel(address, self._tls.grpc_client, options)
+        if tls := self._security.tls_towards(member):
+            channel = grpc.aio.secure_channel(address, tls.grpc_client, [*options, *tls.grpc_options])
         else:
             channel = grpc.aio.insecure_channel(address, options)
         async with channel:
             yield channel.stream_stream(f"/{_SERVICE}/{_METHOD}", serialize, parse)()
 
     async def _explain(self, member: Member, error: Exception) -> Refused:
-        if self._tls:
+        if tls := self._security.given_tls:
             with contextlib.suppress(TimeoutError):
-                if fault := await asyncio.wait_for(self._tls.diagnose(member.host, member.port), 2):
+                if fault := await asyncio.wait_for(tls.diagnose(member.host, member.port), 2):
                     return Refused(Refusal.REASON_TOKEN, fault)
         detail = error.details() if isinstance(error, grpc.aio.AioRpcError) else None
         if not detail or detail == _STATUS_LOST:
@@ -232,7 +244,8 @@ class Sessions:
             self._dialling.discard(member.incarnation)
 
     async def _accept(self, _requests: object, stream: Any) -> None:
-        handshake = Handshake(stream, self._key, dialler=False)
+        scope = self._security.scope(self._security.listening_tls)
+        handshake = Handshake(stream, self._security.key, scope, dialler=False)
         try:
             async with self.preauth.waiting(stream.peer()):
                 peer = await self._authenticate_dialler(handshake)
@@ -249,6 +262,7 @@ class Sessions:
         hello = await handshake.receive_hello()
         if hello.addressee != self._group.me.incarnation:
             raise Refused(Refusal.REASON_ABSENT, "another worker now has its address")
+        handshake.require_same_scope(hello)
         await handshake.send_hello(Hello(version=PROTOCOL_VERSION_CURRENT, nonce=new_nonce()))
         return await handshake.receive_introduction()
 

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import codecs
+import contextlib
 import os
 import re
 import socket
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import grpc
 
+from cudarpc._base.auth import GroupKey, require_cryptography
 from cudarpc._base.options import TlsOptions
 from cudarpc.agent._transport.tls_pipe import TlsPipe
 
@@ -26,40 +28,54 @@ _OTHER_KEYS = {
     "Ed448": "3043300506032b6571",
     "P-521": _EC + "06052b81040023",
 }
+TOKEN_AUTHORITY = "cudarpc group"
+_TOKEN_HOST = "cudarpc"
+"""The name in every certificate that comes from a token. It proves membership, whatever the address."""
 
 
 class Tls:
-    """One worker's certificates, in the forms that gRPC and Python's `ssl` take."""
+    """One worker's certificates, in the forms that gRPC, the TCP lane and Python's `ssl` take."""
 
-    def __init__(self, options: TlsOptions) -> None:
-        self._client = _context(ssl.PROTOCOL_TLS_CLIENT, options)
-        self._server = _context(ssl.PROTOCOL_TLS_SERVER, options)
-        cert, key, ca = map(_read_pem, (options.cert, options.key, options.ca))
-        _require_usable_key(cert, options.cert)
+    def __init__(self, files: TlsOptions, from_token: bool = False) -> None:
+        require_cryptography("The option tls")
+        from cudarpc.agent._transport.connecting.openssl import LaneContext
+
+        self.is_from_token = from_token
+        self.probing = _client_context(files)
+        """For finding out why gRPC does not connect."""
+        cert, key, ca = map(_read_pem, (files.cert, files.key, files.ca))
+        _require_usable_key(cert, files.cert)
+        self._lanes = LaneContext(files)
         self.grpc_client = grpc.ssl_channel_credentials(ca, key, cert)
         self.grpc_server = grpc.ssl_server_credentials([(key, cert)], ca, require_client_auth=True)
+        self.grpc_options = [("grpc.ssl_target_name_override", _TOKEN_HOST)] if from_token else []
 
-    async def wrap(self, sock: socket.socket, server_hostname: str | None) -> "TlsPipe":
-        """Shake hands on `sock`, as the client if `server_hostname` is given."""
-        context = self._client if server_hostname else self._server
-        secure = context.wrap_socket(sock, not server_hostname, False, server_hostname=server_hostname)
-        try:
-            while True:
-                try:
-                    secure.do_handshake()
-                    return TlsPipe(secure)
-                except ssl.SSLWantReadError:
-                    await ready(secure.fileno())
-                except ssl.SSLWantWriteError:
-                    await ready(secure.fileno(), writing=True)
-        except BaseException:
-            secure.close()
-            raise
+    @classmethod
+    def from_token(cls, key: GroupKey) -> "Tls":
+        require_cryptography("Unless every worker has trusted_network=True, a connection between hosts")
+        from cudarpc.agent._transport.connecting.certificates import issue
+
+        with contextlib.ExitStack() as files:
+            paths = []
+            for pem in issue(key.secret_for(b"certificate authority"), TOKEN_AUTHORITY, _TOKEN_HOST):
+                # Python's ssl reads only files, and this kind is on no disk.
+                file = files.enter_context(open(os.memfd_create("cudarpc-tls"), "wb", buffering=0))
+                file.write(pem)
+                paths.append(f"/proc/self/fd/{file.fileno()}")
+            return cls(TlsOptions(*paths), from_token=True)
+
+    def server_name(self, host: str) -> str:
+        """What the certificate of the worker at `host` must list."""
+        return _TOKEN_HOST if self.is_from_token else host
+
+    async def wrap(self, sock: socket.socket, host: str | None) -> TlsPipe:
+        """Shake hands on `sock`, as the client if it leads to `host`."""
+        return await self._lanes.shake_hands(sock, host and self.server_name(host))
 
     async def diagnose(self, host: str, port: int) -> str | None:
         """What is wrong with the certificates, if anything. gRPC may say only that the socket closed."""
         try:
-            reader, writer = await asyncio.open_connection(host, port, ssl=self._client)
+            reader, writer = await asyncio.open_connection(host, port, ssl=self.probing)
         except ssl.SSLError as error:
             return f"its certificate is not trusted here ({getattr(error, 'verify_message', error.reason)})"
         except OSError:
@@ -93,10 +109,9 @@ def _require_usable_key(pem: bytes, path: object) -> None:
         )
 
 
-def _context(protocol: int, options: TlsOptions) -> ssl.SSLContext:
-    context = ssl.SSLContext(protocol)
+def _client_context(options: TlsOptions) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
-    context.verify_mode = ssl.CERT_REQUIRED
     context.set_alpn_protocols(["h2"])
     try:
         context.load_verify_locations(options.ca)
@@ -111,14 +126,3 @@ def _context(protocol: int, options: TlsOptions) -> ssl.SSLContext:
             f"tls: {options.cert!r} and {options.key!r} are not a PEM certificate and its unencrypted key"
         ) from None
     return context
-
-
-async def ready(fd: int, writing: bool = False) -> None:
-    loop = asyncio.get_running_loop()
-    event = asyncio.Event()
-    add, remove = (loop.add_writer, loop.remove_writer) if writing else (loop.add_reader, loop.remove_reader)
-    add(fd, event.set)
-    try:
-        await event.wait()
-    finally:
-        remove(fd)
