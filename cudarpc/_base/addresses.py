@@ -129,7 +129,7 @@ def bound_socket(host: str, port: int, worker: str, option: str) -> socket.socke
 def store_listener(host: str, port: int, bind_host: str | None) -> socket.socket | None:
     """Where a store listens so that workers reach it at `host`.
 
-    None leaves it to torch, which shares a store that this process has on that port, or else listens everywhere.
+    None leaves it to torch, which shares this process's store on that port, or else listens everywhere.
     """
     if is_wildcard(host) or is_wildcard(bind_host or ""):
         return None

@@ -15,6 +15,7 @@ from cudarpc._base.errors import AuthError, RpcError
 
 NONCE_BYTES = PROOF_BYTES = 32
 TOKEN_ADVICE = "Give every worker the same token=, CUDARPC_TOKEN, or ~/.config/cudarpc/token file"
+TRUST_ADVICE = "If you trust the network, give every worker the option trusted_network=True"
 _LONG_TOKEN = 32  # characters
 
 

@@ -103,9 +103,7 @@ def _exchange(
     if scope and challenge.host_digest != scope_digest(scope[0], challenge.nonce):
         if not 0 < challenge.tls_port < 1 << 16:
             text = f"{address} is on another host, and would answer in the clear"
-            advice = (
-                "If it has trusted_network, or a tunnel that encrypts leads to it, give --trusted-network"
-            )
+            advice = "If it has trusted_network, or is behind a tunnel that encrypts, give --trusted-network"
             raise Fault("tls", "in-the-clear", text, advice)
         secure = dataclasses.replace(address, port=challenge.tls_port)
         return _ask_with(credentials.token_tls, secure, credentials, request)

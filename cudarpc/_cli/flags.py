@@ -210,9 +210,7 @@ def _add_security_flags(parser: argparse.ArgumentParser) -> None:
     add("--tls-cert", metavar="FILE", help="for mutual TLS: a certificate that the workers trust")
     add("--tls-key", metavar="FILE", help="its private key")
     add("--tls-ca", metavar="FILE", help="the authority that signs the others' certificates")
-    add(
-        "--trusted-network", action="store_true", help="between hosts, encrypt nothing unless with --tls-cert"
-    )
+    add("--trusted-network", action="store_true", help="let traffic between hosts go in the clear")
 
 
 def _add_timeout_flag(parser: argparse.ArgumentParser) -> None:

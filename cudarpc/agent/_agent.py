@@ -8,6 +8,7 @@ from typing import Protocol
 
 from cudarpc import __version__
 from cudarpc._base.addresses import LOOPBACK, bound_socket, host_id, is_loopback
+from cudarpc._base.auth import TRUST_ADVICE
 from cudarpc._base.errors import RpcError
 from cudarpc._base.options import RpcOptions
 from cudarpc._devices import cupy_arrays
@@ -124,8 +125,8 @@ class Agent:
         if options.transport == "nixl" and not options.exposed_only:
             if not (options.trusted_network or (is_loopback(host) and host == me.host)):
                 raise MisconfiguredError(
-                    f"Worker {me.name!r} has transport='nixl' and can be reached at {me.host}, but NIXL cannot be "
-                    "encrypted. If you trust the network, give every worker the option trusted_network=True"
+                    f"Worker {me.name!r} has transport='nixl' and can be reached at {me.host}, but NIXL "
+                    f"cannot be encrypted. {TRUST_ADVICE}"
                 )
             self.direct.start_nixl()
         if options.transport == "auto" and not options.exposed_only:

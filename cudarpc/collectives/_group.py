@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from cudarpc._base.auth import TRUST_ADVICE
 from cudarpc._base.current import current_worker
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._rpc.api import To
@@ -51,9 +52,8 @@ class Group:
         elsewhere = [peer.name for peer in peers if peer.member.host_id != me.host_id]
         if elsewhere and not me.trusted_network:
             raise MisconfiguredError(
-                f"{me.name!r} and {elsewhere[0]!r} are on different hosts, and collectives run on Gloo or NCCL, "
-                "which cannot be encrypted. If you trust the network, give every worker the option "
-                "trusted_network=True"
+                f"{me.name!r} and {elsewhere[0]!r} are on different hosts, and collectives run on Gloo or "
+                f"NCCL, which cannot be encrypted. {TRUST_ADVICE}"
             )
         self._member = Member(agent, peers, seconds_of(timeout, _DEFAULT_TIMEOUT))
         self._member.join()

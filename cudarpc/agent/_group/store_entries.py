@@ -1,7 +1,7 @@
 """How an entry is written in the store, which anyone who reaches it can read and write.
 
-An entry is sealed with AES-GCM, and shows only its writer's rank. A worker that lacks `cryptography` can only sign
-it, but such a worker is on one host or a trusted network, since it cannot have TLS either.
+An entry is sealed with AES-GCM, and shows only its writer's rank. A worker that lacks `cryptography` can only
+sign it, but such a worker is on one host or a trusted network, since it cannot have TLS either.
 """
 
 import importlib.util

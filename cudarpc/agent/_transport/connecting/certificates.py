@@ -13,7 +13,7 @@ _BOTH_ENDS = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH, ExtendedKey
 
 
 def issue(seed: bytes, issuer: str, host: str) -> tuple[bytes, bytes, bytes]:
-    """In PEM: a certificate for `host`, its new key, and the certificate of the authority that `seed` gives."""
+    """In PEM: a certificate for `host`, its new key, and that of the authority whose key is `seed`."""
     authority = ed25519.Ed25519PrivateKey.from_private_bytes(seed)
     key = ec.generate_private_key(ec.SECP256R1())  # gRPC cannot sign a handshake with Ed25519
 

@@ -22,7 +22,7 @@ from cudarpc._proto.worker_pb2 import (
 _PROTOCOL_OF_0_1_0 = 2
 _TUNNEL = (
     "the two are on different hosts, and something such as a tunnel joins their loopback addresses. If that "
-    "encrypts, give every worker trusted_network=True. Otherwise give them tls, or a bind_host beyond loopback"
+    "encrypts, give every worker trusted_network=True. Otherwise give them tls, or another bind_host"
 )
 
 

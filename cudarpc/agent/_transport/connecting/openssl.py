@@ -1,7 +1,8 @@
-"""Shakes hands for the TCP lane, with the OpenSSL that `cryptography` ships. Only this module names its bindings.
+"""Shakes hands for the TCP lane, with the OpenSSL that `cryptography` ships. No other module uses that.
 
 Python's `ssl` gives up the GIL for each record of 16 KiB, and gets it back only 5 ms later while a handler is
-busy. It also hides its OpenSSL. These bindings, which pyOpenSSL is built on, let the compiled core call theirs.
+busy. It also hides its OpenSSL. These bindings, on which pyOpenSSL is built, give the addresses of their
+functions, which the compiled core then calls.
 """
 
 import asyncio

@@ -1,8 +1,8 @@
 """Decides which of a worker's connections have TLS, and with which certificates.
 
-With the option `tls` all of them have it, and with only `trusted_network` none. Otherwise a connection either has
-TLS with certificates that come from the token, or is tied to one host: its proofs of the token cover the host's
-identity, so they are worth nothing at the far end of a tunnel or a relay.
+With the option `tls` all of them have it, and with only `trusted_network` none. Otherwise a connection either
+has TLS with certificates that come from the token, or is tied to one host: its proofs of the token cover the
+host's identity, so they are worth nothing at the far end of a tunnel or a relay.
 """
 
 import functools
