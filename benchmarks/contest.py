@@ -39,12 +39,19 @@ class Ratio(NamedTuple):
 class Contest:
     """One group of `size` workers for each contender. `configurations` maps its name to one of groups.py."""
 
-    def __init__(self, configurations: Mapping[str, str], size: int) -> None:
+    def __init__(
+        self,
+        configurations: Mapping[str, str],
+        size: int,
+        options: Mapping[str, dict[str, Any]] | None = None,
+    ) -> None:
+        """`options` has more options for some of the contenders."""
         self._groups = {}
         try:
             for name, configuration in configurations.items():
                 ours, theirs = groups.processes.Pipe()
-                self._groups[name] = (*groups.start(configuration, size, _obey, theirs), ours)
+                more = (options or {}).get(name, {})
+                self._groups[name] = (*groups.start(configuration, size, _obey, theirs, **more), ours)
                 theirs.close()
                 self.ask(name, _ready)
         except BaseException:

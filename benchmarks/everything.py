@@ -12,6 +12,7 @@ from report import Figure, show
 
 SUITES = (
     "rpc",
+    "encryption",
     "parameter_server",
     "load",
     "streams",

@@ -54,14 +54,14 @@ def run(contender: str, size: int, program: Callable[..., T], *args: object) -> 
 
 
 def start(
-    contender: str, size: int, program: Callable[..., object], *args: object
+    contender: str, size: int, program: Callable[..., object], *args: object, **options: object
 ) -> tuple[list[BaseProcess], Connection]:
     """As `run`, but returns the processes, and a pipe that the result will come through."""
     port = free_port()
     reader, writer = processes.Pipe(duplex=False)
     group: list[BaseProcess] = [
         processes.Process(
-            target=_work, args=(contender, rank, size, port, writer, program, args), daemon=True
+            target=_work, args=(contender, rank, size, port, writer, program, args, options), daemon=True
         )
         for rank in range(size)
     ]
@@ -97,9 +97,16 @@ def join(contender: str, rank: int, size: int, port: int, **more_options: object
 
 
 def _work(
-    contender: str, rank: int, size: int, port: int, results: Connection, program: Any, args: Any
+    contender: str,
+    rank: int,
+    size: int,
+    port: int,
+    results: Connection,
+    program: Any,
+    args: Any,
+    options: Any,
 ) -> None:
-    rpc = join(contender, rank, size, port)
+    rpc = join(contender, rank, size, port, **options)
     if rank == 0:
         results.send(program(rpc, *args))
     rpc.shutdown()

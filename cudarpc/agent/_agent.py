@@ -131,6 +131,8 @@ class Agent:
             self.direct.start_nixl()
         if options.transport == "auto" and not options.exposed_only:
             self.direct.listen_unix()
+        if options.exposed_only and self.security.listening_tls and not options.tls:  # it is for `status`
+            bound_socket(host, options.data_port, me.name, "data_port").close()
         bound_socket(host, options.port, me.name, "port").close()  # gRPC does not say why it cannot bind
         try:
             me.port = await self.sessions.listen(host, options.port)

@@ -123,10 +123,10 @@ class Member:
         if self._error is not None:
             self._rendezvous.cancel()
         self._addresses = self._rendezvous.wait()
-        me = self._agent.roster.me
-        # Gloo lets anyone in, so it listens no more widely than it must.
-        alone = all(peer.member.host_id == me.host_id for peer in self._peers)
-        host = LOOPBACK if alone else me.host
+        me, members = self._agent.roster.me, [peer.member for peer in self._peers]
+        host = me.host
+        if all(each.host_id == me.host_id for each in members) and any(each.encrypted for each in members):
+            host = LOOPBACK  # Gloo lets anyone in, so it listens no more widely than it must
         try:
             backends.connect(host, self._timeout)
         except RuntimeError as error:

@@ -93,6 +93,7 @@ class Round:
     def _start(self, names: list[str]) -> None:
         for name in names:
             options = {"transport": self._transport, "dead_after": _DEAD_AFTER, "init_timeout": 60}
+            options["trusted_network"] = self._transport == "nixl"
             if self._fault == "firewall":
                 options["port"] = _FIRST_PORT + NAMES.index(name)
             self._launch.launchers[name].send((NAMES, self._seed, options))
