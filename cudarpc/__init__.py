@@ -59,6 +59,7 @@ if TYPE_CHECKING:
         workers,
     )
     from cudarpc._rpc.refs.rref import RRef
+    from cudarpc._rpc.shipping.shipper import ship
     from cudarpc._rpc.streams.call_stream import CallStream
     from cudarpc._serving.registry import expose
     from cudarpc._torch_rpc.replacing import replace_torch_rpc
@@ -125,6 +126,7 @@ __all__ = [
     "rpc_stream",
     "rpc_sync",
     "sharding",
+    "ship",
     "shutdown",
     "stats",
     "testing",
@@ -150,6 +152,7 @@ _HOMES = {
     "_observability.stats": "ClientStats DeviceStats PeerStats WorkerStats stats",
     "_observability.tracing": "trace",
     "_base.options": "BackendType RpcOptions TensorPipeRpcBackendOptions TlsOptions",
+    "_rpc.shipping.shipper": "ship",
     "_rpc.refs.rref": "RRef",
     "_serving.registry": "expose",
     "_torch_rpc.replacing": "replace_torch_rpc",

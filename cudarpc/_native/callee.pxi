@@ -72,6 +72,7 @@ cdef class CallSource:
     cdef readonly ReceiveWindow window
     cdef readonly object counters
     cdef readonly dict unanswered
+    cdef public uint64_t code_version  # of our loaded modules, when they were last found to agree with its
 
     def __cinit__(self, int64_t senders_limit, counters):
         self.window, self.counters, self.unanswered = ReceiveWindow(senders_limit), counters, {}
@@ -108,12 +109,17 @@ cdef class WorkerCall(IncomingCall):
             callee.probe(callee.events.REQUEST_DEQUEUED, self.peer, self.id, None)
         if callee.executor.overloaded():
             raise callee._overloaded()
+        check = None
+        if self.source.code_version != <uint64_t>callee.loaded.version:
+            check = callee._compare_code(self, request)
         try:
             function, args, kwargs = (<IncomingMessageBase?>request).open_request()
         except BaseException as error:
             raise callee._unopenable(error) from error
         if self.bind is not None:
             function = self.bind(function)
+        if check is not None:
+            check((function, args, kwargs))
         name = getattr(function, "__name__", None)
         if type(name) is str:
             self.name = name
@@ -176,17 +182,23 @@ cdef class CalleeBase:
     cdef readonly Py_ssize_t _answering  # on any thread: shutdown would not wait for one of the user's
     cdef Py_ssize_t skipped  # calls that have been cancelled before their start, since the last sweep
     cdef public object probe
-    cdef object devices, running_call, events, release_streams, future_types
+    cdef object devices, running_call, events, release_streams, future_types, loaded
 
-    def __init__(self, core, CodecBase codec not None, sources, running_call, events, release_streams, future_types):
+    def __init__(
+        self, core, CodecBase codec not None, sources, running_call, events, release_streams, future_types, loaded
+    ):
         self.executor, self.devices, self.codec, self.sources = core.executor, core.devices, codec, sources
-        self.running_call, self.events = running_call, events
+        self.running_call, self.events, self.loaded = running_call, events, loaded
         self.release_streams, self.future_types = release_streams, future_types
 
     # Supplied by the subclass, in agent/_calls/callee.py.
 
     def _hold_back(self, call, message):
         """Have the call wait for its device tensors, and for the reference that it concerns."""
+        raise NotImplementedError
+
+    def _compare_code(self, call, message):
+        """Get the code that the caller has shipped. If any module still differs, return a check of the request."""
         raise NotImplementedError
 
     def _follow(self, call, result):

@@ -14,6 +14,7 @@ cdef class Destination:
 
     cdef readonly object credit, counters
     cdef readonly dict unanswered  # our calls that it has not answered, those that we gave up on included
+    cdef public uint64_t code_version  # of our loaded modules, when it was last told of them
     cdef SendWindow window
     cdef dict waiting
 
@@ -105,20 +106,25 @@ cdef class CallerBase:
     cdef public str _disabled
     cdef public object probe
     cdef CodecBase codec
-    cdef object devices, timers, promise_type, running_call, opened_context, nesting_depth, events
+    cdef object devices, timers, promise_type, running_call, opened_context, nesting_depth, events, loaded
 
     def __init__(
-        self, core, CodecBase codec not None, destinations, promise_type, running_call, opened_context, nesting_depth, events
+        self, core, CodecBase codec not None, destinations, promise_type, running_call, opened_context, nesting_depth,
+        events, loaded
     ):
         self._executor, self.devices, self.timers = core.executor, core.devices, core.timers
         self.codec, self.destinations, self.promise_type = codec, destinations, promise_type
         self.running_call, self.opened_context, self.events = running_call, opened_context, events
-        self.nesting_depth = nesting_depth
+        self.nesting_depth, self.loaded = nesting_depth, loaded
 
     # Supplied by the subclass, in agent/_calls/caller.py.
 
     def notify(self, peer, envelope):
         """Send a control message from any code, a finalizer's included."""
+        raise NotImplementedError
+
+    def _describe_code(self, call):
+        """Tell the callee which code this worker has loaded, since that may have changed."""
         raise NotImplementedError
 
     def _await_credit(self, call, size):
@@ -206,6 +212,8 @@ cdef class CallerBase:
         if reentered():
             self._send_later(call, promise, message, deadline, context)
             return promise.future
+        if call.to.code_version != <uint64_t>self.loaded.version:
+            self._describe_code(call)
         if call.to.waiting or not call.to.window.try_take(call.channel, message.size):
             self._await_credit(call, message.size)
         call.promise = promise

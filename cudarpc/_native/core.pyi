@@ -15,6 +15,7 @@ from cudarpc._devices.unpacking import Received
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Attach, Recipient, Reference
+from cudarpc._wire.sources.loaded import LoadedModules
 from cudarpc._wire.tensors import Reduction, Shape, Views
 from cudarpc.agent._calls.codec import IncomingMessage, References, Request
 from cudarpc.agent._calls.core import Core
@@ -322,6 +323,7 @@ class CodecBase:
 
 @final
 class CallSource:
+    code_version: int
     window: ReceiveWindow
     counters: CallCounters
     unanswered: dict[int, WorkerCall]
@@ -387,7 +389,12 @@ class CalleeBase:
         events: type[CallEvent],
         release_streams: Callable[[], None],
         future_types: tuple[type, ...],
+        loaded: LoadedModules,
     ) -> None: ...
+    @abstractmethod
+    def _compare_code(
+        self, call: WorkerCall, message: IncomingMessageBase
+    ) -> Callable[[object], None] | None: ...
     @abstractmethod
     def _hold_back(self, call: IncomingCall, message: IncomingMessageBase) -> None: ...
     @abstractmethod
@@ -412,6 +419,7 @@ class CalleeBase:
 
 @final
 class Destination:
+    code_version: int
     credit: CreditQueue
     counters: CallCounters
     unanswered: dict[int, PendingCall]
@@ -450,7 +458,10 @@ class CallerBase:
         opened_context: contextvars.ContextVar[AutogradContext | None],
         nesting_depth: contextvars.ContextVar[int],
         events: type[CallEvent],
+        loaded: LoadedModules,
     ) -> None: ...
+    @abstractmethod
+    def _describe_code(self, call: PendingCall) -> None: ...
     @abstractmethod
     def notify(self, peer: Peer, envelope: Envelope) -> None: ...
     @abstractmethod

@@ -168,7 +168,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "piece", "stream_credit", "formed", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "observability_note", "nixl_ring", "nixl_piece", "nixl_return")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "piece", "stream_credit", "formed", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -227,6 +227,7 @@ class Envelope(_message.Message):
     NIXL_RING_FIELD_NUMBER: _ClassVar[int]
     NIXL_PIECE_FIELD_NUMBER: _ClassVar[int]
     NIXL_RETURN_FIELD_NUMBER: _ClassVar[int]
+    LOADED_CODE_FIELD_NUMBER: _ClassVar[int]
     kind: Envelope.Kind
     call_id: int
     pickle: bytes
@@ -271,7 +272,35 @@ class Envelope(_message.Message):
     nixl_ring: NixlBlock
     nixl_piece: NixlPiece
     nixl_return: int
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ...) -> None: ...
+    loaded_code: LoadedCode
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
+
+class LoadedCode(_message.Message):
+    __slots__ = ("version", "modules", "shipments")
+    class ModulesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODULES_FIELD_NUMBER: _ClassVar[int]
+    SHIPMENTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    modules: _containers.ScalarMap[str, bytes]
+    shipments: _containers.RepeatedCompositeFieldContainer[Shipment]
+    def __init__(self, version: _Optional[int] = ..., modules: _Optional[_Mapping[str, bytes]] = ..., shipments: _Optional[_Iterable[_Union[Shipment, _Mapping]]] = ...) -> None: ...
+
+class Shipment(_message.Message):
+    __slots__ = ("key", "stamp", "tree")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    TREE_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    stamp: int
+    tree: str
+    def __init__(self, key: _Optional[str] = ..., stamp: _Optional[int] = ..., tree: _Optional[str] = ...) -> None: ...
 
 class Cancel(_message.Message):
     __slots__ = ("call_id", "timed_out")

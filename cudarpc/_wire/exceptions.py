@@ -8,8 +8,9 @@ from typing import Any
 
 from cudarpc._base.errors import RemoteError
 from cudarpc._base.exception_parts import put_together, take_apart
-from cudarpc._base.tracebacks import MAX_FRAMES, Place, places_of, traceback_through
+from cudarpc._base.tracebacks import MAX_FRAMES, Place, traceback_through
 from cudarpc._wire.importing import Unpickler
+from cudarpc._wire.sources.lines import Excerpt, excerpts_of, with_own_lines
 
 _MAX_CAUSES = 16
 
@@ -38,7 +39,7 @@ def reduce_exception(error: BaseException, encode_apart: EncodeApart, depth: int
         for each in (error.__cause__, None if hidden else error.__context__)
     )
     extras |= {"__cause__": cause, "__context__": context, "__suppress_context__": hidden}
-    return make, arguments, (state, extras, places_of(error.__traceback__)), None, None, _restore
+    return make, arguments, (state, extras, excerpts_of(error.__traceback__)), None, None, _restore
 
 
 class _Apart:
@@ -80,7 +81,9 @@ def _cause(cause: BaseException, encode_apart: EncodeApart, depth: int) -> objec
     return stand_in() if encoded is None else _Apart(encoded, stand_in)
 
 
-def _restore(error: BaseException, details: tuple[Any, dict[str, object], list[Place]]) -> None:
+def _restore(
+    error: BaseException, details: tuple[Any, dict[str, object], list[tuple[Place, Excerpt]]]
+) -> None:
     state, extras, places = details
     put_together(error, state, {name: value for name, value in extras.items() if type(value) is not _LeftOut})
-    BaseException.with_traceback(error, traceback_through(places))
+    BaseException.with_traceback(error, traceback_through([with_own_lines(*each) for each in places]))

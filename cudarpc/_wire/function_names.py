@@ -15,6 +15,7 @@ import cloudpickle
 
 from cudarpc._wire import main_module
 from cudarpc._wire.importing import import_module
+from cudarpc._wire.sources.loaded import loaded
 
 _NAMEABLE = (types.FunctionType, types.BuiltinFunctionType)
 _REMEMBERED = 1024
@@ -30,6 +31,7 @@ class _Named(NamedTuple):
     digest: bytes | None
     """For a function of `__main__`."""
     modules_by_value: set[str]
+    code: types.CodeType | None
 
 
 class FunctionNames:
@@ -43,11 +45,12 @@ class FunctionNames:
         if type(function) not in _NAMEABLE:
             return None
         try:
-            name, module, attribute, digest, modules_by_value = self._named[function]
+            name, module, attribute, digest, modules_by_value, code = self._named[function]
             if (
                 attribute(sys.modules[module]) is function
                 and (digest is None or main_module.digest(function) is digest)
                 and _sent_by_value() == modules_by_value
+                and (code is None or function.__code__ is code)
             ):
                 return name
         except (KeyError, AttributeError, TypeError):
@@ -77,7 +80,9 @@ class FunctionNames:
             return None
         if len(self._named) >= _REMEMBERED:
             self._named.clear()
-        self._named[function] = _Named(name, module, attribute, digest, modules_by_value)
+        if (code := getattr(function, "__code__", None)) is not None:
+            loaded.notice(function)
+        self._named[function] = _Named(name, module, attribute, digest, modules_by_value, code)
         return name
 
 

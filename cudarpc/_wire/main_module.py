@@ -127,9 +127,9 @@ def digest(definition: Any) -> bytes:
     return known.value
 
 
-def _functions_of(definition: Any) -> Iterator[types.FunctionType]:
+def functions_of(definition: Any) -> Iterator[types.FunctionType]:
     """A function or a class's methods, each followed by what it wraps."""
-    for member in list(vars(definition).values()) if isinstance(definition, type) else [definition]:
+    for member in list(vars(definition).values()) if issubclass(type(definition), type) else [definition]:
         for _ in range(_MAX_WRAPPERS):
             if type(member) is types.FunctionType:
                 yield member
@@ -140,7 +140,7 @@ def _functions_of(definition: Any) -> Iterator[types.FunctionType]:
 def _patchable_parts(definition: Any) -> list[object]:
     """The objects that patching a definition replaces."""
     parts: list[object] = []
-    for each in _functions_of(definition):
+    for each in functions_of(definition):
         parts += each.__code__, each.__defaults__, each.__kwdefaults__, *(each.__kwdefaults__ or {}).values()
     return parts
 
@@ -163,7 +163,7 @@ def _sole_source(definition: Any) -> str | None:
         for node in ast.walk(statement)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
     }
-    for function in _functions_of(definition):
+    for function in functions_of(definition):
         arguments = written.get((function.__code__.co_name, function.__code__.co_firstlineno))
         if arguments is not None and not _has_defaults_as_written(function, arguments):
             return None
@@ -221,7 +221,7 @@ def _fingerprint(item: Any, with_values: bool, seen: set[int]) -> Iterator[objec
         yield item.cache_parameters()
         inner = [item.__wrapped__]
     elif kind is types.FunctionType:
-        yield _describe_constant(item.__code__), len(item.__defaults__ or ()), list(item.__kwdefaults__ or ())
+        yield describe_constant(item.__code__), len(item.__defaults__ or ()), list(item.__kwdefaults__ or ())
         inner = [vars(item).get("__wrapped__"), *_closure_of(item)]  # a decorator's wrapper holds the rest
         inner += [*(item.__defaults__ or ()), *(item.__kwdefaults__ or {}).values()] * with_values
     elif issubclass(kind, type) and item.__module__ in MAIN_NAMES:
@@ -245,9 +245,10 @@ def _describe_value(value: Any) -> object:
     return type(value).__name__
 
 
-def _describe_constant(value: object) -> object:
+def describe_constant(value: object) -> object:
+    """Equal for code that does the same, wherever in a file it stands."""
     if isinstance(value, types.CodeType):
-        constants = [_describe_constant(constant) for constant in value.co_consts]
+        constants = [describe_constant(constant) for constant in value.co_consts]
         counts = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount
         stars = value.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
         names = value.co_names, value.co_varnames

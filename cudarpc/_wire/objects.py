@@ -21,9 +21,11 @@ from cudarpc._tensors import Opaque
 from cudarpc._wire import device_values, distributed_tensors
 from cudarpc._wire.copying.definitions import DEFINITION_TYPES, Definitions
 from cudarpc._wire.exceptions import reduce_exception
+from cudarpc._wire.function_names import function_named
 from cudarpc._wire.importing import Unpickler
-from cudarpc._wire.main_module import MAIN_NAMES
+from cudarpc._wire.main_module import MAIN_NAMES, CachedFunction
 from cudarpc._wire.memory import Buffer
+from cudarpc._wire.sources.loaded import loaded
 from cudarpc._wire.tensors import (
     Reduction,
     Shape,
@@ -122,6 +124,10 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _received_device_tensor, (index, tensor.dtype, tuple(tensor.shape), strides)
 
     def _reduce_definition(self, definition: object) -> Any:
+        if type(definition) in (_Function, CachedFunction) and (
+            successor := loaded.successors.get(definition)
+        ):
+            return function_named, (":".join(successor),)
         if self.definitions is None:
             packing = self.packing
             attach = packing.attach and functools.partial(packing.attach, packing.message, packing.encoded)

@@ -16,10 +16,12 @@ from cudarpc._rpc.actors.names import ActorNames
 from cudarpc._rpc.batching.queues import Batches
 from cudarpc._rpc.refs.rref import wrap
 from cudarpc._rpc.refs.table import ReferenceTable
+from cudarpc._rpc.shipping.shipper import Shipper
 from cudarpc._rpc.streams.table import StreamTable
 from cudarpc._serving.services import ServiceRegistry
 from cudarpc._serving.serving import Serving
 from cudarpc._wire.copying import receiving
+from cudarpc._wire.sources.loaded import loaded
 from cudarpc.agent import (
     Agent,
     Core,
@@ -28,6 +30,7 @@ from cudarpc.agent import (
     Security,
     check_name,
     new_member,
+    running_call,
     with_free_rank,
 )
 from cudarpc.autograd._api import backward_from
@@ -65,6 +68,7 @@ class Worker:
         self.streams = StreamTable(self.agent, core.deferred)
         self.batches = Batches(self.agent)
         self.actor_names = ActorNames(self.agent, core.deferred)
+        self.shipper = Shipper(self.agent)
         self.services = ServiceRegistry(self.agent)
         self.serving = Serving(self.agent, self.services)
         self.observability = Observability(
@@ -76,6 +80,7 @@ class Worker:
 
     def join(self) -> None:
         try:
+            loaded.start(lambda name, digest: self.agent.code.check_import(running_call.get(), name, digest))
             self.observability.start()
             self.agent.join()
             self.observability.joined()
@@ -107,6 +112,7 @@ class Worker:
                 return
             self._stopped = True
             with contextlib.ExitStack() as afterwards:
+                afterwards.callback(loaded.stop)
                 afterwards.callback(receiving.forget_all)
                 afterwards.callback(self.references.stop)
                 afterwards.callback(self.actor_names.stop)

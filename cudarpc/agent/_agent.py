@@ -15,6 +15,7 @@ from cudarpc._devices import cupy_arrays
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
 from cudarpc.agent._calls.callee import Callee, IncomingCall
 from cudarpc.agent._calls.caller import Caller
+from cudarpc.agent._calls.code_check import CodeCheck
 from cudarpc.agent._calls.codec import Codec, References
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.gradients import Gradients
@@ -78,8 +79,9 @@ class Agent:
         self.security = security
         name, key = core.roster.me.name, security.key
         self.codec = Codec(core, references, gradients)
-        self.caller = Caller(core, self.codec)
-        self.callee = Callee(core, self.codec, references.route)
+        self.code = CodeCheck(core)
+        self.caller = Caller(core, self.codec, self.code)
+        self.callee = Callee(core, self.codec, self.code, references.route)
         self.shutdown = GracefulShutdown(self.roster, self.wind_down)
         self.drains: list[Callable[[], bool]] = []
         """Each turns away work from outside the group, and returns whether some is still under way."""

@@ -6,6 +6,7 @@ import os
 import secrets
 import threading
 import time
+import types
 from collections.abc import Iterable, Mapping
 from typing import Self
 
@@ -14,6 +15,7 @@ from cudarpc._base.options import RpcOptions
 from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._rpc import api
 from cudarpc._rpc.refs.requests import count_of
+from cudarpc._rpc.shipping.selection import Code, Selection, select
 from cudarpc._worker import lifecycle
 from cudarpc._worker.worker import Worker
 from cudarpc.agent import Peer
@@ -84,7 +86,7 @@ class Cluster:
     def __repr__(self) -> str:
         return f"<Cluster of {', '.join(self.names) or 'no workers'}{', closed' * self._closed.is_set()}>"
 
-    def _start(self, launcher: Launcher) -> None:
+    def _start(self, launcher: Launcher, code: list[Selection]) -> None:
         fleet = self._fleet
         atexit.register(self._abort)
         fleet.connect(launcher)
@@ -99,6 +101,8 @@ class Cluster:
             peer = worker.agent.roster.latest.get(name)
             if peer is not None and peer.departure is not None:
                 self._on_change(peer, alive=False)
+        if code:
+            worker.shipper.ship(code)
 
     def _require_running(self) -> None:
         for process in self._fleet.processes.values():
@@ -189,6 +193,7 @@ class Cluster:
 def cluster(
     launcher: Launcher,
     *,
+    code: Code | Iterable[Code] = (),
     options: RpcOptions | None = None,
     worker_options: Mapping[str, RpcOptions] | None = None,
     max_restarts: int = 0,
@@ -196,9 +201,9 @@ def cluster(
 ) -> Cluster:
     """Start workers where `launcher` says, and join them as the worker "main", of rank 0.
 
-    `launcher` is one of `cudarpc.launchers`. `options` is for every worker that `worker_options` does not
-    name. A worker that is lost is started again, each at most `max_restarts` times. `env` maps a worker's
-    name to further environment variables.
+    `launcher` is one of `cudarpc.launchers`, and `code` is given to `ship`. `options` is for every worker
+    that `worker_options` does not name. A worker that is lost is started again, each at most `max_restarts`
+    times. `env` maps a worker's name to further environment variables.
 
     The cluster runs until `close`, or to the end of a `with` block, which an exception ends at once. The
     workers end with this process, even if it is killed.
@@ -212,9 +217,10 @@ def cluster(
     token = next((each.token for each in chosen.values() if each.token), None) or secrets.token_hex(32)
     for each in chosen.values():
         each.token = each.token or token
+    selections = select([code] if isinstance(code, str | os.PathLike | types.ModuleType) else code)
     started = Cluster(chosen, variables, restarts)
     try:
-        started._start(launcher)
+        started._start(launcher, selections)
     except BaseException:
         started._abort()
         raise

@@ -21,6 +21,8 @@ from cudarpc._native.core import CalleeBase, CallSource, IncomingCall, IncomingM
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
+from cudarpc._wire.sources.loaded import loaded
+from cudarpc.agent._calls.code_check import CodeCheck, StaleCodeError
 from cudarpc.agent._calls.codec import Codec, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.coroutines import CoroutineRunner
@@ -66,11 +68,17 @@ class CallContext:
 class Callee(CalleeBase):
     """The side of a worker that serves calls. The base class takes a plain function to its result."""
 
-    def __init__(self, core: Core, codec: Codec, route: Callable[[IncomingCall, Envelope], None]) -> None:
+    def __init__(
+        self, core: Core, codec: Codec, code: CodeCheck, route: Callable[[IncomingCall, Envelope], None]
+    ) -> None:
         """`route` sees each request that concerns a reference, in order of arrival."""
         counters = core.counters
         sources = PerPeer(lambda peer: CallSource(peer.introduction.max_inflight_bytes, counters[peer.name]))
-        super().__init__(core, codec, sources, running_call, CallEvent, release_pool_streams, FUTURE_TYPES)
+        super().__init__(
+            core, codec, sources, running_call, CallEvent, release_pool_streams, FUTURE_TYPES, loaded
+        )
+        self._code = code
+        code.serve(sources.__getitem__)
         self._name = core.roster.me.name
         self._devices = core.devices
         self._overload = core.executor.overload
@@ -95,6 +103,11 @@ class Callee(CalleeBase):
             on_settled(message.device_bytes, functools.partial(self.release, call))
         if message.envelope.target or message.envelope.creates:
             self._route(call, message.envelope)
+
+    def _compare_code(
+        self, call: WorkerCall, message: IncomingMessageBase
+    ) -> Callable[[object], None] | None:
+        return self._code.prepare(call, message.envelope.function)
 
     def _on_cancel(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
         if call := self.sources[peer].unanswered.get(envelope.cancel.call_id):
@@ -184,7 +197,12 @@ class Callee(CalleeBase):
         return RpcError(f"Worker {self._name!r} {self._overload()}")
 
     def _unopenable(self, cause: BaseException) -> Exception:
-        return explain(cause, f"The function or arguments sent to worker {self._name!r}", "unpickled")
+        if isinstance(cause, StaleCodeError):
+            return cause
+        error = explain(cause, f"The function or arguments sent to worker {self._name!r}", "unpickled")
+        if advice := self._code.advice(running_call.get(), cause):
+            error.args = (f"{error}. {advice}",)
+        return error
 
     def _unpackable(self, call: IncomingCall, result: object, cause: BaseException) -> Exception:
         if type(result) in (types.GeneratorType, types.AsyncGeneratorType):

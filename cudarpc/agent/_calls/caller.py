@@ -11,7 +11,9 @@ from cudarpc._base.reentry import is_refusal_to_wait, reentered
 from cudarpc._native.core import CallerBase, Destination, IncomingMessageBase, OutgoingMessage, PendingCall
 from cudarpc._proto.worker_pb2 import Cancel, Envelope
 from cudarpc._wire.memory import Buffer
+from cudarpc._wire.sources.loaded import loaded
 from cudarpc.agent._calls.callee import running_call
+from cudarpc.agent._calls.code_check import CodeCheck
 from cudarpc.agent._calls.codec import Codec, explain
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.credit import CreditQueue
@@ -43,12 +45,13 @@ def current_context() -> AutogradContext | None:
 class Caller(CallerBase):
     """The side of a worker that makes calls. The base class has the way of one that goes well."""
 
-    def __init__(self, core: Core, codec: Codec) -> None:
+    def __init__(self, core: Core, codec: Codec, code: CodeCheck) -> None:
         limit, counters = core.options.max_inflight_bytes, core.counters
         destinations = PerPeer(lambda peer: Destination(CreditQueue(limit), counters[peer.name]))
         super().__init__(
-            core, codec, destinations, Promise, running_call, opened_context, nesting_depth, CallEvent
+            core, codec, destinations, Promise, running_call, opened_context, nesting_depth, CallEvent, loaded
         )
+        self._code = code
         self._deferred = core.deferred
         self._unsent: set[PendingCall] = set()
         """Calls that finalizers have made, and that the deferred thread has yet to send."""
@@ -99,6 +102,9 @@ class Caller(CallerBase):
                 call.peer.lane.send(Envelope(cancel=Cancel(call_id=call.id, timed_out=True)))
         finally:
             self._reject(call, promise, RpcTimeoutError(f"{call} timed out after {call.timeout:g} s"))
+
+    def _describe_code(self, call: PendingCall) -> None:
+        self._code.describe(call.peer, call.to)
 
     def _await_credit(self, call: PendingCall, size: int) -> None:
         if not call.to.credit.take(call.channel, size, call.timeout):

@@ -14,6 +14,7 @@ from cudarpc._wire.exceptions import format_with_traceback
 from cudarpc._wire.function_names import function_named
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import decode, encoder
+from cudarpc.agent._calls.code_check import ADVICE_TO_SHIP
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.gradients import Gradients
 from cudarpc.agent._group.peer import Peer
@@ -66,6 +67,8 @@ class Codec(CodecBase):
         super().__init__(core, references, gradients, encoder, IncomingMessage)
 
     def pack_error(self, peer: Peer, envelope: Envelope, error: BaseException) -> OutgoingMessage:
+        if type(error) is ModuleNotFoundError and ADVICE_TO_SHIP not in getattr(error, "__notes__", ()):
+            error.add_note(ADVICE_TO_SHIP)
         envelope.error_text = format_with_traceback(error)
         if issubclass(type(error), Exception):  # a handler's SystemExit must not end the caller
             with contextlib.suppress(BaseException):
