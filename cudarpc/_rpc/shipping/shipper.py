@@ -71,7 +71,7 @@ class Shipper:
 
     def _store(self, selection: Selection) -> Listing:
         """Others fetch from the cache, so they get the files as they are now."""
-        cache, listing, token = CodeCache(), {}, self._agent.token.encode()
+        cache, listing, token = CodeCache(), {}, self._agent.security.token.encode()
         for name, path in selection.files.items():
             content = path.read_bytes()
             if not (holds_key(name, content) or content.strip() == token):
