@@ -86,6 +86,7 @@ def _load(
     if stages:
         vars(model)["_split"] = split = ModelSplit(stages, runs)
         split.update()
+    source.load_adapter(model)
     return model, warning
 
 
