@@ -20,7 +20,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 CROSS_SECTION := $(addprefix tests/,training remat futures replicas calls/test_tensors.py calls/test_remat.py \
 	programs/test_definitions.py programs/test_torch_without_rpc.py)
 
-.PHONY: demo core test test-asan test-cuda test-newest gpu-check emulator simulator lint bench chaos soak protos format
+.PHONY: demo core test test-asan test-cuda test-newest test-ssh test-slurm test-kubernetes gpu-check emulator simulator lint bench chaos soak protos format
 
 demo: $(READY)
 	$(BIN)/python examples/parameter_server.py
@@ -52,6 +52,26 @@ test-cuda: emulator core
 test-newest: $(call stamp,NEWEST_VENV,.ready) core
 	@$(NEWEST_VENV)/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(NEWEST_VENV)/bin/python $(PYTEST) $(or $(ARGS),$(CROSS_SECTION))
+
+# These three need root, and run their servers in namespaces that end with them.
+CLUSTER_TESTS := $(BIN)/python -m tests.clusters $(ARGS)
+apt_install = dpkg -s $1 >/dev/null 2>&1 || (apt-get update -qq && \
+	DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $1)
+
+test-ssh: $(READY_TO_TEST)
+	$(call apt_install,iproute2 nftables openssh-server)
+	$(CLUSTER_TESTS) tests/clusters/test_ssh.py
+
+test-slurm: $(READY_TO_TEST)
+	$(call apt_install,iproute2 nftables munge slurmctld slurmd slurm-client)
+	$(CLUSTER_TESTS) tests/clusters/test_slurm.py
+
+KUBERNETES := build/kubernetes
+test-kubernetes: $(READY_TO_TEST)
+	$(call apt_install,iproute2 nftables)
+	test -x $(KUBERNETES)/bin/kube-apiserver || micromamba create --yes --quiet --prefix $(abspath $(KUBERNETES)) \
+		--channel conda-forge kubernetes-server kubernetes-client etcd
+	PATH="$(abspath $(KUBERNETES))/bin:$$PATH" $(CLUSTER_TESTS) tests/clusters/test_kubernetes.py
 
 # Installs nothing, since a machine with a GPU may have no network.
 gpu-check:

@@ -3,6 +3,7 @@
     pip install '.[examples]'
     python examples/parameter_server.py                      # synchronous: one update from all trainers
     python examples/parameter_server.py --mode async         # each pushes alone, within a staleness bound
+    python examples/parameter_server.py --hosts gpu1,gpu2    # over ssh, to hosts that have cudarpc
     torchrun --nproc-per-node 5 examples/parameter_server.py # rank 0, then 2 servers, then 2 trainers
 
 This file starts the processes. The RPC is in digits/: read server.py and trainer.py first, then run.py.
@@ -12,6 +13,7 @@ import argparse
 import contextlib
 import dataclasses
 import importlib.util
+import math
 import os
 import sys
 import tempfile
@@ -20,6 +22,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import digits
 import torch
 from digits.run import Run, is_alive
 from digits.task import Settings, load_digits, make_model
@@ -29,6 +32,7 @@ from rich.table import Table
 
 import cudarpc
 from cudarpc import CUDAFuture
+from cudarpc.launchers import SSH
 
 
 def await_return(name: str) -> None:
@@ -43,12 +47,19 @@ def await_return(name: str) -> None:
 
 
 @contextlib.contextmanager
-def joined(settings: Settings) -> Iterator[Callable[[str], None]]:
-    """Start or join the group as its main worker. Yields a way to get a dead worker back."""
+def joined(settings: Settings, hosts: list[str]) -> Iterator[tuple[Callable[[str], None], list[str]]]:
+    """Start or join the group as its main worker. Yields a way to get a dead worker back, and the workers."""
     names, options = ["main", *settings.worker_names()], cudarpc.RpcOptions(devices=settings.devices())
+    if hosts:
+        each = math.ceil(len(names[1:]) / len(hosts))
+        launcher = SSH(hosts, workers_per_host=each)
+        with cudarpc.cluster(launcher, code=[digits], options=options) as cluster:
+            # Dealt out in turn, so that servers and trainers are both spread over the hosts.
+            yield cluster.restart, [name for turn in range(each) for name in cluster.names[turn::each]]
+        return
     if "RANK" not in os.environ:
         with cudarpc.local_cluster(names[1:], options) as cluster:
-            yield cluster.restart
+            yield cluster.restart, cluster.names
         return
     if os.environ.get("WORLD_SIZE") != str(len(names)):
         sys.exit(
@@ -59,11 +70,11 @@ def joined(settings: Settings) -> Iterator[Callable[[str], None]]:
     if rank:
         cudarpc.shutdown()  # serves until rank 0 has called it too
         sys.exit()
-    yield await_return
+    yield await_return, names[1:]
     cudarpc.shutdown()
 
 
-def parse_settings(scratch: Path) -> Settings:
+def parse_settings(scratch: Path) -> tuple[Settings, list[str]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -80,7 +91,11 @@ def parse_settings(scratch: Path) -> Settings:
     parser.add_argument("--checkpoint", type=Path, help="a safetensors file to keep, and to resume from")
     parser.add_argument("--checkpoint-every", type=int, metavar="STEPS")
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--hosts", nargs="+", help="to run the servers and trainers on, by ssh")
     given = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
+    hosts = " ".join(given.pop("hosts", [])).replace(",", " ").split()
+    if hosts and "RANK" in os.environ:
+        parser.error("--hosts starts the workers itself, so run it without torchrun")
     settings = Settings(**{"checkpoint": scratch / "checkpoint.safetensors"} | given)
     for name in ("trainers", "steps", "batch_size", "learning_rate", "checkpoint_every", "staleness"):
         if getattr(settings, name) <= 0 and (name, settings.staleness) != ("staleness", 0):
@@ -97,18 +112,18 @@ def parse_settings(scratch: Path) -> Settings:
         CUDAFuture(devices=settings.devices())
     except (RuntimeError, ValueError) as error:
         parser.error(f"--device {settings.device} cannot be used: {error}")
-    return settings
+    return settings, hosts
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        settings, console = parse_settings(Path(scratch)), Console(highlight=False)
+        (settings, hosts), console = parse_settings(Path(scratch)), Console(highlight=False)
         torch.set_num_threads(1)  # the model is small, and the processes share the cores
         if os.environ.get("RANK", "0") == "0":
             console.print(
                 f"Starting {settings.servers} parameter servers and {settings.trainers} trainers..."
             )
-        with joined(settings) as restart:
+        with joined(settings, hosts) as (restart, workers):
             training, (images, labels) = load_digits()
             columns = (
                 TextColumn("{task.description}"),
@@ -118,7 +133,7 @@ def main() -> None:
             )
             start = time.perf_counter()
             with Progress(*columns, TextColumn("{task.fields[loss]}"), console=console) as progress:
-                run = Run(settings, training, progress, restart)
+                run = Run(settings, training, progress, restart, workers)
                 parameters = run.finish()
             seconds = time.perf_counter() - start
     model = make_model(settings)

@@ -1,5 +1,6 @@
 """A cluster's processes: its hosts, and what each worker is told there. It knows nothing of the group."""
 
+import concurrent.futures
 import contextlib
 import copy
 import os
@@ -21,6 +22,7 @@ from cudarpc.launchers._launcher import DRIVER, HostPlan, Launcher
 from cudarpc.launchers._messages import GPU_VARIABLE, HostFacts
 
 _RELEASE_SECONDS = 10
+_PROBES_AT_ONCE = 32
 
 
 class Fleet:
@@ -51,10 +53,19 @@ class Fleet:
         for plan in launcher._plan(self._held):
             self._connect(plan)
         self._facts = [host.wait_until_ready(self._require_hosts) for host in self._distinct_hosts()]
+        plans, own = [host.plan for host in self._distinct_hosts()], [facts.address for facts in self._facts]
+        with concurrent.futures.ThreadPoolExecutor(_PROBES_AT_ONCE) as threads:
+            for plan, public in zip(plans, threads.map(launcher._public_address, plans, own), strict=True):
+                for options in (self._options[name] for name in plan.names):
+                    options.advertise_host = options.advertise_host or public
 
     def driver_options(self) -> RpcOptions:
         here = addresses.host_id()
-        elsewhere = [facts.address for facts in self._facts if facts.host_id != here]
+        elsewhere = [
+            self._options[host.plan.names[0]].advertise_host or facts.address
+            for host, facts in zip(self._distinct_hosts(), self._facts, strict=True)
+            if facts.host_id != here
+        ]
         address = addresses.address_from_environment() or addresses.address_towards(elsewhere)
         return self._joining_options(DRIVER, self._store_port, address or LOOPBACK)
 

@@ -44,6 +44,10 @@ class Launcher(abc.ABC):
     def _plan(self, held: contextlib.ExitStack) -> list[HostPlan]:
         """The hosts. What they need reserved is given back when `held` closes."""
 
+    def _public_address(self, plan: HostPlan, address: str) -> str | None:
+        """What to dial in place of a host's own `address`, if that does not lead there from here."""
+        return None
+
 
 class Local(Launcher):
     """The launcher of `local_cluster`."""

@@ -1,9 +1,13 @@
 """Workers on hosts that `ssh` can log in to."""
 
 import contextlib
+import os
 import shlex
+import socket
+import subprocess
 from collections.abc import Iterable
 
+from cudarpc._base import addresses
 from cudarpc._rpc.refs.requests import count_of
 from cudarpc.launchers._bootstrap import python_command
 from cudarpc.launchers._launcher import (
@@ -67,3 +71,18 @@ class SSH(Launcher):
             )
             for index, host in enumerate(self._hosts)
         ]
+
+    def _public_address(self, plan: HostPlan, address: str) -> str | None:
+        """A cloud's machine knows only its private address. The user's ssh knows the public one."""
+        _, *arguments = plan.invocation.argv
+        shown = subprocess.run(["ssh", "-G", *arguments], stdin=subprocess.DEVNULL, capture_output=True)
+        config = dict(line.partition(" ")[::2] for line in os.fsdecode(shown.stdout).splitlines())
+        if not {"hostname", "port"} <= config.keys() or {"proxyjump", "proxycommand"} & config.keys():
+            return None
+        try:
+            dialled = [str(each[4][0]) for each in socket.getaddrinfo(config["hostname"], None)]
+        except OSError:
+            return None
+        if address in dialled or addresses.is_loopback(dialled[0]):
+            return None
+        return None if addresses.accepts_connections(address, int(config["port"])) else dialled[0]

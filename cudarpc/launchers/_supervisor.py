@@ -6,6 +6,7 @@ sees its input close, which is how it learns that the driver has ended.
 
 import contextlib
 import gc
+import importlib
 import itertools
 import os
 import re
@@ -178,7 +179,7 @@ class Supervisor:
 def _is_safe_to_fork() -> bool:
     """No import of ours starts a thread or CUDA, but a host's sitecustomize might."""
     opened = (os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd"))
-    uses_gpu = torch.cuda.is_initialized() or any(path.startswith("/dev/nvidia") for path in opened)  # type: ignore[no-untyped-call]
+    uses_gpu = torch.cuda.is_initialized() or any(path.startswith("/dev/nvidia") for path in opened)
     return threading.active_count() == 1 and not uses_gpu
 
 
@@ -205,6 +206,9 @@ def main() -> None:
     sys.stdout.flush()
     supervisor = Supervisor(os.dup(1))
     os.dup2(2, 1)  # no worker's output may get among the messages
+    with contextlib.suppress(ImportError):  # every worker would import these as it joins
+        for module in ("cryptography.hazmat.primitives.ciphers.aead", "cryptography.x509"):
+            importlib.import_module(module)
     gc.freeze()  # or each worker's first collection would copy all that was imported
     try:
         supervisor.serve()

@@ -26,12 +26,23 @@ signal.signal(signal.SIGINT, signal.SIG_IGN)
 for number in (int(ending), signal.SIGPIPE):
     signal.signal(number, signal.SIG_DFL)
 ctypes.CDLL(None).prctl(1, ctypes.c_ulong(int(ending)))  # PR_SET_PDEATHSIG
-if os.getppid() == int(parent):
-    try:
-        os.execvp(command[0], command)
-    except OSError as error:
-        print(f"{command[0]}: {error.strerror}", file=sys.stderr)
-sys.exit(127)
+if os.getppid() != int(parent):
+    sys.exit(1)
+
+def pass_on(number, _frame):
+    signal.signal(number, signal.SIG_IGN)
+    os.killpg(0, number)
+
+if os.getpgrp() == os.getpid():  # stay, since the command may be a script that passes no signal on
+    signal.signal(int(ending), pass_on)
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        sys.exit(status if status >= 0 else 128 - status)
+try:
+    os.execvp(command[0], command)
+except OSError as error:
+    print(f"{command[0]}: {error.strerror}", file=sys.stderr)
+    sys.exit(127)
 """
 
 
@@ -85,10 +96,13 @@ class Tethered:
     def end(self, timeout: float) -> None:
         """Close its input, and signal it if it has not ended after `timeout` seconds."""
         self.close_input()
+        self._started.wait(_TERMINATE_SECONDS)  # Ctrl-C may have cut `start` short
         if self._process is not None and not self.ended.wait(timeout):
             self._process.send_signal(self._invocation.ending)
             if not self.ended.wait(_TERMINATE_SECONDS):
-                self._process.kill()
+                kill = os.kill if self._invocation.keeps_terminal else os.killpg
+                with contextlib.suppress(ProcessLookupError):
+                    kill(self._process.pid, signal.SIGKILL)
                 self.ended.wait(_TERMINATE_SECONDS)
 
     def note(self, printed: bytes) -> None:

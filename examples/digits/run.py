@@ -1,7 +1,7 @@
 """The main worker: starts servers and trainers, and recovers from their deaths."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from rich.progress import Progress
@@ -32,8 +32,16 @@ class Run:
     """Directs the training from the main worker, and sees it through the death of any other."""
 
     def __init__(
-        self, settings: Settings, data: Data, progress: Progress, restart: Callable[[str], None]
+        self,
+        settings: Settings,
+        data: Data,
+        progress: Progress,
+        restart: Callable[[str], None],
+        workers: Sequence[str] = (),
     ) -> None:
+        """`workers` are the servers and then the trainers, if they have other names than their roles."""
+        names = workers or settings.worker_names()
+        self.server_names, self.trainer_names = names[: settings.servers], names[settings.servers :]
         self.settings, self.data, self.restart = settings, data, restart
         self.say = progress.console.print
         self.log = RRef(Log(progress, settings))
@@ -47,7 +55,7 @@ class Run:
             try:
                 return self.attempt()
             except (cudarpc.WorkerLostError, cudarpc.ReferenceLostError):
-                if not any(is_alive(f"trainer{trainer}") for trainer in self.trainers):
+                if not any(is_alive(self.trainer_names[trainer]) for trainer in self.trainers):
                     raise
             finally:
                 lost = self.retire_servers()
@@ -59,17 +67,19 @@ class Run:
     def attempt(self) -> Tensors:
         settings, saved = self.settings, self.log.local_value().load()
         self.servers = [
-            cudarpc.actor(f"server{index}", Server, (shard, saved, self.trainers, self.log, settings))
+            cudarpc.actor(self.server_names[index], Server, (shard, saved, self.trainers, self.log, settings))
             for index, shard in enumerate(split(make_model(settings).state_dict(), settings.servers))
         ]
         common = (int(saved.get("step", 0)), self.servers, self.data, self.log, settings)
-        jobs = {cudarpc.rpc_async(f"trainer{i}", train, (i, *common), timeout=0): i for i in self.trainers}
+        jobs = {
+            cudarpc.rpc_async(self.trainer_names[i], train, (i, *common), timeout=0): i for i in self.trainers
+        }
         try:
             for job in cudarpc.futures.as_completed(jobs):
                 try:
                     job.wait()
                 except cudarpc.WorkerLostError:
-                    if is_alive(f"trainer{jobs[job]}") or self.trainers == [jobs[job]]:
+                    if is_alive(self.trainer_names[jobs[job]]) or self.trainers == [jobs[job]]:
                         raise
                     self.trainers.remove(jobs[job])
                     self.say(f"trainer{jobs[job]} has died. Going on with {len(self.trainers)}.")

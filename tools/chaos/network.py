@@ -29,13 +29,13 @@ def enter_sandbox() -> None:
     if os.environ.get(_INSIDE) and os.getpid() == 1:
         return
     if os.geteuid():
-        sys.exit("The chaos run makes network namespaces, so it needs root: sudo make chaos")
+        sys.exit("This makes network namespaces, so it needs root")
     if missing := [tool for tool in ("ip", "nft", "unshare") if not shutil.which(tool)]:
-        sys.exit(f"The chaos run needs {', '.join(missing)}: apt-get install iproute2 nftables util-linux")
+        sys.exit(f"This needs {', '.join(missing)}: apt-get install iproute2 nftables util-linux")
     unshare = ["unshare", "--net", "--mount", "--pid", "--mount-proc", "--kill-child"]
     probe = subprocess.run([*unshare, "true"], capture_output=True, text=True)
     if probe.returncode:
-        sys.exit(f"The chaos run cannot make namespaces. A container needs --privileged. {probe.stderr}")
+        sys.exit(f"Namespaces cannot be made. A container needs --privileged. {probe.stderr}")
     os.execvpe("unshare", [*unshare, sys.executable, *sys.orig_argv[1:]], os.environ | {_INSIDE: "1"})
 
 
