@@ -51,6 +51,7 @@ if TYPE_CHECKING:
         get_worker_info,
         is_available,
         on_worker_change,
+        put,
         remote,
         rpc_async,
         rpc_stream,
@@ -61,6 +62,7 @@ if TYPE_CHECKING:
     from cudarpc._rpc.refs.rref import RRef
     from cudarpc._rpc.shipping.shipper import ship
     from cudarpc._rpc.streams.call_stream import CallStream
+    from cudarpc._rpc.tasks.executor import Executor
     from cudarpc._serving.registry import expose
     from cudarpc._torch_rpc.replacing import replace_torch_rpc
     from cudarpc._worker.lifecycle import init_rpc, shutdown
@@ -81,6 +83,7 @@ __all__ = [
     "DeviceError",
     "DeviceOutOfMemoryError",
     "DeviceStats",
+    "Executor",
     "MessageTooLargeError",
     "MetricsCollector",
     "MisconfiguredError",
@@ -119,6 +122,7 @@ __all__ = [
     "nn",
     "on_worker_change",
     "optim",
+    "put",
     "remat",
     "remote",
     "replace_torch_rpc",
@@ -140,7 +144,7 @@ _HOMES = {
     "_rpc.actors.pool": "ActorPool",
     "_rpc.api": (
         "actor current_call drop_actor get_actor get_rpc_timeout get_worker_info is_available "
-        "on_worker_change remote rpc_async rpc_stream rpc_sync wait_for_workers workers "
+        "on_worker_change put remote rpc_async rpc_stream rpc_sync wait_for_workers workers "
     ),
     "launchers._cluster": "cluster local_cluster",
     "_devices.faults": "DeviceOutOfMemoryError",
@@ -154,6 +158,7 @@ _HOMES = {
     "_base.options": "BackendType RpcOptions TensorPipeRpcBackendOptions TlsOptions",
     "_rpc.shipping.shipper": "ship",
     "_rpc.refs.rref": "RRef",
+    "_rpc.tasks.executor": "Executor",
     "_serving.registry": "expose",
     "_torch_rpc.replacing": "replace_torch_rpc",
     "_rpc.streams.call_stream": "CallStream",

@@ -1,5 +1,6 @@
 """The errors that cudarpc raises. Each message names the worker concerned."""
 
+import concurrent.futures
 import contextlib
 import logging
 import pickle
@@ -51,7 +52,7 @@ class RemoteError(RpcError):
     """Stands in for a remote exception that cannot be rebuilt here, and carries its text."""
 
 
-class CallCancelledError(RpcError):
+class CallCancelledError(RpcError, concurrent.futures.CancelledError):
     """The future was cancelled."""
 
 

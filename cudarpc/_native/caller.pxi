@@ -34,6 +34,7 @@ cdef class PendingCall:
     cdef readonly bint quiet, on_reference
     cdef public bint awaits_transfer  # its answer is here, and the transfer of the device tensors decides how it ends
     cdef public PromiseBase promise
+    cdef public object on_late_answer
     cdef CallerBase caller
     cdef object streams  # those that were current when it was made
     cdef dict bucket
@@ -289,6 +290,8 @@ cdef class CallerBase:
             call.answer, call.collected = message, call.collector == PyThread_get_thread_ident()
             if not call.collected:
                 self._executor.submit(self._executor.replies, call._complete)
+        if call.on_late_answer is not None:
+            call.on_late_answer()
         call.to.unanswered.pop(call.id, None)  # last, so that this worker never looks idle in between
 
     cdef complete(self, PendingCall call):

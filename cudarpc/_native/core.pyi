@@ -436,6 +436,7 @@ class PendingCall:
     quiet: bool
     on_reference: bool
     awaits_transfer: bool
+    on_late_answer: Callable[[], object] | None
     promise: Promise[Any] | None
     def __call__(self) -> None: ...
     def cancel(self, timed_out: bool = False) -> None: ...

@@ -1,7 +1,7 @@
 """The top-level functions that make calls and ask about the group."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError
@@ -19,6 +19,7 @@ from cudarpc.agent import (
 )
 from cudarpc.futures import CUDAFuture
 
+T = TypeVar("T")
 To = str | int | WorkerInfo
 Args = tuple[Any, ...] | list[Any] | None
 Kwargs = dict[str, Any] | None
@@ -90,6 +91,14 @@ def actor(
     if name is None:
         return _create(to, request, timeout, envelope)
     return current_worker().actor_names.claim(name, lambda: _create(to, request, timeout, envelope))
+
+
+def put(value: T) -> RRef[T]:
+    """A reference to a snapshot of `value`, which never changes, so each worker fetches it only once.
+
+    Every use gets a copy of its own, on this worker too. No gradient flows back to `value`.
+    """
+    return current_worker().snapshots.put(value)
 
 
 def get_actor(name: str) -> RRef[Any]:

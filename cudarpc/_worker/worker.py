@@ -15,6 +15,7 @@ from cudarpc._proto.worker_pb2 import Goodbye
 from cudarpc._rpc.actors.names import ActorNames
 from cudarpc._rpc.batching.queues import Batches
 from cudarpc._rpc.refs.rref import wrap
+from cudarpc._rpc.refs.snapshots import Snapshots
 from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._rpc.shipping.shipper import Shipper
 from cudarpc._rpc.streams.table import StreamTable
@@ -65,6 +66,7 @@ class Worker:
         attacher = Attacher(core, self.references, install_backward_hook)
         self.agent = Agent(core, settings, security, self.references, attacher, check)
         self.autograd = DistributedEngine(self.agent, self.references, attacher)
+        self.snapshots = Snapshots(self.agent, self.references)
         self.streams = StreamTable(self.agent, core.deferred)
         self.batches = Batches(self.agent)
         self.actor_names = ActorNames(self.agent, core.deferred)
@@ -115,6 +117,7 @@ class Worker:
                 afterwards.callback(loaded.stop)
                 afterwards.callback(receiving.forget_all)
                 afterwards.callback(self.references.stop)
+                afterwards.callback(self.snapshots.stop)
                 afterwards.callback(self.actor_names.stop)
                 afterwards.callback(self.agent.stop, Goodbye(kind=kind, detail=reason))
                 self.serving.drain()

@@ -13,7 +13,7 @@ from cudarpc.agent._calls.dispatcher import Dispatcher
 from cudarpc.agent._calls.gradients import opened_context
 from cudarpc.agent._calls.probe import CallEvent
 from cudarpc.agent._calls.releases import Releases
-from cudarpc.agent._calls.snapshot import RequestSnapshot
+from cudarpc.agent._calls.snapshot import Audience, Place, RequestSnapshot, ValueSnapshot
 from cudarpc.agent._calls.spans import Spans
 from cudarpc.agent._group.joining import MisconfiguredError
 from cudarpc.agent._group.membership import WorkerInfo, check_name
@@ -46,10 +46,11 @@ __all__ = [
 # The group. `agent.roster` has a `Peer` for each incarnation of a worker, and users see its `WorkerInfo`.
 __all__ += ["Peer", "WorkerInfo", "check_name"]
 
-# Making a call. `agent.caller.call` sends a `Request` now, and a `RequestSnapshot` later or again. A call
-# carries the autograd context and the depth of nesting of the code that makes it: two functions read those,
-# and two context variables set them.
-__all__ += ["Request", "RequestSnapshot", "result_or_cancel"]
+# Making a call. `agent.caller.call` sends a `Request` now, and a `RequestSnapshot` later or again, to any
+# peer of an `Audience`. A `ValueSnapshot` is the same for any value, such as the argument at one `Place`. A
+# call carries the autograd context and the depth of nesting of the code that makes it: two functions read
+# those, and two context variables set them.
+__all__ += ["Audience", "Place", "Request", "RequestSnapshot", "ValueSnapshot", "result_or_cancel"]
 __all__ += ["current_context", "current_depth", "nesting_depth", "opened_context"]
 
 # Serving a call. `agent.callee` runs any `IncomingCall`, which is then the `running_call`. A `WorkerCall`

@@ -96,6 +96,24 @@ class CUDAFuture(torch.futures.Future[T]):
             self._fence.order_current_streams()
         return self.value()
 
+    def result(self, timeout: float | None = None) -> T:
+        """As `wait`, under the name that Python's futures have. As there, a negative timeout is 0."""
+        return self.wait(_at_least_zero(timeout))
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Block until complete, and return a copy of the error, or None. Raises if it has been cancelled."""
+        timeout = _at_least_zero(timeout)
+        check_timeout(timeout)
+        if not self._done and not self._await_completion(timeout):
+            raise RpcTimeoutError(f"{self._subject} was not complete after {timeout:g} s")
+        if self._failure is None:
+            return None
+        if self._fence is not None:
+            self._fence.order_current_streams()
+        if self._cancelled:
+            raise self._failure.observe()
+        return self._failure.observe()
+
     def __await__(self) -> Generator[Any, None, T]:
         """As `wait`. Cancelling the awaiting task also cancels a call that this future stands for."""
         if not self._done:
@@ -292,6 +310,10 @@ class CUDAFuture(torch.futures.Future[T]):
             if not self._done:
                 self._unwatch(release)
         return self._done
+
+
+def _at_least_zero(timeout: float | None) -> float | None:
+    return 0 if isinstance(timeout, int | float) and timeout < 0 else timeout
 
 
 def bounded_future(devices: Devices) -> CUDAFuture[Any]:

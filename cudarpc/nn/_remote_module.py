@@ -8,6 +8,7 @@ import torch
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.requests import request_of
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._rpc.refs.snapshots import refuse_snapshot
 from cudarpc._tensors import split_device
 from cudarpc._training.placement import Modes, parse_remote_device
 from cudarpc._training.remote_tensor import TensorRef
@@ -50,6 +51,7 @@ class RemoteModule(WeightsElsewhere):
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: RRef[torch.nn.Module]) -> "RemoteModule":
         """A stand-in for a module that is on `remote_device` already."""
+        refuse_snapshot(module_rref, "module_rref")
         remote = RemoteModule.__new__(RemoteModule)
         torch.nn.Module.__init__(remote)
         remote.on, remote.device = parse_remote_device(remote_device)

@@ -9,6 +9,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._rpc.refs.snapshots import refuse_snapshot
 from cudarpc._tensors import map_tensors
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.autograd._api import in_context
@@ -207,6 +208,7 @@ def _groups_of(params_rref: Any) -> list[Group]:
     if not references:
         raise ValueError("optimizer got an empty parameter list")
     for each in references:
+        refuse_snapshot(each, "A parameter")
         if not isinstance(each, RRef):
             raise TypeError(
                 f"params_rref must have RRefs, not a {type(each).__name__}. For a local one, use RRef(p)"

@@ -15,6 +15,7 @@ from cudarpc._rpc.actors.pool import ActorPool
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.requests import seconds_of
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._rpc.refs.snapshots import refuse_snapshot
 from cudarpc._rpc.turns import running_turns
 from cudarpc._tensors import is_dtensor
 from cudarpc.agent import WorkerCall, running_call
@@ -164,6 +165,7 @@ def _reference_of(given: Any, what: str) -> RRef[Any]:
     reference = given.module_rref if is_remote_module(given) else given
     if not isinstance(reference, RRef):
         raise TypeError(f"{what} must be a RemoteModule or an RRef, not a {type(given).__name__}")
+    refuse_snapshot(reference, what)
     return reference
 
 

@@ -132,7 +132,7 @@ def test_a_pool_loses_no_call_and_heals(stage):
     x.kill()
     y.run(handlers.open_gate, "work")
     without, with_retries = main.run(lambda: list(map(outcomes, puppets.state["calls"])))
-    assert without == ["lost", ("y", 1, 1), "lost", ("y", 1, 3), "lost", ("y", 1, 5)]
+    assert without == ["lost", *[("y", 1, n) for n in range(1, 6)]]  # the others had not started
     assert with_retries == [("y", 1, n) for n in range(6)]
 
     def with_no_member():

@@ -201,8 +201,8 @@ def test_mistakes_are_named():
         ActorPool(["a", "c"], Member)
     with pytest.raises(TypeError, match="list of names"):
         ActorPool("a", Member)
-    with pytest.raises(ValueError, match="each named once"):
-        ActorPool(["a", 1], Member)
+    with pytest.raises(ValueError, match="at least one name"):
+        ActorPool([], Member)
     with pytest.raises(ValueError, match="max_concurrency must be from 1"):
         cudarpc.actor("a", Member, max_concurrency=0)
     with pytest.raises(TypeError, match="must be a string"):

@@ -19,6 +19,8 @@ class Owned:
     def __init__(self, devices: DeviceRoutes) -> None:
         self.turns = Turns(devices)
         self.created = False
+        self.copy_of: Callable[[Any], Any] | None = None
+        """For a value of `put`: makes the copy that each use gets."""
         self._promise: Promise[Any] = Promise()
         self._future = self._promise.future
         self._devices = devices
@@ -41,7 +43,8 @@ class Owned:
         """The value, safe on the current streams."""
         if self._devices.bounds and self.done(None):
             self.turns.follow_latest_work()  # first, because the future passes the order on to CuPy
-        return self._future.wait()
+        value = self._future.wait()
+        return value if self.copy_of is None else self.copy_of(value)
 
     def done(self, timeout: float | None) -> bool:
         return wait_settled(self._future, timeout)
@@ -53,7 +56,7 @@ class Owned:
         """The value of a complete entry, or None if it failed. No stream is ordered."""
         return None if has_failed(self._future) else self._future.value()
 
-    def as_future(self, timeout: float, core: Core) -> CUDAFuture[Any]:
+    def as_future(self, timeout: float, core: Core, owner: str) -> CUDAFuture[Any]:
         """A future for `wait()`, which fails after `timeout` seconds unless that is 0."""
         fetched: Promise[Any] = Promise(self._devices.bounds)
 
@@ -70,7 +73,7 @@ class Owned:
                 fetched.set_exception(error)
 
         def expire() -> None:
-            text = f"The value of an RRef on worker {core.roster.me.name!r} took over {timeout:g} s"
+            text = f"The value of an RRef on worker {owner!r} took over {timeout:g} s"
             in_pool(lambda: fetched.set_exception(RpcTimeoutError(text)))
 
         if self._future.done():

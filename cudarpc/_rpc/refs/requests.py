@@ -1,13 +1,13 @@
 """Turns what a user passed into a request, or into an error that says what is wrong with it."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from cudarpc.agent import Request
+from cudarpc.agent import Agent, Request
 
 
 def request_of(function: Any, args: Any, kwargs: Any) -> Request:
@@ -29,6 +29,15 @@ def request_of(function: Any, args: Any, kwargs: Any) -> Request:
             raise TypeError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
         kwargs = dict(kwargs)
     return function, args, kwargs
+
+
+def names_of(workers: Any, agent: Agent) -> list[str]:
+    if isinstance(workers, str) or not isinstance(workers, Iterable):
+        hint = ", and not their number" if isinstance(workers, int) else f", not {workers!r}"
+        raise TypeError(f"workers must be a list of names{hint}")
+    if not (names := [agent.roster.find(each).name for each in workers]):
+        raise ValueError("workers must have at least one name")
+    return names
 
 
 def seconds_of(timeout: Any, default: float) -> float:

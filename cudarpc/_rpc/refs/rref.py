@@ -1,6 +1,6 @@
 """RRef and its proxies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
 from cudarpc._base.current import current_worker
@@ -56,21 +56,24 @@ class RRef(Reference, Generic[T]):
 
     def to_here(self, timeout: float | None = -1) -> T:
         """A copy of the value, or on the owner the value itself. Raises what making it raised."""
-        if self._fork.owned is None:
-            return result_or_cancel(self.to_here_async(timeout))
+        if (local := self._local()) is None:
+            return result_or_cancel(self._call((None, (), None), timeout))  # type: ignore[no-any-return]
         seconds = self._seconds(timeout)
-        if not self._fork.owned.done(seconds or None):
+        if not local.done(seconds or None):
             raise RpcTimeoutError(
                 f"The value of an RRef on worker {self.owner_name()!r} took over {seconds:g} s"
             )
-        return self.local_value()
+        return local.wait()  # type: ignore[no-any-return]
 
     def to_here_async(self, timeout: float | None = -1) -> CUDAFuture[T]:
         """A future for what `to_here` returns."""
-        fork = self._fork
-        if fork.owned is None:
+        if (local := self._local()) is None:
             return self._call((None, (), None), timeout)
-        return fork.owned.as_future(self._seconds(timeout), fork.table.core)
+        return local.as_future(self._seconds(timeout), self._fork.table.core, self.owner_name())
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """As `to_here`, with no time limit."""
+        return self.to_here_async(0).__await__()
 
     def rpc_sync(self, timeout: float | None = -1) -> Any:
         """A proxy: `rref.rpc_sync().method(x)` runs the value's method on the owner, and waits."""
@@ -116,6 +119,13 @@ class RRef(Reference, Generic[T]):
 
     def __reduce__(self) -> NoReturn:
         raise RuntimeError("An RRef can be pickled only as part of a call. To save its value, use to_here()")
+
+    def _local(self) -> Owned | None:
+        """The entry on this worker that has the value, or will have it."""
+        fork = self._fork
+        if fork.owned is None and fork.is_snapshot():
+            return current_worker().snapshots.fetched(self)
+        return fork.owned
 
     def _owned(self) -> Owned:
         if self._fork.owned is None:

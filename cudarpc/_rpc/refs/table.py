@@ -10,12 +10,15 @@ from cudarpc._base.errors import OwnerLostError, ReferenceLostError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._proto.worker_pb2 import Envelope, Fork, ForkNotes, Member
-from cudarpc._rpc.refs.ledger import Ledger, Note, maker
+from cudarpc._rpc.refs.ledger import WORKER_ID_BYTES, Ledger, Note, maker
 from cudarpc._rpc.refs.owned import Owned
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent import Core, IncomingCall, Peer
 
 _NOTES_PER_MESSAGE = 4096
+_ID_BYTES = WORKER_ID_BYTES + 8
+SNAPSHOT_MARK = b"\0"
+"""Follows the id of a reference that `put` has made."""
 
 
 class HeldFork:
@@ -32,6 +35,9 @@ class HeldFork:
         self.owner = owner
         self.owned = owned
         self._token = table.core.releases.token(functools.partial(table.drop, fork_id))
+
+    def is_snapshot(self) -> bool:
+        return self.ref_id[_ID_BYTES:] == SNAPSHOT_MARK
 
 
 class ReferenceTable:
@@ -71,8 +77,8 @@ class ReferenceTable:
     def new_id(self) -> bytes:
         return self._me.incarnation + next(self._ids).to_bytes(8, "little")
 
-    def own(self, value: object) -> HeldFork:
-        return uninterrupted(self._own, value)
+    def own(self, value: object, mark: bytes = b"") -> HeldFork:
+        return uninterrupted(self._own, value, mark)
 
     def keep(self, value: object) -> HeldFork:
         """A fork that only keeps `value` alive. Any thread may free it, so that must run no user's code."""
@@ -84,8 +90,8 @@ class ReferenceTable:
             freed = self._flush()
         freed.clear()
 
-    def _own(self, value: object) -> HeldFork:
-        ref_id = self.new_id()
+    def _own(self, value: object, mark: bytes) -> HeldFork:
+        ref_id = self.new_id() + mark
         with self._lock:
             self._ledger.create(ref_id)
             owned = self._entry(ref_id)

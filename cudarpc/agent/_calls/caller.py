@@ -2,7 +2,7 @@
 
 import contextvars
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from cudarpc._base.errors import OwnerLostError, RpcError, RpcTimeoutError, WorkerLostError, describe
@@ -88,11 +88,25 @@ class Caller(CallerBase):
         if promise.settle_exception(error, seen=call.quiet):
             self._executor.submit(self._executor.replies, functools.partial(self._run_callbacks, promise))
 
+    def watch_late_answer(self, future: CUDAFuture[Any], watcher: Callable[[], object]) -> bool:
+        """For a failed call: whether its handler may still be running, as after a timeout.
+
+        If so, `watcher`, which must not block, is called when that ends, unless its worker is lost.
+        """
+        call = future._call
+        assert isinstance(call, PendingCall)
+        call.on_late_answer = watcher
+        if call.id not in call.to.unanswered:
+            call.on_late_answer = None
+        return call.on_late_answer is not None
+
     def give_up(self, peer: Peer, call_id: int, why: str) -> None:
         """End a call whose answer will never come, as timed out."""
         if call := self.destinations[peer].unanswered.get(call_id):
             self.fail(call, RpcTimeoutError(f"{call} timed out: {why}"))
             call.to.unanswered.pop(call_id, None)
+            if watcher := call.on_late_answer:
+                watcher()
 
     def _time_out(self, call: PendingCall) -> None:
         promise = call.take_promise()  # first, or the answer to the cancellation could end the call

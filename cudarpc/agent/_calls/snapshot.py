@@ -1,79 +1,194 @@
-"""A request that is encoded now, to be sent later or more than once."""
+"""Values and requests that are encoded now, to be sent later or more than once."""
 
 import contextvars
+import pickle
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from cudarpc._base.interrupts import interruptible, raised_by_handler
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._devices.faults import as_transfer_error
+from cudarpc._devices.streams import Fence
 from cudarpc._native.core import Encoded
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._wire.objects import Recipient, encoder
+from cudarpc._wire.function_names import FunctionNames
+from cudarpc._wire.memory import Buffer
+from cudarpc._wire.objects import Recipient, decode, encoder
 from cudarpc.agent._calls.caller import Caller, current_context
 from cudarpc.agent._calls.codec import Codec, Request, explain
 from cudarpc.agent._group.peer import Peer
+from cudarpc.agent._group.roster import Roster
 from cudarpc.futures._future import CUDAFuture
-from cudarpc.futures._promise import Promise
+
+Place = int | str
+"""An argument's position or keyword."""
+
+_ALIGNMENT = 64  # as torch's allocator gives
 
 
-class RequestSnapshot:
-    """The message that a call would send now, with its own copy of the bytes.
+class Audience:
+    """The peers that may get a snapshot. It counts only on the definitions that each of them has."""
 
-    Its tensors stay attached to their graphs, so it may be on its way to only one worker at a time.
-    """
+    def __init__(self, roster: Roster, peers: Sequence[Peer], replies: bool = False) -> None:
+        recipients = [peer.reply_recipient if replies else peer.request_recipient for peer in peers]
+        definitions = recipients[0].main_definitions if recipients else {}
+        for other in recipients[1:]:
+            if other.main_definitions != definitions:
+                definitions = dict(definitions.items() & other.main_definitions.items())
+        self.recipient = Recipient(definitions, any(each.maps_cpu for each in recipients))
+        self.function_names = FunctionNames(definitions)
+        self.sample = peers[0] if peers else roster.find(roster.me.name)
+        """Stands for the receiver until that is known."""
 
-    def __init__(self, codec: Codec, request: Request, peers: Sequence[Peer], subject: object) -> None:
-        """It can go to any of `peers`, or to their later incarnations. `subject` opens error messages."""
-        self._gradients = codec.gradients
-        self._method = request[0]
-        self._grad = torch.is_grad_enabled()
-        self._context = contextvars.copy_context()
-        context = current_context()
-        envelope = Envelope(
-            kind=Envelope.KIND_REQUEST, no_grad=not self._grad, autograd_context=context.id if context else 0
-        )
+
+class ValueSnapshot:
+    """A value as a message would carry it now, with its own copy of the bytes. It travels as it is."""
+
+    __slots__ = ("_fence", "encoded", "size")
+
+    def __init__(self, encoded: Encoded) -> None:
+        """`encoded` has memory of its own, which is ready in the order of the current streams."""
+        self.encoded = encoded
+        tensors = encoded.device_tensors
+        devices = tensors and [each for each in {tensor.device for tensor in tensors} if each.type != "cpu"]
+        self._fence = Fence.after(tensors, tuple(devices)) if devices else None
+        self.size = sum(map(len, encoded.pieces + encoded.buffers + tensors))
+
+    @classmethod
+    def take(
+        cls, codec: Codec, value: object, audience: Audience, envelope: Envelope, subject: object
+    ) -> "ValueSnapshot":
+        """`envelope` says whether tensors stay attached to their graphs. `subject` opens error messages."""
         try:
+            message = audience.sample, envelope
             encoded = interruptible(
-                encoder.encode, request, _any_of(peers), 0, codec.gradients.reduce, (peers[0], envelope)
+                encoder.encode, value, audience.recipient, 0, codec.gradients.reduce, message
             )
-            self._encoded = _with_own_bytes(encoded)
-            self._device_copies: Promise[Any] = Promise(codec.devices.bounds)
-            self._device_copies.set_result(self._encoded.device_tensors)
+            if encoded.references:
+                codec._references.check(encoded.references)
+            _copy_memory(encoded)
+            return cls(encoded)
         except Exception as error:
             if raised_by_handler(error):
                 raise
             raise explain(error, str(subject), "pickled") from error
 
+    def open(self) -> Any:
+        """A new copy of the value, safe on the current streams."""
+        encoded = self.ready()
+        with as_transfer_error():
+            tensors = [tensor.clone() for tensor in encoded.device_tensors]
+        return decode(encoded.pieces, list(map(_writable_copy, encoded.buffers)), encoded.references, tensors)
+
+    def ready(self) -> Encoded:
+        """What it holds, made safe on the current streams."""
+        if self._fence is not None:
+            self._fence.order_current_streams()
+        return self.encoded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        encoded = self.ready()
+        buffers = [pickle.PickleBuffer(memoryview(each).obj) for each in encoded.buffers]  # type: ignore[arg-type]
+        return _arrive, (encoded.pieces, buffers, encoded.references, encoded.device_tensors)
+
+
+def _arrive(
+    pieces: list[bytes], buffers: list[Buffer], references: list[Any], tensors: list[torch.Tensor]
+) -> ValueSnapshot:
+    encoded = Encoded()
+    encoded.pieces.extend(pieces)
+    encoded.buffers.extend(map(memoryview, buffers))
+    encoded.references.extend(references)
+    encoded.device_tensors.extend(tensors)
+    return ValueSnapshot(encoded)
+
+
+def _copy_memory(encoded: Encoded) -> None:
+    encoded.pieces[:] = map(bytes, encoded.pieces)
+    if encoded.buffers:
+        encoded.buffers[:] = [memoryview(bytes(each)) for each in encoded.buffers]
+    if encoded.device_tensors:
+        with as_transfer_error():
+            encoded.device_tensors[:] = [flat_bytes(tensor).clone() for tensor in encoded.device_tensors]
+
+
+def _writable_copy(buffer: Buffer) -> memoryview:
+    memory = np.empty(len(buffer) + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    aligned = memory[start : start + len(buffer)]
+    aligned[:] = np.frombuffer(buffer, np.uint8)
+    return aligned.data
+
+
+class RequestSnapshot:
+    """The message that a call would send now, for any peer of an audience or its later incarnations.
+
+    Its tensors stay attached to their graphs, so it may be on its way to only one worker at a time.
+    """
+
+    __slots__ = ("_audience", "_codec", "_context", "_function", "_grad", "_late", "_name", "_value", "size")
+
+    def __init__(self, codec: Codec, request: Request, audience: Audience, subject: object) -> None:
+        """`subject` opens error messages."""
+        function, args, kwargs = request
+        self._codec, self._audience, self._function = codec, audience, function
+        self._grad = torch.is_grad_enabled()
+        self._context = contextvars.copy_context()
+        self._name = audience.function_names.of(function)
+        self._late: dict[Place, ValueSnapshot] = {}
+        self._value = self._take(request if self._name is None else (kwargs or None, *args), subject)
+        self.size = self._value.size
+
+    def supply(self, place: Place, value: object, subject: object) -> int:
+        """Capture an argument that was not known before, in place of the one there. Returns its size."""
+        late = self._context.copy().run(self._take, value, subject)
+        self._late[place] = late
+        self.size += late.size
+        return late.size
+
     def send(self, caller: Caller, peer: Peer, timeout: float, envelope: Envelope) -> CUDAFuture[Any]:
         """As `Caller.call`, from any thread, in the grad mode and the contexts in which it was taken."""
-        self._device_copies.future.wait()
-        self._gradients.readdress(self._encoded, peer)
-        with torch.set_grad_enabled(self._grad):
-            return self._context.copy().run(
-                caller.call, peer, (self._method, (), None), timeout, envelope, self._encoded
+        for part in (self._value, *self._late.values()):
+            self._codec.gradients.readdress(part.encoded, peer)
+        if self._late:
+            encoded = encoder.encode(
+                _Assembly(self._value, self._late, self._name is None), self._audience.recipient
             )
+        else:
+            encoded = self._value.ready()
+        if self._name is not None:
+            envelope.function = self._name
+        call = caller.call, peer, (self._function, (), None), timeout, envelope, encoded
+        if torch.is_grad_enabled() == self._grad:
+            return self._context.copy().run(*call)
+        with torch.set_grad_enabled(self._grad):
+            return self._context.copy().run(*call)
+
+    def _take(self, value: object, subject: object) -> ValueSnapshot:
+        envelope = Envelope(kind=Envelope.KIND_REQUEST)
+        if not self._grad:
+            envelope.no_grad = True
+        if context := current_context():
+            envelope.autograd_context = context.id
+        return ValueSnapshot.take(self._codec, value, self._audience, envelope, subject)
 
 
-def _any_of(peers: Sequence[Peer]) -> Recipient:
-    """A recipient that stands for all of them: it has only the definitions that each one has."""
-    first, *others = (peer.request_recipient for peer in peers)
-    definitions = first.main_definitions
-    for other in others:
-        if other.main_definitions != definitions:
-            definitions = dict(definitions.items() & other.main_definitions.items())
-    maps_cpu = any(each.maps_cpu for each in (first, *others))
-    return first._replace(main_definitions=definitions, maps_cpu=maps_cpu)
+class _Assembly:
+    """Unpickles as the value of a request, with the arguments that were supplied later in their places."""
+
+    def __init__(self, value: ValueSnapshot, late: dict[Place, ValueSnapshot], has_function: bool) -> None:
+        self._parts = value, late, has_function
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _assemble, self._parts
 
 
-def _with_own_bytes(encoded: Encoded) -> Encoded:
-    copy = Encoded()
-    copy.pieces.extend(map(bytes, encoded.pieces))
-    copy.buffers.extend(memoryview(bytes(each)) for each in encoded.buffers)
-    copy.references.extend(encoded.references)
-    with as_transfer_error():
-        copy.device_tensors.extend(flat_bytes(tensor).clone() for tensor in encoded.device_tensors)
-    copy.export = encoded.export
-    return copy
+def _assemble(value: ValueSnapshot, late: dict[Place, ValueSnapshot], has_function: bool) -> tuple[Any, ...]:
+    opened = value.open()
+    args, kwargs = (list(opened[1]), opened[2]) if has_function else (list(opened[1:]), opened[0])
+    for place, argument in late.items():
+        (args if isinstance(place, int) else kwargs)[place] = argument.open()
+    return (opened[0], tuple(args), kwargs) if has_function else (kwargs, *args)

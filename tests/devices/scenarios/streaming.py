@@ -102,6 +102,27 @@ def a_batch_waits_for_all_its_arguments():
         rig.check(future.wait(), 2 * number)
 
 
+def slowly_plus(x, y):
+    rig.slow(x.device)
+    return x.add_(y)
+
+
+@scenario
+def tasks_are_safe_on_the_streams_of_whoever_reads_them():
+    with cudarpc.Executor(["callee"]) as pool:
+        with rig.side_streams():
+            x = rig.filled(1)
+            kept = cudarpc.put(x)
+            first = pool.submit(slowly_plus, x, 1)
+            futures = [first, pool.submit(slowly_plus, x, first), pool.submit(slowly_plus, kept, 3)]
+            mapped = pool.map(slowly_plus, [kept, x], [4, 5])
+            x.fill_(-5)
+        with rig.side_streams():
+            for value, result in enumerate([*(future.result() for future in futures), *mapped], 2):
+                rig.check(result, value)
+            rig.check(kept.to_here(), 1)
+
+
 @scenario
 def a_pool_keeps_a_copy_of_the_arguments():
     with cudarpc.ActorPool(["callee"], Accumulator, retries=1) as pool:
