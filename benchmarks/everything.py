@@ -16,6 +16,7 @@ SUITES = (
     "parameter_server",
     "load",
     "streams",
+    "tasks",
     "weights",
     "training",
     "pipeline",

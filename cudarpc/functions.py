@@ -59,7 +59,7 @@ def batched(
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return call_batched(rules, fn, args, kwargs)
 
-        wrapper._wrapped_async_rpc_function = fn
+        vars(wrapper).update(_wrapped_async_rpc_function=fn, _max_batch_size=rules.max_size)
         return wrapper
 
     return decorate

@@ -3,7 +3,7 @@
 import collections
 import itertools
 
-from cudarpc._rpc.tasks.scheduler import Scheduler
+from cudarpc._rpc.tasks.scheduler import WHOLE, Scheduler
 from tests.logic.schedules import each_schedule
 
 
@@ -14,10 +14,11 @@ class World:
         self.ids = itertools.count(1)
         self.capacities, self.running, self.pins, self.retries = {}, {}, {}, {}
         self.waiting, self.abandoned, self.withdrawn = [], set(), set()
+        self.shares = {}
         self.starts = collections.Counter()
 
     def load(self, runner):
-        return list(self.running.values()).count(runner)
+        return sum(self.shares[task] for task, on in self.running.items() if on == runner)
 
     def free(self):
         return [runner for runner, capacity in self.capacities.items() if self.load(runner) < capacity]
@@ -93,6 +94,9 @@ class World:
         self.waiting.remove(task)
         self.running[task] = runner
         self.starts[task] += 1
+        self.shares[task] = self.random.choice([1, 1, 1, 0.5, 0.25])
+        if self.shares[task] < 1:
+            self.scheduler.shrink(task, int(self.shares[task] * WHOLE))
 
 
 def test_the_rules_hold_and_every_task_runs():
@@ -107,7 +111,9 @@ def test_the_rules_hold_and_every_task_runs():
             assert world.running
             world.end()
         assert all(world.starts[task] or task in world.withdrawn for task in world.pins)
-        assert not any(vars(world.scheduler)[name] for name in ("_queue", "_pinned", "_bound", "_abandoned"))
+        assert not any(
+            vars(world.scheduler)[name] for name in ("_queue", "_pinned", "_bound", "_shares", "_abandoned")
+        )
 
     each_schedule(simulate)
 

@@ -3,6 +3,7 @@ import torch
 
 import cudarpc
 from cudarpc import ActorPool, rpc_sync
+from cudarpc.functions import async_execution, batched
 from cudarpc.futures import wait_all
 from tests import handlers
 from tests.handlers import await_event
@@ -60,6 +61,38 @@ def test_all_comes_after_earlier_calls_and_close_lets_them_run():
     assert len(wait_all(calls)) == 15
     for name in "ab":
         eventually(lambda name=name: not rpc_sync(name, handlers.is_alive, ("counter",)))
+
+
+class Meeting:
+    def __init__(self):
+        self.arrived, self.complete = 0, cudarpc.CUDAFuture()
+
+    @async_execution
+    def attend(self, company):
+        self.arrived += 1
+        if self.arrived == company:
+            self.complete.set_result(company)
+        return self.complete
+
+    @staticmethod
+    @batched(max_size=4, max_wait=60)
+    def company(gate):
+        return [handlers.pass_gate(gate[0], len(gate))] * len(gate)
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_calls_that_wait_for_one_another_are_sent_together(retries):
+    with ActorPool(["a"], Meeting, retries=retries) as pool:
+        assert wait_all([pool.any().attend(50) for _ in range(50)]) == [50] * 50
+        calls = [pool.any().company("go") for _ in range(12)]
+        await_event("a", "at go")
+        pool.add("b")
+        await_event("b", "at go")  # two batches went to the first actor, and no more
+        for name in "ab":
+            rpc_sync(name, handlers.open_gate, ("go",))
+        assert wait_all(calls) == [4] * 12
+    with cudarpc.Executor(["a"], retries=retries) as executor:
+        assert list(executor.map(Meeting.company, ["go"] * 12, timeout=20)) == [4] * 12
 
 
 def test_max_concurrency_is_each_actors():

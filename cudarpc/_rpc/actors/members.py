@@ -13,6 +13,7 @@ from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._rpc.refs.rref import RRef, create
 from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._rpc.tasks.queue import Runner, TaskQueue, lock
+from cudarpc._rpc.tasks.shares import shares_of_methods
 from cudarpc.agent import Peer, Request
 from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 from cudarpc.futures._future import CUDAFuture
@@ -121,16 +122,16 @@ class PoolMembers:
 
     def _build(self, member: PoolMember, peer: Peer) -> None:
         actor = create(self._references, peer, self._request, 0, Envelope(actor=self._max_concurrency))
-        current_worker().agent.caller.call(peer, (_await_constructor, (actor,), None), 0).wait()
+        shares = current_worker().agent.caller.call(peer, (_await_constructor, (actor,), None), 0).wait()
         if self._on_start is not None and isinstance(started := self._on_start(actor), FUTURE_TYPES):
             result_of(started)
         with lock:
             if self._is_wanted(member, peer):
-                member.runner, self.failure = Runner(peer, actor), ""
+                member.runner, self.failure = Runner(peer, actor, shares), ""
                 position = list(self._members).index(member.key)
                 self._queue.add_runner(member.runner, self._max_concurrency, position)
                 self._announce()
 
 
-def _await_constructor(actor: RRef[Any]) -> None:
-    actor.local_value()
+def _await_constructor(actor: RRef[Any]) -> dict[str, int]:
+    return shares_of_methods(actor.local_value())

@@ -136,14 +136,14 @@ class _PoolCall(QueuedTask):
         self.deadline = time.monotonic() + timeout if timeout else None
         self._pool: ActorPool | None = pool
         self._names = pool._names
-        self._method = method
+        self.function = method
         self._timeout = timeout
         self._promise: Promise[Any] | None = None
         self._attempt: CUDAFuture[Any] | None = None
         self._timer: Bucket | None = None
 
     def __str__(self) -> str:
-        return f"The call of {self._method}() on the pool of {', '.join(self._names)}"
+        return f"The call of {self.function}() on the pool of {', '.join(self._names)}"
 
     def start(self, request: Request, retries: int, pin: Runner | None) -> CUDAFuture[Any]:
         assert self._pool is not None

@@ -58,7 +58,7 @@ class ExecutorTask(QueuedTask):
         self.queue = queue
         self.future: TaskFuture[Any] = TaskFuture()
         self._owner = owner
-        self._function = function
+        self.function = function
         self._timeout = timeout
         self._retries = retries
         self._has_begun = False
@@ -66,7 +66,7 @@ class ExecutorTask(QueuedTask):
         self._dependents: list[_Dependent] = []
 
     def __str__(self) -> str:
-        return f"The task {getattr(self._function, '__name__', type(self._function).__name__)}()"
+        return f"The task {getattr(self.function, '__name__', type(self.function).__name__)}()"
 
     def start(self, request: Request, futures: dict[Place, TaskFuture[Any]], deadline: float | None) -> None:
         """The values of `futures` go to those places of `request`. `deadline` limits the wait for room."""

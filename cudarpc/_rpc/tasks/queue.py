@@ -18,7 +18,8 @@ from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.tasks.backlog import TaskBacklog
-from cudarpc._rpc.tasks.scheduler import Scheduler
+from cudarpc._rpc.tasks.scheduler import WHOLE, Scheduler
+from cudarpc._rpc.tasks.shares import share_of
 from cudarpc.agent import Agent, Audience, Bucket, Peer, Request, RequestSnapshot
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
@@ -34,6 +35,8 @@ class Runner:
 
     peer: Peer
     actor: RRef[Any] | None = None
+    shares: dict[str, int] = dataclasses.field(default_factory=dict)
+    """The actor's `shares_of_methods`."""
 
     def envelope(self) -> Envelope:
         return Envelope() if self.actor is None else Envelope(target=self.actor._fork.ref_id)
@@ -42,6 +45,8 @@ class Runner:
 class QueuedTask(ABC):
     """A call from its submission to the end of its last attempt. Its text opens error messages."""
 
+    function: Any
+    """Or the name of a method."""
     snapshot: RequestSnapshot | None = None
     ending_thread: int | None = None
 
@@ -103,7 +108,7 @@ class TaskQueue:
     ) -> CUDAFuture[Any] | None:
         """A plain call, if a runner is free for it now. It has no retries, so it needs no snapshot."""
         key = object()
-        if (runner := self._bind_at_once(key, pin)) is None:
+        if (runner := self._bind_at_once(key, request[0], pin)) is None:
             return None
         attempt = self._send_at_once(key, runner, request, timeout)
         on_settled(attempt, functools.partial(self._on_plain_answer, key, attempt))
@@ -111,7 +116,7 @@ class TaskQueue:
 
     def start_at_once(self, task: QueuedTask, request: Request) -> bool:
         """As `call_at_once`, for a task. False, with nothing done, if no runner is free."""
-        if (runner := self._bind_at_once(task, None)) is None:
+        if (runner := self._bind_at_once(task, request[0], None)) is None:
             return False
         self._unfinished.add(task)
         try:
@@ -200,7 +205,7 @@ class TaskQueue:
         executor = self._agent.executor
         executor.submit(executor.callbacks, functools.partial(job, *args))
 
-    def _bind_at_once(self, key: object, pin: Runner | None) -> Runner | None:
+    def _bind_at_once(self, key: object, function: Any, pin: Runner | None) -> Runner | None:
         if reentered():
             return None
         with lock:
@@ -208,7 +213,13 @@ class TaskQueue:
             if runner is None or runner.peer.departure is not None or self.closed:
                 return None
             self._scheduler.bind(key, runner)
+            self._shrink(key, function, runner)
             return runner
+
+    def _shrink(self, key: object, function: Any, runner: Runner) -> None:
+        share = share_of(function) if runner.actor is None else runner.shares.get(function, WHOLE)
+        if share != WHOLE:
+            self._scheduler.shrink(key, share)
 
     def _send_at_once(self, key: object, runner: Runner, request: Request, timeout: float) -> CUDAFuture[Any]:
         try:
@@ -248,6 +259,7 @@ class TaskQueue:
                 self._send_soon()
                 return
             task = cast(QueuedTask, self._scheduler.bind_next(runner))
+            self._shrink(task, task.function, runner)
             self._backlog.remove(task)
             self._send_soon()
         try:

@@ -9,6 +9,7 @@ A *runner* is whatever runs tasks, a few at a time: a pool's actor, or an execut
    back no task that can go elsewhere.
 4. A task keeps its place on the runner until that has ended it, even if it has been *abandoned*.
 5. Only a task that was bound can be retried. It then goes to the front of the queue.
+6. A task takes a `WHOLE` place, unless it is *shrunk* to a share of one. Any part of a place is room.
 """
 
 import itertools
@@ -18,14 +19,16 @@ from typing import Generic, TypeVar
 _Task = TypeVar("_Task")
 _Runner = TypeVar("_Runner")
 
+WHOLE = 1 << 20
+
 
 class _Load:
     """How busy one runner is."""
 
-    __slots__ = ("capacity", "chosen", "position", "tasks")
+    __slots__ = ("capacity", "chosen", "position", "taken")
 
     def __init__(self, capacity: int, position: int) -> None:
-        self.capacity, self.position, self.tasks, self.chosen = capacity, position, 0, 0
+        self.capacity, self.position, self.taken, self.chosen = capacity * WHOLE, position, 0, 0
 
 
 class Scheduler(Generic[_Task, _Runner]):
@@ -37,6 +40,7 @@ class Scheduler(Generic[_Task, _Runner]):
         self._pinned: dict[_Runner, OrderedDict[_Task, None]] = {}
         """Pinned tasks that have passed the front of the queue."""
         self._bound: dict[_Task, tuple[int, _Runner]] = {}
+        self._shares: dict[_Task, int] = {}
         self._abandoned: set[_Task] = set()
         self._loads: dict[_Runner, _Load] = {}
         self._free: dict[_Runner, _Load] = {}
@@ -74,9 +78,9 @@ class Scheduler(Generic[_Task, _Runner]):
     def bind(self, task: _Task, runner: _Runner, retries: int = 0) -> None:
         """Bind a new task to the `free_runner`."""
         if load := self._free.get(runner):
-            load.tasks += 1
+            load.taken += WHOLE
             load.chosen = next(self._choices)
-            if load.tasks == load.capacity:
+            if load.taken >= load.capacity:
                 del self._free[runner]
         self._bound[task] = retries, runner
 
@@ -100,15 +104,18 @@ class Scheduler(Generic[_Task, _Runner]):
         self.bind(task, runner, retries)
         return task
 
+    def shrink(self, task: _Task, share: int) -> None:
+        """A task that has just been bound takes only `share` of a place."""
+        self._shares[task] = share
+        self._give_back(self._bound[task][1], WHOLE - share)
+
     def finish(self, task: _Task) -> None:
         """Its runner has ended it. Saying so again does nothing."""
         self._abandoned.discard(task)
         if task not in self._bound:
             return
         _, runner = self._bound.pop(task)
-        if load := self._loads.get(runner):
-            load.tasks -= 1
-            self._free[runner] = load
+        self._give_back(runner, self._shares.pop(task, WHOLE))
 
     def abandon(self, task: _Task) -> None:
         """Nobody wants its result any more, but its runner has yet to end it."""
@@ -130,11 +137,17 @@ class Scheduler(Generic[_Task, _Runner]):
         """Whether tasks wait, and every runner, if there is any, is full of abandoned ones."""
         return not self._free and len(self._bound) == len(self._abandoned) and bool(self._queue)
 
+    def _give_back(self, runner: _Runner, share: int) -> None:
+        if load := self._loads.get(runner):
+            load.taken -= share
+            if load.taken < load.capacity:
+                self._free[runner] = load
+
     def _least_busy(self) -> _Runner:
         free = self._free
         if len(free) == 1:
             return next(iter(free))
-        return min(free, key=lambda runner: (free[runner].tasks, free[runner].chosen, free[runner].position))
+        return min(free, key=lambda runner: (free[runner].taken, free[runner].chosen, free[runner].position))
 
     def _unpin(self, runner: _Runner, task: _Task) -> None:
         del self._pinned[runner][task]

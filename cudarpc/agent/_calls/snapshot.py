@@ -53,7 +53,7 @@ class ValueSnapshot:
         """`encoded` has memory of its own, which is ready in the order of the current streams."""
         self.encoded = encoded
         tensors = encoded.device_tensors
-        devices = tensors and [each for each in {tensor.device for tensor in tensors} if each.type != "cpu"]
+        devices = {tensor.device for tensor in tensors if not tensor.is_cpu} if tensors else None
         self._fence = Fence.after(tensors, tuple(devices)) if devices else None
         self.size = sum(map(len, encoded.pieces + encoded.buffers + tensors))
 
@@ -91,7 +91,7 @@ class ValueSnapshot:
 
     def __reduce__(self) -> tuple[Any, ...]:
         encoded = self.ready()
-        buffers = [pickle.PickleBuffer(memoryview(each).obj) for each in encoded.buffers]  # type: ignore[arg-type]
+        buffers = [pickle.PickleBuffer(memoryview(each).obj) for each in encoded.buffers]
         return _arrive, (encoded.pieces, buffers, encoded.references, encoded.device_tensors)
 
 
@@ -190,5 +190,6 @@ def _assemble(value: ValueSnapshot, late: dict[Place, ValueSnapshot], has_functi
     opened = value.open()
     args, kwargs = (list(opened[1]), opened[2]) if has_function else (list(opened[1:]), opened[0])
     for place, argument in late.items():
-        (args if isinstance(place, int) else kwargs)[place] = argument.open()
+        container: Any = args if isinstance(place, int) else kwargs
+        container[place] = argument.open()
     return (opened[0], tuple(args), kwargs) if has_function else (kwargs, *args)
