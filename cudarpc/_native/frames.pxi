@@ -18,6 +18,8 @@ class LostParts(tuple):
     The envelope still arrives, so the message's credit and references are counted as those of any other.
     """
 
+    size, by_sender = 0, False
+
     def __new__(cls, size, by_sender):
         parts = tuple.__new__(cls)
         parts.size, parts.by_sender = size, by_sender

@@ -17,7 +17,7 @@ from tests.programs.conftest import ROOT
 from tests.puppets import eventually, hosting, state
 from tests.replicas.test_reshape_rule import shapes_of
 
-CORE, PICKLER = internals.module("_native.core"), internals.module("_wire.objects")._Pickler
+CORE, PICKLER = internals.module("_native.core"), internals.module("_wire.objects")._MessagePickler
 TWO, THREE = ["a", "b"], ["a", "b", "c"]
 
 

@@ -184,7 +184,10 @@ class RematEngine:
             known = self._shared.get(_torch.storage_address(storage))
             if known is not None and known.value.resident and known.value.data.storage is storage:
                 self.external.add(known.value)
-                return known
+            else:
+                known = None
+        if known is not None:
+            return known
         with self._running(OpCall("a plain tensor's memory", [], [storage.nbytes()])) as (value,):
             self.external.add(value)
             if not storage.resizable() or (storage.is_shared() and tensor.is_cpu):
