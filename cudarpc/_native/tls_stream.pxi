@@ -9,6 +9,9 @@ cdef enum:
     SSL_ERROR_WANT_READ = 2
 
 ctypedef int (*Transfer)(void *handle, void *data, int size) noexcept nogil
+ctypedef void *(*NewBio)(const void *data, int size) noexcept nogil
+ctypedef long (*SetEofReturn)(void *bio, int value) noexcept nogil
+ctypedef void (*SetBio)(void *ssl, void *incoming, void *outgoing) noexcept nogil
 ctypedef int (*GetError)(void *ssl, int result) noexcept nogil
 ctypedef void (*ClearErrors)() noexcept nogil
 
@@ -20,12 +23,14 @@ cdef class TlsStream:
     cdef object owner
     cdef int fd
     cdef void *ssl
-    cdef void *incoming  # the BIO from which `ssl` reads records
-    cdef void *outgoing  # and that to which it writes them
-    cdef Transfer ssl_read, ssl_write, bio_read, bio_write
+    cdef void *outgoing  # the BIO to which `ssl` writes records
+    cdef Transfer ssl_read, ssl_write, bio_read
+    cdef NewBio new_bio
+    cdef SetEofReturn set_eof_return
+    cdef SetBio set_bio
     cdef GetError get_error
     cdef ClearErrors clear_errors
-    cdef pthread_mutex_t mutex  # of those three. Whoever holds it never waits for the GIL or the socket.
+    cdef pthread_mutex_t mutex  # of OpenSSL's objects. Its holder never waits for the GIL or the socket.
     cdef char *received
     cdef char *gathered
     cdef char *staged
@@ -33,14 +38,16 @@ cdef class TlsStream:
     cdef Py_ssize_t encrypted  # how many of the next bytes to send are in those records already
     cdef bint holds_bytes  # whether there may be more to receive, of which epoll cannot know
 
-    def __cinit__(self, int fd, owner, uintptr_t ssl, uintptr_t incoming, uintptr_t outgoing, address_of):
+    def __cinit__(self, int fd, owner, uintptr_t ssl, uintptr_t outgoing, address_of):
         """`owner` keeps OpenSSL's objects alive, and `address_of(name)` is that of one of its functions."""
         self.fd, self.owner, self.holds_bytes = fd, owner, True
-        self.ssl, self.incoming, self.outgoing = <void *>ssl, <void *>incoming, <void *>outgoing
+        self.ssl, self.outgoing = <void *>ssl, <void *>outgoing
         self.ssl_read = <Transfer><uintptr_t>address_of("SSL_read")
         self.ssl_write = <Transfer><uintptr_t>address_of("SSL_write")
         self.bio_read = <Transfer><uintptr_t>address_of("BIO_read")
-        self.bio_write = <Transfer><uintptr_t>address_of("BIO_write")
+        self.new_bio = <NewBio><uintptr_t>address_of("BIO_new_mem_buf")
+        self.set_eof_return = <SetEofReturn><uintptr_t>address_of("BIO_set_mem_eof_return")
+        self.set_bio = <SetBio><uintptr_t>address_of("SSL_set_bio")
         self.get_error = <GetError><uintptr_t>address_of("SSL_get_error")
         self.clear_errors = <ClearErrors><uintptr_t>address_of("ERR_clear_error")
         pthread_mutex_init(&self.mutex, NULL)
@@ -153,10 +160,16 @@ cdef class TlsStream:
         """Hand OpenSSL what has arrived, and take all that fits. -1 if a record is not the peer's."""
         cdef Py_ssize_t filled = 0
         cdef int count
+        cdef void *incoming
         self.clear_errors()  # or another's on this thread would be taken for ours
         pthread_mutex_lock(&self.mutex)
-        if arrived and self.bio_write(self.incoming, self.received, arrived) != arrived:
-            filled = -1
+        if arrived:  # so the last BIO is used up. A new one reads in place, which saves a copy.
+            incoming = self.new_bio(self.received, arrived)
+            if incoming == NULL:
+                filled = -1
+            else:
+                self.set_eof_return(incoming, -1)  # at its end, more is to come
+                self.set_bio(self.ssl, incoming, self.outgoing)
         while 0 <= filled < room:
             count = self.ssl_read(self.ssl, place + filled, min(room - filled, <Py_ssize_t>RECORD_BYTES))
             if count > 0:

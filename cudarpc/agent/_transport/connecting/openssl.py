@@ -64,7 +64,7 @@ class LaneContext:
             while (count := _lib.BIO_read(outgoing, chunk, _CHUNK_BYTES)) > 0:
                 await loop.sock_sendall(sock, _ffi.buffer(chunk, count)[:])
             if state == _lib.SSL_ERROR_NONE:
-                addresses = _address(connection), _address(incoming), _address(outgoing)
+                addresses = _address(connection), _address(outgoing)
                 return TlsPipe(sock, TlsStream(sock.fileno(), connection, *addresses, _address_of_function))
             if not (data := await loop.sock_recv(sock, _CHUNK_BYTES)):
                 raise ConnectionError("the connection closed")
