@@ -27,4 +27,4 @@ def annotations_of(definition: Any) -> dict[str, Any]:
             return dict(definition.__annotations__)
         except Exception:
             return annotationlib.get_annotations(definition, format=annotationlib.Format.STRING)
-    return inspect.get_annotations(definition)
+    return dict(definition.__annotations__)

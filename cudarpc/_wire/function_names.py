@@ -87,7 +87,7 @@ class FunctionNames:
 
 
 def function_named(name: str) -> Any:
-    """It may import a module, which runs user code."""
+    """Look up a function by the name that its caller sent. This may import a module, and so run user code."""
     return _finder(name)()
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 
 def import_module(name: str) -> types.ModuleType:
-    """It also waits for another thread that is importing the module."""
+    """Import a module after its packages, or wait for another thread that is importing it."""
     if name not in sys.modules and (package := name.rpartition(".")[0]):
         import_module(package)
     return importlib.import_module(name)

@@ -39,6 +39,27 @@ DEFINITIONS = {
             shape = Shape()
             return fib(60), fib.cache_parameters(), fib.__doc__, shape.area(3), shape.corners is shape.corners
     """,
+    "submodule": """
+        import xml.dom.pulldom
+
+        def probe():
+            return xml.dom.pulldom.START_ELEMENT
+    """,
+    "object among the constants": """
+        def probe():
+            return "placeholder"
+
+        constants = [range(3) if each == "placeholder" else each for each in probe.__code__.co_consts]
+        probe.__code__ = probe.__code__.replace(co_consts=tuple(constants))
+    """,
+    "a library's class method": """
+        import fractions
+
+        parse = fractions.Fraction.from_float
+
+        def probe():
+            return parse(0.5)
+    """,
     "dataclass": """
         @dataclasses.dataclass
         class Base:

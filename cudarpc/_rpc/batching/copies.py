@@ -14,6 +14,7 @@ import torch
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._tensors import ATOMS, checksum
 from cudarpc._wire.copying.bytecode import is_importable, variables_of
+from cudarpc._wire.copying.fingerprints import exactly
 from cudarpc._wire.objects import Encoded, Recipient, encoder
 from cudarpc._wire.tensors import Reduction
 
@@ -34,10 +35,7 @@ def equivalence_keys(functions: Sequence[Callable[..., Any]], needs_gradients: b
 def _identity(value: Any, seen: dict[int, int]) -> Hashable:
     """Equal for copies of a function whose variables have the same objects, or the same atoms."""
     if type(value) in ATOMS:
-        return type(value).__name__, repr(value) if type(value) in (
-            float,
-            complex,
-        ) else value  # 0.0 equals -0.0
+        return exactly(value)
     if type(value) is not types.FunctionType or is_importable(value):
         return id(value)
     if id(value) in seen:

@@ -11,7 +11,7 @@ There are two kinds of write. One changes an object, and one assigns a variable.
 
 | module | job |
 |---|---|
-| `definitions` | Pickles functions and classes, correcting what cloudpickle changes or refuses |
+| `definitions`, `functions` | Pickle functions and classes |
 | `bytecode`, `fingerprints` | Tell what a function reads and assigns, and whether a value has changed |
 | `originals`, `states`, `sending` | The sender's objects, their versions, and what a message says of them |
 | `kept`, `receiving` | The receiver's copies of objects, and putting them in place of those that arrive |

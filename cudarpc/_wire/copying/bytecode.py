@@ -1,6 +1,5 @@
 """Finds the variables that a function uses."""
 
-import contextlib
 import dis
 import functools
 import inspect
@@ -53,21 +52,26 @@ def uses_of(code: types.CodeType) -> Uses:
 def variables_of(function: types.FunctionType) -> dict[Place, Any]:
     """The values that travel with a copy of `function`."""
     found: dict[Place, Any] = {}
-    if not decorators_module(function):
+    if (used := uses_of(function.__code__).globals) and not decorators_module(function):
         here = function.__globals__
-        found = {("global", name): here[name] for name in uses_of(function.__code__).globals if name in here}
+        found = {("global", name): here[name] for name in used if name in here}
     for index, cell in enumerate(function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # it is empty
+        try:
             found["cell", index] = cell.cell_contents
-    found |= {("default", index): value for index, value in enumerate(function.__defaults__ or ())}
-    found |= {("keyword", name): value for name, value in (function.__kwdefaults__ or {}).items()}
-    return found | {("attribute", name): value for name, value in vars(function).items()}
+        except ValueError:  # it is empty
+            continue
+    for index, value in enumerate(function.__defaults__ or ()):
+        found["default", index] = value
+    for name, value in (function.__kwdefaults__ or {}).items():
+        found["keyword", name] = value
+    for name, value in vars(function).items():
+        found["attribute", name] = value
+    return found
 
 
 def goes_by_name(module: str) -> bool:
-    by_value = cloudpickle.list_registry_pickle_by_value()
     return module not in main_module.MAIN_NAMES and not any(
-        f"{module}.".startswith(f"{each}.") for each in by_value
+        f"{module}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value()
     )
 
 

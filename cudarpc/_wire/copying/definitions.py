@@ -1,7 +1,7 @@
 """Pickles functions and classes that the receiver cannot import, so that they mean the same there.
 
-cloudpickle does the copying, and this corrects what it changes or refuses. A function is a new copy in every
-message, and a class is copied once.
+A function is a new copy in every message. A class is copied once, by cloudpickle, and this corrects what that
+changes or refuses.
 """
 
 import dataclasses
@@ -23,10 +23,10 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._wire import lazy_annotations, main_module
-from cudarpc._wire.copying import classes, kept, originals, receiving
+from cudarpc._wire.copying import classes, functions, kept, originals, receiving
 from cudarpc._wire.copying.bytecode import decorators_module, is_importable, uses_of
 from cudarpc._wire.copying.fingerprints import LOCKS
-from cudarpc._wire.copying.originals import Token
+from cudarpc._wire.copying.originals import Census, Token
 from cudarpc._wire.copying.sending import AttachLeaf, Manifest, ValuesOnly
 from cudarpc._wire.copying.shared_globals import AssigningGlobals
 from cudarpc._wire.importing import import_module
@@ -36,16 +36,16 @@ from cudarpc._wire.tensors import Reduction
 _MODULE_NAMES = ("__package__", "__name__", "__path__", "__file__")
 
 
-class _Deferred:
+class _LateReduction:
     """Runs `action` when the pickler gets to it, and is pickled as what that returns."""
 
     def __init__(self, action: Callable[[], Reduction]) -> None:
         self.action = action
 
 
-def _call(function: Callable[..., object], *arguments: object) -> _Deferred:
+def _call(function: Callable[..., object], *arguments: object) -> _LateReduction:
     """Unpickles as `function(*arguments)`."""
-    return _Deferred(lambda: (function, arguments))
+    return _LateReduction(lambda: (function, arguments))
 
 
 class Definitions:
@@ -72,7 +72,7 @@ class Definitions:
     def reduce(self, value: Any, pickler: cloudpickle.Pickler) -> Any:
         """For a function, a class, or an instance of one of `DEFINITION_TYPES`."""
         kind = type(value)
-        if kind is _Deferred:
+        if kind is _LateReduction:
             return value.action()
         if kind is types.CodeType:  # cloudpickle drops the file name, which tracebacks need
             return _code_in_file, (value.co_filename, *pickler.dispatch_table[kind](value))
@@ -83,21 +83,28 @@ class Definitions:
             return classes.reduce_sentinel(value, any(self._open))
         if kind in _REDUCERS:
             return _REDUCERS[kind](value)
-        module = getattr(value, "__module__", None)
-        if module == "__mp_main__" and module in sys.modules:  # cloudpickle takes it for importable
-            cloudpickle.register_pickle_by_value(sys.modules[module])
         named = main_module.is_named(value)
         if named and (self._copy_failure or main_module.peer_has(value, self._peer_definitions)):
             return main_module.reduce_by_name(value, self._copy_failure)
         copy = self._copy(value, pickler)
         if copy is NotImplemented or len(copy) < 6:
             return copy
+        has_objects = copy[5] is not receiving.fill_constant_function
         if named:
             self.copied_main = True
             copy = main_module.reduce_by_value(value, copy)
+        if not has_objects:
+            return copy
         make, arguments, state, _, _, fill = copy
-        enter = _Deferred(functools.partial(self._enter, isinstance(value, type)))
-        return make, arguments, (enter, fill, state, _Deferred(self._leave)), None, None, _fill_and_settle
+        enter = _LateReduction(functools.partial(self._enter, isinstance(value, type)))
+        return (
+            make,
+            arguments,
+            (enter, fill, state, _LateReduction(self._leave)),
+            None,
+            None,
+            _fill_and_settle,
+        )
 
     def _enter(self, is_class: bool) -> Reduction:
         self._open.append(is_class)
@@ -107,46 +114,61 @@ class Definitions:
         self._open.pop()
         if self._open:
             return tuple, ()
-        census = originals.census() if self._owes_census else None
-        self._owes_census = False
-        return tuple, ((self._arrival, self._manifest.take_objects(), census),)
+        return tuple, ((self._arrival, self._manifest.take_objects(), self._census()),)
+
+    def _census(self) -> Census | None:
+        """The census, if this message does not have one yet."""
+        owed, self._owes_census = self._owes_census, False
+        return originals.census() if owed else None
 
     def _copy(self, definition: Any, pickler: cloudpickle.Pickler) -> Any:
         if type(definition) is CachedFunction:
             return NotImplemented if is_importable(definition) else self._copy_cached(definition)
-        reduction = lazy_annotations.reduce_definition(definition, pickler)
+        if type(definition) is types.FunctionType:
+            return NotImplemented if _has_own_name(definition) else self._copy_function(definition)
+        module = getattr(definition, "__module__", None)
+        if module == "__mp_main__" and module in sys.modules:  # cloudpickle takes it for importable
+            cloudpickle.register_pickle_by_value(sys.modules[module])
+        reduction = cloudpickle.Pickler.reducer_override(pickler, definition)
         if reduction is NotImplemented or len(reduction) < 6:
             return reduction
-        if decorators_module(definition) == "torch._dynamo.eval_frame":
-            return _copy_compiled(definition)
-        if isinstance(definition, type):
-            return self._copy_class(definition, reduction)
-        return self._copy_function(definition, reduction)
+        return self._copy_class(definition, reduction)
 
-    def _copy_function(self, function: Any, reduction: Reduction) -> Reduction:
-        make, (code, _, name, defaults, closure), (_, slots), _, _, fill = reduction
+    def _copy_function(self, function: types.FunctionType) -> Reduction:
+        library = decorators_module(function)
+        if library == "torch._dynamo.eval_frame":
+            return _copy_compiled(function)
         sent = self._manifest.describe_function(function)
-        self._locks.update(id(each) for each in sent.values.values() if type(each) in LOCKS)
-        if closure:
+        for each in sent.values.values():
+            if type(each) in LOCKS:
+                self._locks.add(id(each))
+        closure = None
+        if function.__closure__:
             # Functions that share a variable here share it there.
-            pairs = zip(function.__closure__, closure, strict=True)
-            cells: list[object] = [self._cells.setdefault(id(pair[0]), pair)[1] for pair in pairs]
+            cells: list[object] = [
+                self._cells.setdefault(id(cell), (cell, types.CellType()))[1] for cell in function.__closure__
+            ]
             for index, token in sent.shared_cells.items():
                 cells[index] = _call(receiving.shared_container, token, cells[index])
             closure = tuple(cells)
-        here, uses = function.__globals__, uses_of(code)
+        here, uses = function.__globals__, uses_of(function.__code__)
         names: object = {name: here[name] for name in _MODULE_NAMES if name in here}
-        if library := decorators_module(function):
+        if library:
             names = _call(_globals_of, library)
         elif uses.assigned_globals or "globals" in uses.globals:
             names = _call(AssigningGlobals, names)
-        without_variables: Reduction = {}, slots | {"__globals__": {}, "__closure__": None}
-        state = fill, without_variables, sent, self._arrival
-        return make, (code, names, name, defaults, closure), state, None, None, receiving.fill_function
+        arguments = functions.packed_code(function.__code__), names, closure
+        state = functions.properties_of(function, sent.values.values()), tuple(sent)
+        make = functions.empty_function
+        if not (sent.tokens or sent.shared_cells or sent.shared_attributes):
+            census = None if self._open else self._census()
+            return make, arguments, (*state, census), None, None, receiving.fill_constant_function
+        return make, arguments, (*state, self._arrival), None, None, receiving.fill_function
 
     def _copy_class(self, cls: type, reduction: Reduction) -> Reduction:
         make, arguments, (attributes, slots), _, _, fill = reduction
         attributes["__qualname__"] = cls.__qualname__
+        lazy_annotations.evaluate_in(attributes, cls)
         # An enumeration is made from its values alone, without what its constructor gives each member.
         named = cls.__members__ if issubclass(cls, enum.Enum) else {}
         members = {name: vars(member) for name, member in named.items()}
@@ -161,6 +183,13 @@ class Definitions:
         arguments = function.__wrapped__, function.cache_parameters()
         state = attributes, self._manifest.token_of_cache(function), self._arrival
         return _cached, (*arguments, state[1]), state, None, None, _fill_cached
+
+
+def _has_own_name(function: types.FunctionType) -> bool:
+    """The name of a class method's function leads to the bound method, which pickle would refuse."""
+    return is_importable(function) and (
+        operator.attrgetter(function.__qualname__)(sys.modules[function.__module__]) is function
+    )
 
 
 def _fill_and_settle(definition: object, packed: tuple[Any, ...]) -> None:
@@ -245,5 +274,5 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
     typing.TypeVarTuple: _reduce_typing_name,
     torch.jit.ScriptFunction: _reduce_script_function,
 }
-DEFINITION_TYPES = frozenset({*_REDUCERS, *LOCKS, _Deferred, CachedFunction, types.CodeType, object})
+DEFINITION_TYPES = frozenset({*_REDUCERS, *LOCKS, _LateReduction, CachedFunction, types.CodeType, object})
 """Besides functions and classes, the types whose instances `Definitions.reduce` must see."""

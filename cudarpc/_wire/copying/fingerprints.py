@@ -23,6 +23,7 @@ _FUNCTIONS = (types.FunctionType, CachedFunction)
 _BY_IDENTITY = (*_FUNCTIONS, type, types.ModuleType, types.CodeType, Opaque, StandIn)
 _CONSTANTS = (*_BY_IDENTITY, enum.Enum, range, slice, torch.dtype, torch.device, np.dtype, np.generic)
 _DESCRIPTORS = (staticmethod, classmethod, property, types.MemberDescriptorType, types.GetSetDescriptorType)
+_UNCHANGING = _CONSTANTS + _DESCRIPTORS
 
 numbers = itertools.count(1)
 """The source of all serial numbers and versions."""
@@ -41,10 +42,16 @@ def serial_of(value: object) -> int:
     return _serials[key][0]
 
 
+def exactly(atom: Any) -> tuple[type, object]:
+    """Equal only for the same value of the same type, although 1 == True, 0.0 == -0.0 and NaN != NaN."""
+    kind = type(atom)
+    return kind, repr(atom) if kind is float or kind is complex else atom
+
+
 def can_change(value: Any) -> bool:
     """Whether a write could change `value`. A function's or a class's own variables are treated apart."""
     kind = type(value)
-    if kind in ATOMS or kind is object or issubclass(kind, _CONSTANTS + _DESCRIPTORS):
+    if kind in ATOMS or kind is object or issubclass(kind, _UNCHANGING):
         return False
     if kind is types.BuiltinFunctionType:
         return can_change(value.__self__)
@@ -93,7 +100,7 @@ class Surveyor:
         return self._surveys[id(value)][1]
 
     def _survey(self, value: object) -> Survey:
-        file = _Hash()
+        file = _HashingFile()
         pickler = _Describer(file)
         try:
             pickler.dump(value)
@@ -114,7 +121,7 @@ class Surveyor:
 
     def _read(self, tensor: Any) -> object:
         if type(tensor) is np.ndarray:
-            file = _Hash()
+            file = _HashingFile()
             pickle.Pickler(file, 5).dump(tensor)
             return file.hash.intdigest()
         if not _has_checksum(tensor):
@@ -129,7 +136,7 @@ def _has_checksum(tensor: torch.Tensor) -> bool:
     return tensor.is_quantized or (is_dense(tensor) and (is_remat(tensor) or not is_wrapper(tensor)))
 
 
-class _Hash:
+class _HashingFile:
     """A file that keeps only the hash and the size of what is written to it."""
 
     def __init__(self) -> None:
@@ -144,7 +151,7 @@ class _Hash:
 class _Describer(pickle.Pickler):
     """Writes a value's structure, and lists what it leaves out. Nothing reads its output back."""
 
-    def __init__(self, file: _Hash) -> None:
+    def __init__(self, file: _HashingFile) -> None:
         super().__init__(file, 5)
         self.tensors: list[Any] = []
         self.functions: list[Any] = []

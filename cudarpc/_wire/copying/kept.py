@@ -87,7 +87,7 @@ def find(token: Token) -> Kept | None:
 
 
 def record_of(value: object) -> Kept | None:
-    """If `value` is a kept copy."""
+    """The record of `value`, or None if it is not a kept copy."""
     return _by_id.get(id(value))
 
 

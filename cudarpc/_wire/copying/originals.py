@@ -31,6 +31,7 @@ origin = os.urandom(8)
 _lock = threading.RLock()  # a finalizer may send a function
 _random = random.Random()
 _originals: dict[int, "Original"] = {}
+_has_recorded = False
 
 
 class Version:
@@ -85,7 +86,8 @@ def while_alive(value: object) -> IsAlive:
 
 def original_of(value: Any, may_hold: bool, otherwise: Callable[[], IsAlive]) -> Original:
     """A list, a dict or a cell is held until nobody else has it, or else is known by `otherwise()`."""
-    identified = _identified_by(value)
+    global _has_recorded
+    identified, _has_recorded = _identified_by(value), True
     with _lock:
         found = _originals.get(id(value))
         if found is not None and found.is_exact and isinstance(found.is_alive, _Held):
@@ -114,7 +116,7 @@ def _identified_by(value: Any) -> object:
 
 def census() -> Census | None:
     """Lets a receiver drop its copies of what is gone. A long list goes with only some of the messages."""
-    if len(_originals) * _random.random() > _SMALL_CENSUS:
+    if not _has_recorded or len(_originals) * _random.random() > _SMALL_CENSUS:
         return None
     _sweep()
     with _lock:

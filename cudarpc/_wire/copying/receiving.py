@@ -16,6 +16,7 @@ from cudarpc._tensors import Opaque, StandIn, reachable
 from cudarpc._wire.copying import kept, originals, shared_globals
 from cudarpc._wire.copying.bytecode import Place
 from cudarpc._wire.copying.fingerprints import LOCKS, Surveyor
+from cudarpc._wire.copying.functions import Properties, set_properties
 from cudarpc._wire.copying.kept import Hold, Kept
 from cudarpc._wire.copying.originals import Census, Token
 from cudarpc._wire.copying.shared_globals import RECORD, AssigningGlobals, Binding, Namespace, Record
@@ -155,13 +156,27 @@ def shared_container(token: Token, empty: object) -> Any:
         return found.value
 
 
-def fill_function(
-    function: Any, state: tuple[Callable[[Any, Any], None], Any, SentFunction, Arrival]
-) -> None:
-    fill, slots, sent, arrival = state
-    fill(function, slots)
-    _put(function, sent, sent.values)  # unpickling may call it before it has the kept ones
+def fill_function(function: Any, state: tuple[Properties, tuple[Any, ...], Arrival]) -> None:
+    properties, fields, arrival = state
+    sent = _fill(function, properties, fields)  # unpickling may call it before it has the kept objects
     arrival.when_whole(lambda arrival: _settle_function(function, sent, arrival))
+
+
+def fill_constant_function(function: Any, state: tuple[Properties, tuple[Any, ...], Census | None]) -> None:
+    """For a function none of whose values can change. It has no kept objects to wait for."""
+    properties, fields, census = state
+    sent = _fill(function, properties, fields)
+    with kept.lock:
+        _share_globals(function, sent, None)
+    if census is not None:
+        kept.take_census(census)
+
+
+def _fill(function: Any, properties: Properties, fields: tuple[Any, ...]) -> SentFunction:
+    sent = SentFunction._make(fields)
+    set_properties(function, properties)
+    _put(function, sent, sent.values)
+    return sent
 
 
 def _put(function: Any, sent: SentFunction, values: dict[Place, Any]) -> None:
@@ -194,7 +209,10 @@ def _settle_function(function: Any, sent: SentFunction, arrival: Arrival) -> Non
         if shared is own:
             _note_filled(kept.record_of(shared))
         shared.update({name: each for name, each in own.items() if type(each) is types.FunctionType})
-    hold = arrival.hold(sent.tokens.values())
+    _share_globals(function, sent, arrival.hold(sent.tokens.values()))
+
+
+def _share_globals(function: Any, sent: SentFunction, hold: Hold | None) -> None:
     if sent.namespace is None:
         if hold is not None:
             _wrappers_holds[function] = hold
@@ -216,7 +234,7 @@ def _note_filled(container: Kept | None) -> None:
 
 
 def begin(incarnation: bytes) -> None:
-    """This process has become a worker."""
+    """Name this process's objects after its `incarnation`, now that it has become a worker."""
     originals.origin = incarnation
 
 

@@ -60,7 +60,7 @@ class Manifest:
         )
 
     def contents_of(self, value: object) -> object:
-        """It differs once anything that `value` leads to has changed."""
+        """A state that differs once anything that `value` leads to has changed."""
         return self._states.survey(value).fingerprint, self._states.of_functions_in(value)
 
     def tokens_of(self, variables: dict[Any, Any], owner: object) -> dict[Any, Token]:
@@ -115,7 +115,7 @@ class Manifest:
 
 
 class ValuesOnly(Manifest):
-    """For a pickle that is only compared with others, and so must not differ by its versions."""
+    """A manifest for a pickle that is only compared with others, and so must not differ by its versions."""
 
     def describe_function(self, function: types.FunctionType) -> SentFunction:
         return SentFunction(self._states.variables_of(function), {}, None, [], [], {}, None)

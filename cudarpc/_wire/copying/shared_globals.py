@@ -7,6 +7,7 @@ in the dict of a function that may assign a global there stands a `_Tripwire`, w
 
 import contextlib
 import weakref
+from collections import deque
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -25,6 +26,8 @@ UNBOUND = object()
 
 _globals: "weakref.WeakValueDictionary[Binding, SharedGlobal]" = weakref.WeakValueDictionary()
 _assigned: dict[tuple[Namespace, str], "SharedGlobal"] = {}
+_unassigned: deque["SharedGlobal"] = deque(maxlen=256)
+"""The latest, which hold no value. The next call probably needs them, and making one again is slow."""
 
 
 class SharedGlobal:
@@ -39,6 +42,7 @@ class SharedGlobal:
         self.serial, self.version = next(numbers), Version()
 
     def assign(self, value: object) -> None:
+        _unassigned.clear()
         self.value, self.is_assigned = value, True
         namespace, name, _ = binding = self.binding
         if _assigned.get((namespace, name), self).binding <= binding and not kept.is_forgotten(namespace[0]):
@@ -67,7 +71,10 @@ def shared_global(binding: Binding) -> SharedGlobal:
     earlier = _assigned.get(binding[:2])
     if earlier is not None and earlier.binding < binding:
         _assigned.pop(binding[:2], None)
-    return _globals.get(binding) or _globals.setdefault(binding, SharedGlobal(binding))
+    if (shared := _globals.get(binding)) is None:
+        _unassigned.append(new := SharedGlobal(binding))  # before another thread can assign it
+        shared = _globals.setdefault(binding, new)
+    return shared
 
 
 def forget(origin: bytes) -> None:

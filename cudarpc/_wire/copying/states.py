@@ -13,10 +13,12 @@ import torch
 from cudarpc._tensors import ATOMS
 from cudarpc._wire.copying import kept, originals
 from cudarpc._wire.copying.bytecode import Place, decorators_module, uses_of, variables_of
-from cudarpc._wire.copying.fingerprints import Survey, Surveyor, can_change, serial_of
+from cudarpc._wire.copying.fingerprints import Survey, Surveyor, can_change, exactly, serial_of
 from cudarpc._wire.copying.originals import IsAlive, Original, Token, Version, while_alive
 from cudarpc._wire.copying.shared_globals import RECORD, Binding, Namespace, Record
 from cudarpc._wire.main_module import CachedFunction
+
+_SHORT = 256  # a longer string is hashed, so as not to keep it
 
 _globals: dict[tuple[int, str], "_Global"] = {}
 _attribute_targets: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -43,10 +45,13 @@ class _Global:
         name = function.__code__.co_qualname.partition(".")[0]
         self._assigners.setdefault(name, _definition_of(name, function.__globals__))
 
-    def version(self, state: object, is_constant: bool, names: dict[str, Any]) -> int:
+    def version(self, state: object, global_name: str, names: dict[str, Any]) -> int:
+        if not self._assigners:
+            return self._version.of(state)
         now = {name: _definition_of(name, names) or known for name, known in self._assigners.copy().items()}
         is_redefined = any(self._assigners[name] not in (None, serial) for name, serial in now.items())
         self._assigners.update(now)
+        is_constant = global_name in names and not can_change(names[global_name])
         return self._version.of(state, renew=is_redefined and is_constant)
 
 
@@ -81,8 +86,10 @@ class States:
     def of(self, value: Any, owner: object) -> object:
         """The state of a variable of `owner` that has `value`. Functions in it count only by identity."""
         kind = type(value)
-        if kind in ATOMS and kind is not str and kind is not bytes:  # those may be too large to keep
-            return kind, repr(value) if kind is float or kind is complex else value
+        if kind in ATOMS and not ((kind is str or kind is bytes) and len(value) > _SHORT):
+            return exactly(value)
+        if kind is types.ModuleType or kind is types.FunctionType:
+            return serial_of(value)
         if not can_change(value):
             return self.survey(value).fingerprint
         if id(value) not in self._states:
@@ -133,7 +140,7 @@ class States:
     def bindings(self, function: types.FunctionType) -> list[Binding]:
         """The versions of the globals that it uses."""
         if function not in self._bindings:
-            if decorators_module(function):
+            if not uses_of(function.__code__).globals or decorators_module(function):
                 self._bindings[function] = []
             elif RECORD in function.__globals__:
                 self._bindings[function] = self._bindings_of_copy(function, function.__globals__[RECORD])
@@ -155,10 +162,8 @@ class States:
                 known = _globals.get(key) or _globals.setdefault(key, _Global())
                 if name in uses.assigned_globals:
                     known.note_assigner(function)
-                is_constant = place in values and not can_change(values[place])
-                bindings.append(
-                    (namespace, name, known.version(self._at(function, place), is_constant, names))
-                )
+                state = self.of(values[place], function) if place in values else None
+                bindings.append((namespace, name, known.version(state, name, names)))
         return bindings
 
     def _bindings_of_copy(self, function: types.FunctionType, record: Record) -> list[Binding]:
@@ -177,7 +182,7 @@ class States:
         return self.of(values[place], function) if place in values else None
 
     def shared_cells(self, function: types.FunctionType) -> dict[int, Token]:
-        """Those that this function, or one that was sent before, assigns with `nonlocal`."""
+        """The tokens of the cells that this function, or one sent before, assigns with `nonlocal`."""
         code = function.__code__
         return {
             index: self._token_of_container(cell, self._at(function, ("cell", index)), None)
