@@ -20,7 +20,7 @@ _LONG_ENTRY = 0x80 | 14 << 3  # in CPython's table of locations, for one code un
 
 
 def places_of(traceback: types.TracebackType | None) -> list[Place]:
-    """Those of the innermost `MAX_FRAMES` frames."""
+    """Where in the source the innermost `MAX_FRAMES` frames of a traceback are."""
     entries = []
     while traceback is not None:
         entries.append(traceback)

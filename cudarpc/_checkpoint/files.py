@@ -1,10 +1,11 @@
 """Moves a tensor's bytes to and from a file at an offset, with no buffer in between on the CPU."""
 
-import ctypes
 import errno
 import os
 
 import torch
+
+from cudarpc._tensors import host_bytes
 
 _CHUNK_BYTES = 16 << 20
 """The most that passes through the host at once, on its way to or from an accelerator."""
@@ -13,7 +14,7 @@ _CHUNK_BYTES = 16 << 20
 def write_at(descriptor: int, offset: int, source: torch.Tensor) -> None:
     """`source` is a vector of bytes, on any device."""
     for piece in source.split(_CHUNK_BYTES):
-        view = _bytes_of(piece := piece.cpu())
+        view = host_bytes(piece := piece.cpu())
         while view:
             written = os.pwrite(descriptor, view, offset)
             view, offset = view[written:], offset + written
@@ -27,13 +28,8 @@ def read_at(descriptor: int, offset: int, target: torch.Tensor) -> None:
             piece.copy_(staged)
             offset += len(piece)
         return
-    view = _bytes_of(target)
+    view = host_bytes(target)
     while view:
         if not (count := os.preadv(descriptor, [view], offset)):
             raise OSError(errno.EIO, "it has been cut short")
         view, offset = view[count:], offset + count
-
-
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
-    """Valid while `tensor` lives. `numpy()` would leave its storage unable to grow."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))

@@ -34,7 +34,6 @@ DTYPES = {
 }  # fmt: skip
 """By their names in a file's header."""
 
-_PIECE_BYTES = 1 << 20
 _REMOTE_PIECE_BYTES = 4 << 20  # each costs two calls
 _TIMESTAMP_TICK = 0.02  # seconds: a little more than the kernel's clock for files takes to move on
 _VARIANT = re.compile(r"(.+)\.[^.]+\.safetensors")  # such as model.fp16.safetensors
@@ -144,7 +143,7 @@ class Checkpoint:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Listing:
+class _OpenIndex:
     """An index whose files are open."""
 
     path: Path
@@ -173,7 +172,7 @@ def open_checkpoint(files: Files | Checkpoint, *, extra: bool = False) -> Checkp
         for opened in read_latest(
             path if path.is_dir() else path.parent, functools.partial(_open, path, extra)
         ):
-            part = opened.checkpoint() if isinstance(opened, _Listing) else Checkpoint(opened.tensors())
+            part = opened.checkpoint() if isinstance(opened, _OpenIndex) else Checkpoint(opened.tensors())
             if twice := found.weights.keys() & part.weights.keys():
                 raise ValueError(
                     f"Both {found.weights[min(twice)].path} and {opened.path} have {min(twice)!r}"
@@ -185,10 +184,10 @@ def open_checkpoint(files: Files | Checkpoint, *, extra: bool = False) -> Checkp
 
 def small_pieces_of(tensor: torch.Tensor) -> Iterable[torch.Tensor]:
     """Views in row-major order, so small that a copy of one hardly adds to a budget."""
-    return pieces_of(tensor, _REMOTE_PIECE_BYTES if isinstance(tensor, StandIn) else _PIECE_BYTES)
+    return pieces_of(tensor, _REMOTE_PIECE_BYTES) if isinstance(tensor, StandIn) else pieces_of(tensor)
 
 
-def _open(path: Path, extra: bool) -> list[_OpenFile | _Listing]:
+def _open(path: Path, extra: bool) -> list[_OpenFile | _OpenIndex]:
     paths = _checkpoint_in(path) if path.is_dir() else [path]
     return [_open_index(each, extra) if each.suffix == ".json" else _OpenFile(each) for each in paths]
 
@@ -209,7 +208,7 @@ def _checkpoint_in(folder: Path) -> list[Path]:
     ]
 
 
-def _open_index(path: Path, extra: bool) -> _Listing:
+def _open_index(path: Path, extra: bool) -> _OpenIndex:
     try:
         index = json.loads(path.read_bytes())
         maps = index["weight_map"], index.get("metadata", {}).get("extra_map", {}) if extra else {}
@@ -219,4 +218,4 @@ def _open_index(path: Path, extra: bool) -> _Listing:
             f"{path} is not a safetensors index, whose 'weight_map' maps names to files"
         ) from None
     files = {shard: _OpenFile(each) for shard, each in paths.items()}
-    return _Listing(path, *({name: files[shard] for name, shard in each.items()} for each in maps))
+    return _OpenIndex(path, *({name: files[shard] for name, shard in each.items()} for each in maps))

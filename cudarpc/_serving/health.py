@@ -28,7 +28,7 @@ class Health:
         services.add(service, {"Check": self._check, "Watch": self._watch}, public=True)
 
     def set_serving(self, serving: bool) -> None:
-        """From any thread."""
+        """Change the status, and wake the clients that watch it. Any thread may call this."""
         if serving != self._serving:
             self._serving = serving
             for changed, loop in self._watchers.copy().items():

@@ -16,6 +16,7 @@ from cudarpc._tensors.placing import (
     split_device,
     to_device,
 )
+from cudarpc._tensors.raw_bytes import host_bytes
 from cudarpc._tensors.walks import (
     ATOMS,
     Opaque,
@@ -39,6 +40,7 @@ __all__ = [
     "contents_of",
     "contiguous_copy",
     "device_of",
+    "host_bytes",
     "identity_of",
     "is_dense",
     "is_dtensor",

@@ -3,7 +3,6 @@
 Torch's count of writes cannot tell that: fused optimizers, `.data`, NumPy and custom kernels go round it.
 """
 
-import ctypes
 import hashlib
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from cudarpc._base.hashing import new_hash
 from cudarpc._tensors.boxes import pieces_of
 from cudarpc._tensors.kinds import is_dense, is_wrapper
+from cudarpc._tensors.raw_bytes import host_bytes
 
 _CHUNK_BYTES = 4 << 20
 _ROW_WORDS = 1024
@@ -35,8 +35,7 @@ def checksum(tensor: torch.Tensor) -> int:
             piece = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece)
         if not piece.is_cpu:
             piece = _row_sums(piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)).cpu()
-        # Not through `numpy()`, after which the tensor's storage could never be resized.
-        digest.update((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
+        digest.update(host_bytes(piece))
     return digest.intdigest()
 
 

@@ -134,10 +134,10 @@ def take_apart(value: Any) -> list[Any] | None:
 
 def put_together(parts: list[Any]) -> Any:
     """The inverse of `take_apart`."""
-    return copy.copy(_Parts(parts))
+    return copy.copy(_Reduced(parts))
 
 
-class _Parts:
+class _Reduced:
     """An object's parts, of which `copy.copy` makes the object."""
 
     def __init__(self, parts: list[Any]) -> None:

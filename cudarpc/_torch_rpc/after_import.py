@@ -33,11 +33,11 @@ class _Finder(importlib.abc.MetaPathFinder):
         finally:
             self._searching = False
         if spec is not None and spec.loader is not None:
-            spec.loader = _Loader(spec.loader, self._callback)  # type: ignore[assignment]
+            spec.loader = _NotifyingLoader(spec.loader, self._callback)  # type: ignore[assignment]
         return spec
 
 
-class _Loader:
+class _NotifyingLoader:
     """Stands in for a module's loader until the module runs."""
 
     def __init__(self, loader: Any, callback: Callable[[], None]) -> None:

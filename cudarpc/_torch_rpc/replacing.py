@@ -80,7 +80,7 @@ def _replacements() -> Iterator[tuple[str, object, object]]:
 
 
 def _globals() -> Iterator[tuple[types.ModuleType, str, object]]:
-    """Those of every loaded module but ours. It reads no attribute, which could make a lazy module load."""
+    """The globals of all loaded modules but ours. Reading an attribute could make a lazy module load."""
     for module_name, module in list(sys.modules.items()):
         if issubclass(type(module), types.ModuleType) and module_name.partition(".")[0] != "cudarpc":
             for name, value in list(_namespace(module).items()):

@@ -23,7 +23,7 @@ _RAW_MEMORY = ("__dlpack__", "__cuda_array_interface__", "__setstate__")
 
 
 class StandInError(RuntimeError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` and `inspect` work."""
+    """A stand-in refuses a member. It is an `AttributeError` too, so that `hasattr` and `inspect` work."""
 
 
 def refuse(what: str, tensor: object) -> NoReturn:

@@ -95,7 +95,7 @@ def alternating(count: int, lead: int) -> str:
     return "F" * lead + "BF" * (count - lead) + "B" * lead
 
 
-class _Run(NamedTuple):
+class _RunFacts(NamedTuple):
     """What all the stages of a run know of it."""
 
     id: bytes
@@ -115,7 +115,7 @@ def run_stages(
 
     The tasks run under `modes`. The run may take `rpc_timeout` for each of `operations` that come in a row.
     """
-    run = _Run(uuid.uuid4().bytes, len(activations), modes, get_rpc_timeout() * operations)
+    run = _RunFacts(uuid.uuid4().bytes, len(activations), modes, get_rpc_timeout() * operations)
     unsent, results = iter(activations), []
     try:
         with contextlib.closing(_NextStage(run, tasks)) as first:
@@ -134,7 +134,7 @@ def run_stages(
 class _NextStage:
     """The caller's or a stage's way to the stage that has the first of `tasks`."""
 
-    def __init__(self, run: _Run, tasks: Sequence[Task]) -> None:
+    def __init__(self, run: _RunFacts, tasks: Sequence[Task]) -> None:
         self._run, self._tasks = run, tasks
         self._inbox: RRef[_Inbox] | None = None
         self._sent = 0
@@ -172,7 +172,7 @@ def _wait(wanted: CUDAFuture[Any], *others: CUDAFuture[Any]) -> Any:
     return wanted.wait()
 
 
-def _stop_everywhere(run: _Run, tasks: Sequence[Task], wait: bool) -> None:
+def _stop_everywhere(run: _RunFacts, tasks: Sequence[Task], wait: bool) -> None:
     """With `wait`, the forwards and backwards that are under way get `rpc_timeout` more to end."""
     calls = []
     for worker in {task.worker for task in tasks}:
@@ -208,7 +208,7 @@ def _complete(promise: Promise[Any], value: Any) -> None:
 class _StageRun(ModelWork):
     """One stage's part of one run."""
 
-    def __init__(self, run: _Run, task: Task, stage: Stage) -> None:
+    def __init__(self, run: _RunFacts, task: Task, stage: Stage) -> None:
         super().__init__(stage.touched)
         self.run, self.task, self.stage = run, task, stage
         self.stopped: CUDAFuture[None] = CUDAFuture()
@@ -252,7 +252,7 @@ class _StageRun(ModelWork):
         return kept
 
 
-def _serve(run: _Run, tasks: Sequence[Task], reference: RRef[_Inbox] | None, first: list[Any]) -> Any:
+def _serve(run: _RunFacts, tasks: Sequence[Task], reference: RRef[_Inbox] | None, first: list[Any]) -> Any:
     """The first activation comes in a list, or the call's arguments would keep it for the whole run."""
     task, *rest = tasks
     if (stage := _stages.get(task.stage)) is None:

@@ -72,7 +72,7 @@ class Replica:
 
 
 class Tie:
-    """The parameter's side."""
+    """A tied weight on the stage that owns it, with the replicas that later stages have of it."""
 
     def __init__(self, name: str, weight: torch.Tensor) -> None:
         self.name = name

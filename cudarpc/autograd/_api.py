@@ -74,7 +74,7 @@ def in_context(context_id: int | None) -> Iterator[None]:
 
 
 def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
-    """`RRef.backward`."""
+    """Run a backward from a reference's value, on its owner. This is what `RRef.backward` calls."""
     engine = current_engine()
     with in_context(None if context_id == -1 else context_id):
         if reference.is_owner():

@@ -90,7 +90,7 @@ class Context:
             self._fences[leaf] = Fence.after(gradient, (gradient.device,))
 
     def gradients(self) -> dict[torch.Tensor, torch.Tensor]:
-        """They are safe on the current streams."""
+        """The gradient of each leaf so far, ready for use on the current streams."""
         with self._adding:
             for fence in self._fences.values():
                 fence.order_current_streams()

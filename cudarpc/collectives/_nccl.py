@@ -24,7 +24,7 @@ _environment_lock = threading.Lock()
 
 
 def new_backend(store: dist.Store, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
-    """It connects at its first operation."""
+    """Make an NCCL back end, which connects to the other members at its first operation."""
     nccl: Any = dist.ProcessGroupNCCL
     options = _torch.with_settings(nccl.Options(), timeout=timeout)
     with _without_watchdog():

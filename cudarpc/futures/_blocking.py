@@ -28,13 +28,13 @@ class HeldSlot(Protocol):
     def take_again(self) -> None: ...
 
 
-class _ThreadState(threading.local):
+class _ThreadsSlot(threading.local):
     """The slot of this thread, if it belongs to the pool."""
 
     slot: HeldSlot | None = None
 
 
-this_thread = _ThreadState()
+this_thread = _ThreadsSlot()
 
 
 def block(acquire: Callable[[bool, float], bool], timeout: float | None) -> bool:

@@ -57,7 +57,7 @@ class Store:
         return twin.id, RRef(twin)
 
 
-class _Link:
+class _MirrorState:
     """A mirror's own state. `reference` is set only on the caller."""
 
     def __init__(self, kind: type, place: _Place, shadow: bytes, log: tuple[bytes, ...]) -> None:
@@ -70,7 +70,7 @@ class _Link:
 class LayerMirror(Opaque):
     """Mixed into the class of the layer. Most only pass through, so one is unpacked when it is used."""
 
-    _link: _Link
+    _link: _MirrorState
 
     def __getattribute__(self, name: str) -> Any:
         if name not in ("_link", "__class__", "__reduce_ex__") and (link := self._link).unpacked is None:
@@ -140,17 +140,17 @@ def _changeable(mirror: LayerMirror) -> bytes:
     return _dumps(_Shapes, found) if found else b""
 
 
-_UNCHANGEABLE = ATOMS | {_Absent, _Link, torch.dtype, torch.device}
+_UNCHANGEABLE = ATOMS | {_Absent, _MirrorState, torch.dtype, torch.device}
 
 
-def _unchanged(mirror: LayerMirror) -> _Link:
+def _unchanged(mirror: LayerMirror) -> _MirrorState:
     if mirror._link.unpacked is not None and mirror._link.unpacked != _changeable(mirror):
         _refuse_change()
     return mirror._link
 
 
 def caches_in(values: Iterable[Any]) -> list[Any]:
-    """Those that have layers, such as the two inside an encoder-decoder's."""
+    """The caches among `values` that have layers, such as the two inside an encoder-decoder's cache."""
     found: list[Any] = []
     for cache in (value for value in values if isinstance(value, Cache)):
         found += [cache] if "layers" in vars(cache) else caches_in(vars(cache).values())
@@ -194,7 +194,7 @@ def real_layers(caches: list[Any], stage: bytes, placement: Placement) -> Iterat
         made[store.id] = RRef(store)
 
 
-def _take(link: _Link, placement: Placement) -> tuple[Any, _Place]:
+def _take(link: _MirrorState, placement: Placement) -> tuple[Any, _Place]:
     place, store = link.place, _stores.get(link.place.store)
     if store is None or store.layers[place.number][0] != place.turn:
         raise RuntimeError(
@@ -214,7 +214,7 @@ def _take(link: _Link, placement: Placement) -> tuple[Any, _Place]:
     return layer, place._replace(turn=place.turn + 1)
 
 
-def _links(caches: list[Any]) -> list[_Link]:
+def _links(caches: list[Any]) -> list[_MirrorState]:
     return [layer._link for cache in caches for layer in cache.layers if isinstance(layer, LayerMirror)]
 
 
@@ -224,7 +224,7 @@ def _same(now: list[torch.Tensor], before: list[torch.Tensor]) -> bool:
 
 def _mirror(kind: type, place: tuple[Any, ...], shadow: bytes, log: tuple[bytes, ...]) -> LayerMirror:
     mirror: LayerMirror = object.__new__(_mirror_class(kind))
-    object.__setattr__(mirror, "_link", _Link(kind, _Place(*place), shadow, log))
+    object.__setattr__(mirror, "_link", _MirrorState(kind, _Place(*place), shadow, log))
     return mirror
 
 
@@ -270,7 +270,7 @@ class _SmallValues(pickle.Pickler):
 
 
 class _Shapes(_SmallValues):
-    """Only scalars, such as a count of tokens, keep their values."""
+    """Pickles tensors as their shapes. Only scalars, such as a count of tokens, keep their values."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and (value.dim() or value.is_meta):

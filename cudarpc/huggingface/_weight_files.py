@@ -91,7 +91,7 @@ class WeightFiles:
         return path
 
     def _find(self, file: str, **options: Any) -> str | None:
-        """Its path, after a download if need be."""
+        """The local path of one of the model's files, after a download if need be, or None."""
         if Path(file).is_absolute() or ".." in Path(file).parts:
             raise ValueError(f"{self._name} names the file {file!r}, which is outside it")
         return _transformers.file_if_any(self._name, file, {**self._hub, **options})

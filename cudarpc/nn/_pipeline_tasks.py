@@ -48,7 +48,7 @@ class Activation(NamedTuple):
         return Activation(*map_tensors(lambda each: new.get(id(each), each), self[:], kinds)) if new else self
 
     def cut(self) -> tuple[list[torch.Tensor], "Activation"]:
-        """Its tensors that require grad, and itself without their graphs."""
+        """Returns the tensors that require grad, and an activation that has them detached."""
         attached = [each for each in tensors_in(self[:3]) if each.requires_grad]
         detached = {id(each): each.detach() for each in attached}
         return attached, self.replacing(detached)._replace(detached=list(detached.values()))

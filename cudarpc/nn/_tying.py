@@ -10,7 +10,7 @@ from cudarpc.nn._remote_module import RemoteModule
 _EXAMPLE = "tied must list groups of two or more names, such as [('0.embed.weight', '2.head.weight')]"
 
 
-class _Weight(NamedTuple):
+class _TiedName(NamedTuple):
     """A tied name, and the parameter that it was found to mean."""
 
     name: str
@@ -61,7 +61,7 @@ def complete_tied_state(state: dict[str, Any], prefix: str, groups: list[list[st
         state.update(dict.fromkeys(names, value))
 
 
-def _find(stages: Sequence[RemoteModule], name: str) -> _Weight:
+def _find(stages: Sequence[RemoteModule], name: str) -> _TiedName:
     index, _, own_name = name.partition(".")
     if not index.isdecimal() or int(index) >= len(stages):
         raise ValueError(f"The tied name {name!r} must start with the number of a stage, as in state_dict()")
@@ -70,7 +70,7 @@ def _find(stages: Sequence[RemoteModule], name: str) -> _Weight:
         identity, shape, dtype = stage._stage.rpc_sync().describe_weight(own_name)
     except AttributeError:
         raise ValueError(f"The tied name {name!r} is not a parameter of stage {index}") from None
-    return _Weight(name, stage, own_name, (stage.on, identity), (tuple(shape), dtype))
+    return _TiedName(name, stage, own_name, (stage.on, identity), (tuple(shape), dtype))
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

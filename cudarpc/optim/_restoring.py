@@ -76,7 +76,7 @@ def _restore(
 
 
 def strides_like(tensor: torch.Tensor) -> tuple[int, ...]:
-    """Those that `torch.zeros_like` would give. They are the tensor's own, unless it has gaps or overlaps."""
+    """The strides that `torch.zeros_like` would give: the tensor's own, unless it has gaps or overlaps."""
     if not is_dense(tensor):
         return torch.empty(tensor.shape, device="meta").stride()
     return torch.empty_like(torch.empty_strided(tensor.shape, tensor.stride(), device="meta")).stride()

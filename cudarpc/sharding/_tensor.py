@@ -17,7 +17,7 @@ from cudarpc.sharding._placements import Placement, checked
 
 
 class UnsupportedError(NotImplementedError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` works."""
+    """A sharded tensor lacks this operation. It is an `AttributeError` too, so that `hasattr` works."""
 
     def __init__(self, what: str) -> None:
         super().__init__(

@@ -68,7 +68,7 @@ class Senders(NamedTuple):
     position: int = 0
 
     def sends(self, tensor: Any) -> bool:
-        """Of those that hold the same values, the first sends them."""
+        """Whether this member sends its part of `tensor`. Of the members with equal parts, the first does."""
         if not is_dtensor(tensor):
             return self.position == 0
         places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)

@@ -133,7 +133,7 @@ class _BatchQueue:
         self._turns = turns
 
     def add(self, call: _BatchedCall) -> None:
-        """Under the lock."""
+        """Put `call` in the next batch, or behind it if that is full. The caller holds the lock."""
         if self._is_full():
             self._backlog[call] = None
             call.set_queued(True)

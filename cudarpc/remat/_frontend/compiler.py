@@ -88,6 +88,6 @@ def _call_compiled(artifact: Any, runner: Callable[[list[Any]], Any], inputs: li
 
 
 def _engine_of(items: Sequence[Any]) -> RematEngine | None:
-    """That of the remat tensors among `items`. An accelerator's comes before the CPU's."""
+    """The engine of the remat tensors among `items`. An accelerator's comes before the CPU's."""
     engines = (item._cell.engine for item in items if isinstance(item, Handle))
     return min(engines, key=lambda engine: engine.device_type == "cpu", default=None)

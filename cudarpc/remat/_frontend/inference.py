@@ -21,7 +21,7 @@ from cudarpc.remat._frontend.tensor import RematTensor, call_function, copy_in
 from cudarpc.remat._graph.values import SMALL_BYTES, OpCall
 from cudarpc.remat._operators.engine import RematEngine, engine_for
 from cudarpc.remat._operators.guards import bare_kernels
-from cudarpc.remat._operators.template import tensors_in
+from cudarpc.remat._operators.template import operands_in
 
 WHOLE_FUNCTIONS = frozenset({
     F.linear, F.embedding, F.layer_norm, F.rms_norm, F.scaled_dot_product_attention,
@@ -37,7 +37,7 @@ _small_results: set[Hashable] = set()
 
 
 def call_whole(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """As `call_function`, for one of `WHOLE_FUNCTIONS` with grad mode off."""
+    """Run one of `WHOLE_FUNCTIONS` without taking it apart into operators. Grad mode must be off."""
     arguments = [*args, *kwargs.values()]
     places = [place for place, item in enumerate(arguments) if type(item) is RematTensor]
     handles = [arguments[place] for place in places]
@@ -81,7 +81,7 @@ def adopt_if_large(
     """The plain `result` of a call on plain tensors, with grad mode off, or a remat copy if it is large."""
     if result.numel() * result.element_size() <= SMALL_BYTES or device is None or result.device != device:
         return result
-    tensors = tensors_in([*args, *kwargs.values()])
+    tensors = operands_in([*args, *kwargs.values()])
     if not tensors or getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
         return result
     if not all(

@@ -20,7 +20,7 @@ _ROWS = (0.75, 0.5, 0.25, 0.1, 0.0)  # of the way from the minimum to the peak
 
 
 @dataclass(frozen=True)
-class _Record:
+class _ProfiledBlock:
     """The trace of a profile's block, and its figures."""
 
     trace: Trace
@@ -35,7 +35,7 @@ class Profile:
 
     def __init__(self, device_name: str) -> None:
         self._device_name = device_name
-        self._finished: _Record | None = None
+        self._finished: _ProfiledBlock | None = None
 
     @property
     def peak_bytes(self) -> int:
@@ -67,7 +67,7 @@ class Profile:
         return "\n".join(lines)
 
     @property
-    def _record(self) -> _Record:
+    def _record(self) -> _ProfiledBlock:
         if self._finished is None:
             raise RuntimeError("A profile can be read only after its `with` block has ended without an error")
         return self._finished
@@ -121,7 +121,7 @@ def profile(device: Device = "cpu") -> Iterator[Profile]:
     minimum = math.ceil(needed * _MARGIN)
     if anchored is None:  # with room for everything, nothing is recomputed
         minimum = min(minimum, peak + left_over)
-    found._finished = _Record(recorder.trace, anchored, peak, minimum)
+    found._finished = _ProfiledBlock(recorder.trace, anchored, peak, minimum)
 
 
 def _own_cost(trace: Trace) -> float:

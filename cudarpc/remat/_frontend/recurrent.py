@@ -15,7 +15,7 @@ from cudarpc._base import _torch
 from cudarpc.remat._frontend.tensor import copy_in, copy_out, transfer
 from cudarpc.remat._frontend.workarounds import Function, Workaround
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._operators.template import map_tensors
+from cudarpc.remat._operators.template import map_operands
 from cudarpc.remat._storage.layout import layout_of
 
 
@@ -25,10 +25,10 @@ def _run(mode: str, gates: int, function: Function, args: Sequence[Any], kwargs:
     place = 2 if isinstance(args[3], bool) else 3  # a packed sequence has its batch sizes in front
     weights, _, layers, _, _, bidirectional = args[place : place + 6]
     saved = _SavedTensors(weights, mode, gates, layers, bidirectional)
-    plain = [*map_tensors(_to_plain, args[:place]), saved.plain_weights(), *args[place + 1 :]]
+    plain = [*map_operands(_to_plain, args[:place]), saved.plain_weights(), *args[place + 1 :]]
     with torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack):
         results = function(*plain)
-    return map_tensors(lambda result: transfer(result, result.device, remat=True), results)
+    return map_operands(lambda result: transfer(result, result.device, remat=True), results)
 
 
 def _to_plain(tensor: torch.Tensor) -> torch.Tensor:

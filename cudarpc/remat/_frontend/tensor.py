@@ -19,7 +19,7 @@ from cudarpc.remat._operators.dispatch import dispatch
 from cudarpc.remat._operators.engine import engine_for
 from cudarpc.remat._operators.guards import no_torch_function, not_traced
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._operators.template import tensors_in
+from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._storage.layout import layout_of
 
 _Tensor: Any = torch.Tensor  # for the descriptors of its properties
@@ -283,7 +283,7 @@ def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torc
         return result
     if getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
         return result
-    plain = [each for each in tensors_in(arguments) if is_dense(each) and not is_wrapper(each)]
+    plain = [each for each in operands_in(arguments) if is_dense(each) and not is_wrapper(each)]
     if any(result.untyped_storage() is each.untyped_storage() for each in plain):  # as `plain[remat_index]`
         return result
     return transfer(result, result.device, remat=True)
@@ -295,7 +295,7 @@ _PLAIN_ON_PURPOSE = frozenset(
 
 
 def _first_remat(arguments: Sequence[Any]) -> Handle | None:
-    return next((tensor for tensor in tensors_in(arguments) if isinstance(tensor, Handle)), None)
+    return next((tensor for tensor in operands_in(arguments) if isinstance(tensor, Handle)), None)
 
 
 # Code between two compiled graphs uses remat tensors while the compiler watches every frame.

@@ -345,5 +345,5 @@ class Pool:
 
 
 def _read_constants(writes: Sequence[Value]) -> Sequence[Value]:
-    """Those of `writes` whose present contents a recipe needs and none can bring back."""
+    """The values in `writes` whose present contents a recipe needs, and no recipe can bring back."""
     return [value for value in writes if value.recipe is None and value.readers]

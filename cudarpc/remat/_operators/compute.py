@@ -19,8 +19,8 @@ from cudarpc.remat._operators.randomness import RngState
 from cudarpc.remat._operators.template import (
     bind,
     invoke,
+    operands_in,
     replace_tensors,
-    tensors_in,
     without_statistics,
 )
 from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
@@ -90,11 +90,11 @@ def _run(
     else:
         result = call.kernel.draw.first(arguments, invocation.names)
 
-    tensors = [result] if type(result) is torch.Tensor else tensors_in(result)
+    tensors = [result] if type(result) is torch.Tensor else operands_in(result)
     returned = [*tensors]
     written = _written_operands(invocation, arguments) if invocation.targets else {}
     made = _take_outputs(invocation, call, outputs, values, tensors, written)
-    if written and _follow_resizes(invocation, call, written):
+    if written and _follow_resizes(invocation, written):
         invocation.engine.pool.forgo_recipe(call)
     if not operator.data_dependent and all(map(is_dense, invocation.plain)):
         # Meta kernels know nothing of a library's workspace.
@@ -140,7 +140,7 @@ _Written = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 
 def _written_operands(invocation: Invocation, arguments: list[Any]) -> _Written:
-    operands = tensors_in([arguments[index] for index in invocation.written])
+    operands = operands_in([arguments[index] for index in invocation.written])
     return {id(real): (real, target) for real, target in zip(operands, invocation.targets, strict=True)}
 
 
@@ -206,7 +206,7 @@ def store_outputs(
     return made
 
 
-def _follow_resizes(invocation: Invocation, call: OpCall, written: _Written) -> bool:
+def _follow_resizes(invocation: Invocation, written: _Written) -> bool:
     """Bring the handles up to date with what the kernel did to the shapes of its targets, if anything."""
     engine, changed = invocation.engine, False
     for real, target in written.values():

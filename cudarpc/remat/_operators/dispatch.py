@@ -16,7 +16,7 @@ from cudarpc.remat._operators.guards import bare_kernels, metadata_only, no_torc
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import Invocation
 from cudarpc.remat._operators.snapshots import is_exposed, snapshot
-from cudarpc.remat._operators.template import map_tensors, tensors_in
+from cudarpc.remat._operators.template import map_operands, operands_in
 from cudarpc.remat._operators.traits import Kind, Operator, run_composite
 from cudarpc.remat._storage.layout import layout_of
 
@@ -117,7 +117,7 @@ def _one_at_a_time(
     for index in range(len(args[0])):
         own_args = [share(each, index) for each in args]
         own_kwargs = {name: share(each, index) for name, each in kwargs.items()}
-        if any(isinstance(each, Handle) for each in tensors_in([*own_args, *own_kwargs.values()])):
+        if any(isinstance(each, Handle) for each in operands_in([*own_args, *own_kwargs.values()])):
             results.append(dispatch(cls, overload, own_args, own_kwargs, engine))
         else:
             results.append(overload(*own_args, **own_kwargs))
@@ -129,7 +129,7 @@ def _one_at_a_time(
 def _engine_among(invocation: Invocation, overload: OpOverload) -> RematEngine:
     """The engine of what is written, or else of the first tensor that is not on the CPU."""
     invocation.operator = invocation.handles[0]._cell.engine.operators[overload]
-    targets = tensors_in([invocation.get(name, None) for name in invocation.operator.writes])
+    targets = operands_in([invocation.get(name, None) for name in invocation.operator.writes])
     written = {target._cell.engine for target in targets if isinstance(target, Handle)}
     if len(written) > 1:
         raise NotImplementedError(f"{overload} writes remat tensors on several devices. Call it for each.")
@@ -145,7 +145,7 @@ def _copy_from_other_devices(invocation: Invocation, engine: RematEngine) -> Non
             return tensor._read(torch.clone)
         return tensor
 
-    invocation.set_arguments(map_tensors(localize, invocation.arguments))
+    invocation.set_arguments(map_operands(localize, invocation.arguments))
 
 
 def _snapshot_inputs(cls: type[Handle], invocation: Invocation) -> None:
@@ -161,7 +161,7 @@ def _snapshot_inputs(cls: type[Handle], invocation: Invocation) -> None:
                 return
             copy = tensor.clone()
         copies[id(tensor)] = copy
-    invocation.set_arguments(map_tensors(lambda each: copies.get(id(each), each), invocation.arguments))
+    invocation.set_arguments(map_operands(lambda each: copies.get(id(each), each), invocation.arguments))
 
 
 def _view(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -174,7 +174,7 @@ def _view(cls: type[Handle], operator: Operator, args: Sequence[Any], kwargs: Ma
         _check_bounds(operator, base, result)
     if type(result) is torch.Tensor:
         return _alias(cls, base, result)
-    return map_tensors(functools.partial(_alias, cls, base), result)
+    return map_operands(functools.partial(_alias, cls, base), result)
 
 
 def _alias(cls: type[Handle], base: Handle, view: torch.Tensor) -> Handle:

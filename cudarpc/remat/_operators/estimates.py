@@ -11,7 +11,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._tensors import is_dense
-from cudarpc.remat._operators.template import Template, TensorList, invoke, tensors_in
+from cudarpc.remat._operators.template import Template, TensorList, invoke, operands_in
 from cudarpc.remat._operators.traits import Operator
 from cudarpc.remat._storage.layout import Layout, layout_of
 
@@ -104,8 +104,8 @@ class Estimates:
             return  # the result goes to another device
         try:
             arguments = [_on_meta(item) for item in template]
-            targets = tensors_in([arguments[index] for index in written])
-            results = tensors_in(invoke(operator.run, arguments, names))
+            targets = operands_in([arguments[index] for index in written])
+            results = operands_in(invoke(operator.run, arguments, names))
         except Exception:  # the size depends on the data, or the real kernel is about to explain the error
             return
         if operator.may_resize:

@@ -30,13 +30,13 @@ class ExternalReferences:
         self._by_holder: dict[weakref.ref[object], Value] = {}
 
     def add(self, value: Value) -> None:
-        """The holder must get a tensor of its own on the storage, or the count would not show it."""
+        """Note that outside code holds `value`, by a tensor of its own that the storage's count shows."""
         if value not in self.values:
             self._expose(value)
             self.values[value] = None
 
     def lend(self, value: Value) -> None:
-        """As `add`, for a holder that may keep it for long."""
+        """Note that outside code holds `value` and may do so for long, so it must stay offloadable."""
         self._keep_offloadable(value)
         self.add(value)
 

@@ -10,7 +10,7 @@ from cudarpc._tensors import ATOMS
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.generators import default_generator
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._operators.template import Template, TensorList, tensors_in
+from cudarpc.remat._operators.template import Template, TensorList, operands_in
 from cudarpc.remat._operators.traits import Operator
 
 _backward_pass = _torch.current_backward_id
@@ -69,7 +69,7 @@ class Invocation:
             writes = ("running_mean", "running_var", *writes)
         if writes:
             self.written = [index for name in writes if (index := self.index_of(name)) is not None]
-            self.targets = tensors_in([self.arguments[index] for index in self.written])
+            self.targets = operands_in([self.arguments[index] for index in self.written])
             if replayable and not operator.batch_norm:
                 # What is written over a constant is a constant: parameters, buffers, optimizer state.
                 target = self.arguments[self.written[0]] if operator.in_place else None

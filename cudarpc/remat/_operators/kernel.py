@@ -7,7 +7,7 @@ import torch
 
 from cudarpc.remat._operators.randomness import RngState
 from cudarpc.remat._operators.settings import read_settings, require_settings
-from cudarpc.remat._operators.template import Scratch, Template, bind, invoke, map_tensors, tensors_in
+from cudarpc.remat._operators.template import Scratch, Template, bind, invoke, map_operands, operands_in
 from cudarpc.remat._operators.thread_state import restored, thread_state
 from cudarpc.remat._operators.traits import COMPARISONS, Operator
 from cudarpc.remat._storage.layout import Layout
@@ -79,12 +79,12 @@ class Kernel:
             if out is not None:
                 return [run_into(self.operator, arguments, names, out)]
             if self.draw is None:
-                return tensors_in(invoke(self.operator.run, arguments, names))
-            return tensors_in(self.draw.again(arguments, names))
+                return operands_in(invoke(self.operator.run, arguments, names))
+            return operands_in(self.draw.again(arguments, names))
 
     def _in_first_dtype(self, arguments: list[Any]) -> tuple[list[Any], tuple[str, ...]]:
         """Spell out what the default dtype decided at first. All threads share it, so it is never set."""
-        tensors, result = tensors_in(arguments), self.results.get(0)
+        tensors, result = operands_in(arguments), self.results.get(0)
         if result is None or any(map(_is_fractional, (tensor.dtype for tensor in tensors))):
             return arguments, self.names
         if not tensors and "dtype" in self.operator.positions:
@@ -99,7 +99,7 @@ class Kernel:
                 common = self.default_dtype.to_complex() if complex in kinds else self.default_dtype
             else:
                 return arguments, self.names
-            arguments = map_tensors(lambda tensor: tensor.to(common), arguments)
+            arguments = map_operands(lambda tensor: tensor.to(common), arguments)
         return arguments, self.names
 
 

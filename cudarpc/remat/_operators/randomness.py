@@ -13,7 +13,7 @@ import torch
 from cudarpc._base import _torch
 from cudarpc.remat._operators.generators import default_generator
 from cudarpc.remat._operators.guards import bare_kernels, not_traced, own_mode_only
-from cudarpc.remat._operators.template import tensors_in
+from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._operators.traits import Operator, Operators
 
 
@@ -67,7 +67,7 @@ def _shared_generator(arguments: list[Any], device: torch.device) -> torch.Gener
 
 
 def _replace_state(generator: torch.Generator, old: torch.Tensor, new: torch.Tensor) -> bool:
-    """Only if `generator` is still in the state `old`."""
+    """Put `generator` in the state `new` if it is still in the state `old`, and return whether it was."""
     if not torch.equal(generator.get_state(), old):
         return False
     found = generator.get_state()  # again, since that comparison released the GIL
@@ -123,7 +123,7 @@ class GraphDraws(_torch.TorchDispatchMode):
                 self.idle.add(operator.base_name)
                 return func(*args, **kwargs)
             arguments, names = [*args, *kwargs.values()], tuple(kwargs)
-            device = next((tensor.device for tensor in tensors_in(arguments)), None) or _device_in(kwargs)
+            device = next((tensor.device for tensor in operands_in(arguments)), None) or _device_in(kwargs)
             if operator.with_generator is None or default_generator(device) is None:
                 self.repeatable = False
                 return func(*args, **kwargs)

@@ -34,7 +34,7 @@ class Setting(NamedTuple):
 
 
 def settings_of(operator: str, device_type: str) -> tuple[Setting, ...]:
-    """Those that may change the result of the aten operator with this name."""
+    """The settings that may change the result of the aten operator with this name."""
     if operator.startswith("gelu"):
         return (_MKLDNN,) if device_type == "cpu" else ()
     if "convolution" in operator or "rnn_layer" in operator:

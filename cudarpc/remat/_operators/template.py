@@ -59,7 +59,8 @@ def invoke(function: Callable[..., Any], arguments: list[Any], names: tuple[str,
     return function(*arguments[:first], **dict(zip(names, arguments[first:], strict=True)))
 
 
-def tensors_in(item: Any) -> list[torch.Tensor]:
+def operands_in(item: Any) -> list[torch.Tensor]:
+    """The tensors in an operator's arguments or results. Only lists can hold any, so this is quick."""
     if not isinstance(item, (list, tuple)):
         return [item] if isinstance(item, torch.Tensor) else []
     tensors = []
@@ -67,17 +68,17 @@ def tensors_in(item: Any) -> list[torch.Tensor]:
         if isinstance(each, torch.Tensor):
             tensors.append(each)
         elif isinstance(each, (list, tuple)):
-            tensors += tensors_in(each)
+            tensors += operands_in(each)
     return tensors
 
 
 def replace_tensors(item: Any, replacements: Iterator[torch.Tensor]) -> Any:
-    return map_tensors(lambda _: next(replacements), item)
+    return map_operands(lambda _: next(replacements), item)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], item: Any) -> Any:
+def map_operands(function: Callable[[torch.Tensor], Any], item: Any) -> Any:
     if isinstance(item, torch.Tensor):
         return function(item)
     if isinstance(item, (list, tuple)):
-        return (list if isinstance(item, list) else tuple)([map_tensors(function, each) for each in item])
+        return (list if isinstance(item, list) else tuple)([map_operands(function, each) for each in item])
     return item

@@ -140,7 +140,7 @@ class Planned:
         return None
 
     def _plan_for(self, step: _StepRecord) -> list[Eviction] | None:
-        """That of a known step that began as this one has, up to and including the call that wants room."""
+        """The plan of a known step that began as `step` has, as far as the call that now wants room."""
         if not self._candidates or self.upcoming is None:
             return None
         checked, now = self._checked, len(step.calls)

@@ -56,7 +56,7 @@ class RegisteredBlock(NamedTuple):
 
 
 class Endpoint:
-    """`stop` is owed.
+    """This process's NIXL agent and its registered memory. Whoever makes one must call `stop`.
 
     Registered memory is not freed before then, since over TCP a late read of it would crash this process.
     """

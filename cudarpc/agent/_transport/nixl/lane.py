@@ -40,7 +40,7 @@ _LAST_READS_SECONDS = 0.5
 """How long the reads that are under way may take once the connection has ended."""
 
 
-class _Arrival:
+class _PendingMessage:
     """A message on its way in, which may be delivered when no read is `missing`."""
 
     envelope: Envelope
@@ -97,8 +97,8 @@ class NixlLane(Lane):
         self._stalled = False
         self._their_ring: MirroredBlock | None = None
         self._their_device_rings: dict[int, tuple[MirroredBlock, int]] = {}
-        self._announced: dict[int, _Arrival] = {}
-        self._arrived: deque[_Arrival] = deque()
+        self._announced: dict[int, _PendingMessage] = {}
+        self._arrived: deque[_PendingMessage] = deque()
         self._delivering = tracked_lock()
         self._open = True
         self._broken = False
@@ -201,7 +201,7 @@ class NixlLane(Lane):
                 raise FramingError("a message that its pieces do not match")
             self._queue(arrival, envelope, arrival.joined_with(parts))
         elif control == "chunk" and (ring := self._their_device_rings.get(envelope.chunk.lent.ring_id)):
-            (mirror, slot_bytes), lent, arrival = ring, envelope.chunk.lent, _Arrival(1)
+            (mirror, slot_bytes), lent, arrival = ring, envelope.chunk.lent, _PendingMessage(1)
             self._queue(arrival, envelope, parts)
             self._channel.read(
                 mirror, lent.slot * slot_bytes, lent.size, functools.partial(self._on_read, arrival)
@@ -209,7 +209,7 @@ class NixlLane(Lane):
         else:
             with self._delivering:
                 if self._arrived or self._broken:
-                    self._queue(_Arrival(0), envelope, parts)
+                    self._queue(_PendingMessage(0), envelope, parts)
                 else:
                     self._deliver(envelope, parts)
 
@@ -235,7 +235,7 @@ class NixlLane(Lane):
         if sizes := sorted(piece.part_sizes.items()):
             if (total := sum(size for _, size in sizes)) > self._max_message_bytes:
                 raise FramingError(f"a message of {total} bytes, which is over max_message_bytes")
-            self._announced[message_id] = _Arrival(-(-total // SLOT_BYTES), total)
+            self._announced[message_id] = _PendingMessage(-(-total // SLOT_BYTES), total)
             self._announced[message_id].allocate(sizes, self._pool)
         arrival = self._announced[message_id]
         if isinstance(parts, LostParts):
@@ -255,7 +255,12 @@ class NixlLane(Lane):
             self._channel.read(ring, piece.slot * SLOT_BYTES, sum(map(len, places)), done)
 
     def _on_slot_read(
-        self, arrival: _Arrival, ring: MirroredBlock, slot: int, places: list[Buffer], failure: str | None
+        self,
+        arrival: _PendingMessage,
+        ring: MirroredBlock,
+        slot: int,
+        places: list[Buffer],
+        failure: str | None,
     ) -> None:
         if failure is None:
             rest = ring.block.memory.numpy().data[slot * SLOT_BYTES :]
@@ -265,7 +270,7 @@ class NixlLane(Lane):
             self._inner.send(Envelope(nixl_return=slot))
         self._on_read(arrival, failure)
 
-    def _on_read(self, arrival: _Arrival, failure: str | None) -> None:
+    def _on_read(self, arrival: _PendingMessage, failure: str | None) -> None:
         with self._delivering:
             if failure is None:
                 arrival.missing -= 1
@@ -273,7 +278,7 @@ class NixlLane(Lane):
             else:
                 self._break(f"NIXL could not read its tensors ({failure})")
 
-    def _queue(self, arrival: _Arrival, envelope: Envelope, parts: Sequence[Buffer]) -> None:
+    def _queue(self, arrival: _PendingMessage, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         arrival.envelope, arrival.parts = envelope, parts
         with self._delivering:
             if not self._broken:
