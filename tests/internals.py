@@ -63,7 +63,10 @@ def agent():
 
 
 def peer(name):
-    return agent().roster.find(name)
+    """It is connected, unless it is lost."""
+    found = agent().roster.find(name)
+    agent().roster.connect([found])
+    return found
 
 
 def credit_in_use(name):
@@ -93,7 +96,7 @@ def lane_name(name):
 
 
 def has_called_shutdown(name):
-    return peer(name).incarnation in agent().shutdown.ready_peers
+    return peer(name).info.id not in agent().group.latecomers(0)
 
 
 def has_item(stream):

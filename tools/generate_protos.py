@@ -19,6 +19,10 @@ def generate() -> dict[str, str]:
         ):
             sys.exit("protoc failed")
         generated = {path.name: path.read_text() for path in Path(out).rglob("*_pb2.py*")}
+    generated = {
+        name: text.replace("from cudarpc.v1 import", "from cudarpc._proto import")
+        for name, text in generated.items()
+    }
     # Users generate stubs of their own from this file. In the default pool, the two would clash.
     generated["functions_pb2.py"] = generated["functions_pb2.py"].replace(
         "_descriptor_pool.Default()", "_descriptor_pool.DescriptorPool()"

@@ -1,6 +1,7 @@
-"""The life of `cudarpc worker`: it joins, serves, and drains."""
+"""The life of `cudarpc worker`: it joins, serves, rejoins if it was declared dead, and drains."""
 
 import contextlib
+import enum
 import logging
 import os
 import signal
@@ -21,6 +22,15 @@ _log = logging.getLogger("cudarpc")
 
 _SERVING_POLL_SECONDS = 0.05
 _DRAINING_POLL_SECONDS = 0.005
+
+
+class _End(enum.Enum):
+    """Why a worker stops serving."""
+
+    FINISHED = enum.auto()
+    SIGNAL = enum.auto()
+    LEFT_OUT = enum.auto()
+    """The group has declared it dead, and goes on."""
 
 
 class _Signalled(Exception):
@@ -46,14 +56,20 @@ class _Signals:
 
 def serve(name: str, rank: int, world_size: int | None, options: RpcOptions, drain_timeout: float) -> int:
     signals = _Signals()
-    if not options.exposed_only:
-        _log.info("%r is joining the group at %s", name, options.init_method)
-    try:
-        worker = lifecycle.start(name, rank, world_size, options, signals.check)
-    except _Signalled:
-        return signals.exit_code(OK)
-    _announce(worker)
-    if not _serve_until_end(worker, signals):
+    while True:
+        if not options.exposed_only:
+            _log.info("%r is joining the group at %s", name, options.init_method)
+        try:
+            worker = lifecycle.start(name, rank, world_size, options, signals.check)
+        except _Signalled:
+            return signals.exit_code(OK)
+        _announce(worker)
+        end = _serve_until_end(worker, signals)
+        if end is not _End.LEFT_OUT:
+            break
+        _log.warning("%r was declared dead, and rejoins as a new incarnation", name)
+        lifecycle.shutdown(graceful=False)
+    if end is _End.SIGNAL:
         _drain(worker, signals, drain_timeout)
     return signals.exit_code(OK)
 
@@ -71,23 +87,19 @@ def _announce(worker: Worker) -> None:
     sys.stdout.flush()
 
 
-def _serve_until_end(worker: Worker, signals: _Signals) -> bool:
-    """True if the group has finished, False at a signal.
-
-    It calls `shutdown` once another has. Sooner, a group of none but such workers would end at once.
-    """
-    roster = worker.agent.roster
+def _serve_until_end(worker: Worker, signals: _Signals) -> _End:
+    """It calls `shutdown` once another has. Sooner, a group of none but such workers would end at once."""
     finishing: threading.Thread | None = None
     while not signals.received:
-        if finishing is None and any(
-            peer.incarnation in worker.agent.shutdown.ready_peers for peer in roster.others()
-        ):
+        if finishing is None and worker.agent.shutdown.begun:
             with contextlib.suppress(ThreadRefusedError):  # the next poll tries again
                 finishing = start_thread("cudarpc-shutdown", worker.shut_down, 0)
         elif finishing is not None and not finishing.is_alive():
-            return True
+            return _End.FINISHED
+        elif finishing is None and worker.agent.is_left_out():
+            return _End.LEFT_OUT
         time.sleep(_SERVING_POLL_SECONDS)
-    return False
+    return _End.SIGNAL
 
 
 def _drain(worker: Worker, signals: _Signals, timeout: float) -> None:

@@ -102,7 +102,7 @@ class StatsCollector:
                     "It is frozen or cut off, or one long operation holds its GIL"
                 ) from None
         if stats is None:
-            raise WorkerLostError(f"Worker {peer.name!r} has no stats: it is gone, because {peer.departure}")
+            raise WorkerLostError(f"Worker {peer.name!r} has no stats: it {peer.absence()}")
         return stats
 
     @contextlib.contextmanager

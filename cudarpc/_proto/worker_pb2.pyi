@@ -48,48 +48,20 @@ class Credentials(_message.Message):
     def __init__(self, introduction: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class Introduction(_message.Message):
-    __slots__ = ("member", "peers", "joined", "max_inflight_bytes", "max_message_bytes", "main_definitions", "unix_socket", "data_port", "devices", "device_map", "infers_devices", "ipc_host", "nixl")
-    class MainDefinitionsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: bytes
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
-    class DeviceMapEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    __slots__ = ("member", "joined", "profile", "unix_socket", "data_port", "nixl")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
-    PEERS_FIELD_NUMBER: _ClassVar[int]
     JOINED_FIELD_NUMBER: _ClassVar[int]
-    MAX_INFLIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
-    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
-    MAIN_DEFINITIONS_FIELD_NUMBER: _ClassVar[int]
+    PROFILE_FIELD_NUMBER: _ClassVar[int]
     UNIX_SOCKET_FIELD_NUMBER: _ClassVar[int]
     DATA_PORT_FIELD_NUMBER: _ClassVar[int]
-    DEVICES_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_MAP_FIELD_NUMBER: _ClassVar[int]
-    INFERS_DEVICES_FIELD_NUMBER: _ClassVar[int]
-    IPC_HOST_FIELD_NUMBER: _ClassVar[int]
     NIXL_FIELD_NUMBER: _ClassVar[int]
     member: Member
-    peers: _containers.RepeatedCompositeFieldContainer[Member]
     joined: bool
-    max_inflight_bytes: int
-    max_message_bytes: int
-    main_definitions: _containers.ScalarMap[str, bytes]
+    profile: bytes
     unix_socket: str
     data_port: int
-    devices: _containers.RepeatedScalarFieldContainer[str]
-    device_map: _containers.ScalarMap[str, str]
-    infers_devices: bool
-    ipc_host: str
     nixl: bool
-    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., peers: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., joined: bool = ..., max_inflight_bytes: _Optional[int] = ..., max_message_bytes: _Optional[int] = ..., main_definitions: _Optional[_Mapping[str, bytes]] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., devices: _Optional[_Iterable[str]] = ..., device_map: _Optional[_Mapping[str, str]] = ..., infers_devices: bool = ..., ipc_host: _Optional[str] = ..., nixl: bool = ...) -> None: ...
+    def __init__(self, member: _Optional[_Union[Member, _Mapping]] = ..., joined: bool = ..., profile: _Optional[bytes] = ..., unix_socket: _Optional[str] = ..., data_port: _Optional[int] = ..., nixl: bool = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("name", "rank", "incarnation", "host", "port", "world_size", "tls", "cudarpc_version", "python_version", "host_id", "trusted_network", "encrypted")
@@ -142,7 +114,7 @@ class LaneChoice(_message.Message):
     def __init__(self, lane: _Optional[_Union[LaneChoice.Lane, str]] = ...) -> None: ...
 
 class Refusal(_message.Message):
-    __slots__ = ("reason", "detail")
+    __slots__ = ("reason", "detail", "group_size")
     class Reason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         REASON_UNSPECIFIED: _ClassVar[Refusal.Reason]
@@ -153,6 +125,8 @@ class Refusal(_message.Message):
         REASON_CONFLICT: _ClassVar[Refusal.Reason]
         REASON_TAKEN: _ClassVar[Refusal.Reason]
         REASON_EXPELLED: _ClassVar[Refusal.Reason]
+        REASON_BUSY: _ClassVar[Refusal.Reason]
+        REASON_FULL: _ClassVar[Refusal.Reason]
     REASON_UNSPECIFIED: Refusal.Reason
     REASON_VERSION: Refusal.Reason
     REASON_TOKEN: Refusal.Reason
@@ -161,14 +135,18 @@ class Refusal(_message.Message):
     REASON_CONFLICT: Refusal.Reason
     REASON_TAKEN: Refusal.Reason
     REASON_EXPELLED: Refusal.Reason
+    REASON_BUSY: Refusal.Reason
+    REASON_FULL: Refusal.Reason
     REASON_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SIZE_FIELD_NUMBER: _ClassVar[int]
     reason: Refusal.Reason
     detail: str
-    def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+    group_size: int
+    def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "arrival", "goodbye", "ready_to_stop", "probe", "activity", "fork_notes", "chunk", "piece", "stream_credit", "formed", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "group_note", "goodbye", "owners", "fork_notes", "chunk", "piece", "stream_credit", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -208,16 +186,13 @@ class Envelope(_message.Message):
     AUTOGRAD_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
-    ARRIVAL_FIELD_NUMBER: _ClassVar[int]
+    GROUP_NOTE_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
-    READY_TO_STOP_FIELD_NUMBER: _ClassVar[int]
-    PROBE_FIELD_NUMBER: _ClassVar[int]
-    ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    OWNERS_FIELD_NUMBER: _ClassVar[int]
     FORK_NOTES_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
     STREAM_CREDIT_FIELD_NUMBER: _ClassVar[int]
-    FORMED_FIELD_NUMBER: _ClassVar[int]
     RING_OFFER_FIELD_NUMBER: _ClassVar[int]
     RING_ANSWER_FIELD_NUMBER: _ClassVar[int]
     RING_RETURN_FIELD_NUMBER: _ClassVar[int]
@@ -253,16 +228,13 @@ class Envelope(_message.Message):
     autograd_context: int
     cancel: Cancel
     credit: Credit
-    arrival: Member
+    group_note: bytes
     goodbye: Goodbye
-    ready_to_stop: ReadyToStop
-    probe: Probe
-    activity: Activity
+    owners: bytes
     fork_notes: ForkNotes
     chunk: Chunk
     piece: Piece
     stream_credit: StreamCredit
-    formed: Formed
     ring_offer: RingOffer
     ring_answer: RingAnswer
     ring_return: RingSlot
@@ -273,7 +245,7 @@ class Envelope(_message.Message):
     nixl_piece: NixlPiece
     nixl_return: int
     loaded_code: LoadedCode
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., arrival: _Optional[_Union[Member, _Mapping]] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., ready_to_stop: _Optional[_Union[ReadyToStop, _Mapping]] = ..., probe: _Optional[_Union[Probe, _Mapping]] = ..., activity: _Optional[_Union[Activity, _Mapping]] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., formed: _Optional[_Union[Formed, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., group_note: _Optional[bytes] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., owners: _Optional[bytes] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
 
 class LoadedCode(_message.Message):
     __slots__ = ("version", "modules", "shipments")
@@ -365,10 +337,6 @@ class NixlBlock(_message.Message):
     lease: bytes
     def __init__(self, metadata: _Optional[_Iterable[bytes]] = ..., segment: _Optional[str] = ..., device_index: _Optional[int] = ..., address: _Optional[int] = ..., size: _Optional[int] = ..., lease_address: _Optional[int] = ..., lease: _Optional[bytes] = ...) -> None: ...
 
-class Formed(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
 class Goodbye(_message.Message):
     __slots__ = ("kind", "detail")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
@@ -387,26 +355,6 @@ class Goodbye(_message.Message):
     detail: str
     def __init__(self, kind: _Optional[_Union[Goodbye.Kind, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
-class ReadyToStop(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
-
-class Probe(_message.Message):
-    __slots__ = ("round",)
-    ROUND_FIELD_NUMBER: _ClassVar[int]
-    round: int
-    def __init__(self, round: _Optional[int] = ...) -> None: ...
-
-class Activity(_message.Message):
-    __slots__ = ("round", "busy", "count")
-    ROUND_FIELD_NUMBER: _ClassVar[int]
-    BUSY_FIELD_NUMBER: _ClassVar[int]
-    COUNT_FIELD_NUMBER: _ClassVar[int]
-    round: int
-    busy: bool
-    count: int
-    def __init__(self, round: _Optional[int] = ..., busy: bool = ..., count: _Optional[int] = ...) -> None: ...
-
 class Fork(_message.Message):
     __slots__ = ("ref_id", "fork_id", "owner")
     REF_ID_FIELD_NUMBER: _ClassVar[int]
@@ -420,7 +368,7 @@ class Fork(_message.Message):
 class ForkNotes(_message.Message):
     __slots__ = ("notes",)
     class Note(_message.Message):
-        __slots__ = ("kind", "ref_id", "fork_id", "worker")
+        __slots__ = ("kind", "ref_id", "fork_id", "worker", "number", "workers", "gifts", "provisional")
         class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
             __slots__ = ()
             KIND_ADD: _ClassVar[ForkNotes.Note.Kind]
@@ -428,20 +376,43 @@ class ForkNotes(_message.Message):
             KIND_AUDIT: _ClassVar[ForkNotes.Note.Kind]
             KIND_HELD: _ClassVar[ForkNotes.Note.Kind]
             KIND_AUDITED: _ClassVar[ForkNotes.Note.Kind]
+            KIND_INQUIRE: _ClassVar[ForkNotes.Note.Kind]
+            KIND_POLL: _ClassVar[ForkNotes.Note.Kind]
+            KIND_POLLED: _ClassVar[ForkNotes.Note.Kind]
+            KIND_FINDINGS: _ClassVar[ForkNotes.Note.Kind]
         KIND_ADD: ForkNotes.Note.Kind
         KIND_DROP: ForkNotes.Note.Kind
         KIND_AUDIT: ForkNotes.Note.Kind
         KIND_HELD: ForkNotes.Note.Kind
         KIND_AUDITED: ForkNotes.Note.Kind
+        KIND_INQUIRE: ForkNotes.Note.Kind
+        KIND_POLL: ForkNotes.Note.Kind
+        KIND_POLLED: ForkNotes.Note.Kind
+        KIND_FINDINGS: ForkNotes.Note.Kind
         KIND_FIELD_NUMBER: _ClassVar[int]
         REF_ID_FIELD_NUMBER: _ClassVar[int]
         FORK_ID_FIELD_NUMBER: _ClassVar[int]
         WORKER_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        WORKERS_FIELD_NUMBER: _ClassVar[int]
+        GIFTS_FIELD_NUMBER: _ClassVar[int]
+        PROVISIONAL_FIELD_NUMBER: _ClassVar[int]
         kind: ForkNotes.Note.Kind
         ref_id: bytes
         fork_id: bytes
         worker: bytes
-        def __init__(self, kind: _Optional[_Union[ForkNotes.Note.Kind, str]] = ..., ref_id: _Optional[bytes] = ..., fork_id: _Optional[bytes] = ..., worker: _Optional[bytes] = ...) -> None: ...
+        number: int
+        workers: _containers.RepeatedScalarFieldContainer[bytes]
+        gifts: _containers.RepeatedCompositeFieldContainer[ForkNotes.Gift]
+        provisional: bool
+        def __init__(self, kind: _Optional[_Union[ForkNotes.Note.Kind, str]] = ..., ref_id: _Optional[bytes] = ..., fork_id: _Optional[bytes] = ..., worker: _Optional[bytes] = ..., number: _Optional[int] = ..., workers: _Optional[_Iterable[bytes]] = ..., gifts: _Optional[_Iterable[_Union[ForkNotes.Gift, _Mapping]]] = ..., provisional: bool = ...) -> None: ...
+    class Gift(_message.Message):
+        __slots__ = ("giver", "worker")
+        GIVER_FIELD_NUMBER: _ClassVar[int]
+        WORKER_FIELD_NUMBER: _ClassVar[int]
+        giver: bytes
+        worker: bytes
+        def __init__(self, giver: _Optional[bytes] = ..., worker: _Optional[bytes] = ...) -> None: ...
     NOTES_FIELD_NUMBER: _ClassVar[int]
     notes: _containers.RepeatedCompositeFieldContainer[ForkNotes.Note]
     def __init__(self, notes: _Optional[_Iterable[_Union[ForkNotes.Note, _Mapping]]] = ...) -> None: ...

@@ -90,7 +90,9 @@ def actor(
     envelope = Envelope(actor=count_of(max_concurrency, "max_concurrency"))
     if name is None:
         return _create(to, request, timeout, envelope)
-    return current_worker().actor_names.claim(name, lambda: _create(to, request, timeout, envelope))
+    worker = current_worker()
+    owner = worker.agent.roster.find(to)
+    return worker.actor_names.claim(name, owner, lambda: _create(to, request, timeout, envelope))
 
 
 def put(value: T) -> RRef[T]:

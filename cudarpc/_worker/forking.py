@@ -19,8 +19,8 @@ def disown(worker: Worker) -> None:
     agent = worker.agent
     agent.caller.disable(FORKED)
     ours = set(agent.direct.descriptors())
-    for peer in agent.roster.peers.values():
-        ours.update(peer.lane.descriptors())
+    for peer in agent.roster.in_use():
+        ours.update((peer.session_lane or peer.lane).descriptors())
     store_port = worker.settings.port if worker.settings.hosts_store else None
     for fd, local, remote in list(_tcp_sockets()):  # gRPC and the store do not say which are theirs
         if local.port == store_port or agent.sessions.owns(local, remote):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 
 from cudarpc._base.device_sets import require_present
+from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._base.options import RpcOptions
 from cudarpc._observability.observability import Observability
 from cudarpc._proto.worker_pb2 import Goodbye
@@ -88,6 +89,9 @@ class Worker:
             self.observability.joined()
         except MisconfiguredError:
             self._stop(Goodbye.KIND_MISCONFIGURED, self.agent.roster.conflict or "")
+            raise
+        except RpcTimeoutError as error:  # only the coordinator knows whom all have waited for
+            self._stop(Goodbye.KIND_ABRUPT, f"its init_rpc failed: {error}")
             raise
         except BaseException:
             self._stop(Goodbye.KIND_ABRUPT, "its init_rpc failed")

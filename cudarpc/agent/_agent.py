@@ -20,6 +20,7 @@ from cudarpc.agent._calls.codec import Codec, References
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.gradients import Gradients
 from cudarpc.agent._group.changes import Changes
+from cudarpc.agent._group.group import Group
 from cudarpc.agent._group.joining import Joining, MisconfiguredError
 from cudarpc.agent._group.rediscovery import Rediscovery
 from cudarpc.agent._group.rendezvous import Rendezvous
@@ -82,7 +83,6 @@ class Agent:
         self.code = CodeCheck(core)
         self.caller = Caller(core, self.codec, self.code)
         self.callee = Callee(core, self.codec, self.code, references.route)
-        self.shutdown = GracefulShutdown(self.roster, self.wind_down)
         self.drains: list[Callable[[], bool]] = []
         """Each turns away work from outside the group, and returns whether some is still under way."""
         self.changes = Changes(self.roster, self.executor)
@@ -92,17 +92,24 @@ class Agent:
         except RpcError:  # the system refuses its thread
             core.stop()
             raise
-        self.direct = DirectLanes(self._loop, self.executor, self._pool, options.max_message_bytes, security)
+        self.direct = DirectLanes(self._loop, self.executor, self._pool, options, security)
         self.sessions = Sessions(self.roster, security, options, self._loop, self.direct, self._pool)
+        self.group = Group(self.roster, self.sessions, self._loop, options.dead_after, self.wind_down)
+        self.shutdown = GracefulShutdown(self.roster, self.group)
         self.joining = Joining(
-            self.roster, Rendezvous(settings, key, name), self.sessions, self._loop, options, check
+            self.roster,
+            self.group,
+            Rendezvous(settings, key, name),
+            self.sessions,
+            self._loop,
+            options,
+            check,
         )
         self._rediscovery = Rediscovery(
-            self.roster, Rendezvous(settings, key, name), self.sessions, self._loop
+            self.roster, self.group, Rendezvous(settings, key, name), self.sessions, self._loop
         )
-        self.dial_listed = self._rediscovery.dial_listed
-        for part in (self.shutdown, self.joining, self._rediscovery):
-            self.dispatcher.register(part.receivers)
+        self.dial_listed, self.is_left_out = self._rediscovery.dial_listed, self._rediscovery.is_left_out
+        self.dispatcher.register(self.group.receivers)
 
     def join(self) -> None:
         """Join the group. Calls that arrive wait until `executor.open()`."""
@@ -117,11 +124,13 @@ class Agent:
         self._housekeeping()
         if not self.options.exposed_only:
             self.joining.join()
+            self._rediscovery.stay_listed()
         self.devices.finish_joining()
 
     async def _listen(self, host: str) -> None:
         me, options = self.roster.me, self.options
-        self.roster.admit(self.roster.introduction(me), LoopbackLane(self._pool), lambda: None)
+        self.roster.admit(self.roster.introduction(), LoopbackLane(self._pool), lambda: None)
+        self.group.start()
         if options.transport != "grpc" and not options.exposed_only:
             self.direct.listen_tcp(bound_socket(host, options.data_port, me.name, "data_port"))
         if options.transport == "nixl" and not options.exposed_only:
@@ -146,20 +155,24 @@ class Agent:
     def stop(self, goodbye: Goodbye) -> None:
         roster = self.roster
         roster.leave()
-        roster.broadcast(Envelope(goodbye=goodbye))
+        self.group.stop()
+        for peer in roster.connected():
+            peer.lane.send(Envelope(goodbye=goodbye))
         try:
             # A peer closes the lane when it reads the goodbye, and so has read all that came before.
             timeout = self.options.dead_after if goodbye.kind == Goodbye.KIND_LEAVING else 1
             if goodbye.kind == Goodbye.KIND_LEAVING:
-                while any(peer.lane.backlogged() for peer in roster.others()):
+                while any(peer.lane.backlogged() for peer in roster.connected()):
                     time.sleep(0.002)
             self._await_no_others(timeout)
         finally:
             self._tear_down()
 
     def _tear_down(self) -> None:
-        for peer in self.roster.peers.values():
-            peer.lane.close(f"worker {self.roster.me.name!r} has shut down")
+        reason = f"worker {self.roster.me.name!r} has shut down"
+        self.roster.drop(self.roster.others(), reason)
+        for peer in self.roster.in_use():
+            peer.lane.close(reason)
         self._await_no_others(2)
         self.joining.stop()
         self._rediscovery.stop()
@@ -176,7 +189,7 @@ class Agent:
 
     def _await_no_others(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self.roster.others() and time.monotonic() < deadline:
+        while self.roster.connected() and time.monotonic() < deadline:
             time.sleep(0.002)
 
     def wind_down(self) -> int | None:
@@ -184,10 +197,7 @@ class Agent:
         before = self.caller.started + self.executor.started
         busy = (
             sum(drain() for drain in self.drains)
-            or any(
-                self.caller.in_flight(peer) or self.callee.serving(peer)
-                for peer in self.roster.peers.values()
-            )
+            or any(self.caller.in_flight(peer) or self.callee.serving(peer) for peer in self.roster.in_use())
             or self.executor.busy()
             or self.caller.busy()
             or self.callee.busy()
@@ -199,5 +209,5 @@ class Agent:
         self.timers.after(_HOUSEKEEPING_SECONDS, self._housekeeping)
         self._pool.trim()
         cupy_arrays.release_retired()
-        for peer in self.roster.peers.values():
+        for peer in self.roster.in_use():
             peer.lane.trim()

@@ -67,4 +67,4 @@ class DistributedEngine:
 
 
 def lost_in_backward(peer: Peer) -> WorkerLostError:
-    return WorkerLostError(f"The backward failed: worker {peer.name!r} is gone, because {peer.departure}")
+    return WorkerLostError(f"The backward failed: worker {peer.name!r} {peer.absence()}")

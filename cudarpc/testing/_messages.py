@@ -131,4 +131,5 @@ def _other_worker(worker: To | None) -> Peer:
     peer = roster.find(worker)
     if peer.name == roster.me.name:
         raise ValueError(f"Faults lie between two workers, and {peer.name!r} is this one")
+    roster.connect([peer])
     return peer

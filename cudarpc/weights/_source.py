@@ -97,6 +97,7 @@ class Push:
         file = MemoryFile(WINDOW * self._capacity)
         self._ring = Ring.over(file.memory, WINDOW)
         try:
+            self._agent.roster.connect(target.peer for target in self._targets)
             for target in self._targets:
                 shares_memory = (
                     target.peer.lane.shares_memory or target.peer.name == self._agent.roster.me.name

@@ -14,10 +14,13 @@ class World:
         self.rng = rng
         self.network = Network(rng)
         self.ledgers = {
-            bytes([index]) * 8: ledger_class(bytes([index]) * 8) for index in range(rng.randint(2, 5))
+            bytes([index]) * 8: ledger_class(bytes([index]) * 8) for index in range(rng.randint(2, 6))
         }
         for ledger, worker in itertools.product(self.ledgers.values(), self.ledgers):
             ledger.meet(worker)
+        self.alive_to = {worker: set(self.ledgers) for worker in self.ledgers}
+        for ledger in self.ledgers.values():
+            ledger.follow(min(self.ledgers))
         self.holds = {worker: [] for worker in self.ledgers}
         self.created, self.freed = {}, set()
         self.numbers = itertools.count()
@@ -49,7 +52,7 @@ class World:
 
     def flush(self, worker):
         ledger = self.ledgers[worker]
-        outbox, ledger.outbox = ledger.outbox, []
+        outbox, ledger.outbox[:] = ledger.outbox.copy(), []
         for to, note in outbox:
             self.send(worker, to, ("note", note))
 
@@ -76,6 +79,8 @@ class World:
                 ledger.receive(sender, note)
             case _:
                 ledger.lose(sender)
+                self.alive_to[receiver].remove(sender)
+                ledger.follow(min(self.alive_to[receiver]))
 
     def check(self):
         for ledger in self.ledgers.values():
@@ -117,6 +122,7 @@ class ForgetsToAudit(Ledger):
     def lose(self, worker):
         super().lose(worker)
         self._audits.clear()
+        self._inquired.clear()
         self._free_unheld()
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from cudarpc.agent._group.termination import TerminationDetector
+from cudarpc.agent._group.protocol.termination import TerminationDetector
 
 from .schedules import Network, each_schedule
 

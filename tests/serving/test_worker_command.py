@@ -267,6 +267,24 @@ def test_in_a_group_it_serves_until_the_others_shut_down_and_one_may_leave_soone
     assert "WARNING" not in stays.text("err") + "".join(main.log())
 
 
+def test_a_worker_that_was_declared_dead_rejoins_and_the_others_stay(command, servers):
+    main = servers.stage.joined("main", 0, None, dead_after=1)
+    flags = ("--init-method", servers.stage.options["init_method"], "--dead-after", 1)
+    stays, frozen = (command("worker", "--name", name, *flags) for name in ("stays", "frozen"))
+    main.run(cudarpc.wait_for_workers, ["stays", "frozen"])
+    main.run(lambda: handlers.keep("refs", [cudarpc.remote(name, int) for name in ("stays", "frozen")]))
+    main.run(lambda: [each.to_here() for each in handlers.kept["refs"]])
+    frozen.puppet.signal(signal.SIGSTOP)
+    main.run(eventually, lambda: "frozen" not in handlers.worker_names())
+    frozen.puppet.signal(signal.SIGCONT)
+    main.run(cudarpc.wait_for_workers, ["frozen"])
+    assert main.run(cudarpc.rpc_sync, "frozen", os.getpid) == frozen.puppet.pid
+    with pytest.raises(cudarpc.ReferenceLostError, match="has been restarted"):
+        main.run(lambda: handlers.kept["refs"][1].to_here())
+    assert main.run(lambda: handlers.kept["refs"][0].to_here()) == 0
+    assert "rejoins" in frozen.text("err") and "rejoins" not in stays.text("err")
+
+
 def test_a_signal_ends_the_wait_for_a_group(command, servers):
     worker = member(command, servers.stage, 0, 2)
     eventually(lambda: "is joining the group" in worker.text("err"))

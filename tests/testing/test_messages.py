@@ -98,15 +98,15 @@ def test_a_cut_between_two_others(transport):
         assert handlers.worker_names() == ["main", "x", "y"]
 
 
-def test_a_worker_that_is_cut_off_from_us_does_not_take_the_rest_with_it_when_it_shuts_down():
+def test_a_worker_that_is_cut_off_from_us_serves_the_rest_until_we_have_shut_down_too():
     with hosting(["x", "y"]) as (x, y):
         testing.cut("x", "main")
         assert handlers.worker_names() == ["main", "y"]
-        x.result()  # all that it can see have called shutdown
-        eventually(lambda: rpc_sync("y", handlers.worker_names) == ["main", "y"])
         with pytest.raises(cudarpc.RpcTimeoutError):
             rpc_sync("y", lambda: eventually(lambda: cudarpc.current_call().cancelled), timeout=0.3)
+        assert rpc_sync("y", rpc_sync, ("x", os.getpid)) == x.pid
         assert rpc_sync("y", os.getpid) == y.pid
+        assert not x.finished()
 
 
 def test_bad_arguments():

@@ -1,11 +1,12 @@
-"""Named actors. A name is kept by its actor's own worker and dies with it, so no worker is special.
+"""Named actors. A name is held by its actor's own worker and dies with it. The coordinator knows who has it.
 
-To find a name is to ask every worker. To claim one is first to lock it on every worker, in one order, so that
-of two claimants one waits for the other. A lock is held through a reference, and so dies with its holder.
+A claimant first has that worker reserve the name. A reservation is held through a reference, and so dies with
+its claimant. Of two claimants one waits for the other's reservation to end.
 """
 
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +16,9 @@ from cudarpc._base.errors import RpcError, WorkerLostError
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc.agent import Agent, Deferred, Peer, result_or_cancel
 from cudarpc.futures._blocking import block
-from cudarpc.futures._future import CUDAFuture
-from cudarpc.futures._inspection import exception_of, wait_settled
 
 _LONGEST_NAME = 256
+_RETRY_SECONDS = 0.01
 
 
 class ActorNames:
@@ -31,29 +31,20 @@ class ActorNames:
         self._locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
         self._making_lock = threading.Lock()
 
-    def claim(self, name: str, create: Callable[[], RRef[Any]]) -> RRef[Any]:
-        """Call `create` and give its actor the name, if that is free."""
+    def claim(self, name: str, owner: Peer, create: Callable[[], RRef[Any]]) -> RRef[Any]:
+        """Call `create`, which makes an actor on `owner`, and give it the name if that is free."""
         _check(name)
-        locks = []
+        reservation = self._reserve(name, owner)
         try:
-            for _, peer in sorted(self._agent.roster.peers.items()):
-                with contextlib.suppress(WorkerLostError):
-                    locks.append(result_or_cancel(self._call(peer, _lock_name, name)))
-            if taken := self._ask_all(_find_name, name):
-                raise ValueError(
-                    f"The name {name!r} is taken by an actor on worker {taken[0].owner_name()!r}. "
-                    "Use get_actor to find that one, or drop_actor to free the name"
-                )
             actor = create()
-            owner = actor._fork.table.owner_of(actor._fork)
-            result_or_cancel(self._call(owner, _give_name, name, actor))
+            self._call(owner, _give_name, name, actor)
             return actor
         finally:
-            locks.clear()  # a traceback may hold this frame
+            del reservation  # a traceback may hold this frame
 
     def find(self, name: str) -> RRef[Any]:
         _check(name)
-        found: list[RRef[Any]] = self._ask_all(_find_name, name)
+        found: list[RRef[Any]] = self._ask_holders(_find_name, name)
         if len(found) > 1:
             owners = " and ".join(sorted(repr(actor.owner_name()) for actor in found))
             raise RpcError(
@@ -66,22 +57,60 @@ class ActorNames:
 
     def drop(self, name: str) -> None:
         _check(name)
-        if not self._ask_all(_drop_name, name):
+        if not self._ask_holders(_drop_name, name):
             raise _unknown(name)
 
     def stop(self) -> None:
         self._actors.clear()
 
-    def _call(self, peer: Peer, function: Callable[..., Any], *args: Any) -> CUDAFuture[Any]:
-        return self._agent.caller.call(peer, (function, args, None), self._agent.options.rpc_timeout)
+    def _reserve(self, name: str, owner: Peer) -> RRef[object]:
+        roster = self._agent.roster
+        deadline = time.monotonic() + 2 * self._agent.options.dead_after
+        while not isinstance(outcome := self._call(owner, _reserve_name, name), RRef):
+            answered = False
+            for holder in filter(None, map(roster.peers.get, outcome)):
+                with contextlib.suppress(WorkerLostError):
+                    if self._call(holder, _keeps_name, name):
+                        raise _taken(name, holder.name)
+                    answered = True
+            if not answered:  # it has died and the coordinator has yet to notice, or only we have lost it
+                if time.monotonic() > deadline and (entry := roster.directory.members.get(outcome[0])):
+                    raise _taken(name, entry.member.name)
+                time.sleep(_RETRY_SECONDS)
+        return outcome
 
-    def _ask_all(self, function: Callable[[str], Any], name: str) -> list[Any]:
-        """The live workers' answers other than None."""
-        futures = [self._call(peer, function, name) for peer in self._agent.roster.peers.values()]
-        for future in futures:
-            wait_settled(future, None)
-        alive = [future for future in futures if not isinstance(exception_of(future), WorkerLostError)]
-        return [answer for future in alive if (answer := future.wait()) is not None]
+    def _call(self, peer: Peer, function: Callable[..., Any], *args: Any) -> Any:
+        request = (function, args, None)
+        return result_or_cancel(self._agent.caller.call(peer, request, self._agent.options.rpc_timeout))
+
+    def _ask_holders(self, function: Callable[[str], Any], name: str) -> list[Any]:
+        """The live holders' answers other than None. There are two only after a partition."""
+        agent, answers = self._agent, []
+        for worker in agent.group.find_name(name, agent.options.rpc_timeout):
+            entry = agent.roster.directory.members.get(worker)
+            holder = agent.roster.peers.get(worker) or (entry and agent.roster.latest.get(entry.rank))
+            if holder is not None:
+                try:
+                    answers.append(self._call(holder, function, name))
+                except WorkerLostError:
+                    if holder.unreachable_from:
+                        raise
+        return [answer for answer in answers if answer is not None]
+
+    def _lock(self, name: str) -> Callable[[], None]:
+        """Wait until the name is not reserved here. Returns what unlocks it, and frees it if it is unused."""
+        with self._making_lock:
+            lock = self._locks.setdefault(name, threading.Lock())
+        block(lock.acquire, None)
+        if _find_name(name) is None:
+            self._actors.pop(name, None)  # its constructor has failed
+
+        def unlock() -> None:
+            if name not in self._actors:
+                self._agent.group.release_name(name)
+            lock.release()
+
+        return unlock
 
 
 def _check(name: object) -> None:
@@ -97,12 +126,32 @@ def _unknown(name: str) -> ValueError:
     )
 
 
-def _lock_name(name: str) -> RRef[object]:
+def _taken(name: str, worker: str) -> ValueError:
+    return ValueError(
+        f"The name {name!r} is taken by an actor on worker {worker!r}. "
+        "Use get_actor to find that one, or drop_actor to free the name"
+    )
+
+
+def _reserve_name(name: str) -> RRef[object] | list[bytes]:
+    """A reservation, or the incarnations that hold the name."""
     names = current_worker().actor_names
-    with names._making_lock:
-        lock = names._locks.setdefault(name, threading.Lock())
-    block(lock.acquire, None)
-    return RRef(names._deferred.token(lock.release))
+    agent, me = names._agent, names._agent.roster.me.incarnation
+    with contextlib.ExitStack() as locked:
+        locked.callback(names._lock(name))
+        if name in names._actors:
+            return [me]
+        if (holders := agent.group.claim_name(name, agent.options.rpc_timeout)) != [me]:
+            return holders
+        return RRef(names._deferred.token(locked.pop_all().close))
+
+
+def _keeps_name(name: str) -> bool:
+    names = current_worker().actor_names
+    unlock = names._lock(name)
+    kept = name in names._actors
+    unlock()
+    return kept
 
 
 def _give_name(name: str, actor: RRef[Any]) -> None:
@@ -115,4 +164,8 @@ def _find_name(name: str) -> RRef[Any] | None:
 
 
 def _drop_name(name: str) -> bool | None:
-    return True if current_worker().actor_names._actors.pop(name, None) is not None else None
+    names = current_worker().actor_names
+    if names._actors.pop(name, None) is None:
+        return None
+    names._lock(name)()
+    return True

@@ -5,13 +5,16 @@ gives a fork away tells the owner (ADD), and does so before it drops its own (DR
 workers stay in order. So until the owner hears of a fork, it still counts the one that it came from.
 A DROP that overtakes its ADD waits for it.
 
-A death can lose an ADD, or the message that carried the fork. So an owner that loses a worker asks all
-the others which forks that worker gave them (AUDIT), and frees nothing until all have answered.
+A death can lose an ADD, or the message that carried the fork. So an owner that loses a worker which had any
+of its forks finds out to whom that worker gave some (inquiries.py), asks those which forks they still hold
+(AUDIT), and frees nothing until all have answered.
 """
 
+import itertools
 from collections import Counter, defaultdict
 
 from cudarpc._proto.worker_pb2 import ForkNotes
+from cudarpc._rpc.refs.inquiries import Inquiries
 
 Note = ForkNotes.Note
 WORKER_ID_BYTES = 8
@@ -33,7 +36,12 @@ class Ledger:
         """References of ours that nobody holds any more."""
         self._live: set[bytes] = {me}
         self._lost: set[bytes] = set()
+        self.inquiries = Inquiries(self._live, self._lost, self.outbox)
         # As an owner:
+        self._coordinator: bytes | None = None
+        self._unaudited: set[bytes] = set()  # lost workers that are not known to have had a fork of ours
+        self._inquired: set[bytes] = set()  # lost workers about which the coordinator has yet to answer
+        self._inquiry = 0
         self._created: set[bytes] = set()
         self._counts: Counter[bytes] = Counter()
         self._forks: defaultdict[bytes, dict[bytes, bytes]] = defaultdict(dict)  # holder, fork: ref
@@ -48,15 +56,23 @@ class Ledger:
     def meet(self, worker: bytes) -> None:
         self._live.add(worker)
 
+    def follow(self, coordinator: bytes | None) -> None:
+        """Inquiries go to `coordinator` from now on."""
+        if coordinator != self._coordinator:
+            self._coordinator = coordinator
+            if self._inquired:
+                self._inquire()
+
     def lose(self, worker: bytes) -> None:
         """No more notes or messages will come from `worker`."""
         self._live.discard(worker)
         self._lost.add(worker)
+        self._unaudited.add(worker)
         self.answer_audits(worker)
+        self.inquiries.lose(worker)
+        if self._inquired or self._audits or self._forks.get(worker) or self._holders_of_forks_by({worker}):
+            self._inquire()
         self._audits = {audit for audit in self._audits if audit[1] != worker}
-        for other in sorted(self._live - {self.me}):
-            self._audits.add((worker, other))
-            self.outbox.append((other, Note(kind=Note.KIND_AUDIT, worker=worker)))
         self._early_drops.pop(worker, None)
         self._reported.pop(worker, None)
         for ref in self._forks.pop(worker, {}).values():
@@ -78,6 +94,8 @@ class Ledger:
         self._held[fork] = (ref, owner)
         if owner == self.me and fork != ref:
             self._add(ref, fork, self.me)
+        elif maker(fork) not in (self.me, owner):
+            self.inquiries.note_gift(maker(fork), owner)
 
     def give(self, ref: bytes, fork: bytes, owner: bytes, to: bytes) -> None:
         if to == owner:
@@ -105,8 +123,12 @@ class Ledger:
                 self.answer_audits(note.worker)
         elif note.kind == Note.KIND_HELD:
             self._reported[sender][note.fork_id] = note.ref_id
-        else:
+        elif note.kind == Note.KIND_AUDITED:
             self._settle_audit(note.worker, sender)
+        elif note.kind == Note.KIND_FINDINGS:
+            self._audit(note)
+        else:
+            self.inquiries.receive(sender, note)
 
     def answer_audits(self, worker: bytes) -> None:
         """Tell the owners who asked which of their forks we have from `worker`."""
@@ -118,7 +140,42 @@ class Ledger:
 
     def is_empty(self) -> bool:
         tables = (*self._forks.values(), *self._early_drops.values(), *self._reported.values())
-        return not any((self._created, self._counts, self._held, self._audits, self._unheld, *tables))
+        waiting = (self._audits, self._inquired, self._unheld)
+        return self.inquiries.is_idle() and not any(
+            (self._created, self._counts, self._held, *waiting, *tables)
+        )
+
+    def _holders_of_forks_by(self, givers: set[bytes]) -> set[tuple[bytes, bytes]]:
+        """The (giver, holder) of each fork in our books that one of `givers` has passed on."""
+        return {
+            (maker(fork), holder)
+            for table in (self._forks, self._early_drops)
+            for holder, forks in table.items()
+            if holder != self.me
+            for fork in forks
+            if maker(fork) in givers
+        }
+
+    def _inquire(self) -> None:
+        """About every lost worker, since the one in question may have passed forks on to any other."""
+        self._inquired |= self._unaudited
+        self._unaudited.clear()
+        self._inquiry += 1
+        if self._coordinator is not None:
+            note = Note(kind=Note.KIND_INQUIRE, number=self._inquiry, workers=sorted(self._inquired))
+            self.outbox.append((self._coordinator, note))
+
+    def _audit(self, findings: Note) -> None:
+        if findings.number != self._inquiry or not self._inquired:
+            return
+        givers, self._inquired = self._inquired, set()
+        audits = self._holders_of_forks_by(givers) | {(gift.giver, gift.worker) for gift in findings.gifts}
+        audits.update(itertools.product(givers, self._live.intersection(findings.workers)))
+        for giver, holder in sorted(audits):
+            if holder in self._live:
+                self._audits.add((giver, holder))
+                self.outbox.append((holder, Note(kind=Note.KIND_AUDIT, worker=giver)))
+        self._free_unheld()
 
     def _settle_audit(self, worker: bytes, holder: bytes) -> None:
         held = self._reported.pop(holder, {})
@@ -134,6 +191,8 @@ class Ledger:
 
     def _add(self, ref: bytes, fork: bytes, holder: bytes) -> None:
         self._counts[ref] += 1
+        if holder in self._unaudited:
+            self._inquire()
         if holder in self._lost or fork in self._early_drops[holder]:
             self._early_drops[holder].discard(fork)
             self._decrement(ref)
@@ -145,6 +204,8 @@ class Ledger:
         ref = self._forks[holder].pop(fork, None)
         if ref is None:
             self._early_drops[holder].add(fork)
+            if maker(fork) in self._unaudited:
+                self._inquire()
         else:
             self._decrement(ref)
             self._free_unheld()
@@ -155,7 +216,7 @@ class Ledger:
             self._unheld.add(ref)
 
     def _free_unheld(self) -> None:
-        while self._unheld and not self._audits:
+        while self._unheld and not (self._audits or self._inquired):
             ref = self._unheld.pop()
             # Forks can come and go before the creation arrives, and that brings the first one.
             if not self._counts[ref] and (ref in self._created or not self.may_exist(ref)):

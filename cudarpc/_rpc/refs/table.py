@@ -60,6 +60,7 @@ class ReferenceTable:
         core.dispatcher.register({"fork_notes": self._on_notes})
         core.roster.on_join.append(self._on_join)
         core.roster.on_loss.append(self._on_loss)
+        core.roster.on_new_path.append(self._on_new_path)
 
     def stop(self) -> None:
         self._stopped = True
@@ -134,6 +135,11 @@ class ReferenceTable:
 
     def export(self, references: Sequence[Any], to: Peer) -> list[Fork]:
         forks = []
+        roster = self.core.roster
+        for reference in references:
+            known = roster.peers.get(reference._fork.owner.incarnation)
+            if known is not None and known is not to and known.member is not self._me:
+                roster.introduce(known, to)
         with self._lock:
             for reference in references:
                 fork, fork_id = reference._fork, self.new_id()
@@ -189,19 +195,28 @@ class ReferenceTable:
             for note in envelope.fork_notes.notes:
                 self._ledger.receive(peer.incarnation, note)
                 if note.kind == Note.KIND_AUDIT:
-                    self._answer_in_time(note.worker)
+                    self._answer_in_time(functools.partial(self._ledger.answer_audits, note.worker))
+                elif note.kind == Note.KIND_POLL:
+                    answer = self._ledger.inquiries.answer
+                    self._answer_in_time(functools.partial(answer, peer.incarnation, note.number))
             freed = self._flush()
         freed.clear()
 
-    def _answer_in_time(self, worker: bytes) -> None:
-        """If only the asker has lost `worker`, it must not wait for ever for us to lose it too."""
+    def _answer_in_time(self, answer: Callable[[], None]) -> None:
+        """If only the asker has lost a worker, it must not wait for ever for us to lose it too."""
 
-        def answer() -> None:
+        def answer_now() -> None:
             with self._lock:
-                self._ledger.answer_audits(worker)
+                answer()
                 self._flush()
 
-        self.core.timers.after(2 * self.core.options.dead_after, answer)
+        self.core.timers.after(2 * self.core.options.dead_after, answer_now)
+
+    def _on_new_path(self) -> None:
+        peer = self.core.roster.towards_coordinator
+        with self._lock:
+            self._ledger.follow(peer.incarnation if peer else None)
+            self._flush()
 
     def _on_join(self, peer: Peer) -> None:
         with self._lock:
@@ -240,9 +255,10 @@ class ReferenceTable:
 
     def _post_notes(self) -> None:
         notes: defaultdict[bytes, list[Note]] = defaultdict(list)
-        outbox, self._ledger.outbox = self._ledger.outbox, []
+        outbox = self._ledger.outbox
         for worker, note in outbox:
             notes[worker].append(note)
+        outbox.clear()
         for worker, batch in notes.items():
             if peer := self.core.roster.peers.get(worker):
                 for start in range(0, len(batch), _NOTES_PER_MESSAGE):

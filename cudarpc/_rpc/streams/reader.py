@@ -73,7 +73,7 @@ class Reader:
         on_settled(opening, self._on_opened)
 
     def loss(self) -> Exception:
-        return self._lost(f"{self} broke off: that worker is gone, because {self.peer.departure}")
+        return self._lost(f"{self} broke off: that worker {self.peer.absence()}")
 
     def add(self, entry: IncomingMessage | BaseException, last: bool = False) -> None:
         with _lock:

@@ -73,7 +73,7 @@ class Callee(CalleeBase):
     ) -> None:
         """`route` sees each request that concerns a reference, in order of arrival."""
         counters = core.counters
-        sources = PerPeer(lambda peer: CallSource(peer.introduction.max_inflight_bytes, counters[peer.name]))
+        sources = PerPeer(lambda peer: CallSource(peer.profile.max_inflight_bytes, counters[peer.name]))
         super().__init__(
             core, codec, sources, running_call, CallEvent, release_pool_streams, FUTURE_TYPES, loaded
         )

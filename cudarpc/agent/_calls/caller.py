@@ -158,7 +158,7 @@ class Caller(CallerBase):
 
     def _fail_as_lost(self, call: PendingCall) -> None:
         kind = OwnerLostError if call.on_reference else WorkerLostError
-        self.fail(call, kind(f"{call} failed: that worker is gone, because {call.peer.departure}"))
+        self.fail(call, kind(f"{call} failed: that worker {call.peer.absence()}"))
         call.to.unanswered.pop(call.id, None)
 
     def _await_transfer(self, call: PendingCall, message: IncomingMessageBase) -> None:

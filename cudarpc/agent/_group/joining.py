@@ -1,24 +1,22 @@
-"""Finding the group: from the store's list of addresses to a session with every live worker.
+"""Finding the group: from the store to a session with its coordinator, and from there to a welcome.
 
-A worker dials those listed before it. It dials the others too if they have not called after a while,
-because it may be behind NAT, where they cannot reach it.
+A worker dials the coordinator that the store names, and reads the list of all workers only if that fails.
+Rank 0 reads the list while it joins, and dials those that have not called, since it may be behind NAT.
 """
 
 import concurrent.futures
 import contextlib
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 from cudarpc._base import addresses
-from cudarpc._base.addresses import endpoint
 from cudarpc._base.auth import TOKEN_ADVICE
 from cudarpc._base.errors import AuthError, RpcError, RpcTimeoutError
 from cudarpc._base.options import RpcOptions
-from cudarpc._proto.worker_pb2 import Envelope, Formed, HostAddress, Member, Refusal
-from cudarpc._wire.memory import Buffer
-from cudarpc.agent._group.peer import Peer
+from cudarpc._proto.worker_pb2 import HostAddress, Member, Refusal
+from cudarpc.agent._group.descriptors import shortage
+from cudarpc.agent._group.group import Group
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.roster import Roster, former_peers
 from cudarpc.agent._group.versions import version_mismatch
@@ -27,15 +25,15 @@ from cudarpc.agent._transport.connecting.handshake import Refused
 from cudarpc.agent._transport.connecting.security import disagreement
 from cudarpc.agent._transport.connecting.sessions import Sessions
 
-_log = logging.getLogger("cudarpc")
-
-DIAL_BACK_AFTER = 2.0
+DIAL_BACK_AFTER = 0.5
 STORE_POLL_SECONDS = 0.1
-"""How often a worker that has lost rank 0 looks for the store of a new one."""
+"""How often a coordinator other than rank 0 looks for the store of a new rank 0."""
 _SURVIVORS_SECONDS = 5 * STORE_POLL_SECONDS
 _REDIAL_AFTER = 1.0
 _SUSPICION_SECONDS = 2.0
 """How long a suspicious store entry may stand before it is believed."""
+_DIALS_AT_ONCE = 64
+_NOT_THERE = (Refusal.REASON_UNSPECIFIED, Refusal.REASON_ABSENT)
 
 
 class MisconfiguredError(RpcError, ValueError):
@@ -43,14 +41,18 @@ class MisconfiguredError(RpcError, ValueError):
 
 
 class _Candidate:
-    """A worker that the store or a peer has named, and the state of our dialling it."""
+    """A worker that the store has named, and the state of our dialling it."""
 
-    def __init__(self, member: Member, delay: float) -> None:
+    def __init__(self, member: Member, earlier: bool) -> None:
         self.member = member
-        self.due = time.monotonic() + delay
+        self.earlier = earlier
+        """Whether it came before this worker. If not, its entry is not left over from an earlier run."""
+        self.due = time.monotonic() + (0 if earlier else DIAL_BACK_AFTER)
         self.dial: concurrent.futures.Future[None] | None = None
         self.refused: Refused | None = None
-        self.first_refused = 0.0
+
+    def was_refused(self, *reasons: Refusal.Reason) -> bool:
+        return self.refused is not None and self.refused.reason in reasons
 
 
 class Joining:
@@ -59,6 +61,7 @@ class Joining:
     def __init__(
         self,
         roster: Roster,
+        group: Group,
         rendezvous: Rendezvous,
         sessions: Sessions,
         loop: LoopThread,
@@ -68,21 +71,21 @@ class Joining:
         """`check` is called while waiting, and raises to give up."""
         self._roster = roster
         self._me = roster.me
+        self._group = group
         self._rendezvous = rendezvous
         self._sessions = sessions
         self._loop = loop
         self._options = options
-        self._started = self._listening_since = time.monotonic()
+        self._started = self._listening_since = self._last_dial = time.monotonic()
         self._candidates: dict[bytes, _Candidate] = {}
+        self._named: _Candidate | None = None
+        """The coordinator, by the store's word."""
+        self._has_read_list = False
+        self._has_met_earlier = False
         self._unsigned: dict[int, tuple[Member, float]] = {}
-        self._listed_later: set[bytes] = set()
-        """Workers that came after this one, whose entries therefore are not left over from an earlier run."""
         self._store_fault: str | None = None
         self._give_up_at: float | None = None
         self._check = check
-        self._formed: set[bytes] = set()
-        self.receivers = {"formed": self._on_formed}
-        roster.on_join.append(self._on_join)
 
     def choose_hosts(self) -> tuple[str, str]:
         """Where to listen, and what to tell the others."""
@@ -103,38 +106,40 @@ class Joining:
         return bind or local or addresses.LOOPBACK, advertise or local or addresses.LOOPBACK
 
     def join(self) -> None:
+        me, roster, group = self._me, self._roster, self._group
+        if not me.rank and (lack := shortage(me.name, joining=me.world_size)):
+            raise RpcError(f"Worker {me.name!r} cannot coordinate {me.world_size} workers: {lack}")
         self._listening_since = time.monotonic()
+        asked = False
         for _ in self._until_deadline(self._describe_missing):
-            self._read_store()
-            self._dial_candidates()
+            if not self._follows_another():
+                self._read_store()
+                self._dial_candidates()
             self._raise_if_hopeless()
-            if self._complete() and not self._roster.conflict:
+            if not asked and (asked := self._has_found_group()):
+                group.ask_for_welcome()
+            if group.welcomed and not roster.conflict:
                 break
-        self._roster.joined = True
-        if self._me.world_size:
-            # Until all have met, one that stopped at once could leave another waiting for it.
-            self._roster.broadcast(Envelope(formed=Formed()))
-            for _ in self._until_deadline(lambda: f"{self._unformed()} cannot reach all the other workers"):
-                if not self._unformed():
-                    break
+        roster.joined = True
+        settings = self._rendezvous.settings
+        if me.rank and (settings.host or settings.path):  # rank 0 would keep a descriptor for each client
+            self._rendezvous.close()
 
     def stop(self) -> None:
         self._rendezvous.close()
 
-    def _unformed(self) -> str:
-        return ", ".join(
-            repr(peer.name)
-            for peer in self._roster.others()
-            if not (peer.introduction.joined or peer.incarnation in self._formed)
-        )
+    def _follows_another(self) -> bool:
+        coordinator = self._group.coordinator()
+        return coordinator is not None and coordinator.id != self._me.incarnation
 
     def _until_deadline(self, describe_missing: Callable[[], str]) -> Iterator[None]:
         timeout = self._options.init_timeout
         pause = 0.002
-        while time.monotonic() < self._started + timeout:
+        while (left := self._started + timeout - time.monotonic()) > 0:
             self._check()
             yield
-            time.sleep(pause)
+            idle = self._listening_since > self._started and self._follows_another()
+            self._group.await_change(min(0.5 if idle and not self._roster.conflict else pause, left))
             pause = min(pause * 1.5, 0.05)
         cause = describe_missing()
         if self._store_fault:
@@ -151,84 +156,111 @@ class Joining:
             self._store_fault = str(error)
 
     def _exchange_host_addresses(self, ours: HostAddress, wait: bool) -> list[HostAddress]:
-        found = {self._me.rank: ours}
-        everyone = set(range(self._me.world_size))
-        for _ in self._until_deadline(lambda: _never_joined(everyone - set(found))):
+        wait = wait and bool(self._me.world_size)
+        for _ in self._until_deadline(lambda: _never_joined(self._ranks_not_in_store())):
             with self._tolerating_store_faults():
-                found.update(self._rendezvous.exchange_host_addresses(ours))
-                if not wait or everyone <= set(found):
+                found = self._rendezvous.exchange_host_addresses(ours, read=wait)
+                if found or not wait:
                     break
-        return list(found.values()) if everyone else []
+        return found
+
+    def _ranks_not_in_store(self) -> list[int]:
+        with contextlib.suppress(StoreUnavailable):
+            return self._rendezvous.absent_ranks()
+        return [rank for rank in range(self._me.world_size) if rank != self._me.rank]
 
     def _read_store(self) -> None:
+        rendezvous, me = self._rendezvous, self._me
         with self._tolerating_store_faults():
-            for listing in self._rendezvous.exchange_listings(self._me):
-                if listing.signed:
-                    self._consider(listing.member, 0 if listing.earlier else DIAL_BACK_AFTER)
-                    if not listing.earlier:
-                        self._listed_later.add(listing.member.incarnation)
-                elif listing.member.name:
-                    self._unsigned[listing.member.rank] = (listing.member, time.monotonic())
-        for member in self._vouched_for():
-            self._consider(member, 0)
+            if me.rank and (named := rendezvous.find_coordinator(me)):
+                self._named = self._consider(named, earlier=True)
+            if self._needs_list():
+                for listing in rendezvous.exchange_listings(me, as_coordinator=not me.rank):
+                    if listing.signed:
+                        self._consider(listing.member, listing.earlier)
+                    elif listing.member.name:
+                        self._unsigned[listing.member.rank] = (listing.member, time.monotonic())
+                self._has_read_list = True
 
-    def _vouched_for(self) -> list[Member]:
-        """Workers that were alive, by the word of a peer that had joined."""
-        introductions = [peer.introduction for peer in self._roster.others()]
-        return [member for one in introductions if one.joined for member in one.peers]
+    def _is_forming(self) -> bool:
+        """Whether this is the first start of a fixed group, in which all wait for rank 0."""
+        return 0 < self._rendezvous.ticket <= self._me.world_size
 
-    def _consider(self, member: Member, delay: float) -> None:
-        if member.incarnation not in self._candidates and member.incarnation not in former_peers:
-            self._candidates[member.incarnation] = _Candidate(member, delay)
+    def _needs_list(self) -> bool:
+        named, waited = self._named, time.monotonic() - self._listening_since
+        if not self._me.rank or self._has_read_list or (named and named.refused):
+            return True
+        if self._is_forming():
+            return named is None and waited > _SUSPICION_SECONDS / 2
+        return named is None or waited > _REDIAL_AFTER
+
+    def _consider(self, member: Member, earlier: bool) -> _Candidate | None:
+        if member.incarnation in former_peers or member.incarnation == self._me.incarnation:
+            return None
+        if member.incarnation not in self._candidates and not self._roster.has_met(member):
+            self._candidates[member.incarnation] = _Candidate(member, earlier)
+        return self._candidates.get(member.incarnation)
 
     def _unconnected(self) -> list[_Candidate]:
-        return [one for one in self._candidates.values() if not self._roster.knows(one.member)]
+        for candidate in list(self._candidates.values()):
+            if self._roster.has_met(candidate.member):
+                del self._candidates[candidate.member.incarnation]
+                peer = self._roster.peers.get(candidate.member.incarnation)
+                self._has_met_earlier |= candidate.earlier and peer is not None
+        return list(self._candidates.values())
 
     def _dial_candidates(self) -> None:
-        now = time.monotonic()
-        for candidate in self._unconnected():
-            if candidate.dial is None and now >= candidate.due:
-                candidate.dial = self._loop.run(self._sessions.dial(candidate.member))
-            elif candidate.dial is not None and candidate.dial.done():
+        now, candidates = time.monotonic(), self._unconnected()
+        for candidate in candidates:
+            if candidate.dial is not None and candidate.dial.done():
                 error = candidate.dial.exception()
                 if error is not None and not isinstance(error, Refused):
                     raise error
-                candidate.first_refused = candidate.first_refused or now
                 candidate.dial, candidate.refused, candidate.due = None, error, now + _REDIAL_AFTER
+        running = sum(candidate.dial is not None for candidate in candidates)
+        taken = any(candidate.was_refused(Refusal.REASON_TAKEN) for candidate in candidates)
+        candidates.reverse()  # of two with one rank, the later is likelier to be alive
+        for candidate in sorted(candidates, key=lambda each: (bool(each.refused), each.member.rank)):
+            member = candidate.member
+            if candidate.dial is not None or now < candidate.due or running >= _DIALS_AT_ONCE:
+                continue
+            # Whoever has this worker's name or rank says so itself, if it is alive.
+            rival = taken and (member.name == self._me.name or member.rank == self._me.rank)
+            if rival or candidate is self._named or self._is_worth_dialling(candidate, running):
+                candidate.dial, self._last_dial = self._loop.run(self._sessions.dial(member)), now
+                candidate.dial.add_done_callback(lambda _: self._group.note_change())
+                running += 1
 
-    def _missing_ranks(self) -> set[int]:
-        return {rank for rank in range(self._me.world_size) if rank not in self._roster.latest}
-
-    def _met_running_group(self) -> bool:
-        return any(peer.introduction.joined for peer in self._roster.others())
-
-    def _complete(self) -> bool:
-        others = self._roster.others()
-        if self._me.world_size and not self._missing_ranks():
+    def _is_worth_dialling(self, candidate: _Candidate, running: int) -> bool:
+        """A session lasts for good, so where one is enough the dials start one by one."""
+        me = self._me
+        if me.rank and self._is_forming():
+            return not candidate.member.rank
+        if not candidate.earlier or (me.world_size and not me.rank and not self._roster.met_running_group):
             return True
-        if self._me.world_size and not self._met_running_group():
+        if self._has_met_earlier and self._roster.connected():
             return False
-        # The group is running, or has no fixed size: it is whoever answers or is vouched for.
-        if not others and (self._store_fault or (self._unsigned and self._me.rank)):
+        return not running or time.monotonic() > self._last_dial + DIAL_BACK_AFTER / 2
+
+    def _has_found_group(self) -> bool:
+        """Whether it is for the coordinator to say who else belongs to the group."""
+        if self._me.world_size:
+            return True
+        candidates, connected = self._unconnected(), self._roster.connected()
+        if connected and (self._roster.met_running_group or self._has_met_earlier):
+            return True
+        # It is the first, or it is alone.
+        if not self._has_read_list or (
+            not connected and (self._store_fault or (self._unsigned and self._me.rank))
+        ):
             return False
         # A new store is empty, and does not show whether an earlier rank 0 has left workers behind.
         young = time.monotonic() < self._listening_since + _SURVIVORS_SECONDS
-        if self._rendezvous.settings.hosts_store and young and not self._met_running_group():
+        if self._rendezvous.settings.hosts_store and young:
             return False
         if self._rendezvous.gaps and time.monotonic() < self._started + _SUSPICION_SECONDS:
             return False
-        vouched = {member.incarnation for member in self._vouched_for()}
-        return all(self._is_gone(one, one.member.incarnation in vouched) for one in self._unconnected())
-
-    def _is_gone(self, candidate: _Candidate, vouched: bool) -> bool:
-        refused = candidate.refused
-        if self._met_running_group() and version_mismatch(self._me, candidate.member):
-            return True  # the group that took us refuses it
-        if refused is None or refused.reason not in (Refusal.REASON_UNSPECIFIED, Refusal.REASON_ABSENT):
-            return False
-        # One that was alive a moment ago has either just died, or is behind NAT and will dial us.
-        unreachable = vouched and refused.reason == Refusal.REASON_UNSPECIFIED
-        return not unreachable or time.monotonic() > candidate.first_refused + 3 * DIAL_BACK_AFTER
+        return all(one.was_refused(*_NOT_THERE) for one in candidates if one.earlier)
 
     def _raise_if_hopeless(self) -> None:
         prefix = f"Worker {self._me.name!r} cannot join"
@@ -242,18 +274,15 @@ class Joining:
             member, refused = candidate.member, candidate.refused
             if mismatch := version_mismatch(self._me, member):
                 self._give_up_if_alive(candidate, mismatch)
-                continue
-            # One that came after us is no leftover of an earlier run, even if it has given up by now.
-            came_later = self._me.world_size and member.incarnation in self._listed_later
-            if came_later and not self._met_running_group() and (cause := disagreement(self._me, member)):
+            elif self._is_certain(candidate) and (cause := disagreement(self._me, member)):
                 self._refuse_to_join(member, cause)
-            if refused is None:
-                continue
-            if refused.reason == Refusal.REASON_TOKEN:
+            elif candidate.was_refused(Refusal.REASON_TOKEN):
                 self._refuse_to_join(member, str(refused))
-            if refused.reason in (Refusal.REASON_CONFLICT, Refusal.REASON_VERSION):
+            elif candidate.was_refused(Refusal.REASON_FULL):
+                raise RpcError(f"{prefix}: {refused}")
+            elif candidate.was_refused(Refusal.REASON_CONFLICT, Refusal.REASON_VERSION):
                 self._roster.conflict = f"worker {member.name!r} says that {refused}"
-        wanted = self._missing_ranks() if self._me.world_size else set(self._unsigned)
+        wanted = self._ranks_awaited() if self._me.world_size else set(self._unsigned)
         now = time.monotonic()
         lonely = self._me.world_size or not self._roster.others()
         if (
@@ -264,49 +293,54 @@ class Joining:
             names = ", ".join(repr(self._unsigned[rank][0].name[:128]) for rank in sorted(wanted))
             raise AuthError(f"{prefix} {names}: the tokens differ. {TOKEN_ADVICE}")
 
+    def _is_certain(self, candidate: _Candidate) -> bool:
+        """Whether it is of this fixed group. One that came later is, even if it has given up by now."""
+        return bool(self._me.world_size) and not (candidate.earlier or self._roster.met_running_group)
+
     def _refuse_to_join(self, member: Member, cause: str) -> NoReturn:
         if self._rendezvous.settings.hosts_store:
             time.sleep(_REDIAL_AFTER)  # the store goes with us, and the other must read the cause there too
         raise AuthError(f"Worker {self._me.name!r} cannot join worker {member.name!r}: {cause}")
 
+    def _ranks_awaited(self) -> set[int]:
+        """Of a fixed group. Only rank 0 meets them all."""
+        if not self._unsigned or self._roster.met_running_group:
+            return set()
+        return set(range(1 if self._me.rank else self._me.world_size)).difference(self._roster.latest)
+
     def _give_up_if_alive(self, candidate: _Candidate, mismatch: str) -> None:
         """Give up because `candidate` has other versions, unless its entry is stale or the group runs."""
-        member, refused = candidate.member, candidate.refused
-        answered = refused is not None and refused.reason == Refusal.REASON_VERSION
-        if (answered or member.incarnation in self._listed_later) and not self._met_running_group():
+        alive = candidate.was_refused(Refusal.REASON_VERSION) or not candidate.earlier
+        if alive and not self._roster.met_running_group:
             self._roster.conflict = mismatch
-            if member.cudarpc_version != self._me.cudarpc_version:
+            if candidate.member.cudarpc_version != self._me.cudarpc_version:
                 # With another protocol nothing proves who we are, so it believes only a dial of its own.
-                self._give_up_at = time.monotonic() + 2 * DIAL_BACK_AFTER
+                self._give_up_at = time.monotonic() + 2 * _SUSPICION_SECONDS
 
     def _describe_missing(self) -> str:
-        missing = self._missing_ranks()
+        me, first = self._me, self._roster.latest.get(0)
+        if first is not None and first.goodbye is not None and not self._roster.connected():
+            return f"worker {first.name!r} has left, because {first.departure}"
+        if me.rank and not self._follows_another():
+            missing = set(self._ranks_not_in_store()) | {0} if me.world_size else set()
+        else:
+            missing = set(self._group.latecomers(_REDIAL_AFTER) or ()) if me.world_size else set()
+        if self._roster.directory.members and self._roster.connected():
+            return "not every worker has confirmed that it knows of this one. One may be holding its GIL"
         faults = {
-            one.member.rank: f"{one.member.name!r} at {endpoint(one.member.host, one.member.port)} "
-            f"does not take a connection ({one.refused or 'no answer'})"
+            one.member.rank: self._sessions.describe_failure(one.member, one.refused)
             for one in self._unconnected()
-            if one.member.rank in missing or not self._me.world_size
+            if one.member.rank in missing or one.was_refused(Refusal.REASON_TAKEN) or not me.world_size
         }
-        causes = (
-            [*faults.values(), _never_joined(missing - set(faults))]
-            if missing - set(faults)
-            else faults.values()
-        )
-        return "; ".join(causes) or "it found no other worker"
-
-    def _on_join(self, peer: Peer) -> None:
-        if self._roster.joined:  # it may have been introduced to us just before we were
-            peer.lane.send(Envelope(formed=Formed()))
-
-    def _on_formed(self, peer: Peer, _envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        self._formed.add(peer.incarnation)
+        causes = [*faults.values(), _never_joined(missing - set(faults))]
+        return "; ".join(filter(None, causes)) or "it found no other worker"
 
 
 def _never_joined(ranks: Iterable[int]) -> str:
     listed = sorted(ranks)
+    if not listed:
+        return ""
     return (
         f"rank{'s' * (len(listed) > 1)} {', '.join(map(str, listed))} never joined "
         "(one that has started may be using torch's own RPC, which cannot talk to cudarpc)"
-        if listed
-        else "it is alone"
     )

@@ -44,12 +44,14 @@ class Membership:
         self.me = me
         self.live: dict[bytes, Member] = {me.incarnation: me}
         self.lost: set[bytes] = set()
+        self._holders: dict[str | int, Member] = {me.name: me, me.rank: me}
 
     def objection(self, member: Member) -> Refusal | None:
         """Why `member` may not become a peer, if there is a reason."""
         me = self.me
         if member.incarnation in self.lost:
-            return Refusal(reason=Refusal.REASON_EXPELLED, detail=f"{me.name!r} has declared it dead")
+            detail = f"{me.name!r} has declared it dead"
+            return Refusal(reason=Refusal.REASON_EXPELLED, detail=detail, group_size=len(self.live))
         if member.incarnation in self.live:
             return Refusal(reason=Refusal.REASON_REDUNDANT, detail="already connected")
         if mismatch := version_mismatch(me, member):
@@ -57,26 +59,24 @@ class Membership:
         if member.world_size != me.world_size:
             sizes = (f"{one.name!r} has world_size={one.world_size or None}" for one in (me, member))
             return Refusal(reason=Refusal.REASON_CONFLICT, detail=" but ".join(sizes))
-        for other in self.live.values():
-            if other.name == member.name:
-                detail = f"the name {other.name!r} is used by both rank {other.rank} and rank {member.rank}"
-            elif other.rank == member.rank:
-                detail = f"rank {other.rank} is used by both {other.name!r} and {member.name!r}"
-            else:
-                continue
-            return Refusal(
-                reason=Refusal.REASON_CONFLICT
-                if other.incarnation == me.incarnation
-                else Refusal.REASON_TAKEN,
-                detail=detail,
-            )
-        return None
+        if other := self._holders.get(member.name):
+            detail = f"the name {other.name!r} is used by both rank {other.rank} and rank {member.rank}"
+        elif other := self._holders.get(member.rank):
+            detail = f"rank {other.rank} is used by both {other.name!r} and {member.name!r}"
+        else:
+            return None
+        return Refusal(reason=Refusal.REASON_CONFLICT if other is me else Refusal.REASON_TAKEN, detail=detail)
+
+    def has_room_for(self, member: Member) -> bool:
+        return member.name not in self._holders and member.rank not in self._holders
 
     def admit(self, member: Member) -> None:
-        self.live[member.incarnation] = member
+        if member.incarnation not in self.live:
+            self.live[member.incarnation] = self._holders[member.name] = self._holders[member.rank] = member
 
     def lose(self, incarnation: bytes) -> None:
-        del self.live[incarnation]
+        member = self.live.pop(incarnation)
+        del self._holders[member.name], self._holders[member.rank]
         self.lost.add(incarnation)
 
     def knows(self, incarnation: bytes) -> bool:

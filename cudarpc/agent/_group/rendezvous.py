@@ -9,13 +9,13 @@ import dataclasses
 import secrets
 import socket
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import TypeVar
 
 import torch.distributed as dist
 
-from cudarpc._base.addresses import store_listener
+from cudarpc._base.addresses import is_loopback, store_listener
 from cudarpc._base.auth import GroupKey
 from cudarpc._base.errors import RpcError
 from cudarpc._proto.worker_pb2 import HostAddress, Member
@@ -58,19 +58,28 @@ class Rendezvous:
         # torch's client waits for ever for a store that is frozen or cut off.
         self._blocking_calls = BlockingCalls(_THREAD_NAME, timeout=1)
         self._store: dist.Store | None = None
-        self._host_addresses: dict[int, HostAddress] = {}
-        self._ticket = 0
+        self._has_given_address = self._has_claimed = False
+        self.ticket = 0
+        """How many workers had come to the store, this one included. 0 until it is listed."""
         self._read: set[int] = set()
         self.gaps = 0
         """How many earlier workers have taken a ticket but not yet written their entry."""
 
-    def exchange_host_addresses(self, ours: HostAddress) -> dict[int, HostAddress]:
-        """Publish ours and return those that are known so far, by rank."""
-        return self._ask("host_addresses", lambda: self._exchange_host_addresses(ours))
+    def exchange_host_addresses(self, ours: HostAddress, read: bool) -> list[HostAddress]:
+        """Publish ours. With `read`, return those of a fixed group, or nothing while some are unknown."""
+        return self._ask("host_addresses", lambda: self._exchange_host_addresses(ours, read))
 
-    def exchange_listings(self, me: Member) -> list[Listing]:
+    def absent_ranks(self) -> list[int]:
+        """Those of a fixed group that have not come to the store."""
+        return self._ask("absent", self._absent_ranks)
+
+    def find_coordinator(self, me: Member) -> Member | None:
+        """Publish `me` if need be, and return the worker that has last said that it coordinates."""
+        return self._ask("coordinator", lambda: self._find_coordinator(me))
+
+    def exchange_listings(self, me: Member, as_coordinator: bool = False) -> list[Listing]:
         """Publish `me` if need be, and return the entries that are new since the last call."""
-        return self._ask("listings", lambda: self._exchange_listings(me))
+        return self._ask("listings", lambda: self._exchange_listings(me, as_coordinator))
 
     def take_rank(self) -> int:
         """A rank that no listed worker has, and that no other caller of this gets."""
@@ -92,38 +101,62 @@ class Rendezvous:
         except TimeoutError:
             raise StoreUnavailable("it does not answer") from None
 
-    def _exchange_host_addresses(self, ours: HostAddress) -> dict[int, HostAddress]:
+    def _exchange_host_addresses(self, ours: HostAddress, read: bool) -> list[HostAddress]:
         # Every release has these keys, so that a mix of releases gets as far as the version check.
+        keys = [f"address/{rank}" for rank in range(self.settings.world_size or 0)]
         with self._open() as store:
-            if self.settings.rank not in self._host_addresses:
+            if not self._has_given_address:
                 store.set(f"address/{self.settings.rank}", self._sign(ours))
-            for rank in range(self.settings.world_size or 0):
-                if rank not in self._host_addresses and store.check([f"address/{rank}"]):
-                    theirs, signed = self._unpack(HostAddress, store.get(f"address/{rank}"))
-                    # Someone without the token must not talk us into listening more widely.
-                    self._host_addresses[rank] = theirs if signed else ours
-            return dict(self._host_addresses)
+                self._has_given_address = True
+            if not read:
+                return []
+            if store.check(keys):
+                entries = (self._unpack(HostAddress, stored) for stored in store.multi_get(keys))
+                # Someone without the token must not talk us into listening more widely.
+                return [theirs if signed else ours for theirs, signed in entries]
+            # Of a group that has outlived its first store, only the coordinator comes to this one.
+            coordinator = self._coordinator(store)
+            if coordinator is None or coordinator.world_size != self.settings.world_size:
+                return []
+            on_one_host = is_loopback(coordinator.host)
+            return [ours] if on_one_host else [ours, HostAddress(address=coordinator.host)]
 
-    def _exchange_listings(self, me: Member) -> list[Listing]:
+    def _absent_ranks(self) -> list[int]:
         with self._open() as store:
-            if not self._ticket:
-                self._ticket = store.add("tickets", 1)
-                store.set(f"member/{self._ticket}", self._sign(me))
-                self._read = {self._ticket}
-            last = store.add("tickets", 0)
-            listings = []
-            gaps = 0
-            for ticket in _tickets_up_to(last):
-                if ticket in self._read:
-                    continue
-                if store.check([f"member/{ticket}"]):
-                    self._read.add(ticket)
-                    member, signed = self._unpack(Member, store.get(f"member/{ticket}"))
-                    listings.append(Listing(member, signed, ticket < self._ticket))
-                else:
-                    gaps += ticket < self._ticket
-            self.gaps = gaps
-            return listings
+            ranks = range(self.settings.world_size or 0)
+            return [rank for rank in ranks if not store.check([f"address/{rank}"])]
+
+    def _coordinator(self, store: dist.Store) -> Member | None:
+        if not store.check(["coordinator"]):
+            return None
+        member, signed = self._unpack(Member, store.get("coordinator"))
+        return member if signed else None
+
+    def _publish(self, store: dist.Store, me: Member) -> None:
+        if not self.ticket:
+            self.ticket = store.add("tickets", 1)
+            store.set(f"member/{self.ticket}", self._sign(me))
+            self._read = {self.ticket}
+
+    def _find_coordinator(self, me: Member) -> Member | None:
+        with self._open() as store:
+            self._publish(store, me)
+            return self._coordinator(store)
+
+    def _exchange_listings(self, me: Member, as_coordinator: bool) -> list[Listing]:
+        with self._open() as store:
+            self._publish(store, me)
+            if as_coordinator and not self._has_claimed:
+                store.set("coordinator", self._sign(me))
+                self._has_claimed = True
+            unread = [each for each in _tickets_up_to(store.add("tickets", 0)) if each not in self._read]
+            found = _read_entries(store, unread)
+            self._read.update(found)
+            self.gaps = sum(ticket < self.ticket for ticket in unread if ticket not in found)
+            return [
+                Listing(*self._unpack(Member, stored), earlier=ticket < self.ticket)
+                for ticket, stored in found.items()
+            ]
 
     def _take_rank(self) -> int:
         with self._open() as store:
@@ -144,13 +177,13 @@ class Rendezvous:
 
     def _members(self, store: dist.Store, last_ticket: int) -> list[tuple[Member, bool]]:
         """Oldest first, each with whether it has our token."""
-        keys = (f"member/{ticket}" for ticket in _tickets_up_to(last_ticket))
-        return [self._unpack(Member, store.get(key)) for key in keys if store.check([key])]
+        found = _read_entries(store, _tickets_up_to(last_ticket))
+        return [self._unpack(Member, stored) for stored in found.values()]
 
     def _disconnect(self) -> None:
         self._store = None
-        self._ticket = 0
-        self._host_addresses = {}
+        self.ticket = 0
+        self._has_given_address = self._has_claimed = False
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[dist.Store]:
@@ -206,6 +239,16 @@ class Rendezvous:
 
     def _unpack(self, kind: type[_Entry], stored: bytes) -> tuple[_Entry, bool]:
         return store_entries.unpack(kind, stored, self._key)
+
+
+def _read_entries(store: dist.Store, tickets: Sequence[int]) -> dict[int, bytes]:
+    """Those that have been written. That is usually all of them, which then takes two requests."""
+    keys = [f"member/{ticket}" for ticket in tickets]
+    if keys and store.check(keys):
+        return dict(zip(tickets, store.multi_get(keys), strict=True))
+    if (half := len(tickets) // 2) == 0:
+        return {}
+    return _read_entries(store, tickets[:half]) | _read_entries(store, tickets[half:])
 
 
 def _tickets_up_to(last: int) -> range:

@@ -9,7 +9,6 @@ from cudarpc._base.device_sets import bounding_set, describe, require_present
 from cudarpc._base.errors import RpcError
 from cudarpc._base.options import DeviceMap, RpcOptions
 from cudarpc._devices import cupy_arrays
-from cudarpc._proto.worker_pb2 import Introduction
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.roster import Roster
 
@@ -31,7 +30,7 @@ class DeviceRoutes:
         cupy_arrays.load(self.bounds)
         roster.on_loss.append(self._forget)
         if roster.infers_devices:  # as in torch, take on the devices that peers' maps name here
-            roster.on_introduction.append(self._take_on)
+            roster.on_join.append(self._take_on)
 
     def check_maps(self) -> None:
         """Raise if a map, ours or a peer's for us, names a worker or a device that is not there."""
@@ -40,6 +39,8 @@ class DeviceRoutes:
             if me.world_size and name not in self._roster.latest:
                 raise ValueError(f"device_maps of worker {me.name!r} has {name!r}, which is not in the group")
         for peer in list(self._roster.latest.values()):  # one that saw the fault first has left already
+            if not (peer.device_map or peer.name in self._maps):
+                continue
             try:
                 self._route(peer, request=True)
                 self._route(peer, request=False)
@@ -82,8 +83,8 @@ class DeviceRoutes:
                 pairs += self._route(peer, request).items()
         return [(here, there) for here, there in dict.fromkeys(pairs) if "cpu" not in (here.type, there.type)]
 
-    def _take_on(self, introduction: Introduction) -> None:
-        named = [torch.device(device) for device in introduction.device_map.values() if device != "cpu"]
+    def _take_on(self, peer: Peer) -> None:
+        named = [torch.device(device) for device in peer.device_map.values() if device != "cpu"]
         with self._growing, contextlib.suppress(ValueError):  # `_route` tells of a device that is not here
             if named:
                 grown = bounding_set([*self.bounds, *named])
@@ -95,13 +96,13 @@ class DeviceRoutes:
         route = self._routes.get((peer.incarnation, request))
         if route is not None:
             return route
-        introduction, me = peer.introduction, self._roster.me.name
-        theirs = [torch.device(device) for device in introduction.devices]
-        inverse = {torch.device(here): torch.device(there) for there, here in introduction.device_map.items()}
+        profile, me = peer.profile, self._roster.me.name
+        theirs = [torch.device(device) for device in profile.devices]
+        inverse = {torch.device(here): torch.device(there) for there, here in peer.device_map.items()}
         by_position = dict(zip(self._declared, theirs, strict=False))
         route = (self._maps.get(peer.name) if request else inverse) or by_position
         ends = [(list(route), me, list(self.bounds))]
-        if not introduction.infers_devices:
+        if not profile.infers_devices:
             ends.append((list(route.values()), peer.name, theirs))
         for used, name, declared in ends:
             if outside := [device for device in used if device.type != "cpu" and device not in declared]:

@@ -179,8 +179,8 @@ class SharedRings:
         answer = RingAnswer(ring_id=offer.ring_id)
         try:
             device = torch.device(offer.device)
-            if offer.HasField("nixl_block") and isinstance(peer.lane, NixlLane):
-                memory = peer.lane.mirror_device_ring(
+            if offer.HasField("nixl_block") and isinstance(peer.session_lane, NixlLane):
+                memory = peer.session_lane.mirror_device_ring(
                     offer.ring_id, offer.nixl_block, device, slots.SHARED_SLOTS
                 )
             elif block is None:

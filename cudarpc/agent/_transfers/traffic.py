@@ -137,7 +137,7 @@ class DeviceTraffic(DeviceRoutes):
 
     def _offer_device_rings(self, peer: Peer) -> None:
         # A process cannot map its own memory.
-        if peer.introduction.ipc_host == self._roster.ipc_host and peer.name != self._roster.me.name:
+        if peer.profile.ipc_host == self._roster.ipc_host and peer.name != self._roster.me.name:
             self._rings.offer_device_rings(peer, self.device_pairs(peer))
 
     def _on_chunk(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:

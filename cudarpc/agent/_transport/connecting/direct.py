@@ -12,14 +12,17 @@ import logging
 import os
 import secrets
 import socket
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cudarpc._base.addresses import address_of
 from cudarpc._base.auth import NONCE_BYTES, PROOF_BYTES, Key, new_nonce
+from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Introduction
 from cudarpc.agent._runtime.executor import Executor
 from cudarpc.agent._runtime.loop import LoopThread
+from cudarpc.agent._transport.connecting.liveness import LaneLiveness
 from cudarpc.agent._transport.connecting.security import Security
 from cudarpc.agent._transport.connecting.tls import Tls
 from cudarpc.agent._transport.lane import Lane
@@ -34,6 +37,7 @@ _log = logging.getLogger("cudarpc")
 HANDSHAKE_SECONDS = 10.0
 _CONNECT_SECONDS = 2.0  # a firewall that drops the data port must not hold the group up for long
 _MAX_UNAUTHENTICATED = 256
+_MOST_SHARING = 256  # each maps 256 GiB, and a process has 128 TiB
 _IN_THE_CLEAR = b"C"  # which begins no TLS record
 
 
@@ -45,11 +49,13 @@ class DirectLanes:
         loop: LoopThread,
         executor: Executor,
         pool: BufferPool,
-        max_message_bytes: int,
+        options: RpcOptions,
         security: Security,
     ) -> None:
         self._loop = loop
-        self._lane_arguments = (executor, pool, max_message_bytes)
+        self._lane_arguments = (executor, pool, options.max_message_bytes)
+        self._liveness = LaneLiveness(options.dead_after)
+        self._sharing: weakref.WeakSet[SharedMemoryLane] = weakref.WeakSet()
         self._security = security
         self._listeners: dict[socket.socket, asyncio.Task[None]] = {}
         self._expected: dict[bytes, tuple[Key, asyncio.Future[SocketLane]]] = {}
@@ -79,6 +85,11 @@ class DirectLanes:
         listener = socket.socket(socket.AF_UNIX)
         listener.bind("\0" + self.unix_socket)
         self._serve(listener)
+
+    def offered_unix_socket(self) -> str:
+        """Empty once shared memory has taken half of the address space, so that further peers use TCP."""
+        sharing = sum(bool(lane.descriptors()) for lane in self._sharing)
+        return self.unix_socket if sharing < _MOST_SHARING else ""
 
     def descriptors(self) -> list[int]:
         return [listener.fileno() for listener in list(self._listeners)]
@@ -112,7 +123,7 @@ class DirectLanes:
         """The fastest lane that both workers offer and that connects."""
         member, security = peer.member, self._security
         same_host = member.host_id == security.host_id
-        if self.unix_socket and peer.unix_socket and same_host:
+        if self.offered_unix_socket() and peer.unix_socket and same_host:
             with _logging_failure(logging.DEBUG, f"No shared memory with {peer.member.name!r}"):
                 return await self._dial(socket.AF_UNIX, "\0" + peer.unix_socket, key)
         if self.data_port and peer.data_port:
@@ -226,7 +237,9 @@ class DirectLanes:
 
     async def _make_lane(self, sock: socket.socket, pipe: Pipe) -> SocketLane:
         if sock.family != socket.AF_UNIX:
-            return SocketLane(pipe, *self._lane_arguments)
+            tcp = SocketLane(pipe, *self._lane_arguments)
+            self._liveness.watch(tcp, sock)
+            return tcp
         with contextlib.ExitStack() as descriptors:
             descriptors.callback(os.close, ours := new_arena_file())
             socket.send_fds(sock, [b"A"], [ours])
@@ -240,13 +253,12 @@ class DirectLanes:
         await _receive(sock, 1)
         lane = SharedMemoryLane(pipe, *self._lane_arguments)
         lane.share(*arenas)
+        self._sharing.add(lane)
         return lane
 
 
 def _tune(sock: socket.socket) -> None:
     sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # or NAT forgets an idle lane
-    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 30)
 
 
 async def _receive(pipe: Pipe, size: int) -> bytes:

@@ -29,14 +29,16 @@ _TUNNEL = (
 class Refused(Exception):
     """No session came about. With `REASON_UNSPECIFIED`, the other side could not be reached."""
 
-    def __init__(self, reason: Refusal.Reason, detail: str) -> None:
+    def __init__(self, reason: Refusal.Reason, detail: str, group_size: int = 0) -> None:
         super().__init__(detail)
         self.reason = reason
+        self.group_size = group_size
 
 
 async def refuse(stream: Any, refused: Refused) -> None:
     with contextlib.suppress(grpc.aio.BaseError):
-        await stream.write(Packet(refusal=Refusal(reason=refused.reason, detail=str(refused))))
+        refusal = Refusal(reason=refused.reason, detail=str(refused), group_size=refused.group_size)
+        await stream.write(Packet(refusal=refusal))
 
 
 class Handshake:
@@ -57,9 +59,9 @@ class Handshake:
     async def receive(self, content: str) -> Packet:
         packet = await self._stream.read()
         if not isinstance(packet, Packet):
-            raise Refused(Refusal.REASON_UNSPECIFIED, "the connection closed")
+            raise Refused(Refusal.REASON_BUSY, "the connection closed")
         if packet.HasField("refusal"):
-            raise Refused(packet.refusal.reason, _one_line(packet.refusal.detail))
+            raise Refused(packet.refusal.reason, _one_line(packet.refusal.detail), packet.refusal.group_size)
         if packet.WhichOneof("content") != content:
             raise Refused(Refusal.REASON_UNSPECIFIED, f"expected {content} in the handshake")
         return packet

@@ -1,4 +1,4 @@
-"""Sessions: gRPC streams. There is one authenticated session with each peer, from which a lane hangs.
+"""Sessions: gRPC streams. Two workers have at most one authenticated session, from which a lane hangs.
 
 gRPC's own threads send and answer the session's pings, without the GIL. So a worker whose handler
 holds the GIL stays alive, and one that is frozen or cut off does not.
@@ -37,7 +37,6 @@ from cudarpc.agent._transport.pool import BufferPool
 _log = logging.getLogger("cudarpc")
 
 _SERVICE, _METHOD = "cudarpc.v1.Worker", "Session"
-_CONNECT_SECONDS = 5.0
 _STREAMS_OF_A_CONNECTION = 100
 # A client reconnects by itself, but logs that it had to.
 _IDLE_SECONDS = 300
@@ -58,13 +57,18 @@ class SessionOwner(Protocol):
 
     me: Member
 
-    def introduction(self, to: Member) -> Introduction: ...
+    def introduction(self) -> Introduction: ...
+    def shortage(self) -> str | None: ...
     def objection(self, member: Member) -> Refusal | None: ...
     def admit(self, peer: Introduction, lane: Lane, ended: Callable[[], None]) -> None: ...
 
 
+def _milliseconds(seconds: float) -> int:
+    return int(min(seconds * 1000, 2**30))
+
+
 def _channel_options(dead_after: float) -> list[tuple[str, int]]:
-    silence_ms = int(min(dead_after * 1000, 2**30))
+    silence_ms = _milliseconds(dead_after)
     return [
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
         *DIALLING_OPTIONS,
@@ -72,7 +76,7 @@ def _channel_options(dead_after: float) -> list[tuple[str, int]]:
         ("grpc.max_concurrent_streams", _STREAMS_OF_A_CONNECTION),
         ("grpc.http.overload_protection", 0),  # or a client that keeps to that limit is refused at times
         ("grpc.compression_enabled_algorithms_bitset", 1),  # none, or a small message could unpack to GiBs
-        ("grpc.keepalive_time_ms", silence_ms // 5),
+        ("grpc.keepalive_time_ms", silence_ms // 8),  # which leaves time for the news to spread
         ("grpc.keepalive_timeout_ms", silence_ms),
         ("grpc.http2.ping_timeout_ms", silence_ms),
         ("grpc.http2.max_pings_without_data", 0),
@@ -164,7 +168,9 @@ class Sessions:
             await server.stop(0.5)  # with no grace, gRPC logs an error on every peer
 
     async def dial(self, member: Member) -> None:
-        """Return once `member` is a peer. Raises `Refused` if it is not."""
+        """Return once there is a session with `member`. Raises `Refused` if there is none."""
+        if shortage := self._group.shortage():
+            raise Refused(Refusal.REASON_FULL, shortage)
         linked: asyncio.Future[None] = self._loop.loop.create_future()
         task = self._loop.spawn(self._dial(member, linked))
         self._dialled.add(task)
@@ -188,7 +194,7 @@ class Sessions:
                     peer, lane = await self._greet_acceptor(handshake, member)
                     await self._run(stream, peer, lane, linked)
             except Refused as refused:
-                failure = Refused(refused.reason, str(refused))
+                failure = Refused(refused.reason, str(refused), refused.group_size)
             except (grpc.RpcError, asyncio.InvalidStateError) as error:
                 failure = await self._explain(member, error)
         if not linked.done():
@@ -202,7 +208,8 @@ class Sessions:
     @contextlib.asynccontextmanager
     async def _open_stream(self, member: Member) -> AsyncIterator[Any]:
         address, options = dial_target(member.host, member.port), _channel_options(self._options.dead_after)
-        options.append(("grpc.min_reconnect_backoff_ms", int(_CONNECT_SECONDS * 1000)))  # the connect timeout
+        # The connect timeout. It lasts until the other side's gRPC answers, which needs no GIL.
+        options.append(("grpc.min_reconnect_backoff_ms", _milliseconds(self._options.dead_after)))
         if tls := self._security.tls_towards(member):
             channel = grpc.aio.secure_channel(address, tls.grpc_client, [*options, *tls.grpc_options])
         else:
@@ -218,7 +225,14 @@ class Sessions:
         detail = error.details() if isinstance(error, grpc.aio.AioRpcError) else None
         if not detail or detail == _STATUS_LOST:
             detail = "the connection closed"
-        return Refused(Refusal.REASON_UNSPECIFIED, detail.rpartition("last error: ")[2])
+        cut_short = isinstance(error, grpc.aio.AioRpcError) and error.code() is grpc.StatusCode.CANCELLED
+        reason = Refusal.REASON_BUSY if cut_short else Refusal.REASON_UNSPECIFIED
+        return Refused(reason, detail.rpartition("last error: ")[2])
+
+    @staticmethod
+    def describe_failure(member: Member, refused: Refused | None) -> str:
+        where = endpoint(member.host, member.port)
+        return f"{member.name!r} at {where} does not take a connection ({refused or 'no answer'})"
 
     async def _greet_acceptor(self, handshake: Handshake, member: Member) -> tuple[Introduction, Lane | None]:
         hello = Hello(version=PROTOCOL_VERSION_CURRENT, nonce=new_nonce(), addressee=member.incarnation)
@@ -228,7 +242,7 @@ class Sessions:
             raise Refused(Refusal.REASON_REDUNDANT, "already connecting")
         self._dialling.add(member.incarnation)
         try:
-            await handshake.send_introduction(self._introduction(member))
+            await handshake.send_introduction(self._introduction())
             peer = await handshake.receive_introduction()
             self._connected[handshake] = await self._addresses(member.host, member.port)
             lane = await self._direct.dial(peer, handshake.lane_key())
@@ -268,7 +282,10 @@ class Sessions:
 
     async def _agree_on_lane(self, handshake: Handshake, member: Member) -> Lane | None:
         if objection := self._group.objection(member):
-            raise Refused(objection.reason, objection.detail)
+            raise Refused(objection.reason, objection.detail, objection.group_size)
+        if shortage := self._group.shortage():
+            _log.warning("Worker %r is refused: %s", member.name, shortage)
+            raise Refused(Refusal.REASON_FULL, shortage)
         # If two workers dial each other at once, the greater incarnation's dial wins.
         crossed = member.incarnation in self._dialling and self._group.me.incarnation > member.incarnation
         if crossed or member.incarnation in self._accepting:
@@ -276,7 +293,7 @@ class Sessions:
         self._accepting.add(member.incarnation)
         try:
             with self._direct.expecting(handshake.lane_key()) as opened:
-                await handshake.send_introduction(self._introduction(member))
+                await handshake.send_introduction(self._introduction())
                 choice = (await handshake.receive("lane_choice")).lane_choice
                 if choice.lane == LaneChoice.LANE_GRPC:
                     if opened.done():  # our last word on it came too late for the dialler
@@ -286,9 +303,12 @@ class Sessions:
         finally:
             self._accepting.discard(member.incarnation)
 
-    def _introduction(self, to: Member) -> Introduction:
-        introduction = self._group.introduction(to)
-        introduction.unix_socket, introduction.data_port = self._direct.unix_socket, self._direct.data_port
+    def _introduction(self) -> Introduction:
+        introduction = self._group.introduction()
+        introduction.unix_socket, introduction.data_port = (
+            self._direct.offered_unix_socket(),
+            self._direct.data_port,
+        )
         introduction.nixl = self._direct.nixl is not None
         return introduction
 

@@ -16,18 +16,18 @@ class TerminationDetector:
 
     def __init__(self) -> None:
         self.round = 0
-        self._asked: set[bytes] = set()
+        self.asked: set[bytes] = set()
         self._answers: Counts = {}
         self._previous: Counts | None = None
 
     def start_round(self, workers: Collection[bytes]) -> int:
         self._previous = self._answers if self.answered() else None
-        self._asked, self._answers = set(workers), {}
+        self.asked, self._answers = set(workers), {}
         self.round += 1
         return self.round
 
     def answer(self, worker: bytes, round_number: int, count: int | None) -> None:
-        if round_number == self.round and worker in self._asked:
+        if round_number == self.round and worker in self.asked:
             self._answers[worker] = count
 
     def lose(self, worker: bytes) -> None:
@@ -35,7 +35,7 @@ class TerminationDetector:
         self.answer(worker, self.round, None)
 
     def answered(self) -> bool:
-        return len(self._answers) == len(self._asked)
+        return len(self._answers) == len(self.asked)
 
     def all_idle(self) -> bool:
         return self.answered() and None not in self._answers.values()
