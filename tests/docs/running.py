@@ -1,6 +1,7 @@
 """Runs a page's examples in a puppet, as the cells of one notebook."""
 
 import ast
+import fcntl
 import multiprocessing
 import os
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 from tests.docs.pages import examples_in, needs_device
 from tests.puppets import TIMEOUT, free_port
 
-SPARES = 16
+SPARES = 8
 RANKS = 2
 
 
@@ -21,26 +22,36 @@ class Spare:
     It is forked before the page starts any thread, and waits for its command.
     """
 
-    def __init__(self):
+    stderr = None
+
+    def __init__(self, earlier):
         context = multiprocessing.get_context("fork")
         self._commands, theirs = context.Pipe()
-        reading, writing = os.pipe()
-        self.stdin = open(writing, "wb")  # noqa: SIM115
-        self._process = context.Process(target=self._obey, args=(theirs, reading))
+        (their_input, our_input), (our_output, their_output) = os.pipe(), os.pipe()
+        self.stdin, self.stdout = open(our_input, "wb", 0), open(our_output, "rb", 0)  # noqa: SIM115
+        self._process = context.Process(target=self._obey, args=(theirs, their_input, their_output, earlier))
         self._process.start()
         self.pid = self._process.pid
         theirs.close()
-        os.close(reading)
+        os.close(their_input)
+        os.close(their_output)
 
-    def _obey(self, commands, stdin):
-        self._commands.close()
-        code, environment = commands.recv()
+    def _obey(self, commands, stdin, stdout, earlier):
+        for spare in (*earlier, self):
+            for end in (spare._commands, spare.stdin, spare.stdout):
+                end.close()
+        code, environment, shared_stdout = commands.recv()
+        commands.close()
         os.environ.update(environment)
-        sys.stdin = open(stdin)  # noqa: SIM115
+        if shared_stdout is not None:  # it is a supervisor
+            pages_output = fcntl.fcntl(1, fcntl.F_DUPFD, shared_stdout + 1)
+            os.dup2(stdin, 0)
+            os.dup2(stdout, 1)
+            os.dup2(pages_output, shared_stdout)
         exec(code, vars(sys.modules["__main__"]))
 
-    def start(self, code, environment):
-        self._commands.send((code, environment))
+    def start(self, code, environment, shared_stdout=None):
+        self._commands.send((code, environment, shared_stdout))
         return self
 
     def poll(self):
@@ -60,7 +71,7 @@ class Spare:
 
 
 def run_page(name, text, directory):
-    from tests.internals import _cluster
+    from tests import internals
 
     if needs_device(text):
         from tests import simdev
@@ -70,14 +81,18 @@ def run_page(name, text, directory):
     printed = Path(directory, ".printed")
     os.dup2(os.open(printed, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
     sys.stdout = open(1, "w", buffering=1)  # noqa: SIM115
-    spares = [Spare() for _ in range(SPARES)]
+    spares = []
+    for _ in range(SPARES):
+        spares.append(Spare(spares))
     unused = iter(spares)
 
     def popen(command, **options):
-        spare = next(unused, None)
-        return spare.start(command[2], {}) if spare else subprocess.Popen(command, **options)
+        if options["pass_fds"] and (spare := next(unused, None)):  # it is for `local_cluster`
+            return spare.start(command[-1], {}, *options["pass_fds"])
+        return subprocess.Popen(command, **options)
 
-    _cluster.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": popen})
+    tether = internals.module("launchers._tether")
+    tether.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": popen})
     try:
         for example in examples_in(text):
             os.truncate(printed, 0)

@@ -12,7 +12,7 @@ from tests.docs.running import run_page
 def test_the_examples_run_and_print_what_they_say(page, stage, tmp_path):
     text = page.read_text()
     if needs_device(text):  # the simulator's first build may take longer than a puppet's timeout
-        runpy.run_path(ROOT / "tests/simdev/_build.py")["library_path"]()
+        runpy.run_path(str(ROOT / "tests/simdev/_build.py"))["library_path"]()
     stage.puppet().run(run_page, str(page), text, tmp_path)
 
 
