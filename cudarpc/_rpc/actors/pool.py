@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn, Self
 
+from cudarpc._base import pauses
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import CallCancelledError, RpcTimeoutError
 from cudarpc._base.interrupts import uninterrupted
@@ -170,6 +171,9 @@ class _PoolCall(QueuedTask):
             self._attempt = None
             attempt.cancel()
 
+    def has_callbacks(self) -> bool:
+        return self._promise is not None and self._promise.has_callbacks()
+
     def end(self, value: object, error: BaseException | None) -> None:
         promise, self._promise, self._pool, self._attempt = self._promise, None, None, None
         self._stop_timer()
@@ -193,7 +197,11 @@ class _PoolCall(QueuedTask):
 
     def _expire(self) -> None:
         if pool := self._pool:
-            pool._queue.withdraw(self, self.timeout_error(pool))
+            if pauses.extension(self._timeout):
+                self.deadline = time.monotonic() + self._timeout
+                self.on_queued()
+            else:
+                pool._queue.withdraw(self, self.timeout_error(pool))
 
     def _stop_timer(self) -> None:
         if (timer := self._timer) is not None:

@@ -24,6 +24,12 @@ class TaskFuture(concurrent.futures.Future[_T]):
     _value: Any = None
     _error: StoredError | None = None
     _fence: Fence | None = None
+    _has_callbacks = False
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[_T]], object]) -> None:
+        """Run `fn(self)` on the thread that completes this future, or now if it is complete."""
+        self._has_callbacks = True
+        super().add_done_callback(fn)
 
     def cancel(self) -> bool:
         """Take the task out of the queue. False if it has been sent to a worker."""
@@ -61,7 +67,8 @@ class ExecutorTask(QueuedTask):
         self.function = function
         self._timeout = timeout
         self._retries = retries
-        self._has_begun = False
+        self._is_wanted: bool | None = None
+        """None for as long as it can be cancelled."""
         self._unsupplied = 0
         self._dependents: list[_Dependent] = []
 
@@ -89,10 +96,12 @@ class ExecutorTask(QueuedTask):
                 self._supply(place, future)
 
     def begin_attempt(self) -> float | None:
-        if not self._has_begun:
-            self._has_begun = True
-            self.future.set_running_or_notify_cancel()
-        return None if self.future.cancelled() else self._timeout
+        if self._is_wanted is None:
+            self._is_wanted = self.future.set_running_or_notify_cancel()
+        return self._timeout if self._is_wanted else None
+
+    def has_callbacks(self) -> bool:
+        return self.future._has_callbacks
 
     def end(self, value: object, error: BaseException | None) -> None:
         future = self.future

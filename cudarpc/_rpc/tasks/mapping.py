@@ -1,5 +1,6 @@
 """One call of `Executor.map`: cuts the rows into tasks, and gives their results in order."""
 
+import concurrent.futures
 import contextlib
 import inspect
 import itertools
@@ -13,6 +14,9 @@ from cudarpc._rpc.refs.snapshots import is_snapshot
 from cudarpc._rpc.tasks.futures import TaskFuture
 from cudarpc._rpc.tasks.progress import MapProgress
 from cudarpc.agent import Request
+
+# A reader that is woken for each quick task fights for the GIL with the thread that sends the next one.
+_READ_TOGETHER, _LONGEST_DELAY = 64, 0.005
 
 
 class TaskMap:
@@ -46,7 +50,7 @@ class TaskMap:
         except BaseException:
             self._close()
             raise
-        results = self._read(deadline)
+        results = self._read(deadline, is_submitted=buffersize is None)
         if self._progress is not None and buffersize is not None:  # it may be dropped before it is read
             weakref.finalize(results, self._progress.stop)
         return results
@@ -69,12 +73,16 @@ class TaskMap:
 
     def _set_aside_results(self) -> None:
         pending = self._pending
-        while pending and (first := pending[0])._task is None and not (first._error or first._fence):
+        while len(pending) > 1 and (first := pending[0])._task is None and not (first._error or first._fence):
             self._ready.append(pending.popleft()._value)
 
-    def _read(self, deadline: float | None) -> Iterator[Any]:
+    def _read(self, deadline: float | None, is_submitted: bool) -> Iterator[Any]:
         try:
             while self._ready or self._pending:
+                if is_submitted and not self._ready and len(self._pending) > _READ_TOGETHER:
+                    with contextlib.suppress(TimeoutError, concurrent.futures.CancelledError):
+                        self._pending[_READ_TOGETHER].exception(_LONGEST_DELAY)
+                    self._set_aside_results()
                 if not self._ready:
                     self._ready.append(self._pending[0].result(deadline and deadline - time.monotonic()))
                     self._pending.popleft()

@@ -1,7 +1,7 @@
 """The task queue: sends tasks as the scheduler binds them, and tells it of answers and lost workers.
 
-Whoever takes a task out of the backlog must see to its end. Most of the work is done in jobs of the worker's
-thread pool, each of which sends the next task before it hands over the last one's result.
+Whoever takes a task out of the backlog must see to its end. Most of the work is done in the worker's
+thread pool, where the next task is sent before the last one's result is handed over.
 """
 
 import dataclasses
@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, cast
 
+from cudarpc._base import pauses
 from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._base.reentry import reentered, tracked_lock
 from cudarpc._devices.stream_pool import on_pool_streams
@@ -48,6 +49,7 @@ class QueuedTask(ABC):
     function: Any
     """Or the name of a method."""
     snapshot: RequestSnapshot | None = None
+    sending_thread: int | None = None
     ending_thread: int | None = None
 
     @abstractmethod
@@ -59,6 +61,10 @@ class QueuedTask(ABC):
 
     def on_sent(self, attempt: CUDAFuture[Any]) -> None:  # noqa: B027
         """The future of its latest attempt."""
+
+    @abstractmethod
+    def has_callbacks(self) -> bool:
+        """Whether `end` would run the user's code."""
 
     @abstractmethod
     def end(self, value: object, error: BaseException | None) -> None:
@@ -171,6 +177,8 @@ class TaskQueue:
 
     def audience(self) -> Audience:
         """The workers that may get a task which is submitted now."""
+        if (known := self._audience) is not None:
+            return known
         with lock:
             if self._audience is None:
                 peers = [runner.peer for runner in self._scheduler.runners()]
@@ -230,7 +238,9 @@ class TaskQueue:
 
     def _send_soon(self) -> None:
         """Call this under the lock, after any change that may let a task start or fail."""
-        if not self._is_send_due and (self._scheduler.next_runner() or self._reason_to_fail()):
+        if not self._is_send_due and (
+            self._scheduler.next_runner() or (self.closed and self._reason_to_fail())
+        ):
             self._is_send_due = True
             self.soon(self._send_job)
         self._watch_for_stall()
@@ -274,8 +284,24 @@ class TaskQueue:
             self._follow(task, runner, attempt)
 
     def _follow(self, task: QueuedTask, runner: Runner, attempt: CUDAFuture[Any]) -> None:
-        on_settled(attempt, functools.partial(self.soon, self._on_answer, task, runner, attempt))
+        task.sending_thread = threading.get_ident()  # an answer that is here already must not recurse
+        on_settled(attempt, functools.partial(self._on_settled, task, runner, attempt))
+        task.sending_thread = None
         task.on_sent(attempt)
+
+    def _on_settled(self, task: QueuedTask, runner: Runner, attempt: CUDAFuture[Any]) -> None:
+        """The usual result is dealt with on the thread that has read it, since a job would wake another."""
+        thread = threading.get_ident()
+        if attempt._failure or self.devices.bounds or task.sending_thread == thread or reentered():
+            self.soon(self._on_answer, task, runner, attempt)
+            return
+        with lock:
+            self._scheduler.finish(task)
+        self._send_next()
+        if task.has_callbacks():
+            self.soon(self._end, task, attempt._value, None)
+        else:
+            self._end(task, attempt._value, None)
 
     def _on_answer(self, task: QueuedTask, runner: Runner, attempt: CUDAFuture[Any]) -> None:
         error = exception_of(attempt)
@@ -330,9 +356,10 @@ class TaskQueue:
             self._forget(task)
 
     def _forget(self, task: QueuedTask) -> None:
-        with lock:
-            self._unfinished.discard(task)
-            self._note_if_drained()
+        self._unfinished.discard(task)
+        if self.closed:
+            with lock:
+                self._note_if_drained()
 
     def _note_if_drained(self) -> None:
         if self.closed and not self._unfinished:
@@ -372,6 +399,9 @@ class TaskQueue:
         with lock:
             self._stall_timer = None
             if not self._scheduler.is_stalled():
+                return
+            if seconds := pauses.extension(self._stall_timeout):
+                self._stall_timer = self._agent.timers.after(seconds, self._on_stall)
                 return
             stuck = "every worker was still running a task that had timed out"
             why = stuck if self._scheduler.runners() else "no worker was alive"

@@ -26,6 +26,7 @@ from cudarpc.futures._future import CUDAFuture
 Place = int | str
 """An argument's position or keyword."""
 
+_USUAL_REQUEST = Envelope(kind=Envelope.KIND_REQUEST)  # which is only read
 _ALIGNMENT = 64  # as torch's allocator gives
 
 
@@ -151,9 +152,10 @@ class RequestSnapshot:
 
     def send(self, caller: Caller, peer: Peer, timeout: float, envelope: Envelope) -> CUDAFuture[Any]:
         """As `Caller.call`, from any thread, in the grad mode and the contexts in which it was taken."""
-        for part in (self._value, *self._late.values()):
-            self._codec.gradients.readdress(part.encoded, peer)
+        self._codec.gradients.readdress(self._value.encoded, peer)
         if self._late:
+            for part in self._late.values():
+                self._codec.gradients.readdress(part.encoded, peer)
             encoded = encoder.encode(
                 _Assembly(self._value, self._late, self._name is None), self._audience.recipient
             )
@@ -168,11 +170,13 @@ class RequestSnapshot:
             return self._context.copy().run(*call)
 
     def _take(self, value: object, subject: object) -> ValueSnapshot:
-        envelope = Envelope(kind=Envelope.KIND_REQUEST)
-        if not self._grad:
-            envelope.no_grad = True
-        if context := current_context():
-            envelope.autograd_context = context.id
+        envelope, context = _USUAL_REQUEST, current_context()
+        if context or not self._grad:
+            envelope = Envelope(
+                kind=Envelope.KIND_REQUEST,
+                no_grad=not self._grad,
+                autograd_context=context.id if context else 0,
+            )
         return ValueSnapshot.take(self._codec, value, self._audience, envelope, subject)
 
 
