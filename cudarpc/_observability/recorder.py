@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cudarpc._observability.events import CLIENT, WORK, MemoryEvent, pack
 from cudarpc._serving.counters import ClientCounters
-from cudarpc._tensors.remat_hooks import Watched, engines
+from cudarpc._tensors.remat_hooks import TraceHook, engines
 from cudarpc.agent import Agent, CallEvent, Peer, Spans
 
 if TYPE_CHECKING:
@@ -94,7 +94,7 @@ class TraceRecorder:
         self._agent = self._clients = None
 
     def _hook(self) -> None:
-        Watched.watcher = self if self._recordings else None
+        TraceHook.watcher = self if self._recordings else None
         Spans.record = self._record_work if self._recordings else None
         if self._agent is not None:
             self._agent.caller.probe = self._agent.callee.probe = self._probe if self._recordings else None

@@ -12,7 +12,7 @@ engines: "dict[torch.device, RematEngine]" = {}
 """Each device's engine. While this is empty, the process has no remat tensor."""
 
 
-class Watched:
+class TraceHook:
     """The place where remat looks for a trace to tell of evictions and recomputations."""
 
     watcher: ClassVar["Watcher | None"] = None

@@ -20,7 +20,7 @@ from cudarpc.agent._calls.codec import Codec, References
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._calls.gradients import Gradients
 from cudarpc.agent._group.changes import Changes
-from cudarpc.agent._group.group import Group
+from cudarpc.agent._group.group import GroupRuntime
 from cudarpc.agent._group.joining import Joining, MisconfiguredError
 from cudarpc.agent._group.rediscovery import Rediscovery
 from cudarpc.agent._group.rendezvous import Rendezvous
@@ -94,7 +94,7 @@ class Agent:
             raise
         self.direct = DirectLanes(self._loop, self.executor, self._pool, options, security)
         self.sessions = Sessions(self.roster, security, options, self._loop, self.direct, self._pool)
-        self.group = Group(self.roster, self.sessions, self._loop, options.dead_after, self.wind_down)
+        self.group = GroupRuntime(self.roster, self.sessions, self._loop, options.dead_after, self.wind_down)
         self.shutdown = GracefulShutdown(self.roster, self.group)
         self.joining = Joining(
             self.roster,

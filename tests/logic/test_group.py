@@ -120,7 +120,7 @@ def test_dials_have_a_cap_and_a_backoff(monkeypatch):
 
     def dial(entry):
         dials.append((story.world.now, entry.id))
-        caller.after(0.01, lambda: caller.node.on_dialled(entry.id, links.Failure.BUSY, "busy"))
+        caller.after(0.01, lambda: caller.node.on_dialled(entry.id, links.DialFailure.BUSY, "busy"))
 
     caller.dial, caller.send = dial, lambda *_: None
     caller.do(lambda: [caller.call(other) for other in others])

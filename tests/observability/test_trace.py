@@ -34,7 +34,7 @@ def hooked():
         for hook in (
             agent.caller.probe,
             agent.callee.probe,
-            internals.module("_tensors.remat_hooks").Watched.watcher,
+            internals.module("_tensors.remat_hooks").TraceHook.watcher,
         )
     ]
 

@@ -87,7 +87,7 @@ def test_a_forked_child_neither_records_nor_writes(stage, path):
         with cudarpc.trace(path):
             if child := os.fork():
                 return os.waitpid(child, 0)[1], path.exists()
-            recording = internals.module("_tensors.remat_hooks").Watched.watcher is not None
+            recording = internals.module("_tensors.remat_hooks").TraceHook.watcher is not None
         os._exit(recording)
 
     assert stage.puppet().run(program) == (0, False)

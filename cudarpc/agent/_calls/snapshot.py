@@ -157,7 +157,7 @@ class RequestSnapshot:
             for part in self._late.values():
                 self._codec.gradients.readdress(part.encoded, peer)
             encoded = encoder.encode(
-                _Assembly(self._value, self._late, self._name is None), self._audience.recipient
+                _RequestWithArguments(self._value, self._late, self._name is None), self._audience.recipient
             )
         else:
             encoded = self._value.ready()
@@ -180,7 +180,7 @@ class RequestSnapshot:
         return ValueSnapshot.take(self._codec, value, self._audience, envelope, subject)
 
 
-class _Assembly:
+class _RequestWithArguments:
     """Unpickles as the value of a request, with the arguments that were supplied later in their places."""
 
     def __init__(self, value: ValueSnapshot, late: dict[Place, ValueSnapshot], has_function: bool) -> None:

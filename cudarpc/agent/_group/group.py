@@ -15,8 +15,8 @@ from cudarpc._proto.group_pb2 import Answer, GroupNote, Question
 from cudarpc._proto.worker_pb2 import Envelope, Refusal
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
-from cudarpc.agent._group.protocol.directory import Directory, Entry
-from cudarpc.agent._group.protocol.environment import Failure, Note
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry
+from cudarpc.agent._group.protocol.environment import DialFailure, Note
 from cudarpc.agent._group.protocol.node import Node
 from cudarpc.agent._group.roster import Roster
 from cudarpc.agent._runtime.loop import LoopThread
@@ -36,7 +36,7 @@ _TRANSIENT = (Refusal.REASON_BUSY, Refusal.REASON_REDUNDANT, Refusal.REASON_TAKE
 _FIELDS = {field.message_type: field.name for field in GroupNote.DESCRIPTOR.oneofs_by_name["body"].fields}
 
 
-class Group:
+class GroupRuntime:
     """This worker's `Node`, and that node's `Environment`. Any thread may call the methods before `now`."""
 
     def __init__(
@@ -75,7 +75,7 @@ class Group:
     def welcomed(self) -> bool:
         return self._node.welcomed
 
-    def coordinator(self) -> Entry | None:
+    def coordinator(self) -> DirectoryEntry | None:
         route = self._node.route
         return route and route.coordinator
 
@@ -201,21 +201,21 @@ class Group:
             self.notes_sent += 1
             peer.lane.send(Envelope(group_note=message.SerializeToString()))
 
-    def dial(self, entry: Entry) -> None:
+    def dial(self, entry: DirectoryEntry) -> None:
         self._loop.spawn(self._dial(entry))
 
-    async def _dial(self, entry: Entry) -> None:
+    async def _dial(self, entry: DirectoryEntry) -> None:
         failure, reason, start = None, "", time.monotonic()
         try:
             await self._sessions.dial(entry.member)
         except Refused as refused:
-            failure, reason = Failure.REFUSED, self._sessions.describe_failure(entry.member, refused)
+            failure, reason = DialFailure.REFUSED, self._sessions.describe_failure(entry.member, refused)
             if refused.reason in _TRANSIENT:
-                failure = Failure.BUSY
+                failure = DialFailure.BUSY
             elif refused.reason == Refusal.REASON_EXPELLED:
-                failure, reason = Failure.EXPELLED, EXPELLED
+                failure, reason = DialFailure.EXPELLED, EXPELLED
             elif time.monotonic() - start > 0.9 * self._dead_after:
-                failure, reason = Failure.SILENT, f"it was silent for {self._dead_after:g} s (dead_after)"
+                failure, reason = DialFailure.SILENT, f"it was silent for {self._dead_after:g} s (dead_after)"
             _log.debug("Worker %r failed to dial: %s", self._roster.me.name, reason)
         except asyncio.CancelledError:
             return
@@ -229,10 +229,10 @@ class Group:
             if peer is not None and not departure.HasField("goodbye"):
                 self._loop.loop.call_later(_LAST_MESSAGES_SECONDS, peer.lane.close, departure.reason)
 
-    def give_up(self, worker: bytes, failure: Failure, reason: str) -> None:
+    def give_up(self, worker: bytes, failure: DialFailure, reason: str) -> None:
         if peer := self._roster.peers.get(worker):
-            self._roster.drop([peer], reason, unreachable=failure is Failure.REFUSED)
-            if failure is Failure.EXPELLED:
+            self._roster.drop([peer], reason, unreachable=failure is DialFailure.REFUSED)
+            if failure is DialFailure.EXPELLED:
                 _log.warning("Worker %r cannot reach %r, because %s", self._roster.me.name, peer.name, reason)
         else:
             self._post(lambda: self._node.on_loss(worker, reason))

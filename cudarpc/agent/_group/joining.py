@@ -16,7 +16,7 @@ from cudarpc._base.errors import AuthError, RpcError, RpcTimeoutError
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import HostAddress, Member, Refusal
 from cudarpc.agent._group.descriptors import shortage
-from cudarpc.agent._group.group import Group
+from cudarpc.agent._group.group import GroupRuntime
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
 from cudarpc.agent._group.roster import Roster, former_peers
 from cudarpc.agent._group.versions import version_mismatch
@@ -61,7 +61,7 @@ class Joining:
     def __init__(
         self,
         roster: Roster,
-        group: Group,
+        group: GroupRuntime,
         rendezvous: Rendezvous,
         sessions: Sessions,
         loop: LoopThread,

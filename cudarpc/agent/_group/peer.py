@@ -12,7 +12,7 @@ from cudarpc._wire.function_names import FunctionNames
 from cudarpc._wire.memory import Buffer
 from cudarpc._wire.objects import Recipient
 from cudarpc.agent._group.membership import WorkerInfo
-from cudarpc.agent._group.protocol.directory import Entry
+from cudarpc.agent._group.protocol.directory import DirectoryEntry
 from cudarpc.agent._transport.lane import Lane
 
 _State = TypeVar("_State")
@@ -27,7 +27,7 @@ class Peer:
     lane: Lane
     """Until there is a session, a `PendingLane`, which dials at the first message."""
 
-    def __init__(self, entry: Entry, me: str, options: RpcOptions) -> None:
+    def __init__(self, entry: DirectoryEntry, me: str, options: RpcOptions) -> None:
         self.member = member = entry.member
         self.name: str = member.name
         self.incarnation: bytes = entry.id
@@ -40,7 +40,7 @@ class Peer:
         """This worker's name, if the two are both alive but cannot connect."""
         self.describe(entry, me, options)
 
-    def describe(self, entry: Entry, me: str, options: RpcOptions) -> None:
+    def describe(self, entry: DirectoryEntry, me: str, options: RpcOptions) -> None:
         """Take on the profile in `entry`, as this worker, named `me`, needs it."""
         self.entry = entry
         self.profile, definitions = _parse(entry.profile)

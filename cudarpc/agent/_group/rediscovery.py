@@ -8,7 +8,7 @@ import threading
 
 from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._proto.worker_pb2 import Member, Refusal
-from cudarpc.agent._group.group import EXPELLED, Group
+from cudarpc.agent._group.group import EXPELLED, GroupRuntime
 from cudarpc.agent._group.joining import DIAL_BACK_AFTER, STORE_POLL_SECONDS
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.rendezvous import Rendezvous, StoreUnavailable
@@ -27,7 +27,12 @@ class Rediscovery:
     """The dialling outside the directory that goes on after `init_rpc` has returned."""
 
     def __init__(
-        self, roster: Roster, group: Group, rendezvous: Rendezvous, sessions: Sessions, loop: LoopThread
+        self,
+        roster: Roster,
+        group: GroupRuntime,
+        rendezvous: Rendezvous,
+        sessions: Sessions,
+        loop: LoopThread,
     ) -> None:
         """`rendezvous` is its own, and is opened only when it is needed."""
         self._roster = roster

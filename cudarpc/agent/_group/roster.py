@@ -22,7 +22,7 @@ from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.descriptors import shortage
 from cudarpc.agent._group.membership import Membership, WorkerInfo
 from cudarpc.agent._group.peer import Peer, PerPeer, Receiver
-from cudarpc.agent._group.protocol.directory import Directory, Entry, pack, unpack
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry, pack, unpack
 from cudarpc.agent._transport.lane import Lane
 from cudarpc.agent._transport.pending_lane import PendingLane
 from cudarpc.futures._blocking import block
@@ -72,7 +72,7 @@ class Roster:
         self._receive = receive
         self._membership = Membership(me)
         self._in_use: dict[bytes, Peer] = {}
-        self._awaiting_name: dict[bytes, Entry] = {}
+        self._awaiting_name: dict[bytes, DirectoryEntry] = {}
         """Listed workers whose name or rank is still that of a peer with a session."""
         self._owners_told: PerPeer[set[bytes]] = PerPeer(lambda _: set())
         self._waiters: set[threading.Semaphore] = set()
@@ -173,7 +173,7 @@ class Roster:
     def admit(self, introduction: Introduction, lane: Lane, ended: Callable[[], None]) -> None:
         """A session has begun."""
         member = self.me if introduction.member.incarnation == self.me.incarnation else introduction.member
-        entry = Entry.of(member, introduction.profile)
+        entry = DirectoryEntry.of(member, introduction.profile)
         with self._lock:
             if entry.id not in self.peers and (member is self.me or not self._membership.objection(member)):
                 self._add([entry])
@@ -237,7 +237,7 @@ class Roster:
         if peer.session_lane is not None:
             peer.session_lane.close(reason)
 
-    def _add_unless_known(self, entries: Iterable[Entry]) -> None:
+    def _add_unless_known(self, entries: Iterable[DirectoryEntry]) -> None:
         fitting = []
         for entry in entries:
             if self.stopping or self._membership.knows(entry.id) or entry.id in self.directory.departed:
@@ -249,7 +249,7 @@ class Roster:
                 self._awaiting_name[entry.id] = entry
         self._add(fitting)
 
-    def _add(self, entries: list[Entry]) -> None:
+    def _add(self, entries: list[DirectoryEntry]) -> None:
         if not entries:
             return
         added = {entry.id: Peer(entry, self.me.name, self._options) for entry in entries}

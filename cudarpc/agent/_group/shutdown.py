@@ -4,7 +4,7 @@ import time
 
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._proto.worker_pb2 import Goodbye
-from cudarpc.agent._group.group import Group
+from cudarpc.agent._group.group import GroupRuntime
 from cudarpc.agent._group.roster import Roster
 
 _SECONDS_TO_ASK = 1.0
@@ -14,7 +14,7 @@ _NAMES_LISTED = 20
 class GracefulShutdown:
     """One worker's wait in a graceful shutdown. The coordinator runs the termination detector."""
 
-    def __init__(self, roster: Roster, group: Group) -> None:
+    def __init__(self, roster: Roster, group: GroupRuntime) -> None:
         self._roster = roster
         self._group = group
 

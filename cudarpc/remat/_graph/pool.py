@@ -27,7 +27,7 @@ class Observer(Protocol):
 
 
 @runtime_checkable
-class Follower(Observer, Protocol):
+class FollowingPolicy(Observer, Protocol):
     """A policy that wants to know what the program does."""
 
     upcoming: OpCall | None
@@ -44,7 +44,7 @@ class Pool:
         self.forecast = Forecast(self.residence)
         self.observer: Observer | None = None
         self.demand: Demand | None = None
-        self._follower: Follower | None = None
+        self._follower: FollowingPolicy | None = None
         self._backend = backend
 
     def begin(self, call: OpCall) -> list[Value]:
@@ -166,7 +166,7 @@ class Pool:
         if budget is not None:
             self.require(0, budget, "a new budget")
         self.residence.offload_down_to(self.residence.nbytes if budget is None else budget)
-        self._follower = policy if isinstance(policy, Follower) else None
+        self._follower = policy if isinstance(policy, FollowingPolicy) else None
         self.forecast.passes_bytes = None
         self.residence.switch(budget, policy)
         for value in self.history.values:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-from cudarpc._tensors.remat_hooks import Watched
+from cudarpc._tensors.remat_hooks import TraceHook
 from cudarpc.remat._graph.liveness import bytes_of, walk_back
 from cudarpc.remat._graph.residence import Backend, NoRoomError, Residence
 from cudarpc.remat._graph.values import OpCall, Value, lock, unlock
@@ -148,7 +148,7 @@ class Replayer:
         holders = (frame for frame in waiting if frame.locked and any(map(self._would_help, frame.inputs)))
         while True:
             try:
-                if (watcher := Watched.watcher) is not None:
+                if (watcher := TraceHook.watcher) is not None:
                     return watcher.bring_back(self._residence, bring_back, what)
                 return bring_back(what)
             except ReplayError:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
-from cudarpc._tensors.remat_hooks import Watched
+from cudarpc._tensors.remat_hooks import TraceHook
 from cudarpc.remat._graph.errors import BudgetError, OutOfMemoryError
 from cudarpc.remat._graph.offloading import STALE_AFTER, Offloading
 from cudarpc.remat._graph.policy import Policy
@@ -100,8 +100,8 @@ class Residence:
         self.nbytes += value.nbytes
         if self.nbytes > self.peak_bytes:
             self.peak_bytes = self.nbytes
-        if Watched.watcher is not None:
-            Watched.watcher.resized(self)
+        if TraceHook.watcher is not None:
+            TraceHook.watcher.resized(self)
         if value.recipe is not None or self.changed is not None:
             self.update(value)
         elif self.offloading.tracking:
@@ -111,15 +111,15 @@ class Residence:
         value.resident = False
         del self.values[value]
         self.nbytes -= value.nbytes
-        if Watched.watcher is not None:
-            Watched.watcher.resized(self)
+        if TraceHook.watcher is not None:
+            TraceHook.watcher.resized(self)
         self._backend.release(value)
         self.update(value)
 
     def evict(self, value: Value) -> None:
         self.evictions += 1
-        if Watched.watcher is not None:
-            Watched.watcher.evicted(self, value)
+        if TraceHook.watcher is not None:
+            TraceHook.watcher.evicted(self, value)
         self.release(value)
 
     def offload(self, value: Value) -> None:
@@ -270,8 +270,8 @@ class Residence:
         for value in displaced:
             value.address = None
         self.budget, self.policy = budget, policy
-        if Watched.watcher is not None:
-            Watched.watcher.resized(self)
+        if TraceHook.watcher is not None:
+            TraceHook.watcher.resized(self)
         if budget is not None and policy is not None:
             for value in self.values:
                 policy.update(value)

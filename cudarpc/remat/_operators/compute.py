@@ -13,7 +13,7 @@ from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.estimates import Estimate, cost_of
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._operators.invocation import Invocation
+from cudarpc.remat._operators.invocation import OperatorInvocation
 from cudarpc.remat._operators.kernel import Kernel, run_into
 from cudarpc.remat._operators.randomness import RngState
 from cudarpc.remat._operators.template import (
@@ -28,7 +28,7 @@ from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
 _storage_of = attrgetter("data.storage")
 
 
-def compute(cls: type[Handle], invocation: Invocation) -> Any:
+def compute(cls: type[Handle], invocation: OperatorInvocation) -> Any:
     operator, engine = invocation.operator, invocation.engine
     values, layouts = [], []
     for handle in invocation.handles:
@@ -64,7 +64,7 @@ def compute(cls: type[Handle], invocation: Invocation) -> Any:
 
 
 def _run(
-    invocation: Invocation,
+    invocation: OperatorInvocation,
     call: OpCall,
     outputs: list[Value],
     values: list[Value],
@@ -111,7 +111,9 @@ def _expose(engine: RematEngine, value: Value, layout: Layout) -> torch.Tensor:
     return layout.on(value.data.storage)
 
 
-def _plan(invocation: Invocation, values: list[Value], layouts: list[Layout], estimate: Estimate) -> OpCall:
+def _plan(
+    invocation: OperatorInvocation, values: list[Value], layouts: list[Layout], estimate: Estimate
+) -> OpCall:
     operator, engine, template = invocation.operator, invocation.engine, invocation.template
     if estimate.sizes is None and engine.pool.residence.budget is not None:
         engine.estimates.predict(estimate, operator, template, invocation.names, invocation.written)
@@ -139,13 +141,13 @@ _Written = dict[int, tuple[torch.Tensor, torch.Tensor]]
 """By the id of each real tensor that was written: that tensor, and the argument that it stood for."""
 
 
-def _written_operands(invocation: Invocation, arguments: list[Any]) -> _Written:
+def _written_operands(invocation: OperatorInvocation, arguments: list[Any]) -> _Written:
     operands = operands_in([arguments[index] for index in invocation.written])
     return {id(real): (real, target) for real, target in zip(operands, invocation.targets, strict=True)}
 
 
 def _take_outputs(
-    invocation: Invocation,
+    invocation: OperatorInvocation,
     call: OpCall,
     outputs: list[Value],
     inputs: list[Value],
@@ -206,7 +208,7 @@ def store_outputs(
     return made
 
 
-def _follow_resizes(invocation: Invocation, written: _Written) -> bool:
+def _follow_resizes(invocation: OperatorInvocation, written: _Written) -> bool:
     """Bring the handles up to date with what the kernel did to the shapes of its targets, if anything."""
     engine, changed = invocation.engine, False
     for real, target in written.values():

@@ -14,7 +14,7 @@ from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.fast_path import repeat, update_constant
 from cudarpc.remat._operators.guards import bare_kernels, metadata_only, no_torch_function
 from cudarpc.remat._operators.handle import Handle
-from cudarpc.remat._operators.invocation import Invocation
+from cudarpc.remat._operators.invocation import OperatorInvocation
 from cudarpc.remat._operators.snapshots import is_exposed, snapshot
 from cudarpc.remat._operators.template import map_operands, operands_in
 from cudarpc.remat._operators.traits import Kind, Operator, run_composite
@@ -55,7 +55,7 @@ def dispatch(
             if result is not NotImplemented:
                 return result
 
-    invocation = Invocation(arguments, names)
+    invocation = OperatorInvocation(arguments, names)
     handles = invocation.handles
     several_devices = False
     if engine is None:
@@ -126,7 +126,7 @@ def _one_at_a_time(
     return [tensor for part in results for tensor in part] if type(results[0]) is list else None
 
 
-def _engine_among(invocation: Invocation, overload: OpOverload) -> RematEngine:
+def _engine_among(invocation: OperatorInvocation, overload: OpOverload) -> RematEngine:
     """The engine of what is written, or else of the first tensor that is not on the CPU."""
     invocation.operator = invocation.handles[0]._cell.engine.operators[overload]
     targets = operands_in([invocation.get(name, None) for name in invocation.operator.writes])
@@ -137,7 +137,7 @@ def _engine_among(invocation: Invocation, overload: OpOverload) -> RematEngine:
     return written.pop() if written else next(engine for engine in engines if engine.device_type != "cpu")
 
 
-def _copy_from_other_devices(invocation: Invocation, engine: RematEngine) -> None:
+def _copy_from_other_devices(invocation: OperatorInvocation, engine: RematEngine) -> None:
     """Recipes never cross devices, so that no thread ever holds two engines."""
 
     def localize(tensor: torch.Tensor) -> torch.Tensor:
@@ -148,7 +148,7 @@ def _copy_from_other_devices(invocation: Invocation, engine: RematEngine) -> Non
     invocation.set_arguments(map_operands(localize, invocation.arguments))
 
 
-def _snapshot_inputs(cls: type[Handle], invocation: Invocation) -> None:
+def _snapshot_inputs(cls: type[Handle], invocation: OperatorInvocation) -> None:
     """Put copies in place of the inputs that may be written behind the engine's back."""
     copies: dict[int, torch.Tensor] = {}
     for tensor in (*invocation.plain, *invocation.handles):

@@ -24,7 +24,7 @@ def in_backward_pass() -> bool:
     return not torch.is_grad_enabled() and _backward_pass() != -1
 
 
-class Invocation:
+class OperatorInvocation:
     """One call from the dispatcher. `arguments` ends with those that have `names`."""
 
     __slots__ = (

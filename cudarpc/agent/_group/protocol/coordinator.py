@@ -15,7 +15,7 @@ from cudarpc._proto.group_pb2 import (
     Update,
     Welcome,
 )
-from cudarpc.agent._group.protocol.directory import Directory, Entry, pack, unpack
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry, pack, unpack
 from cudarpc.agent._group.protocol.environment import Body, Environment, Note, Timing
 from cudarpc.agent._group.protocol.links import Links
 from cudarpc.agent._group.protocol.termination import TerminationDetector
@@ -26,7 +26,7 @@ from cudarpc.agent._group.protocol.verdicts import Verdicts
 class _Follower:
     """What a worker has reported in its present epoch."""
 
-    entry: Entry
+    entry: DirectoryEntry
     hop: bytes
     epoch: int
     names: set[str] = field(default_factory=set)
@@ -37,7 +37,7 @@ class Coordinator:
 
     def __init__(
         self,
-        me: Entry,
+        me: DirectoryEntry,
         directory: Directory,
         links: Links,
         environment: Environment,
@@ -57,11 +57,11 @@ class Coordinator:
         self._members = dict(directory.members)
         self._holders: dict[str | int, bytes] = {}
         """Of each worker's name and rank."""
-        self._joined: dict[bytes, Entry] = {}
+        self._joined: dict[bytes, DirectoryEntry] = {}
         self._departed: dict[bytes, Departure] = {}
         self._formed = not me.member.world_size
         self._may_broadcast = True
-        self._clashing: dict[bytes, Entry] = {}
+        self._clashing: dict[bytes, DirectoryEntry] = {}
         """Followers whose name or rank is still that of a listed worker."""
         self._unserved: dict[bytes, None] = {}
         """Followers that have not been sent the whole directory."""
@@ -169,7 +169,7 @@ class Coordinator:
         if report.ready_to_stop and worker in self._members:
             self._ready.add(worker)
 
-    def _add(self, entry: Entry) -> bool:
+    def _add(self, entry: DirectoryEntry) -> bool:
         if entry.id not in self._members:
             if entry.rank in self._holders or entry.member.name in self._holders:
                 return False

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from cudarpc._proto.group_pb2 import DialBack
-from cudarpc.agent._group.protocol.directory import Entry
-from cudarpc.agent._group.protocol.environment import Environment, Failure, Timing
+from cudarpc.agent._group.protocol.directory import DirectoryEntry
+from cudarpc.agent._group.protocol.environment import DialFailure, Environment, Timing
 from cudarpc.agent._group.protocol.links import Links
 
 _GIVEN_UP = "it has given up"
@@ -15,7 +15,7 @@ _GIVEN_UP = "it has given up"
 class _Wanted:
     """A session that one of its ends needs."""
 
-    entry: Entry
+    entry: DirectoryEntry
     their_failure: str = ""
     path_broke: bool = False
     """Whether the path to the coordinator has changed meanwhile, so that no answer may ever come."""
@@ -34,7 +34,7 @@ class DialBacks:
         self._tell = tell
         self._wanted: dict[bytes, _Wanted] = {}
 
-    def want(self, entry: Entry, has_path: bool) -> None:
+    def want(self, entry: DirectoryEntry, has_path: bool) -> None:
         worker = entry.id
         if (
             worker not in self._wanted
@@ -59,7 +59,7 @@ class DialBacks:
             self._ask(worker)
             self._decide(worker)
 
-    def on_note(self, worker: bytes, entry: Entry | None, note: DialBack) -> None:
+    def on_note(self, worker: bytes, entry: DirectoryEntry | None, note: DialBack) -> None:
         """`entry` is None if the directory does not list `worker`."""
         if worker in self._links.lost:
             self._tell_once_more(worker, note)
@@ -92,9 +92,9 @@ class DialBacks:
             return
         if wanted.their_failure:
             reason = f"neither takes a connection from the other ({failed.reason}; {wanted.their_failure})"
-            self._environment.give_up(worker, Failure.REFUSED, reason)
-        elif failed.failure is Failure.SILENT and wanted.path_broke:
-            self._environment.give_up(worker, Failure.SILENT, failed.reason)
+            self._environment.give_up(worker, DialFailure.REFUSED, reason)
+        elif failed.failure is DialFailure.SILENT and wanted.path_broke:
+            self._environment.give_up(worker, DialFailure.SILENT, failed.reason)
         else:
             return
         self._tell(worker, DialBack(failure=_GIVEN_UP))

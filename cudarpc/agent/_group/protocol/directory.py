@@ -13,7 +13,7 @@ _DEPARTURES_KEPT = 1024
 """At least. They are for workers that have missed an update, so the old ones can go."""
 
 
-class Entry(NamedTuple):
+class DirectoryEntry(NamedTuple):
     """A worker in the directory. Entries sort by rank."""
 
     rank: int
@@ -27,23 +27,23 @@ class Entry(NamedTuple):
         return cls(member.rank, member.incarnation, member, profile)
 
 
-def pack(entries: Iterable[Entry]) -> Entries:
+def pack(entries: Iterable[DirectoryEntry]) -> Entries:
     listed = list(entries)
     profiles: dict[bytes, int] = {}
     indices = [profiles.setdefault(entry.profile, len(profiles)) for entry in listed]
     return Entries(members=[entry.member for entry in listed], profile_of=indices, profiles=profiles)
 
 
-def unpack(entries: Entries) -> Iterator[Entry]:
+def unpack(entries: Entries) -> Iterator[DirectoryEntry]:
     profiles = list(entries.profiles)
-    return map(Entry.of, entries.members, map(profiles.__getitem__, entries.profile_of))
+    return map(DirectoryEntry.of, entries.members, map(profiles.__getitem__, entries.profile_of))
 
 
 @dataclass(frozen=True, eq=False)
 class Directory:
     """One version of the directory. It never changes, so any thread may read it."""
 
-    members: dict[bytes, Entry] = field(default_factory=dict)
+    members: dict[bytes, DirectoryEntry] = field(default_factory=dict)
     departed: dict[bytes, Departure] = field(default_factory=dict)
     stopping: bool = False
     """Whether some worker has called `shutdown`."""
@@ -59,7 +59,7 @@ class Directory:
             departed = dict(itertools.islice(departed.items(), surplus, None))
         return type(self)(members, departed, self.stopping or update.stopping)
 
-    def missing_from(self, whole: Update) -> list[Entry]:
+    def missing_from(self, whole: Update) -> list[DirectoryEntry]:
         listed = {member.incarnation for member in whole.joined.members}
         return [entry for worker, entry in self.members.items() if worker not in listed]
 
@@ -73,7 +73,7 @@ class Directory:
         )
 
     @functools.cached_property
-    def by_rank(self) -> list[Entry]:
+    def by_rank(self) -> list[DirectoryEntry]:
         return sorted(self.members.values())
 
     @functools.cached_property

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from cudarpc._proto.group_pb2 import Standing
-from cudarpc.agent._group.protocol.directory import Directory, Entry, pack, unpack
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry, pack, unpack
 from cudarpc.agent._group.protocol.environment import Environment, Note, Timing
 from cudarpc.agent._group.protocol.links import Links
 
@@ -16,10 +16,10 @@ _NEIGHBOURS_TRIED_IN_NEED = 16
 _SEARCH_GROWTH = 4
 
 
-class Route(NamedTuple):
+class CoordinatorRoute(NamedTuple):
     """A way to a coordinator. The least is the best."""
 
-    coordinator: Entry
+    coordinator: DirectoryEntry
     relayed: bool
     hop: bytes
     """The coordinator itself, or the neighbour that passes notes on."""
@@ -29,8 +29,8 @@ class Route(NamedTuple):
 class Election:
     """One worker's neighbours, and the route that it chooses from what they say."""
 
-    def __init__(self, me: Entry, links: Links, environment: Environment, timing: Timing) -> None:
-        self.route: Route | None = None
+    def __init__(self, me: DirectoryEntry, links: Links, environment: Environment, timing: Timing) -> None:
+        self.route: CoordinatorRoute | None = None
         self.neighbours: dict[bytes, None] = {}
         self.neighbour_changes: dict[bytes, bool] = {}
         """Those gained and lost, until the node has reported them."""
@@ -38,10 +38,10 @@ class Election:
         self._links = links
         self._environment = environment
         self._timing = timing
-        self._offers: dict[bytes, Route] = {}
+        self._offers: dict[bytes, CoordinatorRoute] = {}
         self._relayed: set[bytes] = set()
         """Neighbours that have no session with their coordinator, and so are no path."""
-        self._lower: dict[bytes, Entry] = {}
+        self._lower: dict[bytes, DirectoryEntry] = {}
         """Workers of a lower rank with which there is a session."""
         self._to_greet: dict[bytes, None] = {}
         self._standing = Standing()
@@ -59,7 +59,7 @@ class Election:
         """Whether it has all the paths that it is going to get."""
         return not self._courted and not self._to_greet
 
-    def on_session(self, entry: Entry, listed: bool) -> None:
+    def on_session(self, entry: DirectoryEntry, listed: bool) -> None:
         route = self.route
         if entry < self._me:
             self._lower[entry.id] = entry
@@ -98,7 +98,7 @@ class Election:
             if coordinator.rank >= self._me.rank:
                 continue
             if standing.direct:
-                offer = Route(coordinator, coordinator.id != sender, sender, standing.term)
+                offer = CoordinatorRoute(coordinator, coordinator.id != sender, sender, standing.term)
                 self._offers[sender] = offer
                 self._must_choose |= route is None or offer[:2] < route[:2]
             if route is None or coordinator <= route.coordinator:
@@ -121,7 +121,7 @@ class Election:
             self.neighbours[worker] = self._to_greet[worker] = None
             self.neighbour_changes[worker] = True
 
-    def _approach(self, coordinator: Entry, directory: Directory) -> None:
+    def _approach(self, coordinator: DirectoryEntry, directory: Directory) -> None:
         if coordinator.id in self._links.sessions:
             self._greet(coordinator.id)
         elif not self._links.out_of_reach(coordinator.id) and coordinator.id not in directory.departed:
@@ -133,7 +133,7 @@ class Election:
         elif self._lower or not self.coordinating():
             self._take(None)
 
-    def _take(self, route: Route | None) -> None:
+    def _take(self, route: CoordinatorRoute | None) -> None:
         if route == self.route:
             return
         if route is None:
@@ -162,7 +162,7 @@ class Election:
             self._terms += 1
             for worker in self._links.sessions:
                 self._greet(worker)
-            self._take(Route(self._me, False, self._me.id, self._terms))
+            self._take(CoordinatorRoute(self._me, False, self._me.id, self._terms))
 
     def _find_neighbours(self, directory: Directory) -> None:
         """Keep two paths. A session with the coordinator is one, since it is a neighbour too."""
@@ -197,7 +197,7 @@ class Election:
             if not taken and not self._links.out_of_reach(worker):
                 yield worker
 
-    def _court(self, entry: Entry) -> None:
+    def _court(self, entry: DirectoryEntry) -> None:
         self._courted.add(entry.id)
         if entry.id in self._links.sessions:
             self._greet(entry.id)
@@ -209,7 +209,7 @@ class _Search:
     """Dials the lower ranks, ever more of them at once. The first session ends it."""
 
     def __init__(
-        self, me: Entry, directory: Directory, links: Links, environment: Environment, timing: Timing
+        self, me: DirectoryEntry, directory: Directory, links: Links, environment: Environment, timing: Timing
     ) -> None:
         ranks = directory.by_rank
         lower = (ranks[index] for index in _spread(bisect.bisect_left(ranks, (me.rank,))))
@@ -217,7 +217,7 @@ class _Search:
         self._links = links
         self._environment = environment
         self._timing = timing
-        self._wave: list[Entry] = []
+        self._wave: list[DirectoryEntry] = []
         self._width = 1
 
     def exhausted(self) -> bool:

@@ -16,7 +16,7 @@ from cudarpc._proto.group_pb2 import (
     Update,
     Welcome,
 )
-from cudarpc.agent._group.protocol.directory import Directory, Entry
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry
 
 Body = Standing | Follow | Report | Question | Activity | Update | Welcome | Answer | Probe | DialBack
 
@@ -30,7 +30,7 @@ class Note(NamedTuple):
     body: Body
 
 
-class Failure(enum.Enum):
+class DialFailure(enum.Enum):
     """How a dial has failed."""
 
     BUSY = enum.auto()
@@ -72,13 +72,13 @@ class Environment(Protocol):
     def send(self, worker: bytes, note: Note) -> None:
         """On the session with `worker`, in order."""
 
-    def dial(self, entry: Entry) -> None:
+    def dial(self, entry: DirectoryEntry) -> None:
         """`Node.on_dialled` follows, after `Node.on_session` if it succeeds."""
 
     def publish(self, directory: Directory) -> None:
         """The directory has changed. `Node.on_loss` follows for any session with a worker that has died."""
 
-    def give_up(self, worker: bytes, failure: Failure, reason: str) -> None:
+    def give_up(self, worker: bytes, failure: DialFailure, reason: str) -> None:
         """There will be no session with `worker`. `Node.on_loss` follows."""
 
     def activity(self) -> int | None:

@@ -20,9 +20,9 @@ from cudarpc._proto.group_pb2 import (
 from cudarpc._proto.worker_pb2 import Goodbye
 from cudarpc.agent._group.protocol.coordinator import Coordinator
 from cudarpc.agent._group.protocol.dial_back import DialBacks
-from cudarpc.agent._group.protocol.directory import Directory, Entry, pack
-from cudarpc.agent._group.protocol.election import Election, Route
-from cudarpc.agent._group.protocol.environment import Body, Environment, Failure, Note, Timing
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry, pack
+from cudarpc.agent._group.protocol.election import CoordinatorRoute, Election
+from cudarpc.agent._group.protocol.environment import Body, DialFailure, Environment, Note, Timing
 from cudarpc.agent._group.protocol.links import Links
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
@@ -32,11 +32,13 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.05
 class Node:
     """The events of the group's protocol. Call `step` after one or several of them."""
 
-    def __init__(self, me: Entry, directory: Directory, environment: Environment, dead_after: float) -> None:
+    def __init__(
+        self, me: DirectoryEntry, directory: Directory, environment: Environment, dead_after: float
+    ) -> None:
         """`directory` is empty."""
         self.me = me
         self.directory = directory
-        self.route: Route | None = None
+        self.route: CoordinatorRoute | None = None
         self.welcomed = False
         self._environment = environment
         self._timing = timing = Timing(dead_after)
@@ -50,7 +52,7 @@ class Node:
         self._synced = False
         self._round = 0
         self._reported: tuple[object, ...] = ()
-        self._offered: list[Entry] = []
+        self._offered: list[DirectoryEntry] = []
         self._goodbyes: dict[bytes, Departure] = {}
         """Those that this worker has heard, and the directory does not have yet."""
         self._unreported_goodbyes: list[Departure] = []
@@ -65,7 +67,7 @@ class Node:
     def ask_for_welcome(self) -> None:
         self._joining = True
 
-    def connect(self, entry: Entry) -> None:
+    def connect(self, entry: DirectoryEntry) -> None:
         self._dial_backs.want(entry, has_path=self.route is not None)
 
     def ask(self, question: Question, answered: Callable[[Answer], object]) -> None:
@@ -83,7 +85,7 @@ class Node:
 
     # What happens to it.
 
-    def on_session(self, entry: Entry) -> None:
+    def on_session(self, entry: DirectoryEntry) -> None:
         self._links.on_session(entry)
         self._dial_backs.forget(entry.id)
         self._election.on_session(entry, listed=entry.id in self.directory.members)
@@ -100,7 +102,7 @@ class Node:
         if self._coordinator is not None:
             self._coordinator.on_link_change(worker)
 
-    def on_dialled(self, worker: bytes, failure: Failure | None, reason: str = "") -> None:
+    def on_dialled(self, worker: bytes, failure: DialFailure | None, reason: str = "") -> None:
         self._links.on_dialled(worker, failure, reason)
 
     def on_note(self, hop: bytes, note: Note) -> None:
@@ -176,7 +178,7 @@ class Node:
         else:
             self._send(hop, Note(note.target, note.origin, 0, DialBack(failure="it is not in this group")))
 
-    def _follow(self, route: Route | None) -> None:
+    def _follow(self, route: CoordinatorRoute | None) -> None:
         if self._coordinator is not None:
             self._coordinator.stop()
         self.route, self._coordinator = route, None

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from cudarpc._proto.group_pb2 import Departure, Report
-from cudarpc.agent._group.protocol.directory import Entry
+from cudarpc.agent._group.protocol.directory import DirectoryEntry
 from cudarpc.agent._group.protocol.environment import Environment, Timing
 from cudarpc.agent._group.protocol.links import Links
 
@@ -11,16 +11,16 @@ from cudarpc.agent._group.protocol.links import Links
 class Verdicts:
     """A worker is dead if it is out of the coordinator's reach, and no follower in reach neighbours it."""
 
-    def __init__(self, me: Entry, links: Links, environment: Environment, timing: Timing) -> None:
+    def __init__(self, me: DirectoryEntry, links: Links, environment: Environment, timing: Timing) -> None:
         self._me = me
         self._links = links
         self._environment = environment
         self._timing = timing
-        self._watched: dict[bytes, Entry] = {}
+        self._watched: dict[bytes, DirectoryEntry] = {}
         self._neighbours_of: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._reported_by: defaultdict[bytes, set[bytes]] = defaultdict(set)
         self._to_check: dict[bytes, None] = {}
-        self._to_dial: list[Entry] = []
+        self._to_dial: list[DirectoryEntry] = []
         self._goodbyes: dict[bytes, Departure] = {}
         self._dead: dict[bytes, str] = {}
         self._awaiting_reports = 0.0
@@ -33,7 +33,7 @@ class Verdicts:
     def stop(self) -> None:
         self._stopped = True
 
-    def watch(self, entry: Entry) -> None:
+    def watch(self, entry: DirectoryEntry) -> None:
         if entry.id == self._me.id:
             return
         self._watched[entry.id] = entry
