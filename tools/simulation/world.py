@@ -10,8 +10,8 @@ from typing import Any
 
 from cudarpc._proto.group_pb2 import Update
 from cudarpc._proto.worker_pb2 import Goodbye, Member
-from cudarpc.agent._group.protocol.directory import Directory, Entry
-from cudarpc.agent._group.protocol.environment import Failure, Note
+from cudarpc.agent._group.protocol.directory import Directory, DirectoryEntry
+from cudarpc.agent._group.protocol.environment import DialFailure, Note
 from cudarpc.agent._group.protocol.node import Node
 
 DEAD_AFTER = 10.0
@@ -107,7 +107,7 @@ class Worker:
     def __init__(self, world: World, rank: int, world_size: int, host: str, behind_nat: bool = False) -> None:
         self.id = world.rng.randbytes(8)
         member = Member(name=f"w{rank}", rank=rank, incarnation=self.id, world_size=world_size, host_id=host)
-        self.entry = Entry.of(member, b"")
+        self.entry = DirectoryEntry.of(member, b"")
         self.world, self.rank, self.behind_nat = world, rank, behind_nat
         self.running, self.finished, self.side = True, False, 0
         self.sessions: dict[bytes, Worker] = {}
@@ -201,23 +201,23 @@ class Worker:
             self.world.traffic["notes"] += 1
             self._transmit(to, lambda: self.id in to.sessions and to.node.on_note(self.id, note))
 
-    def dial(self, entry: Entry) -> None:
+    def dial(self, entry: DirectoryEntry) -> None:
         self._needed.add(entry.id)
         self.open_session(self.world.workers[entry.id], functools.partial(self.node.on_dialled, entry.id))
 
-    def open_session(self, other: "Worker", done: Callable[[Failure | None, str], object]) -> None:
+    def open_session(self, other: "Worker", done: Callable[[DialFailure | None, str], object]) -> None:
         world = self.world
         world.traffic["dials"] += 1
 
         def arrive() -> None:
             if other.behind_nat or not world.connects(self, other):
-                self.after(DEAD_AFTER, lambda: done(Failure.SILENT, "silent"))
+                self.after(DEAD_AFTER, lambda: done(DialFailure.SILENT, "silent"))
             elif not other.running:
-                done(Failure.REFUSED, "refused")
+                done(DialFailure.REFUSED, "refused")
             elif other._has_lost(self) or self._has_lost(other):
-                done(Failure.EXPELLED, "expelled")
+                done(DialFailure.EXPELLED, "expelled")
             elif other.id in self.sessions or self.id in other.sessions:
-                done(Failure.BUSY, "already connecting")
+                done(DialFailure.BUSY, "already connecting")
             else:
                 self._begin_session(other)
                 other.do(lambda: other._begin_session(self))
@@ -244,9 +244,9 @@ class Worker:
                 self._needed.remove(worker)
                 self._lose(worker, "dead")
 
-    def give_up(self, worker: bytes, failure: Failure, reason: str) -> None:
+    def give_up(self, worker: bytes, failure: DialFailure, reason: str) -> None:
         if worker not in self.sessions:
-            if failure is Failure.REFUSED:
+            if failure is DialFailure.REFUSED:
                 self.unreachable.add(worker)
             self._lose(worker, reason)
 
