@@ -17,6 +17,7 @@ from cudarpc.nn._mean_loss import MeanLoss
 from cudarpc.nn._micro_batches import join, split
 from cudarpc.nn._parents import WeightsElsewhere
 from cudarpc.nn._pipeline_tasks import Activation, ForwardTask, StepTask, backward_from
+from cudarpc.nn._reductions import are_unevenly_masked
 from cudarpc.nn._remote_module import RemoteModule
 from cudarpc.nn._tying import complete_tied_state, tie_weights
 
@@ -71,7 +72,8 @@ class Pipeline(WeightsElsewhere):
         """Run forward and backward on a 1F1B schedule, add to `.grad`, and return the mean loss.
 
         `loss_fn(output, target)` runs on the last stage. If it returns a mean, micro-batches are weighted
-        by their rows. If it returns `(sum, count)`, as for masked tokens, they are weighted by count.
+        by their rows, or for torch's cross entropy by the targets that it counts. If it returns
+        `(sum, count)`, they are weighted by count.
         """
         if open_context_id() is not None:
             raise RuntimeError("Pipeline.step adds to `.grad`, so it cannot run in an autograd context")
@@ -79,7 +81,8 @@ class Pipeline(WeightsElsewhere):
         sources, cuts = zip(*(Activation(*piece).cut() for piece in pieces), strict=True)
         depth, modes, step_id = len(self.stages), self._modes(), uuid.uuid4().bytes
         with torch.no_grad():  # so that no graph spans workers
-            loss = rpc_sync(self.stages[-1].on, RRef, (MeanLoss(loss_fn, shares),))
+            is_masked = are_unevenly_masked([cut.target for cut in cuts], shares)
+            loss = rpc_sync(self.stages[-1].on, RRef, (MeanLoss(loss_fn, shares, is_masked),))
         tasks = [
             StepTask(*common, step_id, modes, loss if index == depth - 1 else None)
             for index, common in enumerate(self._tasks(kwargs, len(pieces), 1))

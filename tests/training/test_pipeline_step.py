@@ -174,3 +174,29 @@ def test_a_stage_that_dies_ends_the_step(stage):
 
     main, *_ = stage.group(["main", "a", "b", "c"], rpc_timeout=0)
     main.run(step)
+
+
+LABELS = torch.tensor([1, -100, -100, -100, 0, 2, 0])
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "target"),
+    [
+        (cross_entropy, LABELS),  # the second micro-batch has no target that counts
+        (lambda y, t: nn.NLLLoss(ignore_index=0)(y.log_softmax(1), t), LABELS.clamp(0)),
+        (nn.CrossEntropyLoss(torch.arange(1.0, 9).double(), label_smoothing=0.1), LABELS.clamp(0)),
+        (lambda y, t: cross_entropy(y[t >= 0], t[t >= 0]), LABELS),
+        (lambda y, t: cross_entropy(y, t) + y.square().mean(), LABELS.clamp(0)),
+        (nn.MSELoss(reduction="sum"), batch(1, 7)),
+    ],
+)
+def test_torchs_losses_are_those_of_the_whole_batch(group, loss_fn, target):
+    pipeline, local = pipeline_on(["a", "b/cpu+remat"], 4), sequential(2)
+    loss = pipeline.step(batch(0, 7), target=target, loss_fn=loss_fn)
+    (expected := loss_fn(local(batch(0, 7)), target)).backward()
+    assert_close((loss, gradients_of(pipeline)), (expected, local_gradients(local)))
+
+
+def test_a_masked_mean_inside_a_larger_loss_is_refused(group):
+    with pytest.raises(ValueError, match=r"Return \(sum, count\)"):
+        pipeline_on("ab", 2).step(batch(0, 7), target=LABELS, loss_fn=lambda y, t: cross_entropy(y, t) + 1)
