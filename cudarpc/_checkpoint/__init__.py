@@ -4,8 +4,9 @@
 it. `folder.py` has the rules by which a folder always holds one whole checkpoint.
 """
 
+from cudarpc._checkpoint.file_sets import replace_files
 from cudarpc._checkpoint.files import read_at, write_at
-from cudarpc._checkpoint.folder import digest_of, finish_save, read_latest, sync
+from cudarpc._checkpoint.folder import digest_of, finish_save, read_latest
 from cudarpc._checkpoint.reader import Checkpoint, Files, StoredTensor, open_checkpoint
 from cudarpc._checkpoint.writer import first_names_of, write_checkpoint
 
@@ -19,7 +20,7 @@ __all__ = [
     "open_checkpoint",
     "read_at",
     "read_latest",
-    "sync",
+    "replace_files",
     "write_at",
     "write_checkpoint",
 ]

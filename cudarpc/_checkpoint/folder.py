@@ -29,6 +29,7 @@ SINGLE_FILE = "model.safetensors"
 """Transformers' name for a checkpoint that has no shards. While it exists, the index is ignored."""
 INDEX = f"{SINGLE_FILE}.index.json"
 
+_ADAPTER_SETTINGS = "adapter_config.json"
 _FIRST = ""  # the version of the first save into a folder, so that its shards have the usual names
 _VERSION = r"(?P<version>-[0-9a-f]{12})?"
 _SHARD = re.compile(rf"(model|extra)(-v\d+)?{_VERSION}-\d{{5}}-of-\d{{5}}\.safetensors")  # 0.1.0 wrote -v2
@@ -94,16 +95,13 @@ class Draft:
             self._file = self._path.open("xb")
         except FileExistsError:
             return False
-        if _try_lock(self._file.fileno()) and self._is_in_place():
+        if try_lock(self._file.fileno()) and self._is_in_place():
             return True
         self._file.close()  # another save found it before it was locked, and deletes it
         return False
 
     def _is_in_place(self) -> bool:
-        try:
-            return os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
-        except FileNotFoundError:
-            return False
+        return is_in_place(self._file.fileno(), self._path)
 
     def _release(self) -> None:
         with contextlib.suppress(OSError), self._file:  # closing repeats the error of a write that failed
@@ -151,6 +149,14 @@ def is_uncommitted(path: Path) -> bool:
     """Whether this file, in a folder that has no index, is a shard of a save that has not ended."""
     version = _version_of(path.name)
     return version is not None and (version != _FIRST or _draft_path(path.parent, _FIRST).exists())
+
+
+def is_in_place(descriptor: int, path: Path) -> bool:
+    """Whether `path` still names this open file."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
 
 
 def sync(path: Path) -> None:
@@ -211,7 +217,7 @@ def _is_alive(folder: Path, version: str) -> bool:
     path = _draft_path(folder, version)
     try:
         with path.open("r+b") as draft:  # NFS locks only a file that is open for writing
-            if not _try_lock(draft.fileno()):
+            if not try_lock(draft.fileno()):
                 return True
             path.unlink()
     except FileNotFoundError:
@@ -221,7 +227,7 @@ def _is_alive(folder: Path, version: str) -> bool:
     return False
 
 
-def _try_lock(descriptor: int) -> bool:
+def try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # any other says that the file system has no locks
@@ -251,9 +257,13 @@ def _read_index(folder: Path) -> _Index:
 
 
 def _form_of(folder: Path) -> object:
-    """Changes when the first index appears, and when the single file is replaced, as transformers does."""
+    """Changes when the first index appears, or the single file or an adapter's settings are replaced."""
+    return _stamp(folder / SINGLE_FILE) or (folder / INDEX).exists(), _stamp(folder / _ADAPTER_SETTINGS)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
     try:
-        status = (folder / SINGLE_FILE).stat()
+        status = path.stat()
     except FileNotFoundError:
-        return (folder / INDEX).exists()
+        return None
     return status.st_ino, status.st_mtime_ns

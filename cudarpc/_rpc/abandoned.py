@@ -76,8 +76,8 @@ def wait_for_abandoned(touched: Touched) -> None:
         agent = current_worker().agent
         if not work.wait(agent.options.rpc_timeout or None):
             raise RpcTimeoutError(
-                f"Worker {agent.roster.me.name!r} is still running a forward or a backward of this model "
-                "that timed out or was cancelled, so the model cannot be used yet"
+                f"Worker {agent.roster.me.name!r} is still running a forward or a backward of this model, "
+                "or its optimizer's step, that timed out or was cancelled, so the model cannot be used yet"
             )
         if call is not None and call.cancelled:
             raise CallCancelledError("The caller gave up while this call waited for its model")

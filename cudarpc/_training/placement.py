@@ -1,6 +1,7 @@
 """Where a module runs on its worker: how its inputs get there, and in what form its outputs leave."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -11,12 +12,16 @@ from cudarpc._base.current import current_worker
 from cudarpc._rpc.api import current_call, get_worker_info
 from cudarpc._tensors import allow_mixing, map_tensors, parse_device, split_device, to_device
 
+_serves_a_backward = contextvars.ContextVar("serves_a_backward", default=False)
+
 
 class Modes(NamedTuple):
     """The caller's grad mode and autocast, which torch keeps by thread."""
 
     grad: bool
     autocast: dict[str, torch.dtype]
+    in_backward: bool = False
+    """Whether the caller is in a backward, where `torch.utils.checkpoint` repeats a forward."""
 
     @classmethod
     def current(cls, *devices: str) -> "Modes":
@@ -26,17 +31,47 @@ class Modes(NamedTuple):
                 with contextlib.suppress(RuntimeError):  # only the worker need know its kind of device
                     if torch.is_autocast_enabled(kind):
                         autocast[kind] = torch.get_autocast_dtype(kind)
-        return cls(torch.is_grad_enabled(), autocast)
+        in_backward = _torch.current_backward_id() != -1 or _serves_a_backward.get()
+        return cls(torch.is_grad_enabled(), autocast, in_backward)
 
     def applied(self) -> contextlib.AbstractContextManager[None]:
-        return self._with_autocast() if self.autocast else torch.set_grad_enabled(self.grad)
+        return self._in_full() if self.autocast or self.in_backward else torch.set_grad_enabled(self.grad)
 
     @contextlib.contextmanager
-    def _with_autocast(self) -> Iterator[None]:
+    def _in_full(self) -> Iterator[None]:
         with torch.set_grad_enabled(self.grad), contextlib.ExitStack() as stack:
             for kind, dtype in self.autocast.items():
                 stack.enter_context(torch.autocast(kind, dtype))
+            stack.callback(_serves_a_backward.reset, _serves_a_backward.set(self.in_backward))
             yield
+
+
+@contextlib.contextmanager
+def _without_draws() -> Iterator[None]:
+    before = generator_states()
+    yield
+    after = generator_states()
+    if not all(torch.equal(state, after[device]) for device, state in before.items()):
+        raise RuntimeError(
+            f"Worker {get_worker_info().name!r} drew random numbers, as for dropout, in a forward that was "
+            "called during a backward. torch.utils.checkpoint cannot repeat another worker's draws, so the "
+            "gradients would be wrong. Checkpoint inside the remote module, or use a '+remat' device"
+        )
+
+
+def generator_states() -> dict[str, torch.Tensor]:
+    """The state of each device's default generator in this process, by a name such as "cuda:0"."""
+    states = {"cpu": torch.get_rng_state()}
+    if (accelerator := torch.accelerator.current_accelerator()) is not None:
+        # The list is empty until the accelerator is first used, and this must not start it.
+        generators = getattr(torch.get_device_module(accelerator), "default_generators", ())
+        states |= {str(each.device): each.get_state() for each in generators}
+    return states
+
+
+def repeatable() -> contextlib.AbstractContextManager[None]:
+    """A block that runs a module under the caller's `Modes`. It must not draw if it may be a repetition."""
+    return _without_draws() if _serves_a_backward.get() else contextlib.nullcontext()
 
 
 class Placement:

@@ -4,6 +4,7 @@ A view is made on that worker. Any other operator fetches the values, runs here,
 Whatever is not an operator is overridden here, or else refused.
 """
 
+import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -27,6 +28,7 @@ from cudarpc._tensors import (
 )
 from cudarpc._training import tensor_owner
 from cudarpc._training.contexts import open_context_id
+from cudarpc._training.local_copies import LocalCopy, fetch_remote_writes, send_local_writes
 from cudarpc._training.refusals import refuse, refuse_unknown_members
 from cudarpc._training.remote_hooks import GradientHooks
 
@@ -69,8 +71,10 @@ class TensorRef(NamedTuple):
 class _Memory:
     """The memory that a stand-in has now. Its aliases share this, and so keep it when its `.data` is set."""
 
-    def __init__(self, remote: TensorRef) -> None:
+    def __init__(self, remote: TensorRef, copies: list[LocalCopy] | None = None) -> None:
         self.remote = remote
+        self.copies = [] if copies is None else copies
+        """One list for all the views of that memory."""
 
 
 class RemoteTensor(StandIn):
@@ -84,11 +88,14 @@ class RemoteTensor(StandIn):
     _memory: _Memory
     _hooks: GradientHooks | None = None
     """Set once the gradients that this gets here go to the real tensor."""
+    _gradient_copies: list[LocalCopy] | None = None
     _has_address = True
 
     __torch_function__ = _torch.no_torch_function_override
 
-    def __new__(cls, remote: TensorRef, device: torch.device | str = "cpu") -> "RemoteTensor":
+    def __new__(
+        cls, remote: TensorRef, device: torch.device | str = "cpu", copies: list[LocalCopy] | None = None
+    ) -> "RemoteTensor":
         refuse_unknown_members(cls)
         with torch.inference_mode(False):
             tensor: RemoteTensor = _torch.make_wrapper_subclass(
@@ -100,7 +107,7 @@ class RemoteTensor(StandIn):
                 device=device,
             )
         _torch.forbid_raw_access(tensor)
-        tensor._remote, tensor._memory = remote, _Memory(remote)
+        tensor._remote, tensor._memory = remote, _Memory(remote, copies)
         return tensor
 
     @property
@@ -108,13 +115,17 @@ class RemoteTensor(StandIn):
         """The tensor that this stands for."""
         if self._remote is None:
             self._remote = self._call(_by_reference, torch.Tensor.detach)
-            self._memory = _Memory(self._remote)
+            self._memory = _Memory(self._remote, self._memory.copies)
         return self._remote
 
     def identity(self) -> Hashable:
         remote = self._memory.remote
         is_here = remote.reference.is_owner()
         return identity_of(remote.reference.local_value()) if is_here else remote.identity
+
+    def weight_id(self) -> tuple[str, int]:
+        """The worker of the tensor that this stands for or is an alias of, and its `id` there."""
+        return self._memory.remote.identity
 
     def fetch(self) -> torch.Tensor:
         """A plain copy on the CPU."""
@@ -132,7 +143,7 @@ class RemoteTensor(StandIn):
         if func is _aten.detach.default or func is _aten.alias.default:
             return args[0]._alias()
         if func is _aten.copy_.default and isinstance(args[0], RemoteTensor):
-            args[0]._call(tensor_owner.write, _sendable(args[1]))
+            args[0]._write(args[1])
             return args[0]
         if (composed := func.decompose(*args, **kwargs)) is not NotImplemented:  # as in inference mode
             return composed
@@ -142,7 +153,8 @@ class RemoteTensor(StandIn):
             refuse(str(func), tensors_in((args, kwargs), (RemoteTensor,))[0])
         if func.is_view:
             views = args[0]._call(_by_reference, tensor_owner.view, str(func), args[1:], kwargs)
-            return map_tensors(lambda view: RemoteTensor(view, args[0].device), views, (TensorRef,))
+            device, copies = args[0].device, args[0]._memory.copies
+            return map_tensors(lambda view: RemoteTensor(view, device, copies), views, (TensorRef,))
         return _run_here(func, args, kwargs)
 
     @property
@@ -157,24 +169,38 @@ class RemoteTensor(StandIn):
         if isinstance(value, RemoteTensor) and value._memory is self._memory:
             return
         own = self.remote
-        is_near = isinstance(value, RemoteTensor) and value._worker() == self._worker()
-        new = value._memory.remote.reference if is_near else _sendable(value)  # type: ignore[attr-defined]
+        shared = (
+            value._memory if isinstance(value, RemoteTensor) and value._place() == self._place() else None
+        )
+        new = _sendable(value) if shared is None else shared.remote.reference
         self._memory.remote = self._call(_by_reference, tensor_owner.rebind, new)
-        self._memory = _Memory(own)
+        self._memory = _Memory(own, None if shared is None else shared.copies)
+        if shared is None:
+            self._keep_equal(value)
 
     @property
     def grad(self) -> torch.Tensor | None:
         if self._hooks is None:
             return _local_gradient.__get__(self)  # type: ignore[no-any-return]
         gradient = self._call(_by_reference, tensor_owner.gradient)
-        return None if gradient is None else RemoteTensor(gradient, self.device)
+        return None if gradient is None else RemoteTensor(gradient, self.device, self._gradient_copies)
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
         if self._hooks is None:
             _local_gradient.__set__(self, gradient)
-        else:
-            self._call(tensor_owner.set_gradient, None if gradient is None else _sendable(gradient))
+            return
+        is_its_own = (  # as after `weight.grad *= 2`
+            isinstance(gradient, RemoteTensor)
+            and (now := self._call(_by_reference, tensor_owner.gradient)) is not None
+            and now.identity == gradient.weight_id()
+        )
+        if is_its_own:
+            return
+        self._call(tensor_owner.set_gradient, None if gradient is None else _sendable(gradient))
+        self._gradient_copies = []
+        if gradient is not None and is_dense(gradient):
+            self.grad._keep_equal(gradient)  # type: ignore[union-attr]
 
     @grad.deleter
     def grad(self) -> None:
@@ -249,17 +275,46 @@ class RemoteTensor(StandIn):
         if isinstance(self, torch.nn.Parameter) or not self._has_address:
             raise RuntimeError(f"{self!r} has no address in this process")
         now = self.fetch().to(self.device)
-        return vars(self).setdefault("_copy", now).copy_(now)  # type: ignore[no-any-return]
+        copy, link = vars(self).get("_copy", (now, None))
+        if link is None or link.has_ended:
+            vars(self)["_copy"] = copy, self._keep_equal(copy.copy_(now), follows=False)
+        else:
+            link.take(now, self._call(checksum))
+        return copy  # type: ignore[no-any-return]
+
+    def _keep_equal(self, other: torch.Tensor, follows: bool = True) -> LocalCopy:
+        """`other` has the same values now, and one process would have them in the same memory."""
+        holder = None
+        if isinstance(other, RemoteTensor):
+            holder = other._memory
+            other = RemoteTensor(other._call(_by_reference, torch.Tensor.detach), other.device)
+        memory = self._call(_by_reference, torch.Tensor.detach).reference
+        copy = LocalCopy(other, functools.partial(_on_owner, memory), follows, holder)
+        self._memory.copies[:] = [*(each for each in self._memory.copies if not each.has_ended), copy]
+        return copy
+
+    def _write(self, values: torch.Tensor) -> None:
+        self._call(tensor_owner.write, _sendable(values))
+        fetch_remote_writes(self._memory.copies)
+
+    def _place(self) -> object:
+        """Equal for stand-ins that can be given one memory."""
+        return self._worker(), self.stride(), self.storage_offset()
 
     def _worker(self) -> str:
         return self._memory.remote.identity[0]
 
     def _call(self, function: Callable[..., Any], *args: Any) -> Any:
         """`function(real tensor, *args)`, on its worker."""
-        reference = self._memory.remote.reference
-        if reference.is_owner():
-            return tensor_owner.serve(function, reference, *args)
-        return rpc_sync(self._worker(), tensor_owner.serve, (function, reference, *args), timeout=0)
+        if self._memory.copies and function is not _by_reference:  # which reads no values
+            send_local_writes(self._memory.copies)
+        return _on_owner(self._memory.remote.reference, function, *args)
+
+
+def _on_owner(reference: RRef[torch.Tensor], function: Callable[..., Any], *args: Any) -> Any:
+    if reference.is_owner():
+        return tensor_owner.serve(function, reference, *args)
+    return rpc_sync(reference.owner_name(), tensor_owner.serve, (function, reference, *args), timeout=0)
 
 
 def stand_in(remote: TensorRef, like: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -324,7 +379,7 @@ def _run_here(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         copy = copies[id(each)]
         if id(each) not in before or checksum(copy) != before[id(each)]:
             each.require_fit(copy.shape, copy.dtype, copy.device)
-            each._call(tensor_owner.write, _sendable(copy))
+            each._write(copy)
     return map_tensors(lambda each: originals.get(id(each), each), result)
 
 

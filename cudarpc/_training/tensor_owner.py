@@ -8,7 +8,7 @@ import torch
 
 from cudarpc._rpc.abandoned import wait_for_abandoned
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import beside, device_of, plain
+from cudarpc._tensors import beside, checksum, device_of, plain
 
 
 def serve(function: Callable[..., Any], reference: RRef[torch.Tensor], *args: Any) -> Any:
@@ -23,6 +23,14 @@ def read(real: torch.Tensor) -> torch.Tensor:
 
 def write(real: torch.Tensor, value: torch.Tensor) -> None:
     real.detach().copy_(value)
+
+
+def write_unless_changed(real: torch.Tensor, value: torch.Tensor, expected: int) -> int | None:
+    """Returns the new checksum, or None if `real` has neither the `expected` one nor these values."""
+    if checksum(real.detach()) != expected and not torch.equal(read(real), value):
+        return None
+    write(real, value)
+    return checksum(real.detach())
 
 
 def view(real: torch.Tensor, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

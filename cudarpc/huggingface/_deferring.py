@@ -3,6 +3,9 @@
 Calling a block only notes the call, and returns a pending tensor. As long as the loop just hands that to the
 next block, nothing is sent. The first other use of it runs all that was noted, and makes it a real tensor.
 So a loop that computes between its blocks still gets the right values, for more messages.
+
+The loop can read a real tensor unnoticed. So a call with a real activation is noted only if that block has
+been seen to leave its activation alone.
 """
 
 import contextvars
@@ -81,6 +84,8 @@ class Batch:
     def __init__(self, device: torch.device, forms: dict[Any, Form | None]) -> None:
         self.device = device
         self.forms = forms
+        self._written: set[int] = set()
+        """The ids of the tensors that the latest run has written."""
         self._start()
 
     def call(self, stage: RemoteStage, block: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,13 +108,19 @@ class Batch:
         absent = tuple(each is None for each in (*args, *kwargs.values()))
         class_key, block_key = (type(module), flags), (stage.id, block, flags, absent)
         form = self.forms.get(block_key, self.forms.get(class_key))
-        if form is None:
+        activation = next(filter(torch.is_tensor, (*args, *kwargs.values())), None)
+        reader_key = None if type(activation) is Pending else (stage.id, block, "only reads", flags)
+        if form is None or (reader_key and not self.forms.get(reader_key)):
             result = self._call_now(stage, block, modes, args, kwargs)
             form = _form_of(result)
             key = class_key if form is True else block_key
             self.forms.setdefault(key, form)
+            if reader_key:
+                self.forms.setdefault(reader_key, id(activation) not in self._written)
             return result
-        self._keys.update(key for key in (class_key, block_key) if key in self.forms)
+        self._keys.update(key for key in (class_key, block_key, reader_key) if key in self.forms)
+        if reader_key:
+            self._unwritten.add(id(activation))
         results = [
             self._pending() if is_tensor else None for is_tensor in ([True] if form is True else form or ())
         ]
@@ -122,7 +133,7 @@ class Batch:
         tasks = BlocksTask.in_a_row([(stage.worker, stage.id, calls) for stage, calls in self._runs])
         stages = {stage.id: stage for stage, _ in self._runs}
         values, pending, modes = self._values, self._results, self._modes
-        keys, fingerprints = self._keys, self._fingerprints
+        keys, fingerprints, unwritten = self._keys, self._fingerprints, self._unwritten
         self.drop()
         if not tasks or modes is None:
             return None
@@ -137,13 +148,20 @@ class Batch:
         stores = stores_in(caches_in(objects.values()))
         try:
             (outcome,) = run_stages(tasks, [(values, {*alive, *objects, ANYTHING.number})], modes, len(tasks))
+            written = fingerprints.keys() & outcome.values.keys()
+            self._written = {id(values[number]) for number in written}
+            if not unwritten.isdisjoint(self._written):
+                raise ResultChangedError(
+                    "A block wrote to its input, unlike in such a call before, and the model may have read "
+                    "the old values since. Call the model again, with a new cache, and it will wait"
+                )
         except ResultChangedError:
             self.forms.update(dict.fromkeys(keys))
             raise
         with modes.applied():
             if self.device.type != "cpu":
                 outcome = map_tensors(lambda tensor: tensor.to(self.device), outcome)
-            for number in fingerprints.keys() & outcome.values.keys():  # a block has written its activation
+            for number in written:  # a block's activation
                 values[number].copy_(outcome.values[number])
             for number, tensor in alive.items():
                 _become(tensor, outcome.values[number].clone())
@@ -166,6 +184,8 @@ class Batch:
         self._modes: Modes | None = None
         self._runs: list[tuple[RemoteStage, list[BlockCall]]] = []
         self._keys: set[Any] = set()
+        self._unwritten: set[int] = set()
+        """The ids of real activations that the noted calls are expected to leave alone."""
         self._count = 0
         self._slots: dict[int, ValueSlot] = {}
         """By the id of the value."""

@@ -6,12 +6,14 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from cudarpc._base.sizes import parse_size
+from cudarpc._checkpoint import replace_files
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import budget_of, parse_device, split_device, to_device
 from cudarpc._training.placement import Placement
@@ -21,9 +23,10 @@ from cudarpc.huggingface import _transformers
 from cudarpc.huggingface._layout import ModelBlock, find_blocks, require_separate, share_out
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._remote_stage import RemoteStage
-from cudarpc.huggingface._saving import write_adapter, write_model
+from cudarpc.huggingface._saving import write_model
 from cudarpc.huggingface._source import Source, load_latest
 from cudarpc.huggingface._split import ModelSplit, start_loading
+from cudarpc.optim._claims import between_steps
 
 
 def from_pretrained(
@@ -119,13 +122,15 @@ class _Methods:
                 raise ValueError(f"This model's save_pretrained does not take {name}. It has a push_to_hub()")
         if not is_main_process:
             return
-        if _transformers.has_adapters(self):
-            write_adapter(save_directory, functools.partial(save, state_dict=state_dict, **kwargs))
-            return
-        state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
-        write_settings = functools.partial(save, state_dict={}, **kwargs)
-        limit = parse_size(max_shard_size, "max_shard_size")
-        write_model(self, state, save_directory, write_settings, limit, save_original_format)
+        with between_steps(self.parameters()):
+            if _transformers.has_adapters(self):
+                write = functools.partial(save, state_dict=state_dict, **kwargs)
+                replace_files(Path(save_directory).expanduser(), write)
+                return
+            state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
+            write_settings = functools.partial(save, state_dict={}, **kwargs)
+            limit = parse_size(max_shard_size, "max_shard_size")
+            write_model(self, state, save_directory, write_settings, limit, save_original_format)
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, apply_converters, revert_weight_conversion
 
-from cudarpc._checkpoint import first_names_of, sync, write_checkpoint
+from cudarpc._checkpoint import first_names_of, write_checkpoint
 from cudarpc._tensors import plain
 from cudarpc.huggingface import _transformers
 
@@ -58,18 +58,6 @@ def write_model(
         return converted.pop(name)
 
     write_checkpoint(folder, weights, files=files, compute=convert, max_shard_bytes=max_shard_bytes)
-
-
-def write_adapter(folder: str | os.PathLike[str], write: Callable[[str], None]) -> None:
-    """Replace the adapter in `folder`, each file by a rename. `write` writes them into an empty folder."""
-    folder = Path(folder).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".adapter-", dir=folder) as scratch:
-        write(scratch)
-        # The configuration comes last, since it is what makes a loader look for the weights.
-        for path in sorted(Path(scratch).iterdir(), key=lambda path: path.suffix == ".json"):
-            sync(path)
-            path.replace(folder / path.name)
 
 
 def _groups(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Iterable[dict[str, torch.Tensor]]:

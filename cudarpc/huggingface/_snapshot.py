@@ -8,16 +8,15 @@ import torch
 from transformers import PreTrainedConfig
 
 from cudarpc._base import _torch
-from cudarpc._tensors import checksum, is_dense, is_wrapper
+from cudarpc._tensors import checksum, is_dense, is_remat, is_wrapper
 from cudarpc._training.remote_tensor import RemoteTensor
 
 
 def fingerprint(tensor: torch.Tensor) -> tuple[int | None, int | None]:
-    """Changes when `tensor` is written. Only on the CPU are the values read, since a device would stall."""
-    is_readable = tensor.is_cpu and is_dense(tensor) and not is_wrapper(tensor)
-    return None if tensor.is_inference() else _torch.version_of(tensor), checksum(
-        tensor
-    ) if is_readable else None
+    """Changes when `tensor` is written, also through `.data`. On a device this waits for its stream."""
+    version = None if tensor.is_inference() else _torch.version_of(tensor)
+    is_readable = is_dense(tensor) and (is_remat(tensor) or not is_wrapper(tensor))
+    return version, checksum(tensor.detach()) if is_readable else None
 
 
 class Snapshot:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.futures import CUDAFuture
 from cudarpc.huggingface._deferring import Batch, Form, open_batch, settle
@@ -37,6 +38,7 @@ class ModelSplit:
                 child.register_forward_pre_hook(_settle_arguments)
 
     def batch(self) -> Batch:
+        send_local_writes()
         return Batch(self.stages[0].local_device, self.forms)
 
     def update(self) -> None:

@@ -14,7 +14,7 @@ from transformers import Cache
 
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import budget_of, map_tensors, to_device
-from cudarpc._training.placement import Placement
+from cudarpc._training.placement import Placement, repeatable
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.stages import Stage, Task
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
@@ -84,7 +84,7 @@ class BlockStage(Stage):
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
         caches = caches_in(own.values())
-        with self.placement.current(), real_layers(caches, self.id, self.placement) as stores:
+        with self.placement.current(), repeatable(), real_layers(caches, self.id, self.placement) as stores:
             for call in calls:
                 seen = _run(*blocks[call.block], call, own)
                 observations += [Observation(self.id, call.block, *each) for each in seen]

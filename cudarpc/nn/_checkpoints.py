@@ -15,6 +15,7 @@ from cudarpc.nn._random_state import random_state, restore_random_state
 from cudarpc.nn._remote_module import RemoteModule
 from cudarpc.nn._renumbering import renumbered
 from cudarpc.nn._state import State, state_by_reference
+from cudarpc.optim._claims import between_steps
 
 _NOTES = "cudarpc/notes"
 """The bytes of a `torch.save` of whatever is not a large tensor."""
@@ -35,14 +36,17 @@ def save(
         "others": {name: each for name, each in state.values.items() if not is_dense(each)},
         "is_split": _is_split(model),
     }
-    extra: dict[str, torch.Tensor] = {}
-    if optimizer is not None:
-        notes["optimizer"], extra = OptimizerState(optimizer, _names_by_identity(state, first_names)).export()
-        notes["random"] = random_state(model, weights.values())
-    torch.save(notes, file := io.BytesIO())
-    extra[_NOTES] = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
-    _parse_notes(extra[_NOTES])  # rather than find out when it is needed
-    write_checkpoint(folder, weights, extra=extra)
+    with between_steps(weights.values()):
+        extra: dict[str, torch.Tensor] = {}
+        if optimizer is not None:
+            notes["optimizer"], extra = OptimizerState(
+                optimizer, _names_by_identity(state, first_names)
+            ).export()
+            notes["random"] = random_state(model, weights.values())
+        torch.save(notes, file := io.BytesIO())
+        extra[_NOTES] = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
+        _parse_notes(extra[_NOTES])  # rather than find out when it is needed
+        write_checkpoint(folder, weights, extra=extra)
 
 
 def load(

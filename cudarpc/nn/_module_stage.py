@@ -11,11 +11,14 @@ from cudarpc._rpc.abandoned import ModelWork, wait_for_abandoned
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
 from cudarpc._tensors import identity_of, map_tensors, plain
-from cudarpc._training.placement import Modes, Placement, for_caller
+from cudarpc._training.placement import Modes, Placement, for_caller, repeatable
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.stages import Stage
 from cudarpc._training.ties import Replica, Tie, role_of
 from cudarpc.nn._state import state_by_reference
+
+_ASSIGN = "assign_to_params_buffers"
+"""The mark that `load_state_dict(assign=True)` leaves in a module's metadata."""
 
 
 class Signature(NamedTuple):
@@ -56,7 +59,7 @@ class ModuleStage(Stage):
         """Call the module, within a turn, on arguments that are on its device."""
         for role in self._tied:
             role.check()
-        with self.placement.current():
+        with self.placement.current(), repeatable():
             return self.module(*args, **kwargs)
 
     def invoke(self, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -96,6 +99,12 @@ class ModuleStage(Stage):
     def load_state_dict(self, values: Mapping[str, Any], metadata: dict[str, Any]) -> tuple[list[str], ...]:
         """Returns the names that are missing, and those that are unexpected."""
         wait_for_abandoned(self.touched)
+        if metadata.get("", {}).get(_ASSIGN):
+            for name, own in self.module.state_dict().items():
+                if name in values and getattr(own, "dtype", None) != getattr(values[name], "dtype", None):
+                    raise ValueError(f"assign=True cannot change the dtype of {name!r} in a RemoteModule")
+        # The tensors stay on their device and with their optimizer, and get the values.
+        metadata = {name: {**entry, _ASSIGN: False} for name, entry in metadata.items()}
         state = _VersionedState(values)
         state._metadata = metadata
         if metadata.keys() == {""} and any("." in name for name in values):

@@ -13,20 +13,21 @@ import torch
 from cudarpc._base.current import Process
 from cudarpc._base.errors import RpcError
 from cudarpc._rpc.api import get_worker_info, rpc_async, workers
+from cudarpc._training.placement import generator_states
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all
 from cudarpc.nn._data_parallel import DistributedDataParallel
 from cudarpc.nn._remote_module import RemoteModule
 
 Generators = dict[str, torch.Tensor]
-"""The state of each device's default generator in one process, by a name such as "cuda:0"."""
+"""What `generator_states` gives for one process."""
 
 
 def random_state(model: torch.nn.Module, weights: Iterable[Any]) -> dict[str, Any]:
     """That of this process, of the other replicas of `model`, and of the workers that run parts of it."""
-    hosts = [rpc_async(name, _generators) for name in _hosts(model, weights)]
-    replicas = {name: rpc_async(name, _generators) for name in _other_replicas(model)}
-    callers = {_own_name(): _generators()}
+    hosts = [rpc_async(name, generator_states) for name in _hosts(model, weights)]
+    replicas = {name: rpc_async(name, generator_states) for name in _other_replicas(model)}
+    callers = {_own_name(): generator_states()}
     for name, asked in replicas.items():
         with contextlib.suppress(RpcError):  # the survivors of a lost replica must still be able to save
             callers[name] = asked.wait()
@@ -59,15 +60,6 @@ def _other_replicas(model: torch.nn.Module) -> set[str]:
     replicas = [each for each in model.modules() if isinstance(each, DistributedDataParallel)]
     names = {name for each in replicas for name in each._membership.names} - {_own_name()}
     return names & {each.name for each in workers()} if names and Process.worker is not None else set()
-
-
-def _generators() -> Generators:
-    states = {"cpu": torch.get_rng_state()}
-    if (accelerator := torch.accelerator.current_accelerator()) is not None:
-        # The list is empty until the accelerator is first used, and saving must not start it.
-        generators = getattr(torch.get_device_module(accelerator), "default_generators", ())
-        states |= {str(each.device): each.get_state() for each in generators}
-    return states
 
 
 def _set_generators(states: Generators) -> None:

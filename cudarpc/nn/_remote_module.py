@@ -135,8 +135,6 @@ class RemoteModule(WeightsElsewhere):
         # Torch gives each module only its own entry, and the remote module needs its children's too.
         metadata = _under(prefix, metadata_being_loaded.get() or {})
         metadata |= {"": local_metadata} if local_metadata else {}
-        # `assign=True` leaves a mark there. The worker's tensors stay where they are, and get the values.
-        metadata = {name: {**entry, "assign_to_params_buffers": False} for name, entry in metadata.items()}
         own = _under(prefix, state_dict)
         with torch.no_grad():
             missing, unexpected = self._stage.rpc_sync(timeout=0).load_state_dict(own, metadata)

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from cudarpc._rpc.abandoned import wait_for_abandoned
+from cudarpc._rpc.abandoned import ModelWork, wait_for_abandoned
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import is_dense, map_tensors, plain
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.ties import Replica, Tie, role_of
 from cudarpc.autograd import get_gradients
+from cudarpc.optim._claims import MID_STEP
 from cudarpc.optim._restoring import restore_state
 from cudarpc.optim._state_dicts import Group, StateDict, renamed, settings_of
 
@@ -31,6 +32,14 @@ class LocalOptimizer:
         self._parameters = [parameter for group in groups for parameter in group["params"]]
         self._keeps_groups = len(optimizer.param_groups) == len(groups)
         self._is_busy = False
+
+    def serve(self, method: str, *args: Any) -> Any:
+        """Call a method for another worker. If that gives up, later uses of the weights wait for the end."""
+        with ModelWork(lambda: self._parameters):
+            return getattr(self, method)(*args)
+
+    def parameter_ids(self) -> list[int]:
+        return list(map(id, self._parameters))
 
     def settings(self) -> Settings:
         return list(map(settings_of, self._optimizer.param_groups)) if self._keeps_groups else []
@@ -115,10 +124,7 @@ class LocalOptimizer:
         wait_for_abandoned(lambda: self._parameters)
         with _stepping:
             if self._is_busy:
-                raise RuntimeError(
-                    "The optimizer was used in the middle of its own step, as by a signal handler or a hook. "
-                    "Set a flag there, and act on it between steps"
-                )
+                raise RuntimeError(MID_STEP)
             try:
                 self._is_busy = True
                 yield

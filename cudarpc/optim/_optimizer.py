@@ -13,6 +13,7 @@ from cudarpc._rpc.refs.snapshots import refuse_snapshot
 from cudarpc._tensors import map_tensors
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc.autograd._api import in_context
+from cudarpc.optim._claims import stepping
 from cudarpc.optim._local import Settings, with_references
 from cudarpc.optim._stand_ins import StateElsewhere, stand_ins
 from cudarpc.optim._state_dicts import Group, StateDict, join, part_of, settings_of
@@ -58,7 +59,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "GradScaler has unscaled other gradients than this step would use. In a context's `with` "
                 "block, call scaler.step(optimizer, context_id); with no context, call it outside any"
             )
-        with in_context(context_id), self._sending_changes() as changes:
+        with in_context(context_id), self._sending_changes() as changes, stepping(self._workers.weights):
             self._workers.call("step", context_id, changes)
         return loss
 

@@ -8,7 +8,9 @@ import torch
 from cudarpc._rpc.api import rpc_async
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training.contexts import open_context_id
+from cudarpc._training.local_copies import fetch_remote_writes, send_local_writes
 from cudarpc.futures import CUDAFuture, wait_all
+from cudarpc.optim._claims import WeightId
 from cudarpc.optim._local import LocalOptimizer, Settings, build
 from cudarpc.optim._state_dicts import Group
 
@@ -21,6 +23,7 @@ class WorkerOptimizers:
         self.group_sizes: list[int] = []
         self.positions: dict[str, list[int]] = {}
         """Where each worker's parameters come among all."""
+        self.weights: set[WeightId] = set()
         self.unscaled: list[int | None] = []
         """The context whose gradients `GradScaler` has unscaled since the last step, or None for `.grad`."""
         self._recipe = optimizer_class, args, kwargs
@@ -46,6 +49,8 @@ class WorkerOptimizers:
         for position, reference in enumerate(references, sum(self.group_sizes)):
             self.positions.setdefault(reference.owner_name(), []).append(position)
         self.group_sizes += [len(group["params"]) for group in groups]
+        found = zip(self.positions, self.call("parameter_ids"), strict=True)
+        self.weights = {(owner, each) for owner, ids in found for each in ids}
         return settings  # type: ignore[no-any-return]
 
     def unscale(self, factor: float) -> bool:
@@ -57,13 +62,19 @@ class WorkerOptimizers:
 
     def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float = -1) -> list[Any]:
         """Call each worker's optimizer with its own arguments, all at once."""
+        send_local_writes()
+        results = self._call_each(method, arguments, timeout)
+        fetch_remote_writes()
+        return results
+
+    def _call_each(self, method: str, arguments: Sequence[tuple[Any, ...]], timeout: float) -> list[Any]:
         futures: list[CUDAFuture[Any]] = []
         here = None
         for optimizer, args in zip(self._optimizers, arguments, strict=True):
             if optimizer.is_owner():
                 here = getattr(optimizer.local_value(), method), args, len(futures)
             else:
-                futures.append(getattr(optimizer.rpc_async(timeout), method)(*args))
+                futures.append(optimizer.rpc_async(timeout).serve(method, *args))
         if here is None:
             return wait_all(futures)
         run, args, index = here

@@ -1,6 +1,8 @@
 """A run that resumes equals one that never stopped, bit for bit."""
 
 import copy
+import os
+from concurrent.futures import ThreadPoolExecutor, wait
 from unittest import mock
 
 import pytest
@@ -10,7 +12,8 @@ from torch import nn
 import cudarpc
 from cudarpc.nn import DistributedDataParallel, Pipeline, RemoteModule
 from cudarpc.optim import DistributedOptimizer
-from tests import puppets
+from tests import handlers, puppets
+from tests.checkpoint.steps import before_each_step
 from tests.puppets import hosting, together
 from tests.training.models import block, train
 
@@ -294,3 +297,61 @@ def test_a_save_in_the_middle_of_a_step_raises_and_does_not_hang(group, tmp_path
         pytest.raises(RuntimeError, match="own step"),
     ):
         optimizer.step()
+
+
+class Counting(torch.optim.Optimizer):
+    """A step adds 1 to each parameter. On worker "b" it first waits at a gate."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    def step(self):
+        if cudarpc.get_worker_info().name == "b":
+            handlers.pass_gate("step")
+        for each in self.param_groups[0]["params"]:
+            each.data.add_(1)
+
+
+def test_a_save_and_a_step_on_two_threads_take_turns(group, tmp_path):
+    def steps_in(state):
+        return {round((each - start[name]).mean().item()) for name, each in state.items()}
+
+    def saved():
+        cudarpc.nn.load(local := nn.Sequential(block(0), block(1)), tmp_path)
+        return steps_in(local.state_dict())
+
+    def start_a_step():
+        if not steps:
+            steps.append(pool.submit(optimizer.step))
+            wait(steps, 0.2)  # long enough for one that did not wait
+
+    model = Pipeline([RemoteModule(name, block, (seed,)) for seed, name in enumerate("ab")])
+    optimizer, start, steps = (
+        DistributedOptimizer(Counting, model.remote_parameters()),
+        model.state_dict(),
+        [],
+    )
+    with ThreadPoolExecutor(2) as pool:
+        stepping = pool.submit(optimizer.step)
+        handlers.await_event("b", "at step")
+        wait([saving := pool.submit(cudarpc.nn.save, model, tmp_path)], 0.2)
+        cudarpc.rpc_sync("b", handlers.open_gate, ("step",))
+        assert (stepping.result(), saving.result(), saved()) == (None, None, {1})
+        with before_each_step(start_a_step, [(os, "pwrite")]):
+            cudarpc.nn.save(model, tmp_path, optimizer)
+        assert (steps[0].result(), saved(), steps_in(model.state_dict())) == (None, {1}, {2})
+    cudarpc.rpc_sync("b", handlers.reset)
+
+
+def test_the_weights_are_not_read_during_a_step_that_timed_out(stage):
+    def time_out():
+        puppets.state["model"] = model = RemoteModule("b", block, (0,))
+        optimizer = DistributedOptimizer(Counting, model.remote_parameters())
+        with pytest.raises(cudarpc.RpcTimeoutError):
+            optimizer.step()
+
+    main, b = stage.group(["main", "b"], {"main": {"rpc_timeout": 1}, "b": {"rpc_timeout": 0.05}})
+    main.run(time_out)
+    puppets.eventually(lambda: b.run(handlers.noted))
+    with pytest.raises(cudarpc.RpcTimeoutError, match="'b' is still running"):
+        main.run(lambda: puppets.state["model"].state_dict())

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM, LlamaModel
 
 import cudarpc
+from cudarpc import remat
 from cudarpc.huggingface import from_pretrained
 from tests import handlers
 from tests.huggingface.models import (
@@ -176,7 +177,7 @@ class Odd(torch.nn.Module):
             handlers.pass_gate("block")
         if self.oddity == "counting":
             self.gain.add_(1)
-        if self.oddity == "in place":
+        if self.oddity in ("in place", "read after") or (self.oddity == "read later" and x.isinf().any()):
             x.mul_(2)
         return self.linear(x.clone()).tanh() * scale * self.gain
 
@@ -188,8 +189,8 @@ class OddLoop(LlamaModel):
         if config.oddity == "shared":
             self.layers[3].linear = self.layers[0].linear
 
-    def forward(self, ids):
-        x, notes, scale = self.embed_tokens(ids), [], torch.ones(1)
+    def forward(self, ids, scale=None):
+        x, notes, scale = self.embed_tokens(ids), [], torch.ones(1) if scale is None else scale
         for index, layer in enumerate(self.layers):
             match self.config.oddity:
                 case "between" | "in place":
@@ -202,6 +203,9 @@ class OddLoop(LlamaModel):
                 case "written data":
                     scale.data.add_(1)
                     x = layer(x, scale=scale)
+                case "read after" | "read later":
+                    output = layer(x)
+                    x = x.clone() + output
                 case "labelled":
                     x = layer(x)
                     x.label = index
@@ -228,16 +232,34 @@ def odd(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("oddity", ["between", "notes", "in place", "labelled"])
+@pytest.mark.parametrize("oddity", ["between", "notes", "in place", "read after", "labelled"])
 def test_a_loop_that_computes_between_its_blocks(group, odd, oddity):
     split = from_pretrained(odd, PLAIN, auto_class=OddModel, oddity=oddity)
     outcomes = []
     for model in (split, OddModel.from_pretrained(odd, oddity=oddity)):
         for layer in model.model.layers:
             layer.gain.fill_(1)
-        (output := model.model(IDS)).sum().backward()
-        outcomes.append((output, model.model.embed_tokens.weight.grad))
+        outputs = [model.model(IDS) for _ in range(2)]  # only the first waits for every block
+        sum(outputs).sum().backward()
+        outcomes.append((outputs, model.model.embed_tokens.weight.grad))
     torch.testing.assert_close(*outcomes)
+
+
+def test_a_block_that_starts_to_write_its_input_is_refused_once(group, odd):
+    split = from_pretrained(odd, PLAIN, auto_class=OddModel, oddity="read later")
+    split.model(IDS)
+    split.model.embed_tokens.weight.data.fill_(torch.inf)
+    with pytest.raises(RuntimeError, match="wrote to its input"):
+        split.model(IDS)
+    split.model(IDS)
+
+
+@pytest.mark.parametrize("oddity", ["writing data", "written data"])
+def test_a_write_through_data_to_a_shared_remat_tensor_is_refused(group, odd, oddity):
+    split = from_pretrained(odd, REMAT, auto_class=OddModel, oddity=oddity)
+    with pytest.raises(RuntimeError, match=r"cannot be split.*writes"), remat.allow_mixing():
+        for _ in range(2):
+            split.model(IDS, remat.to(torch.ones(1), "cpu+remat"))
 
 
 def test_after_ctrl_c_a_weight_is_read_only_once_its_forward_has_ended(group, odd):
@@ -282,7 +304,9 @@ def test_a_write_through_data_reaches_a_buffer_that_is_not_saved(group, odd):
 )
 def test_a_model_that_cannot_be_split_says_why(group, odd, oddity, why):
     with pytest.raises((RuntimeError, ValueError), match=f"cannot be split.*{why}"):
-        from_pretrained(odd, PLAIN, auto_class=OddModel, oddity=oddity).model(IDS)
+        split = from_pretrained(odd, PLAIN, auto_class=OddModel, oddity=oddity)
+        for _ in range(2):  # the first forward waits for every block, so the loop's writes do arrive
+            split.model(IDS)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,16 @@
 """A folder loads as it does in transformers, and holds one whole model while it is saved to."""
 
 import json
+import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import cudarpc
@@ -46,6 +50,52 @@ def test_an_adapter_is_loaded_and_saved(group, folder, tmp_path, beside_its_base
     assert not list(again.glob(".*"))
     weights = "adapter_model.safetensors"
     torch.testing.assert_close(load_file(again / weights), load_file(tuned / weights))
+
+
+def test_an_adapters_weights_and_settings_are_replaced_together(folder, tmp_path):
+    def numbered(number):
+        model = from_pretrained(folder, "cpu")
+        model.add_adapter(peft.LoraConfig(r=2, lora_alpha=number, target_modules=["q_proj"]))
+        for each in model.parameters():
+            each.data.fill_(number)
+        return model
+
+    def number_in(place):
+        weights = {
+            each.flatten()[0].item() for each in load_file(place / "adapter_model.safetensors").values()
+        }
+        (number,) = {json.loads((place / "adapter_config.json").read_text())["lora_alpha"], *weights}
+        return number
+
+    def before_a_rename():
+        seen.append(number_in(tuned))
+        if len(seen) == 5:
+            shutil.copytree(tuned, killed, symlinks=True)
+
+    old, new, tuned, killed, seen = numbered(1), numbered(2), tmp_path / "tuned", tmp_path / "killed", []
+    old.save_pretrained(tuned)
+    with before_each_step(before_a_rename, [(os, "replace")]):
+        new.save_pretrained(tuned)
+    assert seen == sorted(seen) and set(seen) == {1, 2}
+    assert any(each.is_symlink() for each in killed.iterdir())
+    old.save_pretrained(killed)
+    assert number_in(killed) == 1
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda each: each.save_pretrained(tuned), [old, new] * 2))
+    assert number_in(tuned) in (1, 2)
+    for place in (tuned, killed):
+        assert not any(each.is_symlink() or each.name.startswith(".") for each in place.iterdir())
+
+    def save_once_the_settings_are_read(*args, **kwargs):
+        config = read_settings(*args, **kwargs)
+        if number_in(tuned) == 1:
+            new.save_pretrained(tuned)
+        return config
+
+    old.save_pretrained(tuned)
+    read_settings = peft.PeftConfig.from_pretrained
+    with mock.patch.object(peft.PeftConfig, "from_pretrained", save_once_the_settings_are_read):
+        assert from_pretrained(tuned, "cpu").peft_config["default"].lora_alpha == 2
 
 
 def sharded_with_a_wrong_index(source, folder):
@@ -121,6 +171,8 @@ def test_dropout_in_a_split_model_resumes(group, saved, tmp_path):
     assert not torch.equal(model(IDS).logits, model(IDS).logits)
     cudarpc.nn.load(model, tmp_path, optimizer)
     assert train(model, optimizer) == expected
+    with pytest.raises(RuntimeError, match="cannot repeat another worker's draws"):
+        checkpoint(lambda: model(IDS, use_cache=False).logits.square(), use_reentrant=False).sum().backward()
 
 
 @pytest.mark.parametrize("index_is_right", [True, False])

@@ -1,13 +1,16 @@
 """A stand-in for a weight on another worker does what the weight would do in one process, or raises."""
 
 import copy
+import ctypes
 
 import peft
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 from cudarpc.huggingface import from_pretrained
+from cudarpc.optim import DistributedOptimizer
 from tests.huggingface.models import IDS, PLAIN, REMAT, whole
 
 
@@ -47,6 +50,73 @@ def test_setting_data_leaves_the_old_values_to_their_aliases(group, saved, devic
             yield from (loss_of(model), weight, other)
 
     assert_alike(program, (from_pretrained(saved("llama"), devices), whole(saved("llama"))))
+
+
+def sgd(model):
+    if hasattr(model, "remote_parameters"):
+        return DistributedOptimizer(torch.optim.SGD, model.remote_parameters(), lr=0.1)
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+@pytest.mark.parametrize("devices", [PLAIN, REMAT])
+def test_a_tensor_that_is_assigned_goes_on_sharing_its_values(group, saved, devices):
+    def program(model):
+        first, second, optimizer = weight_of(model, 0), weight_of(model, 3), sgd(model)
+        flat = torch.linspace(-1, 1, 2 * first.numel())
+        first.data, second.data = flat.view(2, *first.shape)
+        row = first.data[1]
+        flat.mul_(0.5)
+        yield from (row, loss_of(model))
+        flat.data[0] = 3
+        loss_of(model).backward()
+        first.grad = gradient = torch.ones(first.shape)
+        gradient[0] = 5
+        optimizer.step()
+        yield flat
+        row.zero_()
+        first.grad *= 2
+        yield from (flat, gradient)
+        flat.add_(0.25)
+        del flat
+        yield from (loss_of(model), first, second)
+        first.data = second.data  # which is on the other worker
+        second.data.mul_(2)
+        yield from (loss_of(model), first)
+
+    split = from_pretrained(saved("llama"), devices, offload=devices is REMAT)
+    assert_alike(program, (split, whole(saved("llama"))))
+
+
+def test_an_assigned_tensor_is_not_kept_once_the_program_has_dropped_it(twins):
+    storages = []
+    for layer in range(4):  # as a merge of adapters does
+        values = torch.ones(128, 32)
+        weight_of(twins[0], layer).data = values
+        storages.append(StorageWeakRef(values.untyped_storage()))
+    del values
+    assert [each.expired() for each in storages] == [True, True, True, False]
+    loss_of(twins[0])
+    assert storages[-1].expired()
+
+
+def test_a_write_through_a_state_dicts_pointer_arrives(twins):
+    def program(model):
+        entry = model.state_dict()["model.layers.1.mlp.up_proj.weight"]
+        ctypes.memset(entry.data_ptr(), 0, 256)
+        yield loss_of(model)
+        weight_of(model, 2).detach().untyped_storage().fill_(0)
+        yield from (weight_of(model, 2), loss_of(model))
+
+    assert_alike(program, twins)
+
+
+def test_a_write_to_values_that_a_backward_has_left_behind_raises(twins):
+    weight_of(twins[0]).grad = gradient = torch.zeros(128, 32)
+    loss_of(twins[0]).backward()
+    gradient.zero_()
+    with pytest.raises(RuntimeError, match="written here after that worker"):
+        loss_of(twins[0])
+    loss_of(twins[0])
 
 
 def test_an_alias_has_a_gradient_of_its_own(twins):

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import cudarpc
 from cudarpc import remat
@@ -264,3 +265,25 @@ def test_a_state_with_only_the_stand_ins_version_is_not_migrated():
     stored._metadata = {"": {"version": 1}}  # as version 0.1.0 stored it
     remote.load_state_dict(stored)
     assert remote.state_dict() == {"0.weight": 30}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(
+    "wrap", [lambda m: m, lambda m: Pipeline([m], 2), lambda m: RemoteModule("b", nn.Sequential, (m,))]
+)
+def test_a_checkpoint_around_it_gives_the_gradient_or_refuses_its_dropout(wrap, reentrant):
+    remote, x = wrap(RemoteModule("a", nn.Dropout)), batch(0).requires_grad_()
+    with pytest.raises(RuntimeError, match="cannot repeat another worker's draws"):
+        checkpoint(lambda x: remote(x).square(), x, use_reentrant=reentrant).sum().backward()
+    remote.eval()
+    x.grad = None
+    checkpoint(lambda x: remote(x).square(), x, use_reentrant=reentrant).sum().backward()
+    assert_close(x.grad, 2 * x)
+
+
+def test_a_parent_cannot_assign_it_another_dtype():
+    parent = nn.Sequential(RemoteModule("a", block, (1,)))
+    parent.load_state_dict(state := nn.Sequential(block(2)).state_dict(), assign=True)
+    with pytest.raises(ValueError, match="cannot change the dtype"):
+        parent.load_state_dict(nn.Sequential(block(3)).float().state_dict(), assign=True)
+    assert_close(parent.state_dict(), state)
