@@ -70,11 +70,11 @@ class MeanLoss:
         if is_first and mean is not None:
             self._counts_targets = self._is_masked or mean.is_selective()
         if mean is not None and self._counts_targets:
-            count = mean.count()
+            count = mean.divisor()
             wide = found.to(torch.promote_types(found.dtype, torch.float32))
             return wide.where(count != 0, 0) * count, count  # the mean of no targets is NaN
         if not isinstance(found, tuple):
-            self._target_counts.append([each.count() for each in seen.means])
+            self._target_counts.append([each.divisor() for each in seen.means])
         return found
 
     def seed(self, loss: torch.Tensor) -> torch.Tensor:

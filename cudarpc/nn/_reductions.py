@@ -22,7 +22,7 @@ class TargetMean(NamedTuple):
     class_weights: torch.Tensor | None
     ignore_index: int
 
-    def count(self) -> torch.Tensor:
+    def divisor(self) -> torch.Tensor:
         """What its sum was divided by."""
         kept = self.target != self.ignore_index
         if self.class_weights is None:

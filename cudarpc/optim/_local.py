@@ -64,9 +64,12 @@ class LocalOptimizer:
 
     def zero_grad(self, set_to_none: bool) -> None:
         with self._exclusive():
-            self._optimizer.zero_grad(set_to_none)
             for tie in self._ties():
-                tie.drop_gradients()
+                if set_to_none:
+                    tie.drop_gradients()
+                else:  # so that the parameter has zeros even if only a replica had a gradient
+                    tie.collect_gradients(None)
+            self._optimizer.zero_grad(set_to_none)
 
     def norms(self, context_id: int | None, norm_type: float) -> list[torch.Tensor | None]:
         """Each parameter's, on the CPU."""

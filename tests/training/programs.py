@@ -70,6 +70,8 @@ class Program:
         self.reseed()
 
     def run(self, steps):
+        if self.design.optimizer is torch.optim.SGD and self.design.options.get("fused"):
+            self.train()  # it fails if only some parameters have a momentum
         for action in self.dice.choices(list(ACTIONS), ACTIONS.values(), k=steps):
             self.log.append(action.__name__)
             action(self)
@@ -182,6 +184,8 @@ class Program:
                 case "freeze":
                     twin.model.requires_grad_(False).head.requires_grad_()
                 case "round":
+                    if self.design.tied:  # each stage would round its own part of the gradient
+                        twin.model.zero_grad()
                     twin.model.float().to("cpu", torch.float64)
                 case _ if not self.design.options.get("fused"):  # whose state would keep the old strides
                     layout = torch.contiguous_format if method == "contiguous" else torch.channels_last

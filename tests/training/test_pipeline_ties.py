@@ -6,7 +6,7 @@ import cudarpc
 import cudarpc.autograd as dist_autograd
 from cudarpc.nn import Pipeline
 from cudarpc.optim import DistributedOptimizer
-from tests.training.models import batch, pipeline_on, sequential, train
+from tests.training.models import batch, gradients_of, pipeline_on, sequential, train
 
 pytestmark = pytest.mark.usefixtures("group")
 
@@ -99,3 +99,10 @@ def test_so_is_one_that_torch_does_not_count_on_either_stage(places, changed):
 def test_bad_ties_fail_at_once(tied, error, text):
     with pytest.raises(error, match=text):
         pipeline_on("abc", 1, tied)
+
+
+def test_zero_grad_leaves_zeros_if_only_a_later_stage_had_a_gradient(group):
+    pipeline = pipeline_on("ab", tied=[("0.0.weight", "1.0.weight")])
+    pipeline.stages[1](batch(0)).sum().backward()
+    DistributedOptimizer(torch.optim.SGD, pipeline.remote_parameters()).zero_grad(set_to_none=False)
+    assert torch.equal(gradients_of(pipeline)[0], torch.zeros(8, 8).double())
