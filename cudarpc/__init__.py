@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from cudarpc._base.options import BackendType, RpcOptions, TensorPipeRpcBackendOptions, TlsOptions
     from cudarpc._devices.faults import DeviceOutOfMemoryError
     from cudarpc._observability.metrics import MetricsCollector
+    from cudarpc._observability.stacks import HandlerStack, stacks
     from cudarpc._observability.stats import ClientStats, DeviceStats, PeerStats, WorkerStats, stats
     from cudarpc._observability.tracing import trace
     from cudarpc._rpc.actors.pool import ActorPool
@@ -84,6 +85,7 @@ __all__ = [
     "DeviceOutOfMemoryError",
     "DeviceStats",
     "Executor",
+    "HandlerStack",
     "MessageTooLargeError",
     "MetricsCollector",
     "MisconfiguredError",
@@ -132,6 +134,7 @@ __all__ = [
     "sharding",
     "ship",
     "shutdown",
+    "stacks",
     "stats",
     "testing",
     "trace",
@@ -153,6 +156,7 @@ _HOMES = {
         "RpcTimeoutError SerializationError UnknownWorkerError WorkerLostError OwnerLostError MisuseError "
     ),
     "_observability.metrics": "MetricsCollector",
+    "_observability.stacks": "HandlerStack stacks",
     "_observability.stats": "ClientStats DeviceStats PeerStats WorkerStats stats",
     "_observability.tracing": "trace",
     "_base.options": "BackendType RpcOptions TensorPipeRpcBackendOptions TlsOptions",

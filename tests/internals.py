@@ -11,6 +11,8 @@ worker = current_worker
 
 _HOMES = {
     "launchers": "_cluster",
+    "launchers._output.folding": "Folding",
+    "launchers._output.lines": "Lines",
     "_cli": "machine_checks main self_test",
     "_devices": "cuda_runtime slots",
     "_devices.ring": "Ring",

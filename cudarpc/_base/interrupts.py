@@ -9,6 +9,7 @@ handler on this one.
 """
 
 import _signal  # type: ignore[import-not-found]  # what `signal` looks its functions up in, at each call
+import collections
 import ctypes
 import os
 import threading
@@ -29,6 +30,8 @@ _installed = False
 _holding = False
 _pending: dict[int, tuple[_Handler, FrameType | None]] = {}
 _handlers_running: list[None] = []
+arrivals: collections.Counter[int] = collections.Counter()
+"""How often each signal has come, by which another thread can tell of a Ctrl-C."""
 
 
 def hold() -> bool:
@@ -95,6 +98,7 @@ class _Deferring:
         self.handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        arrivals[number] += 1
         _pending[number] = self.handler, frame
         if not _holding:
             _run_pending()

@@ -34,10 +34,17 @@ _NOT_OURS = (
 )
 
 
-def ask(address: WorkerAddress, credentials: Credentials, timeout: float, alone: bool = False) -> GroupStatus:
+def ask(
+    address: WorkerAddress,
+    credentials: Credentials,
+    timeout: float,
+    alone: bool = False,
+    stacks: bool = False,
+) -> GroupStatus:
     """Raises a `Fault` that says why not."""
     connecting.resolve(address)
-    status = _ask_with(credentials.tls, address, credentials, StatusRequest(timeout=timeout, alone=alone))
+    request = StatusRequest(timeout=timeout, alone=alone, stacks=stacks)
+    status = _ask_with(credentials.tls, address, credentials, request)
     if address.name not in ("", status.asked) or address.incarnation not in (b"", status.incarnation):
         text = f"Worker {address.name!r} is gone, and another now listens at {address}"
         raise Fault("cudarpc", "replaced", text, "Check that this is the address of a running job")
@@ -45,13 +52,13 @@ def ask(address: WorkerAddress, credentials: Credentials, timeout: float, alone:
 
 
 def ask_any(
-    addresses: Iterable[WorkerAddress], credentials: Credentials, timeout: float
+    addresses: Iterable[WorkerAddress], credentials: Credentials, timeout: float, stacks: bool = False
 ) -> tuple[WorkerAddress, GroupStatus]:
     """The first that answers. If none does, raises the first one's fault."""
     faults = []
     for address in addresses:
         try:
-            return address, ask(address, credentials, timeout)
+            return address, ask(address, credentials, timeout, stacks=stacks)
         except Fault as fault:
             faults.append(fault)
     raise faults[0]

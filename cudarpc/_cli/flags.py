@@ -176,6 +176,7 @@ def _add_status(subparsers: Any) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("address", nargs="?", default="env://", metavar="ADDRESS", help="(default: env://)")
     add("--json", action="store_true", help="print every field, as one line of JSON")
+    add("--stacks", action="store_true", help="also show what each running handler is doing")
     add("--watch", action="store_true", help="repeat until Ctrl-C, even if the group goes away")
     add("--interval", type=_interval, default=1, metavar="SECONDS", help="for --watch (default: 1)")
     _add_timeout_flag(parser)

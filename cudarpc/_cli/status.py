@@ -12,7 +12,7 @@ from cudarpc._cli.asking import ask_any
 from cudarpc._cli.connecting import WorkerAddress
 from cudarpc._cli.errors import OK, printable
 from cudarpc._cli.findings import Fault
-from cudarpc._cli.status_table import as_json, as_text
+from cudarpc._cli.status_table import as_json, as_text, stacks_of
 from cudarpc._proto.observability_pb2 import GroupStatus
 
 DEGRADED = 3
@@ -20,7 +20,12 @@ DEGRADED = 3
 
 def run(arguments: argparse.Namespace) -> int:
     group = _Group(arguments)
-    render = (lambda status: json.dumps(as_json(status))) if arguments.json else as_text
+
+    def render(status: GroupStatus) -> str:
+        if arguments.json:
+            return json.dumps(as_json(status, arguments.stacks))
+        return f"{as_text(status)}\n\n{stacks_of(status)}" if arguments.stacks else as_text(status)
+
     status = group.status()
     if not arguments.watch:
         print(render(status))
@@ -44,6 +49,7 @@ class _Group:
         self._target = targets.parse(arguments.address)
         self._credentials = credentials.Credentials(arguments)
         self._timeout: float = arguments.timeout
+        self._stacks: bool = arguments.stacks
         self._known: list[WorkerAddress] = []
 
     def status(self) -> GroupStatus:
@@ -54,7 +60,7 @@ class _Group:
         return self._ask(targets.candidates(self._target, self._credentials, self._timeout))
 
     def _ask(self, addresses: list[WorkerAddress]) -> GroupStatus:
-        asked, status = ask_any(addresses, self._credentials, self._timeout)
+        asked, status = ask_any(addresses, self._credentials, self._timeout, self._stacks)
         others = (row for row in status.workers if row.state == row.STATE_UP and row.name != status.asked)
         self._known = [asked, *map(targets.address_of, others)]
         return status

@@ -6,6 +6,7 @@ from typing import Any
 
 from cudarpc._base.sizes import format_size
 from cudarpc._cli.errors import printable
+from cudarpc._observability.stacks import Stacks, handler_stacks
 from cudarpc._observability.stats import ClientStats, DeviceStats, WorkerStats, worker_stats
 from cudarpc._proto.observability_pb2 import GroupStatus
 
@@ -15,7 +16,7 @@ _WORDS = ("WORKER", "RANK", "STATE", "ADDRESS", "LANES")
 _NUMBERS = ("IN FLIGHT", "QUEUED", "RUNNING", "MADE", "SERVED", "SENT", "RECEIVED", "OWNS", "HOLDS")
 
 
-def as_json(status: GroupStatus) -> dict[str, Any]:
+def as_json(status: GroupStatus, with_stacks: bool = False) -> dict[str, Any]:
     workers = [
         {
             "name": row.name,
@@ -27,7 +28,13 @@ def as_json(status: GroupStatus) -> dict[str, Any]:
         }
         for row in status.workers
     ]
-    return {"asked": status.asked, "world_size": status.world_size or None, "workers": workers}
+    stacks = {"stacks": list(map(dataclasses.asdict, stacks_of(status)))} if with_stacks else {}
+    return {"asked": status.asked, "world_size": status.world_size or None, "workers": workers, **stacks}
+
+
+def stacks_of(status: GroupStatus) -> Stacks:
+    handlers = (each for row in status.workers for each in handler_stacks(row.name, row.stats.handlers))
+    return Stacks(handlers, (printable(row.name) for row in status.workers if row.state == _Row.STATE_SILENT))
 
 
 def as_text(status: GroupStatus) -> str:

@@ -19,6 +19,10 @@ cdef class IncomingCall:
     cdef public object deadline, name, context, leaf_links, deferred, streams, bind, keep
     cdef public object body_done, on_skip, on_cancel
     cdef readonly object unopened  # the request, taken by whichever comes first, its start or its cancellation
+    # For `stacks`: when its function began, and the thread or the coroutine that is running it.
+    cdef public double started
+    cdef public unsigned long thread
+    cdef public object coroutine
     cdef bint queued, answered
     cdef int holds
 
@@ -255,6 +259,8 @@ cdef class CalleeBase:
         if call.unopened is None:
             return
         self.running_call.set(call)  # in the job's own context
+        cdef unsigned long thread = PyThread_get_thread_ident()
+        call.started, call.thread = now(), thread
         try:
             if self.devices.bounds:
                 with call._device_streams():
@@ -264,6 +270,8 @@ cdef class CalleeBase:
         except BaseException as error:  # a device has failed, perhaps before the call could start
             call.take_request()
             self._finish(call, None, error)
+        if call.thread == thread:  # a stream's first turn may have begun on another
+            call.thread = 0
         self.running_call.set(None)
 
     cdef run_function(self, IncomingCall call):
@@ -307,7 +315,7 @@ cdef class CalleeBase:
         self._answering += 1
         try:
             if not call.answered:
-                call.answered, call.on_cancel = True, None
+                call.answered, call.on_cancel, call.coroutine = True, None, None
                 call._reply(result, error)
         finally:
             self._answering -= 1

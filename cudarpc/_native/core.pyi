@@ -330,6 +330,9 @@ class CallSource:
     def __init__(self, senders_limit: int, counters: CallCounters) -> None: ...
 
 class IncomingCall:
+    started: float
+    thread: int
+    coroutine: object
     callee: CalleeBase
     depth: int
     cancelled: bool

@@ -1,13 +1,15 @@
 """Plugs counters and traces into a worker."""
 
 import contextlib
+import functools
 import logging
 import os
 from typing import ClassVar
 
+from cudarpc._base import pauses
 from cudarpc._base.addresses import endpoint
 from cudarpc._base.errors import RpcTimeoutError
-from cudarpc._observability import notes
+from cudarpc._observability import breakpoints, notes
 from cudarpc._observability.recorder import recorder
 from cudarpc._observability.remote_recordings import RemoteRecordings
 from cudarpc._observability.stats_collector import StatsCollector
@@ -48,11 +50,14 @@ class Observability:
         self.agent = agent
         self.stats_collector = StatsCollector(agent, references, streams, batches, clients)
         self._clients = clients
+        self._paused_by: Peer | None = None
         self._remote_recordings = RemoteRecordings()
         StatusService(agent, self.stats_collector, services)
         notes.listen(
             agent.dispatcher,
             stats_question=self.stats_collector.on_question,
+            stacks_question=functools.partial(self.stats_collector.on_question, stacks=True),
+            paused=self._on_paused,
             stats_answer=self.stats_collector.on_answer,
             trace_request=self._remote_recordings.on_request,
             trace_batch=self._on_batch,
@@ -65,6 +70,7 @@ class Observability:
         """Before the worker joins."""
         _log.debug("Worker %r is starting, with %r", self.agent.roster.me.name, self.agent.options)
         Observability.current = self
+        breakpoints.hook.install()
         recorder.attach(self.agent, self._clients)
         for tracer in tracers.copy().values():
             tracer.follow(self.agent)
@@ -80,6 +86,8 @@ class Observability:
         _log.info("Worker %r is stopping, because %s", self.agent.roster.me.name, reason)
         if Observability.current is self:
             Observability.current = None
+            breakpoints.hook.uninstall()
+            pauses.resume()
         try:
             self._remote_recordings.stop()
             for tracer in tracers.copy().values():
@@ -99,6 +107,15 @@ class Observability:
             with contextlib.suppress(RpcTimeoutError):
                 wait_all(answers, _SECONDS_FOR_NOTES)
 
+    def announce_pause(self, is_paused: bool) -> None:
+        """Tell every worker, this one too, whether a handler is stopped in the debugger."""
+        for peer in self.agent.roster.peers.values():
+            notes.send(peer, ObservabilityNote(paused=is_paused))
+
+    def _on_paused(self, peer: Peer, is_paused: bool) -> None:
+        self._paused_by = peer if is_paused else None
+        (pauses.pause if is_paused else pauses.resume)()
+
     def _on_restarting(self, _peer: Peer, incarnation: bytes) -> None:
         self.agent.roster.expected_losses.add(incarnation)
 
@@ -111,6 +128,8 @@ class Observability:
             tracer.on_join(peer)
 
     def _on_loss(self, peer: Peer) -> None:
+        if peer is self._paused_by:
+            self._on_paused(peer, False)
         self._remote_recordings.on_loss(peer)
         for tracer in tracers.copy().values():
             tracer.on_loss(peer)

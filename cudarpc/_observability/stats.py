@@ -111,7 +111,9 @@ def worker_stats(message: proto.WorkerStats) -> WorkerStats:
     for name in ("calls_received", "bytes_sent", "bytes_received"):
         sums[name] += getattr(clients, name)
     remat = {device.device: device_stats(device) for device in message.remat}
-    return WorkerStats(**_fields(message, **sums, clients=clients, peers=peers, remat=remat))
+    fields = _fields(message, **sums, clients=clients, peers=peers, remat=remat)
+    del fields["handlers"]
+    return WorkerStats(**fields)
 
 
 def device_stats(message: proto.DeviceStats) -> DeviceStats:

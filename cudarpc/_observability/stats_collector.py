@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from cudarpc._base.addresses import endpoint
 from cudarpc._base.errors import RpcTimeoutError, WorkerLostError
 from cudarpc._observability import notes
+from cudarpc._observability.running import running_handlers
 from cudarpc._proto.observability_pb2 import (
     ClientStats,
     DeviceStats,
@@ -56,7 +57,7 @@ class StatsCollector:
         self._questions: dict[int, tuple[Peer, Answer]] = {}
         self._agent.roster.on_loss.append(self._on_loss)
 
-    def snapshot(self) -> WorkerStats:
+    def snapshot(self, stacks: bool = False) -> WorkerStats:
         me = self._agent.roster.me
         latest = [peer for key, peer in self._agent.roster.latest.copy().items() if isinstance(key, str)]
         peers = sorted(latest, key=lambda peer: peer.info.id)
@@ -83,6 +84,7 @@ class StatsCollector:
             calls_batched=self._batches.calls_batched,
             peers=map(self._peer_stats, peers),
             remat=remat_devices(),
+            handlers=running_handlers(self._agent) if stacks else (),
             clients=ClientStats(
                 calls_received=clients.calls_received,
                 calls_failed=clients.calls_failed,
@@ -91,9 +93,9 @@ class StatsCollector:
             ),
         )
 
-    def of(self, peer: Peer, timeout: float) -> WorkerStats:
+    def of(self, peer: Peer, timeout: float, stacks: bool = False) -> WorkerStats:
         """`timeout` is 0 for no limit."""
-        with self.asking(peer) as answer:
+        with self.asking(peer, stacks) as answer:
             try:
                 stats = answer.wait(timeout or None)
             except RpcTimeoutError:
@@ -106,20 +108,26 @@ class StatsCollector:
         return stats
 
     @contextlib.contextmanager
-    def asking(self, peer: Peer) -> Iterator[Answer]:
+    def asking(self, peer: Peer, stacks: bool = False) -> Iterator[Answer]:
         number, answer = next(self._numbers), Answer()
         self._questions[number] = (peer, answer)
         try:
             if peer.departure is None:
-                notes.send(peer, ObservabilityNote(stats_question=number))
+                note = (
+                    ObservabilityNote(stacks_question=number)
+                    if stacks
+                    else ObservabilityNote(stats_question=number)
+                )
+                notes.send(peer, note)
             else:
                 self._settle(number, None)
             yield answer
         finally:
             self._questions.pop(number, None)
 
-    def on_question(self, peer: Peer, number: int) -> None:
-        notes.send(peer, ObservabilityNote(stats_answer=StatsAnswer(question=number, stats=self.snapshot())))
+    def on_question(self, peer: Peer, number: int, stacks: bool = False) -> None:
+        answer = StatsAnswer(question=number, stats=self.snapshot(stacks))
+        notes.send(peer, ObservabilityNote(stats_answer=answer))
 
     def on_answer(self, _peer: Peer, answer: StatsAnswer) -> None:
         self._settle(answer.question, answer.stats)

@@ -83,9 +83,9 @@ class StatusService:
             by_rank = (peer for key, peer in roster.latest.copy().items() if isinstance(key, int))
             others = [peer for peer in by_rank if peer.incarnation != me.incarnation]
         rows = await asyncio.gather(
-            *(self._row(peer, request.timeout or _DEFAULT_TIMEOUT) for peer in others)
+            *(self._row(peer, request.timeout or _DEFAULT_TIMEOUT, request.stacks) for peer in others)
         )
-        stats = self._stats_collector.snapshot()
+        stats = self._stats_collector.snapshot(request.stacks)
         rows.append(_Row(name=me.name, rank=me.rank, address=stats.address, state=_Row.STATE_UP, stats=stats))
         return GroupStatus(
             workers=sorted(rows, key=lambda row: row.rank),
@@ -95,10 +95,10 @@ class StatusService:
             world_size=me.world_size,
         )
 
-    async def _row(self, peer: Peer, timeout: float) -> _Row:
+    async def _row(self, peer: Peer, timeout: float, stacks: bool) -> _Row:
         row = _Row(name=peer.name, rank=peer.info.id, address=endpoint(peer.member.host, peer.member.port))
         row.state, row.detail = _Row.STATE_SILENT, f"it did not answer within {timeout:g} s"
-        with self._stats_collector.asking(peer) as answer, contextlib.suppress(TimeoutError):
+        with self._stats_collector.asking(peer, stacks) as answer, contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout):
                 stats = await answer
             if stats is None:

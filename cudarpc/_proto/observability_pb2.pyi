@@ -7,12 +7,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StatusRequest(_message.Message):
-    __slots__ = ("timeout", "alone")
+    __slots__ = ("timeout", "alone", "stacks")
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ALONE_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
     timeout: float
     alone: bool
-    def __init__(self, timeout: _Optional[float] = ..., alone: bool = ...) -> None: ...
+    stacks: bool
+    def __init__(self, timeout: _Optional[float] = ..., alone: bool = ..., stacks: bool = ...) -> None: ...
 
 class GroupStatus(_message.Message):
     __slots__ = ("workers", "asked", "incarnation", "data_port", "world_size")
@@ -92,7 +94,7 @@ class ProvenResponse(_message.Message):
     def __init__(self, status: _Optional[bytes] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
 class WorkerStats(_message.Message):
-    __slots__ = ("name", "rank", "address", "pid", "uptime", "handler_slots", "handlers_queued", "handlers_running", "references_owned", "references_held", "peers", "remat", "clients", "streams_reading", "streams_producing", "items_received", "items_sent", "batches_run", "calls_batched")
+    __slots__ = ("name", "rank", "address", "pid", "uptime", "handler_slots", "handlers_queued", "handlers_running", "references_owned", "references_held", "peers", "remat", "clients", "streams_reading", "streams_producing", "items_received", "items_sent", "batches_run", "calls_batched", "handlers")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +114,7 @@ class WorkerStats(_message.Message):
     ITEMS_SENT_FIELD_NUMBER: _ClassVar[int]
     BATCHES_RUN_FIELD_NUMBER: _ClassVar[int]
     CALLS_BATCHED_FIELD_NUMBER: _ClassVar[int]
+    HANDLERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     rank: int
     address: str
@@ -131,7 +134,20 @@ class WorkerStats(_message.Message):
     items_sent: int
     batches_run: int
     calls_batched: int
-    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., uptime: _Optional[float] = ..., handler_slots: _Optional[int] = ..., handlers_queued: _Optional[int] = ..., handlers_running: _Optional[int] = ..., references_owned: _Optional[int] = ..., references_held: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerStats, _Mapping]]] = ..., remat: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., clients: _Optional[_Union[ClientStats, _Mapping]] = ..., streams_reading: _Optional[int] = ..., streams_producing: _Optional[int] = ..., items_received: _Optional[int] = ..., items_sent: _Optional[int] = ..., batches_run: _Optional[int] = ..., calls_batched: _Optional[int] = ...) -> None: ...
+    handlers: _containers.RepeatedCompositeFieldContainer[RunningHandler]
+    def __init__(self, name: _Optional[str] = ..., rank: _Optional[int] = ..., address: _Optional[str] = ..., pid: _Optional[int] = ..., uptime: _Optional[float] = ..., handler_slots: _Optional[int] = ..., handlers_queued: _Optional[int] = ..., handlers_running: _Optional[int] = ..., references_owned: _Optional[int] = ..., references_held: _Optional[int] = ..., peers: _Optional[_Iterable[_Union[PeerStats, _Mapping]]] = ..., remat: _Optional[_Iterable[_Union[DeviceStats, _Mapping]]] = ..., clients: _Optional[_Union[ClientStats, _Mapping]] = ..., streams_reading: _Optional[int] = ..., streams_producing: _Optional[int] = ..., items_received: _Optional[int] = ..., items_sent: _Optional[int] = ..., batches_run: _Optional[int] = ..., calls_batched: _Optional[int] = ..., handlers: _Optional[_Iterable[_Union[RunningHandler, _Mapping]]] = ...) -> None: ...
+
+class RunningHandler(_message.Message):
+    __slots__ = ("function", "caller", "age", "stack")
+    FUNCTION_FIELD_NUMBER: _ClassVar[int]
+    CALLER_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    STACK_FIELD_NUMBER: _ClassVar[int]
+    function: str
+    caller: str
+    age: float
+    stack: str
+    def __init__(self, function: _Optional[str] = ..., caller: _Optional[str] = ..., age: _Optional[float] = ..., stack: _Optional[str] = ...) -> None: ...
 
 class PeerStats(_message.Message):
     __slots__ = ("name", "rank", "alive", "lane", "calls_in_flight", "calls_made", "calls_failed", "calls_received", "bytes_sent", "bytes_received")
@@ -188,18 +204,22 @@ class DeviceStats(_message.Message):
     def __init__(self, device: _Optional[str] = ..., budget: _Optional[int] = ..., resident_bytes: _Optional[int] = ..., peak_bytes: _Optional[int] = ..., offloaded_bytes: _Optional[int] = ..., evictions: _Optional[int] = ..., recomputations: _Optional[int] = ...) -> None: ...
 
 class ObservabilityNote(_message.Message):
-    __slots__ = ("stats_question", "stats_answer", "trace_request", "trace_batch", "restarting")
+    __slots__ = ("stats_question", "stats_answer", "trace_request", "trace_batch", "restarting", "stacks_question", "paused")
     STATS_QUESTION_FIELD_NUMBER: _ClassVar[int]
     STATS_ANSWER_FIELD_NUMBER: _ClassVar[int]
     TRACE_REQUEST_FIELD_NUMBER: _ClassVar[int]
     TRACE_BATCH_FIELD_NUMBER: _ClassVar[int]
     RESTARTING_FIELD_NUMBER: _ClassVar[int]
+    STACKS_QUESTION_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
     stats_question: int
     stats_answer: StatsAnswer
     trace_request: TraceRequest
     trace_batch: TraceBatch
     restarting: bytes
-    def __init__(self, stats_question: _Optional[int] = ..., stats_answer: _Optional[_Union[StatsAnswer, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_batch: _Optional[_Union[TraceBatch, _Mapping]] = ..., restarting: _Optional[bytes] = ...) -> None: ...
+    stacks_question: int
+    paused: bool
+    def __init__(self, stats_question: _Optional[int] = ..., stats_answer: _Optional[_Union[StatsAnswer, _Mapping]] = ..., trace_request: _Optional[_Union[TraceRequest, _Mapping]] = ..., trace_batch: _Optional[_Union[TraceBatch, _Mapping]] = ..., restarting: _Optional[bytes] = ..., stacks_question: _Optional[int] = ..., paused: bool = ...) -> None: ...
 
 class StatsAnswer(_message.Message):
     __slots__ = ("question", "stats")

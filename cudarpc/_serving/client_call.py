@@ -101,6 +101,7 @@ class ClientCall(IncomingCall):
 
     def _open(self, request: Arguments) -> tuple[Any, list[Any], dict[str, Any]]:
         self._started = True
+        self._agent.callee.unlisted.add(self)
         self._mark(CallEvent.REQUEST_DEQUEUED, self.size)
         if self._agent.executor.overloaded():
             raise exhausted("The worker has too many handlers waiting, each on a thread. Try later")
@@ -110,6 +111,7 @@ class ClientCall(IncomingCall):
 
     def _reply(self, result: Any, error: BaseException | None) -> None:
         if self._started:
+            self._agent.callee.unlisted.discard(self)
             self._mark(CallEvent.HANDLER_ENDED, None)
         start_stream, self.start_stream = self.start_stream, None
         if self.cancelled and (start_stream is None or result is None):  # a generator must still be closed

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import ctypes
 import dataclasses
+import faulthandler
 import importlib
 import os
 import pickle
@@ -16,8 +17,10 @@ import types
 import torch
 
 from cudarpc._base.options import RpcOptions
+from cudarpc._observability import breakpoints
 from cudarpc._wire import main_module
 from cudarpc._worker import lifecycle
+from cudarpc.launchers._debugging import session
 
 _PR_SET_PDEATHSIG = 1
 _GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
@@ -88,6 +91,9 @@ def main() -> None:
 def run(pickled: bytes) -> None:
     orders: Orders = pickle.loads(pickled)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _buffer_c_output_by_line()
+    faulthandler.enable()  # a crash then says where
+    breakpoints.hook.attach = session.attach
     if "OMP_NUM_THREADS" not in os.environ:  # or each process would start a thread for every core
         torch.set_num_threads(max(1, torch.get_num_threads() // orders.neighbors))
     importlib.invalidate_caches()  # the supervisor may have listed its folders long ago
@@ -98,6 +104,11 @@ def run(pickled: bytes) -> None:
             _import_script(*inherited.main)
     lifecycle.init_rpc(orders.name, None, orders.rank, orders.world_size, orders.options)
     lifecycle.shutdown()
+
+
+def _buffer_c_output_by_line() -> None:
+    libc = ctypes.CDLL(None)
+    libc.setlinebuf(ctypes.c_void_p.in_dll(libc, "stdout"))
 
 
 def _import_script(path: str, package: str | None) -> None:

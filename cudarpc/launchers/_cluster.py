@@ -1,6 +1,7 @@
 """`cluster` and `local_cluster`: start workers, join them, restart them, and end them."""
 
 import atexit
+import contextlib
 import logging
 import os
 import secrets
@@ -11,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Self
 
 from cudarpc._base.errors import RpcError, RpcTimeoutError, UnknownWorkerError
+from cudarpc._base.ipython import on_cell_event
 from cudarpc._base.options import RpcOptions
 from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._rpc import api
@@ -20,9 +22,12 @@ from cudarpc._worker import lifecycle
 from cudarpc._worker.worker import Worker
 from cudarpc.agent import Peer
 from cudarpc.launchers._arguments import options_by_name, variables_by_name
+from cudarpc.launchers._console import Console
+from cudarpc.launchers._debugging.driver import Debugging
 from cudarpc.launchers._fleet import Fleet
 from cudarpc.launchers._host import WorkerProcess
 from cudarpc.launchers._launcher import DRIVER, Launcher, Local
+from cudarpc.launchers._output.printer import Printer
 
 _log = logging.getLogger("cudarpc")
 
@@ -34,7 +39,11 @@ class Cluster:
     """The running workers of `cluster` or `local_cluster`. As a `with` block, it closes at the end."""
 
     def __init__(
-        self, options: dict[str, RpcOptions], variables: dict[str, dict[str, str]], max_restarts: int
+        self,
+        options: dict[str, RpcOptions],
+        variables: dict[str, dict[str, str]],
+        max_restarts: int,
+        forward_output: bool,
     ) -> None:
         self._options = options
         self._restarts_left = dict.fromkeys(self.names, max_restarts)
@@ -42,7 +51,15 @@ class Cluster:
         self._worker: Worker | None = None
         self._pid = os.getpid()
         self._closed = threading.Event()
-        self._fleet = Fleet(options, variables)
+        self._ending = threading.RLock()
+        self._console = Console()
+        self._helpers = contextlib.ExitStack()
+        self._helpers.callback(self._console.close)
+        printer = Printer(self._console) if forward_output else None
+        if printer is not None:
+            self._helpers.callback(printer.close)
+        self._fleet = Fleet(options, variables, printer)
+        self._helpers.callback(on_cell_event("post_run_cell", self._fleet.flush_output))
 
     @property
     def names(self) -> list[str]:
@@ -94,6 +111,7 @@ class Cluster:
             fleet.start(name)
         worker = lifecycle.start(DRIVER, 0, len(self._options), fleet.driver_options(), self._require_running)
         self._worker = worker
+        self._helpers.callback(Debugging(worker, self._console, fleet.flush_output).close)
         fleet.show_output()
         start_thread("cudarpc-cluster", self._end_after_shutdown, worker)
         worker.agent.changes.listen(self._on_change)
@@ -123,7 +141,11 @@ class Cluster:
 
     def _end(self, timeout: float) -> None:
         self._closed.set()
-        self._fleet.end(timeout)
+        try:
+            self._fleet.end(timeout)
+        finally:
+            with self._ending:
+                self._helpers.close()
         atexit.unregister(self._abort)
 
     def _end_after_shutdown(self, worker: Worker) -> None:
@@ -198,12 +220,14 @@ def cluster(
     worker_options: Mapping[str, RpcOptions] | None = None,
     max_restarts: int = 0,
     env: Mapping[str, Mapping[str, str]] | None = None,
+    forward_output: bool = True,
 ) -> Cluster:
     """Start workers where `launcher` says, and join them as the worker "main", of rank 0.
 
     `launcher` is one of `cudarpc.launchers`, and `code` is given to `ship`. `options` is for every worker
     that `worker_options` does not name. A worker that is lost is started again, each at most `max_restarts`
-    times. `env` maps a worker's name to further environment variables.
+    times. `env` maps a worker's name to further environment variables. With `forward_output`, what the
+    workers print is shown here, marked with their names.
 
     The cluster runs until `close`, or to the end of a `with` block, which an exception ends at once. The
     workers end with this process, even if it is killed.
@@ -218,7 +242,7 @@ def cluster(
     for each in chosen.values():
         each.token = each.token or token
     selections = select([code] if isinstance(code, str | os.PathLike | types.ModuleType) else code)
-    started = Cluster(chosen, variables, restarts)
+    started = Cluster(chosen, variables, restarts, forward_output)
     try:
         started._start(launcher, selections)
     except BaseException:
@@ -233,11 +257,18 @@ def local_cluster(
     worker_options: Mapping[str, RpcOptions] | None = None,
     max_restarts: int = 0,
     env: Mapping[str, Mapping[str, str]] | None = None,
+    *,
+    forward_output: bool = True,
 ) -> Cluster:
     """`cluster` on this machine. `workers` is a count, for "worker1" and so on, or a list of names.
 
     The workers get this process's environment variables, working directory and `sys.path`.
     """
     return cluster(
-        Local(workers), options=options, worker_options=worker_options, max_restarts=max_restarts, env=env
+        Local(workers),
+        options=options,
+        worker_options=worker_options,
+        max_restarts=max_restarts,
+        env=env,
+        forward_output=forward_output,
     )

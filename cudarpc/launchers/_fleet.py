@@ -3,6 +3,8 @@
 import concurrent.futures
 import contextlib
 import copy
+import functools
+import itertools
 import os
 import socket
 import sys
@@ -20,18 +22,24 @@ from cudarpc.launchers._child import Inheritance, Orders, importable_main
 from cudarpc.launchers._host import Host, WorkerProcess
 from cudarpc.launchers._launcher import DRIVER, HostPlan, Launcher
 from cudarpc.launchers._messages import GPU_VARIABLE, HostFacts
+from cudarpc.launchers._output.printer import Printer
 
 _RELEASE_SECONDS = 10
 _PROBES_AT_ONCE = 32
+_FLUSH_SECONDS = 1
 
 
 class Fleet:
     """The hosts and processes of a cluster. After construction, `end` is owed."""
 
-    def __init__(self, options: dict[str, RpcOptions], variables: dict[str, dict[str, str]]) -> None:
+    def __init__(
+        self, options: dict[str, RpcOptions], variables: dict[str, dict[str, str]], printer: Printer | None
+    ) -> None:
         """`options` has every worker by rank, and the driver first."""
         self._options = options
         self._variables = variables
+        self._printer = printer
+        self._flushes = itertools.count(1)
         self._ranks = {name: rank for rank, name in enumerate(options)}
         self._main = importable_main()
         self._held = contextlib.ExitStack()
@@ -96,6 +104,20 @@ class Fleet:
         for host in self._distinct_hosts():
             host.shows_output = True
 
+    def flush_output(self) -> None:
+        """Show what the workers have printed so far, unless that takes long."""
+        if self._printer is None:
+            return
+        number, deadline = next(self._flushes), time.monotonic() + _FLUSH_SECONDS
+        hosts = self._distinct_hosts()
+        for host in hosts:
+            host.send("flush_output", number)
+        for host in hosts:
+            host.wait_briefly(
+                functools.partial(host.has_flushed, number), max(0.0, deadline - time.monotonic())
+            )
+        self._printer.flush(max(0.0, deadline - time.monotonic()))
+
     def end(self, timeout: float) -> None:
         """Give the workers `timeout` seconds to exit, kill the rest, and give back what was reserved."""
         with self._lock:
@@ -128,7 +150,7 @@ class Fleet:
                 f"gpus_per_worker divides the GPUs that {GPU_VARIABLE} lists, so env must give the same "
                 f"list to all workers of {plan.label}"
             )
-        host = Host(plan, common, self._store_port, self._options[plan.names[0]].init_timeout)
+        host = Host(plan, common, self._store_port, self._options[plan.names[0]].init_timeout, self._printer)
         self._hosts |= dict.fromkeys(plan.names, host)
         host.connect()
         return host

@@ -11,12 +11,15 @@ from collections.abc import Callable, Mapping
 
 from cudarpc._base import addresses
 from cudarpc._base.errors import RpcError, RpcTimeoutError
+from cudarpc._base.text import as_text
 from cudarpc.launchers import _bootstrap
 from cudarpc.launchers._child import Orders
 from cudarpc.launchers._launcher import HostPlan
 from cudarpc.launchers._messages import HostFacts, MessageReader, encode
+from cudarpc.launchers._output.capture import Chunk
+from cudarpc.launchers._output.printer import Printer
 from cudarpc.launchers._relay import StoreRelay
-from cudarpc.launchers._tether import Tethered, as_text
+from cudarpc.launchers._tether import Tethered
 
 _LAST_WORDS_SECONDS = 0.3
 
@@ -24,12 +27,21 @@ _LAST_WORDS_SECONDS = 0.3
 class Host:
     """One run of a host's supervisor. Each `on_` method is a message from it."""
 
-    def __init__(self, plan: HostPlan, variables: Mapping[str, str], store_port: int, timeout: float) -> None:
+    def __init__(
+        self,
+        plan: HostPlan,
+        variables: Mapping[str, str],
+        store_port: int,
+        timeout: float,
+        printer: Printer | None,
+    ) -> None:
         """`variables` are those that all of its workers get. `timeout` is for each of its answers."""
         self.plan = plan
         self.variables = variables
         self._store_port = store_port
         self._timeout = timeout
+        self._printer = printer
+        self._flushed = 0
         self._facts: HostFacts | None = None
         self._processes: dict[int, WorkerProcess] = {}
         self._numbers = itertools.count()
@@ -62,7 +74,9 @@ class Host:
     def start(self, orders: Orders, variables: Mapping[str, str | None]) -> "WorkerProcess":
         process = WorkerProcess(self, orders.name, next(self._numbers))
         self._processes[process.number] = process
-        self.send("start", process.number, dict(variables), pickle.dumps(orders))
+        self.send(
+            "start", process.number, dict(variables), pickle.dumps(orders), self._printer and orders.name
+        )
         return process
 
     def send(self, kind: str, *arguments: object) -> None:
@@ -82,6 +96,9 @@ class Host:
     def wait_briefly(self, condition: Callable[[], bool], seconds: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: self.has_ended or condition(), seconds)
+
+    def has_flushed(self, request: int) -> bool:
+        return self._flushed >= request
 
     def last_words(self) -> str:
         """What it has printed, which comes by another stream than the news of a worker's exit."""
@@ -116,8 +133,17 @@ class Host:
         self._processes[number].is_stopped = True
         self._notify()
 
-    def on_exited(self, number: int, status: int) -> None:
+    def on_exited(self, number: int, status: int, last_words: bytes) -> None:
+        self._command.note(last_words)
         self._processes.pop(number).status = status
+        self._notify()
+
+    def on_output(self, chunks: list[Chunk]) -> None:
+        if self._printer is not None:
+            self._printer.add(chunks, lambda: self.send("more_output"))
+
+    def on_output_flushed(self, number: int) -> None:
+        self._flushed = number
         self._notify()
 
     def on_store_dialled(self, number: int) -> None:
@@ -131,7 +157,7 @@ class Host:
 
     def _on_printed(self, printed: bytes) -> None:
         self._command.note(printed)
-        if self.shows_output and printed:
+        if self.shows_output and self._printer is not None and printed:
             print(as_text(printed), end="", file=sys.stderr, flush=True)
 
     def _on_end(self) -> None:

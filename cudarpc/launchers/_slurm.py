@@ -11,6 +11,7 @@ import threading
 import time
 
 from cudarpc._base.errors import RpcError
+from cudarpc._base.text import as_text
 from cudarpc._rpc.refs.requests import count_of
 from cudarpc.launchers._bootstrap import python_command
 from cudarpc.launchers._launcher import (
@@ -21,7 +22,7 @@ from cudarpc.launchers._launcher import (
     numbered_names,
     python_path,
 )
-from cudarpc.launchers._tether import Invocation, Tethered, as_text
+from cudarpc.launchers._tether import Invocation, Tethered
 
 _FIRST_REPORT_SECONDS = 2
 _REPORT_SECONDS = 30

@@ -21,6 +21,7 @@ import torch
 from cudarpc._base import addresses
 from cudarpc.launchers import _bootstrap, _child
 from cudarpc.launchers._messages import GPU_VARIABLE, HostFacts, MessageReader, encode
+from cudarpc.launchers._output.capture import Capture
 from cudarpc.launchers._relay import StoreRelay
 
 # Only by writing does one find that the driver's whole machine has gone. It keeps a NAT's mapping too.
@@ -46,6 +47,10 @@ class Supervisor:
         self._connections = itertools.count()
         self._workers: dict[int, int] = {}
         """Process ids, by the numbers that the driver gave."""
+        self._capture = Capture(self._selector)
+        self._captured: dict[int, str] = {}
+        """The names of the workers whose output is forwarded."""
+        self._may_send_output = True
         self._stopping: set[int] = set()
         self._makes_groups = False
         self._driver_lives = True
@@ -64,6 +69,8 @@ class Supervisor:
             ready = self._selector.select(_PING_SECONDS)
             for key, _ in ready:
                 key.data()
+            if self._may_send_output:
+                self._send_output()
             if not ready:
                 self._send("ping")
 
@@ -72,6 +79,20 @@ class Supervisor:
             self._kill(pid)
         for pid in self._workers.values():
             os.waitpid(pid, 0)
+
+    def send_last_output(self) -> None:
+        self._driver_lives = True  # it reads on after closing our input, unless it has died
+        self._capture.read_all()
+        while self._driver_lives and self._send_output():
+            pass
+
+    def on_more_output(self) -> None:
+        self._may_send_output = True
+
+    def on_flush_output(self, number: int) -> None:
+        self._capture.read_all()
+        self._send_output()
+        self._send("output_flushed", number)
 
     def on_describe(
         self, shared_stdout: int | None, route: tuple[str, int] | None, driver: str, wants_gpus: bool
@@ -85,14 +106,23 @@ class Supervisor:
         port = self._listener.getsockname()[1]
         self._send("facts", HostFacts(addresses.host_id(), address, port, _gpus() if wants_gpus else []))
 
-    def on_start(self, number: int, variables: dict[str, str | None], orders: bytes) -> None:
-        """`variables` are those in which the worker differs from this process. None removes one."""
+    def on_start(
+        self, number: int, variables: dict[str, str | None], orders: bytes, label: str | None
+    ) -> None:
+        """`variables` are those in which the worker differs from this process, and None removes one.
+
+        With a `label`, the worker's output is forwarded under that name.
+        """
         changed = {key: value for key, value in variables.items() if os.environ.get(key) != value}
         # CUDA reads its variable on first use. Any other may have been read by an import already.
         fresh = bool(changed.keys() - {GPU_VARIABLE}) or not _is_safe_to_fork()
         worker_input, feed = os.pipe()
+        if label is not None:
+            self._capture.open(label)
         parent, pid = os.getpid(), os.fork()
         if pid == 0:
+            if label is not None:
+                self._capture.redirect(label)
             os.close(feed)
             self._become_worker(parent, worker_input, changed)
             if fresh:
@@ -100,6 +130,9 @@ class Supervisor:
             raise _Forked(orders)
         os.close(worker_input)
         self._workers[number] = pid
+        if label is not None:
+            self._capture.listen(label)
+            self._captured[number] = label
         self._send("started", number, pid)
         with contextlib.suppress(BrokenPipeError), open(feed, "wb") as pipe:
             if fresh:
@@ -147,7 +180,8 @@ class Supervisor:
             if os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 self._kill(pid)
                 del self._workers[number]
-                self._send("exited", number, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+                status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+                self._send("exited", number, status, self._capture.last_words(self._captured.pop(number, "")))
             elif number in self._stopping and os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
                 self._stopping.remove(number)
                 self._send("stopped", number)
@@ -166,6 +200,12 @@ class Supervisor:
             number = next(self._connections)
             self._relay.add(number, self._listener.accept()[0])
             self._send("store_dialled", number)
+
+    def _send_output(self) -> bool:
+        if chunks := self._capture.take():
+            self._may_send_output = False
+            self._send("output", chunks)
+        return bool(chunks)
 
     def _send(self, kind: str, *arguments: object) -> None:
         rest = encode(kind, *arguments)
@@ -216,6 +256,7 @@ def main() -> None:
         orders = forked.orders
     else:
         supervisor.kill_all()
+        supervisor.send_last_output()
         os._exit(0)  # torch takes long to exit, and nothing here needs it to
     _child.reseed()
     _child.run(orders)

@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 
+from cudarpc._base.text import as_text
 from cudarpc._base.threads import start_thread
 
 _QUOTED_BYTES = 4000
@@ -194,12 +195,6 @@ class Tethered:
             for pipe in (self._process.stdin, self._process.stdout, self._process.stderr):
                 if pipe is not None and not pipe.closed:  # not close: its object still owns the number
                     os.dup2(placeholder.fileno(), pipe.fileno(), inheritable=False)
-
-
-def as_text(printed: bytes) -> str:
-    """Another host's output, with whatever a terminal would act on spelled out."""
-    text = printed.decode(errors="replace").replace("\r\n", "\n")
-    return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
 
 
 _running: weakref.WeakSet[Tethered] = weakref.WeakSet()

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from cudarpc._base import pauses
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._rpc.streams.opening import Opener
 from cudarpc._rpc.turns import Turns, running_turns
@@ -73,6 +74,9 @@ class Owned:
                 fetched.set_exception(error)
 
         def expire() -> None:
+            if not fetched.future.done() and (seconds := pauses.extension(timeout)):
+                core.timers.after(seconds, expire)
+                return
             text = f"The value of an RRef on worker {owner!r} took over {timeout:g} s"
             in_pool(lambda: fetched.set_exception(RpcTimeoutError(text)))
 

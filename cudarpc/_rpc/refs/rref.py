@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
+from cudarpc._base import pauses
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._base.interrupts import hold, release
@@ -59,7 +60,7 @@ class RRef(Reference, Generic[T]):
         if (local := self._local()) is None:
             return result_or_cancel(self._call((None, (), None), timeout))  # type: ignore[no-any-return]
         seconds = self._seconds(timeout)
-        if not local.done(seconds or None):
+        if not pauses.wait_through_pauses(local.done, seconds):
             raise RpcTimeoutError(
                 f"The value of an RRef on worker {self.owner_name()!r} took over {seconds:g} s"
             )

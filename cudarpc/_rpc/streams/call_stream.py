@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
+from cudarpc._base import pauses
 from cudarpc._base.errors import CallCancelledError, RpcTimeoutError
 from cudarpc._rpc.streams.reader import END, NOT_YET, Reader
 from cudarpc.futures._blocking import block
@@ -118,7 +119,7 @@ class CallStream(Generic[T]):
                 if interrupt.take():
                     raise CallCancelledError(f"{reader} was being read for a stream that has been closed")
                 if not block(gate.acquire, max(0.0, deadline - time.monotonic()) if reader.timeout else None):
-                    self._time_out()
+                    deadline = time.monotonic() + self._extension()
             return item
         finally:
             reader.waiters.pop(wake, None)
@@ -139,7 +140,7 @@ class CallStream(Generic[T]):
                     async with asyncio.timeout_at(deadline):
                         await woken.wait()
                 if not woken.is_set():
-                    self._time_out()
+                    deadline = loop.time() + self._extension()
                 woken.clear()
             return item
         finally:
@@ -151,6 +152,9 @@ class CallStream(Generic[T]):
             raise CallCancelledError(f"{self._reader} was closed")
         return item
 
-    def _time_out(self) -> NoReturn:
+    def _extension(self) -> float:
+        """The time for an item is up. Raises, unless a handler is stopped in the debugger."""
+        if seconds := pauses.extension(self._reader.timeout):
+            return seconds
         self.close()
         raise RpcTimeoutError(f"{self._reader} timed out: no item came for {self._reader.timeout:g} s")

@@ -7,6 +7,7 @@ calls before it. Between turns the generator holds no thread.
 import asyncio
 import contextlib
 import contextvars
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
@@ -106,6 +107,8 @@ class Producer(ABC):
         self._began, self._sent_before = time.monotonic_ns(), self._window.sent
         self._turns.follow_latest_work()
         self._step_began = self._began
+        self._call.started = self._began / 1e9
+        self._agent.callee.unlisted.add(self._call)
         return self._window.may_send()
 
     def _send(self, item: Any) -> bool:
@@ -135,6 +138,8 @@ class Producer(ABC):
         self._sink.end(error)
 
     def _end_turn(self) -> None:
+        self._agent.callee.unlisted.discard(self._call)
+        self._call.thread, self._call.coroutine = 0, None
         if record := Spans.record:
             record(f"produce {self._name}", self._began, self._window.sent - self._sent_before)
         try:
@@ -180,6 +185,7 @@ class _PlainProducer(Producer):
             self._sink.linger()
 
     def _produce(self) -> None:
+        self._call.thread = threading.get_ident()
         try:
             going = self._begin_turn()
             while going:
@@ -243,6 +249,7 @@ class _AsyncProducer(Producer):
             self._task = None
 
     async def _produce(self) -> None:
+        self._call.coroutine = self._iterator
         try:
             going = self._stepping = self._begin_turn()
             while going:

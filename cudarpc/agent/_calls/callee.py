@@ -83,6 +83,9 @@ class Callee(CalleeBase):
         self._devices = core.devices
         self._overload = core.executor.overload
         self._route = route
+        self._roster = core.roster
+        self.unlisted: set[IncomingCall] = set()
+        """The running calls that are no peer's unanswered ones: gRPC clients', and those of streams."""
         self.coroutines = CoroutineRunner(core.executor)
         core.dispatcher.register({Envelope.KIND_REQUEST: self._on_request, "cancel": self._on_cancel})
         core.roster.on_loss.append(self._on_loss)
@@ -90,6 +93,11 @@ class Callee(CalleeBase):
     def serving(self, peer: Peer) -> list[WorkerCall]:
         """The calls of `peer` that have not been answered."""
         return list(self.sources[peer].unanswered.copy().values())
+
+    def running(self) -> set[IncomingCall]:
+        """The calls that have started and are not answered, and the streams that are making an item."""
+        calls = (call for peer in self._roster.peers.values() for call in self.serving(peer))
+        return {call for call in (*calls, *self.unlisted.copy()) if call.started}
 
     def busy(self) -> bool:
         return bool(self._answering) or self.coroutines.busy()
@@ -136,6 +144,7 @@ class Callee(CalleeBase):
 
     def _follow(self, call: IncomingCall, result: Any) -> None:
         if type(result) is types.CoroutineType:
+            call.coroutine = result
             call.set_queued(True)  # a busy event loop is a queue too
             call.on_cancel = self.coroutines.start(
                 result,

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from cudarpc._base import pauses
 from cudarpc._base.errors import OwnerLostError, RpcError, RpcTimeoutError, WorkerLostError, describe
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.reentry import is_refusal_to_wait, reentered
@@ -52,7 +53,7 @@ class Caller(CallerBase):
             core, codec, destinations, Promise, running_call, opened_context, nesting_depth, CallEvent, loaded
         )
         self._code = code
-        self._deferred = core.deferred
+        self._deferred, self._timers = core.deferred, core.timers
         self._unsent: set[PendingCall] = set()
         """Calls that finalizers have made, and that the deferred thread has yet to send."""
         answers = dict.fromkeys((Envelope.KIND_RESULT, Envelope.KIND_ERROR), self._on_answer)
@@ -109,6 +110,9 @@ class Caller(CallerBase):
                 watcher()
 
     def _time_out(self, call: PendingCall) -> None:
+        if call.promise is not None and (seconds := pauses.extension(call.timeout)):
+            self._timers.after(seconds, call)
+            return
         promise = call.take_promise()  # first, or the answer to the cancellation could end the call
         try:
             # Before the caller wakes, so that whatever it sends next arrives after the cancellation.
@@ -121,7 +125,8 @@ class Caller(CallerBase):
         self._code.describe(call.peer, call.to)
 
     def _await_credit(self, call: PendingCall, size: int) -> None:
-        if not call.to.credit.take(call.channel, size, call.timeout):
+        take = functools.partial(call.to.credit.take, call.channel, size)
+        if not pauses.wait_through_pauses(lambda seconds: take(seconds or 0), call.timeout):
             raise RpcTimeoutError(
                 f"{call} was not sent: earlier requests have filled max_inflight_bytes for {call.timeout:g} s"
             )

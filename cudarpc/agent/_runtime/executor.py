@@ -115,6 +115,9 @@ class Executor(ExecutorBase):
             if thread is not None and thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
 
+    def thread_ids(self) -> set[int]:
+        return {thread.ident for thread in self._threads.copy().values() if thread and thread.ident}
+
     def _spawn(self) -> bool:
         slot = Slot(self)
         self._threads[slot] = None
