@@ -23,9 +23,14 @@ def resume() -> None:
     _resumed_at = min(_resumed_at, time.monotonic())
 
 
+def time_owed(timeout: float) -> float:
+    """What is left of `timeout` if it is counted from the end of the latest pause."""
+    return max(0.0, min(_resumed_at + timeout - time.monotonic(), timeout))
+
+
 def extension(timeout: float) -> float:
     """For a `timeout` that has just run out: how long to wait before asking again, or 0 if it stands."""
-    return max(0.0, min(_resumed_at + timeout - time.monotonic(), _RECHECK_SECONDS))
+    return min(time_owed(timeout), _RECHECK_SECONDS)
 
 
 def wait_through_pauses(wait: Callable[[float | None], bool], timeout: float) -> bool:

@@ -16,7 +16,11 @@ from cudarpc.agent import Agent, IncomingCall, WorkerCall
 
 _OUR_FOLDER = os.path.join(os.path.dirname(cudarpc.__file__), "")
 _MOST_FRAMES = 100
-_FRAME_ATTRIBUTES = {types.CoroutineType: "cr", types.AsyncGeneratorType: "ag", types.GeneratorType: "gi"}
+_FRAME_ATTRIBUTES: dict[type, str] = {
+    types.CoroutineType: "cr",
+    types.AsyncGeneratorType: "ag",
+    types.GeneratorType: "gi",
+}
 
 
 def is_ours(frame: types.FrameType) -> bool:

@@ -50,7 +50,7 @@ class FunctionNames:
                 attribute(sys.modules[module]) is function
                 and (digest is None or main_module.digest(function) is digest)
                 and _sent_by_value() == modules_by_value
-                and (code is None or function.__code__ is code)
+                and (code is None or function.__code__ is code)  # type: ignore[attr-defined]
             ):
                 return name
         except (KeyError, AttributeError, TypeError):

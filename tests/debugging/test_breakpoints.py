@@ -78,6 +78,13 @@ def test_neither_the_call_nor_those_that_wait_for_it_time_out(terminal):
     assert "RpcTimeoutError" in terminal.type("import time; rpc_sync('a', time.sleep, (2,), timeout=0.01)")
 
 
+def test_a_call_in_a_pools_queue_does_not_time_out(terminal):
+    terminal.type("pool = ActorPool(['a'], Actor); pool.any().next().wait()")
+    terminal.type(f"futures.wait_all([pool.any({SHORT}).stop(), pool.any({SHORT}).next()])", PDB)
+    time.sleep(1.5 * SHORT)
+    assert "['stopped', 'next']" in terminal.type("continue")
+
+
 def test_an_async_handler_steps_over_an_await(terminal):
     terminal.type("rpc_sync('a', double_later, (4,))", PDB)
     assert "return number * 2" in terminal.type("until 19", PDB)

@@ -178,7 +178,7 @@ with cudarpc.local_cluster(1, cudarpc.RpcOptions(token="s3cret")) as cluster:
 def test_children_end_with_their_parent_even_if_they_hold_the_gil(python, how):
     parent = python.start(python.write("busy.py", BUSY_CLUSTER))
     child = int(parent.stdout.readline())
-    assert parent.stdout.readline() == "busy\n"
+    assert parent.stdout.readline() == "[worker1] busy\n"
     assert (
         b"s3cret"
         not in Path(f"/proc/{child}/cmdline").read_bytes() + Path(f"/proc/{child}/environ").read_bytes()

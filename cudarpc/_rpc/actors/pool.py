@@ -163,7 +163,9 @@ class _PoolCall(QueuedTask):
         self._stop_timer()  # the attempt has its own
         if self._promise is None or self._promise.future.done():
             return None
-        return 0 if self.deadline is None else round(max(self.deadline - time.monotonic(), 0.001), 3)
+        if self.deadline is None:
+            return 0
+        return round(max(self.deadline - time.monotonic(), pauses.time_owed(self._timeout), 0.001), 3)
 
     def on_sent(self, attempt: CUDAFuture[Any]) -> None:
         self._attempt = attempt

@@ -139,7 +139,7 @@ def _reload_changed(modules: Mapping[str, Path]) -> None:
 
 def _digest(name: str) -> bytes | None:
     record = loaded.find(name)
-    return record and record.digest
+    return None if record is None else record.digest
 
 
 def _imported_at_load(name: str, source: str, modules: Mapping[str, Path]) -> Iterator[str]:
