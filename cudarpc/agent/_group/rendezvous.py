@@ -218,7 +218,7 @@ class Rendezvous:
                 _STORE_TIMEOUT,
                 wait_for_workers=False,
                 multi_tenant=True,
-                master_listen_fd=listener and listener.detach(),
+                master_listen_fd=listener.detach() if listener else None,
             )
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
