@@ -31,7 +31,7 @@ cdef extern from "<sys/eventfd.h>" nogil:
     int eventfd_write(int fd, uint64_t value)
 
 cdef extern from "<sys/socket.h>" nogil:
-    enum: MSG_NOSIGNAL
+    enum: MSG_MORE, MSG_NOSIGNAL
     struct msghdr:
         iovec *msg_iov
         size_t msg_iovlen

@@ -4,15 +4,15 @@
 cdef enum:
     RECORD_BYTES = 16 << 10
     # Of plain text for each write to the socket. The peer decrypts one batch while we encrypt the next.
-    BATCH_BYTES = 4 * RECORD_BYTES
+    BATCH_BYTES = 8 * RECORD_BYTES
     STAGING_BYTES = BATCH_BYTES + RECORD_BYTES
-    SSL_ERROR_WANT_READ = 2
 
 ctypedef int (*Transfer)(void *handle, void *data, int size) noexcept nogil
 ctypedef void *(*NewBio)(const void *data, int size) noexcept nogil
 ctypedef long (*SetEofReturn)(void *bio, int value) noexcept nogil
 ctypedef void (*SetBio)(void *ssl, void *incoming, void *outgoing) noexcept nogil
-ctypedef int (*GetError)(void *ssl, int result) noexcept nogil
+ctypedef long (*Unread)(void *bio, char **start) noexcept nogil
+ctypedef int (*WantsRead)(void *ssl) noexcept nogil
 ctypedef void (*ClearErrors)() noexcept nogil
 
 
@@ -28,13 +28,15 @@ cdef class TlsStream:
     cdef NewBio new_bio
     cdef SetEofReturn set_eof_return
     cdef SetBio set_bio
-    cdef GetError get_error
+    cdef Unread unread
+    cdef WantsRead wants_read
     cdef ClearErrors clear_errors
     cdef pthread_mutex_t mutex  # of OpenSSL's objects. Its holder never waits for the GIL or the socket.
     cdef char *received
     cdef char *gathered
     cdef char *staged
     cdef Py_ssize_t start, end  # of what is staged and the socket has not taken
+    cdef int flags  # to send that with. MSG_MORE keeps the end of a batch from taking a packet of its own.
     cdef Py_ssize_t encrypted  # how many of the next bytes to send are in those records already
     cdef bint holds_bytes  # whether there may be more to receive, of which epoll cannot know
 
@@ -48,7 +50,8 @@ cdef class TlsStream:
         self.new_bio = <NewBio><uintptr_t>address_of("BIO_new_mem_buf")
         self.set_eof_return = <SetEofReturn><uintptr_t>address_of("BIO_set_mem_eof_return")
         self.set_bio = <SetBio><uintptr_t>address_of("SSL_set_bio")
-        self.get_error = <GetError><uintptr_t>address_of("SSL_get_error")
+        self.unread = <Unread><uintptr_t>address_of("BIO_get_mem_data")
+        self.wants_read = <WantsRead><uintptr_t>address_of("SSL_want_read")
         self.clear_errors = <ClearErrors><uintptr_t>address_of("ERR_clear_error")
         pthread_mutex_init(&self.mutex, NULL)
         self.received = <char *>malloc(2 * STAGING_BYTES + RECORD_BYTES)
@@ -123,6 +126,7 @@ cdef class TlsStream:
                 self.end += max(0, self.bio_read(self.outgoing, self.staged + self.end, STAGING_BYTES - self.end))
                 self.encrypted += size
         pthread_mutex_unlock(&self.mutex)
+        self.flags = MSG_NOSIGNAL | (MSG_MORE if vectors < last else 0)
         if not done:
             self.clear_errors()
         return done and self.end < STAGING_BYTES
@@ -132,7 +136,7 @@ cdef class TlsStream:
         """Whether the socket has taken all that is staged. If not, `errno` says why."""
         cdef Py_ssize_t count
         while self.start < self.end:
-            count = send(self.fd, self.staged + self.start, self.end - self.start, MSG_NOSIGNAL)
+            count = send(self.fd, self.staged + self.start, self.end - self.start, self.flags)
             if count < 0:
                 return False
             self.start += count
@@ -160,8 +164,8 @@ cdef class TlsStream:
         """Hand OpenSSL what has arrived, and take all that fits. -1 if a record is not the peer's."""
         cdef Py_ssize_t filled = 0
         cdef int count
-        cdef void *incoming
-        self.clear_errors()  # or another's on this thread would be taken for ours
+        cdef void *incoming = NULL
+        cdef char *start
         pthread_mutex_lock(&self.mutex)
         if arrived:  # so the last BIO is used up. A new one reads in place, which saves a copy.
             incoming = self.new_bio(self.received, arrived)
@@ -174,7 +178,9 @@ cdef class TlsStream:
             count = self.ssl_read(self.ssl, place + filled, min(room - filled, <Py_ssize_t>RECORD_BYTES))
             if count > 0:
                 filled += count
-            elif self.get_error(self.ssl, count) == SSL_ERROR_WANT_READ:
+                if incoming != NULL and filled < room and not self.unread(incoming, &start):
+                    break  # asking OpenSSL would cost as much as a small record
+            elif self.wants_read(self.ssl):
                 break
             else:
                 filled = -1
