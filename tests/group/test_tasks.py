@@ -1,6 +1,7 @@
 """Executors and snapshots while workers come and go."""
 
 import os
+import signal
 import threading
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 import cudarpc
 from cudarpc import Executor
-from tests import handlers, puppets
+from tests import handlers, internals, puppets
 from tests.puppets import TIMEOUT, eventually
 
 
@@ -37,6 +38,21 @@ def test_only_the_task_that_crashes_is_charged_and_a_restarted_worker_gets_the_r
     stage.joined("y", 2, 3)
     assert main.run(lambda: outcomes(puppets.state["futures"][1:])) == [cudarpc.WorkerLostError, *"yyyyy"]
     x.run(handlers.open_gate, "go")
+
+
+def test_a_task_for_a_worker_that_was_never_reached_goes_to_another(stage):
+    def unconnected():
+        return [name for name in "abcd" if internals.agent().roster.find(name).session_lane is None]
+
+    def submit(workers):
+        puppets.state["future"] = Executor(workers).submit(where)
+
+    group = dict(zip("mabcde", stage.group(list("mabcde")), strict=True))
+    dying = group["e"].run(unconnected)[0]
+    group[dying].signal(signal.SIGSTOP)
+    group["e"].run(submit, [dying, "e"])
+    group[dying].kill()
+    assert group["e"].run(lambda: outcomes([puppets.state["future"]])) == ["e"]
 
 
 def test_it_follows_the_group_and_shutdown_waits_for_the_queue(stage):

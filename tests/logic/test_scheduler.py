@@ -15,7 +15,7 @@ class World:
         self.capacities, self.running, self.pins, self.retries = {}, {}, {}, {}
         self.waiting, self.abandoned, self.withdrawn = [], set(), set()
         self.shares = {}
-        self.starts = collections.Counter()
+        self.starts, self.unreceived = collections.Counter(), collections.Counter()
 
     def load(self, runner):
         return sum(self.shares[task] for task, on in self.running.items() if on == runner)
@@ -66,8 +66,10 @@ class World:
             if self.running.pop(task) in self.capacities:
                 self.scheduler.finish(task)
                 return
-            is_retried = self.scheduler.retry(task)
-            assert is_retried == (self.starts[task] <= self.retries[task])
+            may_have_started = bool(self.pins[task]) or self.random.random() < 0.7
+            self.unreceived[task] += not may_have_started
+            is_retried = self.scheduler.retry(task, may_have_started)
+            assert is_retried == (self.starts[task] - self.unreceived[task] <= self.retries[task])
             if is_retried:
                 self.waiting.insert(0, task)
 

@@ -50,6 +50,16 @@ def test_an_actor_is_busy_until_a_cancelled_call_has_ended(retries):
         assert queued.wait() == 1
 
 
+def test_a_cancelled_future_does_not_keep_the_actors():
+    pool = ActorPool(["a"], Counter)
+    stuck = pool.any().add("slow")
+    await_event("a", "at slow")
+    stuck.cancel()
+    del pool
+    rpc_sync("a", handlers.open_gate, ("slow",))
+    eventually(lambda: not rpc_sync("a", handlers.is_alive, ("counter",)))
+
+
 def test_all_comes_after_earlier_calls_and_close_lets_them_run():
     with ActorPool(["a", "b"], Counter) as pool:
         calls = [pool.any().add("go") for _ in range(10)]

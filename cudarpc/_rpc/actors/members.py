@@ -12,8 +12,9 @@ from cudarpc._base.errors import describe
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._rpc.refs.rref import RRef, create
 from cudarpc._rpc.refs.table import ReferenceTable
-from cudarpc._rpc.tasks.queue import Runner, TaskQueue, lock
+from cudarpc._rpc.tasks.queue import TaskQueue, lock
 from cudarpc._rpc.tasks.shares import shares_of_methods
+from cudarpc._rpc.tasks.task import Runner
 from cudarpc.agent import Peer, Request
 from cudarpc.futures._combinators import FUTURE_TYPES, result_of
 from cudarpc.futures._future import CUDAFuture

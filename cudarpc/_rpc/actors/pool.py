@@ -11,7 +11,8 @@ from cudarpc._base.interrupts import uninterrupted
 from cudarpc._rpc.actors.members import PoolMembers
 from cudarpc._rpc.refs.requests import count_of, names_of, request_of, seconds_of
 from cudarpc._rpc.refs.rref import Proxy, RRef
-from cudarpc._rpc.tasks.queue import QueuedTask, Runner, TaskQueue, weakly
+from cudarpc._rpc.tasks.queue import TaskQueue, weakly
+from cudarpc._rpc.tasks.task import QueuedTask, Runner
 from cudarpc.agent import Bucket, Peer, Request, WorkerInfo
 from cudarpc.futures._combinators import wait_all
 from cudarpc.futures._future import CUDAFuture

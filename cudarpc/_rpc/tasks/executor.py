@@ -12,7 +12,8 @@ from cudarpc._rpc.refs.requests import count_of, names_of, request_of, seconds_o
 from cudarpc._rpc.refs.snapshots import FetchedOnArrival, is_snapshot
 from cudarpc._rpc.tasks.futures import ExecutorTask, TaskFuture
 from cudarpc._rpc.tasks.mapping import TaskMap
-from cudarpc._rpc.tasks.queue import Runner, TaskQueue, lock
+from cudarpc._rpc.tasks.queue import TaskQueue, lock
+from cudarpc._rpc.tasks.task import Runner
 from cudarpc.agent import Peer, Place, Request, WorkerInfo
 
 _T = TypeVar("_T")

@@ -9,7 +9,8 @@ from cudarpc._base.errors import CallCancelledError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.stored_error import StoredError
 from cudarpc._devices.streams import Fence
-from cudarpc._rpc.tasks.queue import QueuedTask, TaskQueue, lock
+from cudarpc._rpc.tasks.queue import TaskQueue, lock
+from cudarpc._rpc.tasks.task import QueuedTask
 from cudarpc.agent import Place, Request
 
 _T = TypeVar("_T")

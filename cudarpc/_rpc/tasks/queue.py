@@ -4,11 +4,9 @@ Whoever takes a task out of the backlog must see to its end. Most of the work is
 thread pool, where the next task is sent before the last one's result is handed over.
 """
 
-import dataclasses
 import functools
 import threading
 import weakref
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -16,11 +14,10 @@ from cudarpc._base import pauses
 from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._base.reentry import reentered, tracked_lock
 from cudarpc._devices.stream_pool import on_pool_streams
-from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.tasks.backlog import TaskBacklog
 from cudarpc._rpc.tasks.scheduler import WHOLE, Scheduler
 from cudarpc._rpc.tasks.shares import share_of
+from cudarpc._rpc.tasks.task import QueuedTask, Runner
 from cudarpc.agent import Agent, Audience, Bucket, Peer, Request, RequestSnapshot
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
@@ -28,47 +25,6 @@ from cudarpc.futures._promise import Promise
 
 lock = tracked_lock()
 """One for all queues, since each tracked lock costs every wait a little."""
-
-
-@dataclasses.dataclass(eq=False)
-class Runner:
-    """A place where tasks run: one incarnation of a worker, or an actor on it."""
-
-    peer: Peer
-    actor: RRef[Any] | None = None
-    shares: dict[str, int] = dataclasses.field(default_factory=dict)
-    """The actor's `shares_of_methods`."""
-
-    def envelope(self) -> Envelope:
-        return Envelope() if self.actor is None else Envelope(target=self.actor._fork.ref_id)
-
-
-class QueuedTask(ABC):
-    """A call from its submission to the end of its last attempt. Its text opens error messages."""
-
-    function: Any
-    """Or the name of a method."""
-    snapshot: RequestSnapshot | None = None
-    sending_thread: int | None = None
-    ending_thread: int | None = None
-
-    @abstractmethod
-    def begin_attempt(self) -> float | None:
-        """The timeout of the attempt that is about to be sent, or None if the task has been cancelled."""
-
-    def on_queued(self) -> None:  # noqa: B027
-        """It has gone back into the queue, to be retried."""
-
-    def on_sent(self, attempt: CUDAFuture[Any]) -> None:  # noqa: B027
-        """The future of its latest attempt."""
-
-    @abstractmethod
-    def has_callbacks(self) -> bool:
-        """Whether `end` would run the user's code."""
-
-    @abstractmethod
-    def end(self, value: object, error: BaseException | None) -> None:
-        """Hand over the outcome, which is safe on the current streams."""
 
 
 class TaskQueue:
@@ -113,21 +69,37 @@ class TaskQueue:
         self, request: Request, timeout: float, pin: Runner | None = None
     ) -> CUDAFuture[Any] | None:
         """A plain call, if a runner is free for it now. It has no retries, so it needs no snapshot."""
-        key = object()
-        if (runner := self._bind_at_once(key, request[0], pin)) is None:
+        if reentered():
             return None
-        attempt = self._send_at_once(key, runner, request, timeout)
+        key = object()
+        with lock:
+            if (runner := self._bind_at_once(key, request[0], pin)) is None:
+                return None
+        try:
+            attempt = self._agent.caller.call(runner.peer, request, timeout, runner.envelope())
+        except BaseException:
+            self._vacate(key)
+            raise
         on_settled(attempt, functools.partial(self._on_plain_answer, key, attempt))
         return attempt
 
     def start_at_once(self, task: QueuedTask, request: Request) -> bool:
         """As `call_at_once`, for a task. False, with nothing done, if no runner is free."""
-        if (runner := self._bind_at_once(task, request[0], None)) is None:
+        if reentered():
             return False
-        self._unfinished.add(task)
+        with lock:
+            if (runner := self._bind_at_once(task, request[0], None)) is None:
+                return False
+            self._unfinished.add(task)
         try:
-            attempt = self._send_at_once(task, runner, request, task.begin_attempt() or 0)
+            caller, peer, timeout = self._agent.caller, runner.peer, task.begin_attempt() or 0
+            if peer.session_lane is None:  # if the dial fails, the task goes to another worker
+                task.snapshot = RequestSnapshot(self._agent.codec, request, self.audience(), task)
+                attempt = task.snapshot.send(caller, peer, timeout, runner.envelope())
+            else:
+                attempt = caller.call(peer, request, timeout, runner.envelope())
         except BaseException:
+            self._vacate(task)
             self._forget(task)
             raise
         self._follow(task, runner, attempt)
@@ -214,27 +186,17 @@ class TaskQueue:
         executor.submit(executor.callbacks, functools.partial(job, *args))
 
     def _bind_at_once(self, key: object, function: Any, pin: Runner | None) -> Runner | None:
-        if reentered():
+        runner = self._scheduler.free_runner(pin)
+        if runner is None or runner.peer.departure is not None or self.closed:
             return None
-        with lock:
-            runner = self._scheduler.free_runner(pin)
-            if runner is None or runner.peer.departure is not None or self.closed:
-                return None
-            self._scheduler.bind(key, runner)
-            self._shrink(key, function, runner)
-            return runner
+        self._scheduler.bind(key, runner)
+        self._shrink(key, function, runner)
+        return runner
 
     def _shrink(self, key: object, function: Any, runner: Runner) -> None:
         share = share_of(function) if runner.actor is None else runner.shares.get(function, WHOLE)
         if share != WHOLE:
             self._scheduler.shrink(key, share)
-
-    def _send_at_once(self, key: object, runner: Runner, request: Request, timeout: float) -> CUDAFuture[Any]:
-        try:
-            return self._agent.caller.call(runner.peer, request, timeout, runner.envelope())
-        except BaseException:
-            self._vacate(key)
-            raise
 
     def _send_soon(self) -> None:
         """Call this under the lock, after any change that may let a task start or fail."""
@@ -306,7 +268,8 @@ class TaskQueue:
     def _on_answer(self, task: QueuedTask, runner: Runner, attempt: CUDAFuture[Any]) -> None:
         error = exception_of(attempt)
         # A task may itself raise this error, over some other worker.
-        if isinstance(error, WorkerLostError) and runner.peer.departure is not None and self._retry(task):
+        is_lost = isinstance(error, WorkerLostError) and runner.peer.departure is not None
+        if is_lost and self._retry(task, may_have_started=runner.peer.session_lane is not None):
             return
         with on_pool_streams(self._agent.devices.bounds):
             with lock:
@@ -316,10 +279,10 @@ class TaskQueue:
                 attempt._fence.order_current_streams()
             self._end(task, attempt.value() if error is None else None, error)
 
-    def _retry(self, task: QueuedTask) -> bool:
+    def _retry(self, task: QueuedTask, may_have_started: bool) -> bool:
         with lock:
             self._remove_lost_runners()
-            if is_queued := self._scheduler.retry(task):
+            if is_queued := self._scheduler.retry(task, may_have_started):
                 assert task.snapshot is not None
                 self._backlog.add(task, task.snapshot.size)
                 task.on_queued()

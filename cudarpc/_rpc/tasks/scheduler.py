@@ -8,7 +8,7 @@ A *runner* is whatever runs tasks, a few at a time: a pool's actor, or an execut
 3. A task may be *pinned* to one runner. It is bound after all earlier tasks that may go there, and holds
    back no task that can go elsewhere.
 4. A task keeps its place on the runner until that has ended it, even if it has been *abandoned*.
-5. Only a task that was bound can be retried. It then goes to the front of the queue.
+5. A lost runner's task goes to the front of the queue, and is charged a retry if it may have started.
 6. A task takes a `WHOLE` place, unless it is *shrunk* to a share of one. Any part of a place is room.
 """
 
@@ -124,14 +124,15 @@ class Scheduler(Generic[_Task, _Runner]):
             if self._bound[task][1] not in self._loads:
                 self.finish(task)
 
-    def retry(self, task: _Task) -> bool:
-        """Its runner was lost. Queue it again, unless it has no retries left."""
+    def retry(self, task: _Task, may_have_started: bool) -> bool:
+        """Its runner was lost. Queue it again, unless that would take a retry and it has none left."""
         retries, _ = self._bound[task]
+        retries -= may_have_started
         self.finish(task)
-        if retries:
-            self._queue[task] = retries - 1, None
+        if retries >= 0:
+            self._queue[task] = retries, None
             self._queue.move_to_end(task, last=False)
-        return bool(retries)
+        return retries >= 0
 
     def is_stalled(self) -> bool:
         """Whether tasks wait, and every runner, if there is any, is full of abandoned ones."""

@@ -96,7 +96,12 @@ class Caller(CallerBase):
         """
         call = future._call
         assert isinstance(call, PendingCall)
-        call.on_late_answer = watcher
+
+        def tell() -> None:
+            call.on_late_answer = None  # or the future would keep the watcher alive
+            watcher()
+
+        call.on_late_answer = tell
         if call.id not in call.to.unanswered:
             call.on_late_answer = None
         return call.on_late_answer is not None
@@ -164,6 +169,7 @@ class Caller(CallerBase):
     def _fail_as_lost(self, call: PendingCall) -> None:
         kind = OwnerLostError if call.on_reference else WorkerLostError
         self.fail(call, kind(f"{call} failed: that worker {call.peer.absence()}"))
+        call.on_late_answer = None
         call.to.unanswered.pop(call.id, None)
 
     def _await_transfer(self, call: PendingCall, message: IncomingMessageBase) -> None:
