@@ -70,6 +70,22 @@ def test_more_handlers_than_slots_wait_for_one_future(kind):
     assert wait_all(waiters) == [5] * 40
 
 
+@pytest.mark.parametrize(
+    ("kind", "wait"),
+    [
+        (torch.futures.Future, lambda future: future.then(lambda done: done.value()).wait()),
+        (torch.futures.Future, lambda future: torch.futures.wait_all([future])[0]),
+        (torch.futures.Future, lambda future: torch.futures.collect_all([future]).wait()[0].value()),
+        (concurrent.futures.Future, lambda future: future.exception(timeout=30) or future.result()),
+    ],
+)
+def test_each_wait_for_a_foreign_future_gives_the_slot_back(kind, wait):
+    rpc_sync("a", lambda: handlers.keep("future", kind()))
+    waiters = [rpc_async("a", lambda: wait(handlers.kept["future"])) for _ in range(20)]
+    rpc_sync("a", lambda: handlers.kept["future"].set_result(5))
+    assert wait_all(waiters) == [5] * 20
+
+
 @async_execution
 def deferred(kind):
     handlers.keep("future", future := kind())

@@ -6,7 +6,7 @@ from .mutation import Mutation
 
 FUTURE = "futures/_future.py"
 COMBINATORS = "futures/_combinators.py"
-TORCH_WAITS = "futures/_torch_waits.py"
+TORCH_WAITS = "futures/_foreign_waits.py"
 STREAMS = "_devices/streams.py"
 POOL = "_devices/stream_pool.py"
 LIFETIME = "_devices/lifetime.py"

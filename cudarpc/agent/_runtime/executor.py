@@ -15,11 +15,9 @@ rescuer, which was started in advance, refuses the calls and runs the other jobs
 The queues and each thread's loop are compiled. Here are the threads themselves, and the policy.
 """
 
-import gc
 import logging
 import os
 import select
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -35,7 +33,6 @@ _log = logging.getLogger("cudarpc")
 MAX_WAITING_THREADS = 2048
 _RETIRE_AFTER = 5.0
 _RESCUE_AFTER = 1.0
-_FOREIGN_WAITS = ("torch.futures", "concurrent.futures._base")
 
 
 class Executor(ExecutorBase):
@@ -88,17 +85,13 @@ class Executor(ExecutorBase):
         )
 
     def relieve_starvation(self) -> None:
-        """Take the slots of jobs that wait where we cannot hear of it, as for a future of torch's.
-
-        Such a wait shows in the thread's stack, or may be presumed if the job has a call unanswered.
-        """
+        """Take the slots of jobs with a call unanswered. They may wait for it unseen, as on an `Event`."""
         self._starving = False
         if not any(queue.length and queue.free_slots <= 0 for queue in self._queues):
             return
         self.note_starvation()
-        modules = _innermost_modules()
-        for slot, thread in self._threads.copy().items():
-            if slot.held and (slot.calls or modules.get((thread and thread.ident) or 0) in _FOREIGN_WAITS):
+        for slot in self._threads.copy():
+            if slot.held and slot.calls:
                 slot.give_back()
 
     def stop(self) -> None:
@@ -174,19 +167,3 @@ class Executor(ExecutorBase):
 
     def _may_retire(self) -> bool:
         return not thread_keeps_streams()
-
-
-def _innermost_modules() -> dict[int, object]:
-    """By thread, the module that it is running, looking through one frame of `threading`."""
-    # On Python 3.11, a collection in here lets other threads return from the frames that we are reading.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        modules = {}
-        for ident, frame in sys._current_frames().items():
-            caller = frame.f_back if frame.f_globals.get("__name__") == "threading" else None
-            modules[ident] = (caller or frame).f_globals.get("__name__")
-        return modules
-    finally:
-        if collecting:
-            gc.enable()
