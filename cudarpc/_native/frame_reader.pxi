@@ -9,6 +9,24 @@ MAX_ENVELOPE_BYTES = ENVELOPE_LIMIT
 
 cdef object parse_envelope = Envelope.FromString
 
+# Address space that is given up while a long envelope is read, so that there is room even at the process's
+# limit. Unlike its parts, an envelope cannot be left out: it says whose call this is, and counts references.
+cdef object envelope_room = None
+
+
+cdef keep_envelope_room():
+    global envelope_room
+    if envelope_room is None:
+        try:
+            envelope_room = mmap.mmap(-1, ENVELOPE_LIMIT, mmap.MAP_PRIVATE)
+        except (OSError, MemoryError):
+            pass
+
+
+cdef use_envelope_room():
+    global envelope_room
+    envelope_room = None
+
 
 class FramingError(Exception):
     """The peer sent bytes that are no frame."""
@@ -66,6 +84,7 @@ cdef class FrameReader:
         self.inbox_bytes = self.inbox
         self.unfilled = deque()
         self.assemblies = {}
+        keep_envelope_room()
 
     def space(self):
         return self.unfilled[0][self.filled :] if self.unfilled else memoryview(self.inbox)[self.end :]
@@ -133,7 +152,9 @@ cdef class FrameReader:
             return
         if self.long_envelope is not None:
             data, self.long_envelope = self.long_envelope, None
+            use_envelope_room()  # another lane may have taken it back
             self.open(data)
+            keep_envelope_room()
         elif self.envelope is not None:
             envelope, parts, self.envelope, self.parts = self.envelope, self.parts, None, None
             self.deliver(envelope, parts)
@@ -154,6 +175,7 @@ cdef class FrameReader:
         if LENGTH_BYTES + size <= INBOX_BYTES:
             return False
         self.start += LENGTH_BYTES
+        use_envelope_room()
         self.long_envelope = self.new_region(size)
         self.unfilled.append(self.long_envelope)
         return True
@@ -210,6 +232,7 @@ cdef class FrameReader:
 
     cdef list new_regions(self, list sizes):
         """A buffer for each size, or None if there is no memory for them all."""
+        keep_envelope_room()
         try:
             return [self.new_region(size) for size in sizes]
         except MemoryError:

@@ -1,9 +1,12 @@
 """A forked child neither breaks its parent nor keeps it alive."""
 
+import errno
+import mmap
 import multiprocessing
 import os
 import signal
 import socket
+import tempfile
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ import torch
 
 import cudarpc
 from cudarpc import remote, rpc_async, rpc_sync
-from tests import handlers
+from tests import handlers, internals
 from tests.puppets import eventually, together
 
 
@@ -107,6 +110,32 @@ def test_a_child_does_not_see_its_parents_later_writes(stage):
     for _ in range(3):  # the blocks are shared again once they are freed
         x.run(receive)
         assert x.run(values) == ([1], [1])
+
+
+def test_a_child_that_cannot_have_its_own_tensors_does_not_run(stage):
+    def fork_without_memory():
+        tensor = rpc_sync("y", torch.ones, (1 << 20,))
+        module = internals.module("agent._transport.shared_memory")
+        map_again = module.map_again
+
+        def refuse(memory, fd, offset, size, flags):
+            if flags == mmap.MAP_PRIVATE:
+                raise OSError(errno.ENOMEM, "no memory")
+            map_again(memory, fd, offset, size, flags)
+
+        codes = []
+        with tempfile.TemporaryFile() as errors:
+            os.dup2(errors.fileno(), 2)
+            for module.map_again in (refuse, map_again):
+                if (pid := os.fork()) == 0:
+                    os._exit(0)
+                codes.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+            return codes, os.pread(errors.fileno(), 1000, 0).decode(), tensor.unique().tolist()
+
+    x, _ = stage.group(["x", "y"])
+    codes, message, values = x.run(fork_without_memory)
+    assert (codes, values) == ([1, 0], [1])
+    assert "refuses the memory" in message
 
 
 def test_a_daemon_that_closes_every_descriptor_keeps_its_tensors(stage):

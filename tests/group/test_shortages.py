@@ -1,5 +1,6 @@
 """When the system refuses memory or a thread, some calls fail with a typed error, and nothing else does."""
 
+import pickle
 import resource
 import signal
 import threading
@@ -91,6 +92,21 @@ def test_a_message_that_the_receiver_has_no_memory_for_fails_alone(pair):
         ):
             puppet.run(attempt)
         nothing_has_leaked(x, y)
+    together(pair, cudarpc.shutdown)
+
+
+def test_a_message_of_very_many_parts_fails_alone_where_no_memory_is_left(stage):
+    def send():
+        rpc_sync("y", len, ([pickle.PickleBuffer(handlers.kept["part"]) for _ in range(70_000)],))
+
+    x, y = pair = stage.group(["x", "y"], transport="tcp", dead_after=60)
+    assert x.run(rpc_sync, "y", echo, (1,)) == 1
+    x.run(handlers.keep, "part", bytes(2100))
+    y.run(cap_memory, 64 << 10)  # less than the envelope, which lists the parts
+    with pytest.raises(cudarpc.MessageTooLargeError, match="receiving worker has no memory"):
+        x.run(send)
+    y.run(cap_memory, 1 << 40)
+    assert x.run(works, "y")
     together(pair, cudarpc.shutdown)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from cudarpc._base.device_sets import Devices
 from cudarpc._base.reentry import tracked_lock
+from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices.thread_state import ThreadState
 from cudarpc.agent._runtime.executor import Executor
 from cudarpc.agent._runtime.loop import LoopThread
@@ -40,8 +41,12 @@ class CoroutineRunner:
         A graceful shutdown does not wait for one that is in the `background`. `on_dequeue` is called
         when it no longer waits for the loop: at its first step, or when it is cancelled before that.
         """
-        with self._lock:
-            loop = self._loop = self._loop or LoopThread("cudarpc-async", task_factory=_isolated_task)
+        try:
+            with self._lock:
+                loop = self._loop = self._loop or LoopThread("cudarpc-async", task_factory=_isolated_task)
+        except ThreadRefusedError:
+            coroutine.close()
+            raise
         handler = _Handler(coroutine, ThreadState(devices), finish, on_dequeue)
         unstarted = handler.unstarted
         if not background:

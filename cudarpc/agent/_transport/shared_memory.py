@@ -23,7 +23,7 @@ from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.leases import Leases
 from cudarpc._base.memory_files import free_pages, map_again, new_memory_file
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._base.sizes import size_class
+from cudarpc._base.sizes import format_size, size_class
 from cudarpc._native.core import FramingError, OffsetRing, cut, rewrite_pages, total_size, yield_cpu
 from cudarpc._wire.memory import Buffer, copy_into
 from cudarpc.agent._transport.pool import IdleBlocks
@@ -129,13 +129,13 @@ class SendArena:
 class _HeldBlock:
     """A block that the receiver has open."""
 
-    __slots__ = ("capacity", "holder", "private", "stays_shared")
+    __slots__ = ("capacity", "holder", "private", "refused", "stays_shared")
 
     def __init__(self, capacity: int, holder: object, stays_shared: bool) -> None:
         self.capacity = capacity
         self.holder = weakref.ref(holder)
         self.stays_shared = stays_shared
-        self.private = False
+        self.private = self.refused = False
 
 
 class ReceiveArena:
@@ -191,31 +191,51 @@ class ReceiveArena:
         for offset, block in self._held.copy().items():
             self._unshare(offset, block)
 
+    def refused_bytes(self) -> int:
+        """After `unshare_all`: the size of the blocks for which the system had no private memory."""
+        return sum(
+            block.capacity
+            for block in self._held.copy().values()
+            if block.refused and block.holder() is not None
+        )
+
     def _unshare(self, offset: int, block: _HeldBlock) -> None:
         """The kernel copies each page as it is written to, so other threads may use the block meanwhile."""
         with self._unsharing:
             holder: Any = block.holder()
             if holder is None or block.private or block.stays_shared:
                 return
-            map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_PRIVATE)
-            block.private = True
+            try:
+                map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_PRIVATE)
+            except OSError:  # the child finds out. The kernel may have unmapped the block before it refused
+                block.refused = True
+                self._share(offset, block)
+                return
+            block.private, block.refused = True, False
             for start in range(0, len(holder), _COPY_AT_ONCE):
                 rewrite_pages(holder[start : start + _COPY_AT_ONCE])
                 free_pages(self._fd, offset + start, min(_COPY_AT_ONCE, block.capacity - start))
+
+    def _share(self, offset: int, block: _HeldBlock) -> None:
+        map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_SHARED)
+        _leave_out_of_core_dumps(self._memory, offset, block.capacity)
 
     def _release(self, offset: int) -> None:
         block = self._held.pop(offset, None)
         if block is None or os.getpid() != self._pid:
             return
         if block.private:
-            map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_SHARED)
-            _leave_out_of_core_dumps(self._memory, offset, block.capacity)
+            self._share(offset, block)
         if self._sender_gone:
             free_pages(self._fd, offset, block.capacity)
         else:
             self._ring.put(offset)
 
 
+_NO_MEMORY_TO_FORK = (
+    "cudarpc ends this forked process, since the system refuses the memory to give it its own copy of {} of "
+    "received tensors. Free them before the fork, or start the process with 'spawn'\n"
+)
 _receive_arenas: weakref.WeakSet[ReceiveArena] = weakref.WeakSet()
 """The arenas that this process receives through, or still has tensors in."""
 _inherited: list[ReceiveArena] = []
@@ -232,6 +252,11 @@ def _before_fork() -> None:
 
 def _after_fork_in_child() -> None:
     _forking.clear()
+    if refused := sum(arena.refused_bytes() for arena in _receive_arenas):
+        # A hook cannot fail the fork, as the system would have if those tensors had been ordinary ones.
+        with contextlib.suppress(OSError):
+            os.write(2, _NO_MEMORY_TO_FORK.format(format_size(refused)).encode())
+        os._exit(1)
     _inherited.extend(_receive_arenas)
     _receive_arenas.clear()
 
