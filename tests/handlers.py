@@ -4,6 +4,8 @@ import collections
 import threading
 import weakref
 
+import torch
+
 import cudarpc
 from tests import internals
 from tests.puppets import TIMEOUT, eventually
@@ -66,6 +68,19 @@ def reset():
         _gates.clear()
     events.clear()
     kept.clear()
+
+
+class MovedAtCopy(torch.overrides.TorchFunctionMode):
+    """As another thread may, moves a tensor's storage when a copy is about to read it. It then holds -1."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.copy_:
+            self.tensor.untyped_storage().resize_(2 * self.tensor.nbytes)
+            self.tensor.fill_(-1)
+        return func(*args, **kwargs or {})
 
 
 class Tracked:

@@ -133,6 +133,8 @@ call_after_backward = _name("torch.autograd.Variable._execution_engine.queue_cal
 # Groups use Gloo and NCCL without registering them with torch, and only these set them up.
 _COLLECTIVES = "A collective"
 GlooOptions = _name("torch.distributed.ProcessGroupGloo._Options", _COLLECTIVES)
+# The tensor of which one is a view, whose graph a write to the view changes.
+base_of = _attribute("_base", _COLLECTIVES)
 default_timeout_setter = _attribute("_set_default_timeout", _COLLECTIVES)
 
 

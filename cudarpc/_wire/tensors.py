@@ -10,7 +10,7 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._devices.discovery import sparse_components
 from cudarpc._native.core import FREED_STORAGE, borrow, over_bytes
-from cudarpc._tensors import identity_of, is_remat, is_wrapper
+from cudarpc._tensors import StandIn, identity_of, is_remat, is_wrapper
 from cudarpc._wire.memory import LARGE_PART, Buffer
 
 Reduction = tuple[Any, ...]
@@ -102,6 +102,8 @@ def dense_strides(tensor: torch.Tensor) -> Shape | None:
 
 def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     """An alias of a dense tensor, which keeps its shape and its memory if the original is resized."""
+    if is_wrapper(tensor) or isinstance(tensor, StandIn):
+        return tensor.detach()  # it has no memory of its own
     if not (tensor.is_cpu and tensor.numel()):
         return tensor.detach()  # a device's allocator frees in the order of its streams
     shape, strides = tensor.shape, tensor.stride()

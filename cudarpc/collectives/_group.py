@@ -12,7 +12,7 @@ from cudarpc._base.current import current_worker
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._rpc.api import To
 from cudarpc._rpc.refs.requests import seconds_of
-from cudarpc._tensors import contiguous_copy, device_of, to_device
+from cudarpc._tensors import device_of, to_device
 from cudarpc.agent import MisconfiguredError, WorkerInfo
 from cudarpc.collectives._backends import EVERYONE, Backends, Route, wait_for
 from cudarpc.collectives._member import Member
@@ -21,7 +21,8 @@ from cudarpc.collectives._staging import (
     as_numbers,
     bounds_of,
     describe,
-    require_writable,
+    prepare_to_overwrite,
+    snapshot,
     stage,
     write_back,
 )
@@ -88,7 +89,7 @@ class Group:
     def all_gather(self, tensor: torch.Tensor) -> CUDAFuture[list[torch.Tensor]]:
         """A future for every member's `tensor`, by rank."""
         call = f"all_gather({describe(tensor)})"
-        ours, device = contiguous_copy(tensor), device_of(tensor)
+        ours, device = snapshot(tensor), device_of(tensor)
 
         def run(backends: Backends) -> list[torch.Tensor]:
             staged = stage(ours)
@@ -113,7 +114,7 @@ class Group:
             raise ValueError("The tensors of reduce_scatter must have one dtype and one device")
         reduction = Reduction(op, parts[0].dtype)
         call = f"reduce_scatter({described}, {reduction.name}) of sizes {[part.numel() for part in parts]}"
-        ours, device = list(map(contiguous_copy, parts)), device_of(parts[0])
+        ours, device = list(map(snapshot, parts)), device_of(parts[0])
 
         def run(backends: Backends) -> torch.Tensor:
             staged = list(map(stage, ours))
@@ -129,7 +130,7 @@ class Group:
         """Send `tensor` to the next `recv` that `dst` calls for this worker."""
         route = self._route(self.rank, self._rank_of(dst, "dst"))
         call = f"send or recv({describe(tensor)})"
-        ours = contiguous_copy(tensor)
+        ours = snapshot(tensor)
         return self._submit(
             call, lambda backends: backends.transfer(flat_bytes(stage(ours)), route), tensor, route
         )
@@ -138,7 +139,7 @@ class Group:
         """Overwrite `tensor` with the next that `src` sends here. The future's value is `tensor`."""
         route = self._route(self._rank_of(src, "src"), self.rank)
         call = f"send or recv({describe(tensor)})"
-        require_writable(tensor)
+        prepare_to_overwrite(tensor)
 
         def run(backends: Backends) -> torch.Tensor:
             staged = stage(tensor)
@@ -166,8 +167,8 @@ class Group:
         """Without `copy`, the root must leave `tensor` alone until the future is complete."""
         call = f"broadcast({describe(tensor)}, src={root}){purpose}"
         if root != self.rank:
-            require_writable(tensor)
-        ours = contiguous_copy(tensor) if copy and root == self.rank else tensor
+            prepare_to_overwrite(tensor)
+        ours = snapshot(tensor) if copy and root == self.rank else tensor
 
         def run(backends: Backends) -> torch.Tensor:
             staged = stage(ours)
@@ -181,7 +182,7 @@ class Group:
     def _all_reduce(self, tensor: torch.Tensor, op: Any, purpose: str) -> CUDAFuture[torch.Tensor]:
         described = describe(tensor)
         reduction = Reduction(op, tensor.dtype)
-        require_writable(tensor)
+        prepare_to_overwrite(tensor)
 
         def run(backends: Backends) -> torch.Tensor:
             staged = stage(tensor)

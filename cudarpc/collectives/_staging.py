@@ -1,13 +1,15 @@
 """Conversions between users' tensors and the plain, contiguous ones that c10d takes."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
+from cudarpc._base import _torch
 from cudarpc._base.device_sets import Devices
 from cudarpc._devices.discovery import flat_bytes
 from cudarpc._tensors import contiguous_copy, is_dtensor, is_wrapper
+from cudarpc._wire.tensors import borrowed
 from cudarpc.collectives._backends import carrier_of
 
 _OPS = {
@@ -60,11 +62,37 @@ def describe(tensor: torch.Tensor) -> str:
     )
 
 
-def require_writable(tensor: torch.Tensor) -> None:
+def prepare_to_overwrite(tensor: torch.Tensor) -> None:
+    """Its graph will no longer say how its values were made, so a backward through it must raise."""
     if any(stride == 0 and length > 1 for stride, length in zip(tensor.stride(), tensor.shape, strict=True)):
         raise ValueError(
             "The result cannot be written to an expanded tensor, whose elements overlap. Clone it"
         )
+    base = _torch.base_of(tensor)
+    if torch.is_grad_enabled() and (tensor if base is None else base).grad_fn is not None:
+        _Overwritten.apply(tensor)  # type: ignore[no-untyped-call]
+
+
+class _Overwritten(torch.autograd.Function):
+    """Stands in a tensor's graph where a collective has written to it."""
+
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        context.mark_dirty(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            "This backward has reached a tensor that a collective overwrote, and collectives are not "
+            "differentiable. Give the collective `tensor.detach().clone()` to leave the tensor as it is, or "
+            "`tensor.detach()` to overwrite it and get only this worker's gradient"
+        )
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy, during which another thread may resize `tensor`."""
+    return contiguous_copy(borrowed(tensor))
 
 
 def bounds_of(tensor: torch.Tensor) -> Devices:
@@ -74,10 +102,12 @@ def bounds_of(tensor: torch.Tensor) -> Devices:
 def stage(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor`'s own memory if c10d can use it, and otherwise a copy."""
     usable = _has_own_bytes(tensor) and tensor.is_contiguous()
-    return (tensor.detach() if usable else contiguous_copy(tensor)).to(carrier_of(tensor.device))
+    return (borrowed(tensor) if usable else snapshot(tensor)).to(carrier_of(tensor.device))
 
 
 def write_back(tensor: torch.Tensor, staged: torch.Tensor) -> torch.Tensor:
+    if tensor.shape != staged.shape:
+        raise RuntimeError("A tensor was resized while a collective was overwriting it")
     if not _has_own_bytes(tensor) or tensor.data_ptr() != staged.data_ptr():
         tensor.detach().copy_(staged)
     else:

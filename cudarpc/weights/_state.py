@@ -8,6 +8,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._tensors import Box, StandIn, identity_of, is_dense, is_instance
+from cudarpc._wire.tensors import borrowed
 from cudarpc.weights._shards import Shard, shards_of
 
 
@@ -30,10 +31,9 @@ class Weight(NamedTuple):
         return Entry(self.names, tuple(self.tensor.shape), self.tensor.dtype)
 
     def part(self, box: Box) -> torch.Tensor:
-        """A view of `box`, which lies within one of the shards."""
-        return next(
-            box.view(tensor, held) for held, tensor in self.shards if held == box or held.overlap(box)
-        )
+        """`box`, which lies within one of the shards, for reading while another thread may resize that."""
+        views = (box.view(tensor, held) for held, tensor in self.shards if held == box or held.overlap(box))
+        return borrowed(next(views))
 
 
 def find(value: Any, attribute: str | None) -> Any:

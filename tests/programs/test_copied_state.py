@@ -121,6 +121,19 @@ def test_the_callers_change_wins_and_the_rest_stays(cell):
     assert cell("cache = {}\ncache = {}\non(bump)") == (1, 15)
 
 
+def test_a_reset_to_the_values_that_a_tensor_already_has_is_a_change(cell):
+    source = """
+        total, layer = torch.zeros(1), torch.nn.Linear(1, 1)
+        initial = {"weight": torch.zeros(1, 1), "bias": torch.zeros(1)}
+        layer.load_state_dict(initial)
+        def bump(): return total.add_(1).item(), layer.bias.data.add_(1).item()
+        on(bump), on(bump)
+    """
+    assert cell(source) == ((1, 1), (2, 2))
+    assert cell("total.zero_()\non(bump)") == (1, 3)
+    assert cell("layer.load_state_dict(initial)\non(bump)") == (2, 1)
+
+
 def test_calls_that_overlap_share_what_they_assign_and_not_what_they_read(cell):
     source = """
         from tests import handlers

@@ -8,6 +8,7 @@ import torch.distributed as dist
 import cudarpc
 from cudarpc import remat
 from cudarpc.collectives import Group
+from tests.handlers import MovedAtCopy
 from tests.puppets import free_port, together
 from tests.replicas.support import group, keep, kept, on_each_member
 
@@ -62,6 +63,37 @@ def test_a_ring_of_sends_arrives_in_order_whatever_is_called_first(g):
     received = [g.recv(torch.empty(2), (g.rank - 1) % 3).then(lambda f: f.value()[0].item()) for _ in sent]
     assert cudarpc.futures.wait_all(received) == [10 * ((g.rank - 1) % 3) + index for index in range(5)]
     assert [future.then(lambda f: (f.value(),)).wait() for future in sent] == [(None,)] * 5
+
+
+@on_each_member
+def test_a_backward_through_an_overwritten_tensor_raises(g):
+    weight = torch.ones(2, requires_grad=True)
+    for part in (lambda made: made, lambda made: made[:1]):
+        made = weight * 2
+        earlier = made.sum()
+        g.all_reduce(part(made)).wait()
+        assert made[0] == 6
+        with pytest.raises(RuntimeError, match="not differentiable"):
+            made.sum().backward()
+        assert torch.autograd.grad(earlier, weight)[0].tolist() == [2, 2]
+    received = g.broadcast(weight * 2).wait().sum()
+    if g.rank:
+        with pytest.raises(RuntimeError, match="not differentiable"):
+            received.backward()
+    for leaf in (weight, weight[:1]):
+        g.all_reduce(leaf, "max").wait()
+    made = weight * 2
+    g.all_reduce(made.detach()).wait()
+    made.sum().backward()
+    assert weight.is_leaf and weight.grad.tolist() == [2, 2]
+
+
+@on_each_member
+def test_an_input_may_be_resized_while_it_is_copied(g):
+    tensor = torch.ones(4)
+    with MovedAtCopy(tensor):
+        gathered = g.all_gather(tensor)
+    assert torch.cat(gathered.wait()).unique().tolist() == [1]
 
 
 def test_inputs_are_copied_at_once(trio):

@@ -8,7 +8,7 @@ import torch
 import cudarpc
 from cudarpc import remat, weights
 from cudarpc.nn import Pipeline, RemoteModule
-from tests import internals
+from tests import handlers, internals
 from tests.weights.support import Holder, Level, Model, assert_same, holders, state_of, values_in
 
 pytestmark = pytest.mark.usefixtures("group")
@@ -46,6 +46,14 @@ def test_targets_may_be_remote_modules_references_and_pools():
         for future in pool.all().apply(state_of).values():
             assert_same(future.wait(), source)
     weights.push(source, [])
+
+
+def test_a_weight_may_be_resized_while_it_is_packed():
+    source, target = Level(1, count=1, size=16), cudarpc.remote("a", Level, (0, 1, 16))
+    with handlers.MovedAtCopy(source.layers[0].data):
+        weights.push(source, [target])
+    assert source.layers[0].max() == -1
+    assert target.to_here().layers[0].unique().tolist() == [1]
 
 
 def test_values_are_cast_for_each_target():

@@ -17,6 +17,7 @@ from cudarpc._base.hashing import new_hash
 from cudarpc._tensors import ATOMS, Opaque, StandIn, checksum, is_dense, is_remat, is_wrapper, reachable
 from cudarpc._wire.copying.bytecode import is_importable
 from cudarpc._wire.main_module import CachedFunction
+from cudarpc._wire.tensors import borrowed
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _FUNCTIONS = (types.FunctionType, CachedFunction)
@@ -128,7 +129,7 @@ class Surveyor:
             return None
         with _torch.DisableTorchFunctionSubclass():
             if self._reads_devices or ((tensor.is_cpu or tensor.is_meta) and not is_wrapper(tensor)):
-                return checksum(tensor.dequantize() if tensor.is_quantized else tensor)
+                return checksum(tensor.dequantize() if tensor.is_quantized else borrowed(tensor))
             return next(numbers)
 
 

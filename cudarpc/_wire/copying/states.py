@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._base import _torch
 from cudarpc._tensors import ATOMS
 from cudarpc._wire.copying import kept, originals
 from cudarpc._wire.copying.bytecode import Place, decorators_module, uses_of, variables_of
@@ -100,7 +101,7 @@ class States:
         survey, original = self.survey(value), self.original_of(value, owner)
         self._states[id(value)] = original.serial  # a tensor's attribute may lead back to it
         tensors = [self.of(each, owner) for each in survey.tensors if each is not value]
-        return original.serial, original.contents.of((survey.fingerprint, tensors))
+        return original.serial, original.contents.of((survey.fingerprint, tensors, _writes_to(value)))
 
     def of_functions_in(self, value: object) -> object:
         """The state of all the functions that `value` leads to."""
@@ -205,6 +206,14 @@ class States:
         owner = kept.record_of(container) or owner
         original = originals.original_of(container, owner is None, lambda: while_alive(owner))
         return originals.origin, original.serial, original.version.of(state)
+
+
+def _writes_to(value: Any) -> object:
+    """Torch's count misses some writes. But it shows a reset to the same values, which a checksum cannot."""
+    if not issubclass(type(value), torch.Tensor):
+        return None
+    with _torch.DisableTorchFunctionSubclass():
+        return None if value.is_inference() else _torch.version_of(value)
 
 
 def _allows_weak_reference(value: object) -> bool:
