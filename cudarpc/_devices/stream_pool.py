@@ -150,7 +150,7 @@ class _ThisThread(threading.local):
         self.entered: list[PoolStreams] = []
 
 
-_this_thread = _ThisThread()
+thread_streams = _ThisThread()
 
 
 class PoolStreams:
@@ -170,7 +170,7 @@ class PoolStreams:
     ) -> None:
         self._devices = devices
         self._device_index = device_index
-        self._owner = owner or _this_thread.streams
+        self._owner = owner or thread_streams.streams
         self._given = given
         self._brief = brief
         self._entries: list[_Entry] | None = None
@@ -187,12 +187,12 @@ class PoolStreams:
         )
         self._guard.__enter__()
         self._claimed = self._entries
-        _this_thread.entered.append(self)
+        thread_streams.entered.append(self)
         if self._brief:
             self.release()
 
     def __exit__(self, *exc_info: object) -> None:
-        _this_thread.entered.pop().release()
+        thread_streams.entered.pop().release()
         self._guard.__exit__(*exc_info)
 
     def release(self) -> None:
@@ -204,7 +204,7 @@ class PoolStreams:
 
 def release_pool_streams() -> None:
     """The user's code has returned. Say so before anyone hears of it, and the next call finds them free."""
-    if entered := _this_thread.entered:
+    if entered := thread_streams.entered:
         entered[-1].release()
 
 
@@ -215,7 +215,7 @@ def on_pool_streams(devices: Devices, owner: StreamOwner | None = None) -> Abstr
 
 def thread_keeps_streams() -> bool:
     """Whether this thread is one of the few, 29 on each device at most, that should stay while idle."""
-    return _this_thread.streams.has_own()
+    return thread_streams.streams.has_own()
 
 
 def can_borrow(stream: torch.Stream) -> bool:

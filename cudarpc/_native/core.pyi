@@ -51,6 +51,10 @@ class OffsetRing:
 # executor.pxi
 
 @final
+class ThreadLocalValues:
+    def swap(self) -> None: ...
+
+@final
 class JobQueue:
     length: int
     free_slots: int

@@ -2,6 +2,7 @@ import asyncio
 import concurrent.futures
 import itertools
 import signal
+import sys
 import threading
 import time
 
@@ -283,6 +284,34 @@ def test_ctrl_c_ends_the_wait_and_not_the_stream():
         next(stream)
     rpc_sync("a", handlers.open_gate, ("step",))
     assert list(stream) == ["late"]
+
+
+per_thread = threading.local()
+
+
+def remembering(label):
+    seen_at_first = vars(per_thread).copy()
+    per_thread.value = handlers.Tracked(label)
+    weight = torch.ones(1, 1, requires_grad=True)
+    with torch.no_grad(), torch.autocast("cpu"):
+        while True:
+            product = weight @ weight
+            label = rpc_sync("b", handlers.echo, (per_thread.value.label,))
+            yield seen_at_first, label, product.requires_grad, product.dtype, threading.get_ident()
+
+
+def test_a_generator_keeps_its_thread_locals_and_modes_on_any_thread():
+    with rpc_stream("a", remembering, ("x",), window=1) as x, rpc_stream("a", remembering, ("y",)) as y:
+        threads, sleepers = set(), []
+        while len(threads) < 3:
+            for label, stream in (("x", x), ("y", y)):
+                *seen, thread = next(stream)
+                assert seen == [{}, label, False, torch.bfloat16]
+                threads.add(thread)
+            assert rpc_sync("a", lambda: vars(sys.modules[__name__].per_thread)) == {}
+            sleepers.append(cudarpc.rpc_async("a", time.sleep, (0.01,)))  # takes a thread away
+        cudarpc.futures.wait_all(sleepers)
+    eventually(lambda: not any(rpc_sync("a", handlers.is_alive, (label,)) for label in "xy"))
 
 
 def test_threads_that_share_a_stream_get_each_item_once():

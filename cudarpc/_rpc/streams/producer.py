@@ -21,6 +21,7 @@ from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.thread_state import ThreadState
 from cudarpc._rpc.streams.call_stream import CallStream, Interrupt, step_interrupt
 from cudarpc._rpc.streams.flow import ProducerWindow
+from cudarpc._rpc.streams.thread_locals import OwnThreadLocals
 from cudarpc._rpc.turns import Turns
 from cudarpc.agent import Agent, IncomingCall, Spans
 from cudarpc.futures._promise import Promise
@@ -162,6 +163,7 @@ class _PlainProducer(Producer):
     ) -> None:
         super().__init__(agent, call, iterator, sink, turns)
         self._state = ThreadState(agent.devices.bounds)
+        self._locals = OwnThreadLocals()
         self._context = contextvars.copy_context()
         self._context.run(step_interrupt.set, self._interrupt)
 
@@ -172,7 +174,7 @@ class _PlainProducer(Producer):
 
     def _run_turn(self) -> None:
         try:
-            with self._state.applied():
+            with self._locals, self._state.applied():
                 try:
                     self._context.run(self._produce)
                 finally:
@@ -181,7 +183,9 @@ class _PlainProducer(Producer):
             if not self._window.ended:
                 self._finish(error)
         self._ask_for_next_turn()
-        if not self._window.ended:
+        if self._window.ended:
+            self._locals = OwnThreadLocals()  # frees the values, as the end of a thread does
+        else:
             self._sink.linger()
 
     def _produce(self) -> None:
