@@ -76,10 +76,15 @@ class ThreadState:
     def _save(self) -> None:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._modes = _Modes.take() if _any_modes() else None
-        self._streams: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
-        if self._devices:
-            streams = [torch.accelerator.current_stream(device) for device in self._devices]
-            self._streams = StreamGuard(streams, torch.accelerator.current_device_index())
+        self._streams = guard_of_current_streams(self._devices)
+
+
+def guard_of_current_streams(devices: Devices) -> contextlib.AbstractContextManager[None]:
+    """A `with` block in which the streams and the device that are current now are so again."""
+    if not devices:
+        return contextlib.nullcontext()
+    streams = [torch.accelerator.current_stream(device) for device in devices]
+    return StreamGuard(streams, torch.accelerator.current_device_index())
 
 
 def _any_modes() -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.streams import Fence
+from cudarpc._rpc.streams.thread_locals import call_with_own_locals
 from cudarpc._serving.arguments import Arguments
 from cudarpc._serving.backlog import ByteCredit
 from cudarpc._serving.counters import Mark
@@ -107,6 +108,8 @@ class ClientCall(IncomingCall):
             raise exhausted("The worker has too many handlers waiting, each on a thread. Try later")
         args, kwargs = request.finish()
         self._mark(CallEvent.HANDLER_STARTED, self.name)
+        if self.start_stream and not hasattr(self._function, "_wrapped_async_rpc_function"):
+            return call_with_own_locals, [self._agent.devices.bounds, self._function, *args], kwargs
         return self._function, args, kwargs
 
     def _reply(self, result: Any, error: BaseException | None) -> None:

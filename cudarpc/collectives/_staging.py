@@ -68,9 +68,9 @@ def prepare_to_overwrite(tensor: torch.Tensor) -> None:
         raise ValueError(
             "The result cannot be written to an expanded tensor, whose elements overlap. Clone it"
         )
-    base = _torch.base_of(tensor)
-    if torch.is_grad_enabled() and (tensor if base is None else base).grad_fn is not None:
-        _Overwritten.apply(tensor)  # type: ignore[no-untyped-call]
+    whole = tensor if (base := _torch.base_of(tensor)) is None else base
+    if torch.is_grad_enabled() and whole.grad_fn is not None:
+        _Overwritten.apply(whole)  # type: ignore[no-untyped-call]
 
 
 class _Overwritten(torch.autograd.Function):

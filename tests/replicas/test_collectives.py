@@ -68,7 +68,7 @@ def test_a_ring_of_sends_arrives_in_order_whatever_is_called_first(g):
 @on_each_member
 def test_a_backward_through_an_overwritten_tensor_raises(g):
     weight = torch.ones(2, requires_grad=True)
-    for part in (lambda made: made, lambda made: made[:1]):
+    for part in (lambda made: made, lambda made: made[:1], lambda made: made.chunk(2)[0]):
         made = weight * 2
         earlier = made.sum()
         g.all_reduce(part(made)).wait()

@@ -314,6 +314,15 @@ def test_a_generator_keeps_its_thread_locals_and_modes_on_any_thread():
     eventually(lambda: not any(rpc_sync("a", handlers.is_alive, (label,)) for label in "xy"))
 
 
+def set_up_and_return_iterator():
+    per_thread.value = "set"
+    return (per_thread.value for _ in range(40))
+
+
+def test_an_iterator_has_the_thread_locals_that_its_function_set():
+    assert set(rpc_stream("a", set_up_and_return_iterator, window=1)) == {"set"}
+
+
 def test_threads_that_share_a_stream_get_each_item_once():
     stream = rpc_stream("a", range, (2000,), window=4)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

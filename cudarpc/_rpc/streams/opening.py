@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from cudarpc._base.current import current_worker
+from cudarpc._rpc.streams.thread_locals import call_with_own_locals
 
 
 class Opener:
@@ -26,7 +27,8 @@ class Opener:
         return self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Awaitable[None] | None:
-        result = self._function(*args, **kwargs)
+        devices = current_worker().agent.devices.bounds
+        result = call_with_own_locals(devices, self._function, *args, **kwargs)
         if type(result) is types.CoroutineType:
             return self._serve_awaited(result)
         self._serve(result)

@@ -21,7 +21,7 @@ from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.thread_state import ThreadState
 from cudarpc._rpc.streams.call_stream import CallStream, Interrupt, step_interrupt
 from cudarpc._rpc.streams.flow import ProducerWindow
-from cudarpc._rpc.streams.thread_locals import OwnThreadLocals
+from cudarpc._rpc.streams.thread_locals import OwnThreadLocals, take_own_locals
 from cudarpc._rpc.turns import Turns
 from cudarpc.agent import Agent, IncomingCall, Spans
 from cudarpc.futures._promise import Promise
@@ -163,7 +163,7 @@ class _PlainProducer(Producer):
     ) -> None:
         super().__init__(agent, call, iterator, sink, turns)
         self._state = ThreadState(agent.devices.bounds)
-        self._locals = OwnThreadLocals()
+        self._locals = take_own_locals()
         self._context = contextvars.copy_context()
         self._context.run(step_interrupt.set, self._interrupt)
 

@@ -3,8 +3,14 @@
 A thread for each stream would do that too, but cuBLAS and OpenMP keep a workspace and a team for each thread.
 """
 
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from cudarpc._base.device_sets import Devices
 from cudarpc._base.reentry import service
 from cudarpc._devices.stream_pool import thread_streams
+from cudarpc._devices.thread_state import guard_of_current_streams
 from cudarpc._native.core import ThreadLocalValues
 from cudarpc.futures._blocking import this_thread
 
@@ -30,3 +36,22 @@ class OwnThreadLocals:
         for local, values in zip(_OF_THE_THREAD, staying, strict=True):
             vars(local).update(values)
             values.clear()
+
+
+_of_opening_call: contextvars.ContextVar[OwnThreadLocals | None] = contextvars.ContextVar(
+    "thread_locals", default=None
+)
+
+
+def call_with_own_locals(devices: Devices, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the function of a stream, so that the iterator that it returns can go on with its values."""
+    _of_opening_call.set(own := OwnThreadLocals())
+    with own, guard_of_current_streams(devices):  # CuPy keeps its current streams in a `threading.local`
+        return function(*args, **kwargs)
+
+
+def take_own_locals() -> OwnThreadLocals:
+    """Those of this handler's `call_with_own_locals`, or else new ones."""
+    own = _of_opening_call.get() or OwnThreadLocals()
+    _of_opening_call.set(None)
+    return own

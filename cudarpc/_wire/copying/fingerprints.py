@@ -19,7 +19,7 @@ from cudarpc._wire.copying.bytecode import is_importable
 from cudarpc._wire.main_module import CachedFunction
 from cudarpc._wire.tensors import borrowed
 
-LOCKS = (type(threading.Lock()), type(threading.RLock()))
+LOCKS: tuple[type, ...] = (type(threading.Lock()), type(threading.RLock()))
 _FUNCTIONS = (types.FunctionType, CachedFunction)
 _BY_IDENTITY = (*_FUNCTIONS, type, types.ModuleType, types.CodeType, Opaque, StandIn)
 _CONSTANTS = (*_BY_IDENTITY, enum.Enum, range, slice, torch.dtype, torch.device, np.dtype, np.generic)
