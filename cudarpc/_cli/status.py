@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
                 text = json.dumps({"error": str(fault)}) if arguments.json else printable(str(fault))
 
 
-class _Group:
+class _KnownWorkers:
     """Remembers the workers, so that watching outlasts the one that was asked."""
 
     def __init__(self, arguments: argparse.Namespace) -> None:

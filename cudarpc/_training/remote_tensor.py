@@ -68,7 +68,7 @@ class TensorRef(NamedTuple):
         return self.reference.local_value() if self.reference.is_owner() else RemoteTensor(self)
 
 
-class _Memory:
+class _CurrentMemory:
     """The memory that a stand-in has now. Its aliases share this, and so keep it when its `.data` is set."""
 
     def __init__(self, remote: TensorRef, copies: list[LocalCopy] | None = None) -> None:
@@ -85,7 +85,7 @@ class RemoteTensor(StandIn):
     """
 
     _remote: TensorRef | None
-    _memory: _Memory
+    _memory: _CurrentMemory
     _hooks: GradientHooks | None = None
     """Set once the gradients that this gets here go to the real tensor."""
     _gradient_copies: list[LocalCopy] | None = None
@@ -107,7 +107,7 @@ class RemoteTensor(StandIn):
                 device=device,
             )
         _torch.forbid_raw_access(tensor)
-        tensor._remote, tensor._memory = remote, _Memory(remote, copies)
+        tensor._remote, tensor._memory = remote, _CurrentMemory(remote, copies)
         return tensor
 
     @property
@@ -115,7 +115,7 @@ class RemoteTensor(StandIn):
         """The tensor that this stands for."""
         if self._remote is None:
             self._remote = self._call(_by_reference, torch.Tensor.detach)
-            self._memory = _Memory(self._remote, self._memory.copies)
+            self._memory = _CurrentMemory(self._remote, self._memory.copies)
         return self._remote
 
     def identity(self) -> Hashable:
@@ -174,7 +174,7 @@ class RemoteTensor(StandIn):
         )
         new = _sendable(value) if shared is None else shared.remote.reference
         self._memory.remote = self._call(_by_reference, tensor_owner.rebind, new)
-        self._memory = _Memory(own, None if shared is None else shared.copies)
+        self._memory = _CurrentMemory(own, None if shared is None else shared.copies)
         if shared is None:
             self._keep_equal(value)
 

@@ -162,7 +162,7 @@ def build(
 
 
 def adopt(module: RRef[torch.nn.Module], device: str) -> Binding:
-    """As `build`, for a module that is in place already."""
+    """Make a stage of a module that is on its device already."""
     value = module.local_value()
     if not isinstance(value, torch.nn.Module):
         raise ValueError(f"module_rref must refer to an nn.Module, not to a {type(value).__name__}")

@@ -24,7 +24,7 @@ Generators = dict[str, torch.Tensor]
 
 
 def random_state(model: torch.nn.Module, weights: Iterable[Any]) -> dict[str, Any]:
-    """That of this process, of the other replicas of `model`, and of the workers that run parts of it."""
+    """The random state of this process, of `model`'s other replicas, and of the workers that run it."""
     hosts = [rpc_async(name, generator_states) for name in _hosts(model, weights)]
     replicas = {name: rpc_async(name, generator_states) for name in _other_replicas(model)}
     callers = {_own_name(): generator_states()}

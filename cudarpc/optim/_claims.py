@@ -24,7 +24,7 @@ MID_STEP = (
 
 
 @dataclasses.dataclass(eq=False)
-class _Claim:
+class _ParameterClaim:
     """One save or step that is under way, or waits to begin."""
 
     weights: Set[WeightId]
@@ -33,11 +33,11 @@ class _Claim:
     busy: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
-_claims: list[_Claim] = []
+_claims: list[_ParameterClaim] = []
 
 
 def stepping(weights: Set[WeightId]) -> contextlib.AbstractContextManager[None]:
-    return _held(_Claim(weights, True))
+    return _held(_ParameterClaim(weights, True))
 
 
 def between_steps(weights: Iterable[object]) -> contextlib.AbstractContextManager[None]:
@@ -46,11 +46,11 @@ def between_steps(weights: Iterable[object]) -> contextlib.AbstractContextManage
         return contextlib.nullcontext()
     here = get_worker_info().name
     ids = {each.weight_id() if isinstance(each, RemoteTensor) else (here, id(each)) for each in weights}
-    return _held(_Claim(ids, False))
+    return _held(_ParameterClaim(ids, False))
 
 
 @contextlib.contextmanager
-def _held(claim: _Claim) -> Iterator[None]:
+def _held(claim: _ParameterClaim) -> Iterator[None]:
     with claim.busy:
         try:
             _claims.append(claim)

@@ -87,7 +87,7 @@ class LocalOptimizer:
                     gradient.mul_(factor)
 
     def unscale(self, context_id: int | None, factor: float) -> bool:
-        """As `scale`, for `GradScaler`. Returns whether all the gradients are finite."""
+        """Multiply the gradients by `factor` for `GradScaler`, and return whether they are all finite."""
         with self._exclusive(), torch.no_grad():
             gradients = [each for each in self._gradients(context_id) if each is not None]
             if any(gradient.dtype == torch.float16 for gradient in gradients):
