@@ -19,7 +19,7 @@ DEGRADED = 3
 
 
 def run(arguments: argparse.Namespace) -> int:
-    group = _Group(arguments)
+    group = _KnownWorkers(arguments)
 
     def render(status: GroupStatus) -> str:
         if arguments.json:

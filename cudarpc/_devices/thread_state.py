@@ -28,7 +28,7 @@ def run_clean(function: Callable[..., _T], *args: Any) -> _T:
     if not _any_modes():
         return run_and_clean_up(function, *args)
     with _torch.InferenceMode(False):
-        outer = _Modes.take()
+        outer = _OtherThreadState.take()
         try:
             return run_and_clean_up(function, *args)
         finally:
@@ -42,7 +42,7 @@ def run_and_clean_up(function: Callable[..., _T], *args: Any) -> _T:
             return contextvars.Context().run(function, *args)
         finally:
             if _any_modes():
-                _Modes.take()
+                _OtherThreadState.take()
 
 
 class ThreadState:
@@ -62,7 +62,7 @@ class ThreadState:
     def applied(self) -> Iterator[None]:
         """Give this state to the current thread for one step, and then give it back its own."""
         with self._streams, _torch.InferenceMode(self._inference):
-            outer = _Modes.take() if _any_modes() else None
+            outer = _OtherThreadState.take() if _any_modes() else None
             torch.set_grad_enabled(self._grad)
             if self._modes is not None:
                 self._modes.put()
@@ -75,7 +75,7 @@ class ThreadState:
 
     def _save(self) -> None:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._modes = _Modes.take() if _any_modes() else None
+        self._modes = _OtherThreadState.take() if _any_modes() else None
         self._streams = guard_of_current_streams(self._devices)
 
 
@@ -88,7 +88,7 @@ def guard_of_current_streams(devices: Devices) -> contextlib.AbstractContextMana
 
 
 def _any_modes() -> bool:
-    """Whether `_Modes.take` would find anything."""
+    """Whether `_OtherThreadState.take` would find anything."""
     torch.autocast_increment_nesting()  # there is no way only to read it
     return bool(
         torch.autocast_decrement_nesting()
@@ -102,7 +102,7 @@ def _any_modes() -> bool:
 
 
 @dataclasses.dataclass
-class _Modes:
+class _OtherThreadState:
     """All of a thread's state that the guard of inference mode does not restore."""
 
     autocast: dict[str, tuple[bool, torch.dtype]]
@@ -114,7 +114,7 @@ class _Modes:
     default_device: Any
 
     @classmethod
-    def take(cls) -> "_Modes":
+    def take(cls) -> "_OtherThreadState":
         """Move it off this thread, which is left as a new one is."""
         accelerator = torch.accelerator.current_accelerator()
         autocast = {}

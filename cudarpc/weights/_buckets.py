@@ -7,7 +7,7 @@ import torch
 from cudarpc._base.errors import RpcError
 from cudarpc._tensors import beside, checksum, is_remat, plain
 from cudarpc.weights._pieces import Piece
-from cudarpc.weights._state import Entry, Weight
+from cudarpc.weights._state import StateEntry, Weight
 from cudarpc.weights._versions import Checksums
 
 
@@ -28,7 +28,7 @@ def pack(
 
 
 def unpack(
-    entries: Sequence[Entry],
+    entries: Sequence[StateEntry],
     takers: Sequence[Sequence[Weight]],
     pieces: Sequence[Piece],
     bucket: torch.Tensor,

@@ -12,7 +12,7 @@ from cudarpc._wire.tensors import borrowed
 from cudarpc.weights._shards import Shard, shards_of
 
 
-class Entry(NamedTuple):
+class StateEntry(NamedTuple):
     """A weight, as a source describes it to its targets. A tied one has several names."""
 
     names: list[str]
@@ -27,8 +27,8 @@ class Weight(NamedTuple):
     tensor: torch.Tensor
     shards: list[Shard]
 
-    def entry(self) -> Entry:
-        return Entry(self.names, tuple(self.tensor.shape), self.tensor.dtype)
+    def entry(self) -> StateEntry:
+        return StateEntry(self.names, tuple(self.tensor.shape), self.tensor.dtype)
 
     def part(self, box: Box) -> torch.Tensor:
         """`box`, which lies within one of the shards, for reading while another thread may resize that."""
@@ -136,7 +136,9 @@ def _weights(state: Iterable[tuple[str, Any]], whose: str) -> list[Weight]:
     return list(weights.values())
 
 
-def match(entries: Sequence[Entry], weights: Sequence[Weight]) -> tuple[list[list[Weight]], list[list[int]]]:
+def match(
+    entries: Sequence[StateEntry], weights: Sequence[Weight]
+) -> tuple[list[list[Weight]], list[list[int]]]:
     """For each of the source's entries, the target's weights that take it. Raises unless the two fit.
 
     Also returns the groups of entries that are one weight in the target, and so had better be equal.

@@ -27,7 +27,7 @@ from cudarpc.weights._buckets import unpack
 from cudarpc.weights._guard import guard, unguard
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._shards import Senders
-from cudarpc.weights._state import Entry, Weight, devices_of, find, match, require_module, target_weights
+from cudarpc.weights._state import StateEntry, Weight, devices_of, find, match, require_module, target_weights
 from cudarpc.weights._versions import Checksums, Label, Receipt, history_of
 
 Key = tuple[str, bytes]
@@ -41,7 +41,7 @@ class Offer(NamedTuple):
 
     senders: Senders
     version: Version
-    entries: list[Entry]
+    entries: list[StateEntry]
 
 
 class Acceptance(NamedTuple):

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from cudarpc import CUDAFuture
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from tests.puppets import TIMEOUT, eventually
 
 SLOTS = 3
@@ -22,7 +22,7 @@ def starving():
 
 @pytest.fixture
 def executor(starving):
-    executor = Executor(SLOTS, starving.set)
+    executor = HandlerPool(SLOTS, starving.set)
     yield executor
     executor.stop()
 
@@ -118,7 +118,7 @@ def test_a_socket_is_still_read_while_the_job_that_came_from_it_blocks(executor,
 
 def test_stopping_drops_queued_handlers_and_ends_every_thread(ran):
     before = set(threading.enumerate())
-    executor = Executor(SLOTS, lambda: None)
+    executor = HandlerPool(SLOTS, lambda: None)
     executor.submit(executor.handlers, lambda: ran.put("handler"))
     executor.submit(executor.replies, lambda: ran.put("reply"))
     executor.stop()

@@ -9,7 +9,7 @@ import threading
 import pytest
 
 from cudarpc._native.core import SocketWriter
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.agent._transport.pool import BufferPool
 from tests.puppets import TIMEOUT, eventually
 
@@ -18,7 +18,7 @@ HEAD = struct.Struct("<III")
 
 class Rig:
     def __init__(self):
-        self.executor = Executor(1, lambda: None)
+        self.executor = HandlerPool(1, lambda: None)
         self.ours, self.theirs = socket.socketpair()
         self.ours.setblocking(False)
         self.ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8192)

@@ -10,7 +10,7 @@ from cudarpc.agent._calls.dispatcher import Dispatcher
 from cudarpc.agent._calls.releases import Releases
 from cudarpc.agent._group.roster import Roster
 from cudarpc.agent._runtime.deferred import Deferred
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.agent._runtime.timers import Timers
 from cudarpc.agent._transfers.traffic import DeviceTraffic
 
@@ -33,7 +33,7 @@ class Core:
             on_failure.callback(self.deferred.stop)
             self.releases = Releases()
             on_failure.callback(self.releases.stop)
-            self.executor = Executor(options.num_worker_threads, self._check_starvation_soon, options.spin)
+            self.executor = HandlerPool(options.num_worker_threads, self._check_starvation_soon, options.spin)
             on_failure.pop_all()
         self.dispatcher.register({**self.roster.receivers, **self.devices.receivers})
 

@@ -9,7 +9,7 @@ from cudarpc._base.device_sets import Devices
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices.thread_state import ThreadState
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.agent._runtime.loop import LoopThread
 
 Finish = Callable[[Any, BaseException | None], None]
@@ -22,7 +22,7 @@ _devices: contextvars.ContextVar[Devices] = contextvars.ContextVar("devices", de
 class CoroutineRunner:
     """The event loop of a worker's `async def` handlers, which is started for the first of them."""
 
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: HandlerPool) -> None:
         self._executor = executor
         self._loop: LoopThread | None = None
         self._lock = tracked_lock()

@@ -10,7 +10,7 @@ from cudarpc._base.errors import RpcError, RpcTimeoutError
 from cudarpc.agent._group.membership import WorkerInfo
 from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.roster import Roster
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.futures._blocking import block
 
 ChangeCallback = Callable[[WorkerInfo, bool], object]
@@ -21,7 +21,7 @@ _log = logging.getLogger("cudarpc")
 class Changes:
     """The subscriptions to changes in the group, and the threads that wait for one."""
 
-    def __init__(self, roster: Roster, executor: Executor) -> None:
+    def __init__(self, roster: Roster, executor: HandlerPool) -> None:
         self._roster = roster
         self._executor = executor
         self._callbacks: dict[object, ChangeCallback] = {}

@@ -35,7 +35,7 @@ _RETIRE_AFTER = 5.0
 _RESCUE_AFTER = 1.0
 
 
-class Executor(ExecutorBase):
+class HandlerPool(ExecutorBase):
     """The pool. Each job starts from a clean thread state."""
 
     def __init__(self, handler_slots: int, on_starving: Callable[[], None], spins: bool = True) -> None:

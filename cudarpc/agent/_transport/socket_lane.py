@@ -8,7 +8,7 @@ from collections.abc import Callable
 from cudarpc._native.core import FrameReader, SocketLaneBase, head_of, total_size
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.agent._transport.lane import Deliver, Lane
 from cudarpc.agent._transport.pool import BufferPool
 from cudarpc.agent._transport.shared_memory import ReceiveArena, SendArena
@@ -25,7 +25,7 @@ class SocketLane(SocketLaneBase, Lane):
     name = "tcp"
     _open_shared: Callable[[int, int], memoryview] | None = None
 
-    def __init__(self, pipe: Pipe, executor: Executor, pool: BufferPool, max_message_bytes: int) -> None:
+    def __init__(self, pipe: Pipe, executor: HandlerPool, pool: BufferPool, max_message_bytes: int) -> None:
         super().__init__(pipe.fileno(), pipe.stream if isinstance(pipe, TlsPipe) else None, executor, pool)
         self._pipe = pipe
         self._executor = executor

@@ -20,7 +20,7 @@ from cudarpc._base.addresses import address_of
 from cudarpc._base.auth import NONCE_BYTES, PROOF_BYTES, Key, new_nonce
 from cudarpc._base.options import RpcOptions
 from cudarpc._proto.worker_pb2 import Introduction
-from cudarpc.agent._runtime.executor import Executor
+from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.agent._runtime.loop import LoopThread
 from cudarpc.agent._transport.connecting.liveness import LaneLiveness
 from cudarpc.agent._transport.connecting.security import Security
@@ -47,7 +47,7 @@ class DirectLanes:
     def __init__(
         self,
         loop: LoopThread,
-        executor: Executor,
+        executor: HandlerPool,
         pool: BufferPool,
         options: RpcOptions,
         security: Security,
