@@ -196,6 +196,13 @@ def test_a_host_that_fails_is_named_and_quoted(driver, site, tmp_path, host, pyt
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_worker_that_cannot_join_is_named_and_quoted(driver, site):
+    options = {"worker2": cudarpc.RpcOptions(bind_host="10.77.0.99")}
+    message = "(?s)'worker2' exited with status 1 on the host 'node1'.*cannot listen on 10.77.0.99"
+    with pytest.raises(cudarpc.RpcError, match=message):
+        driver.run(start_cluster, SSH(["node0", "node1"], ssh_options=site.options), worker_options=options)
+
+
 def test_the_parameter_server_example(network, site):
     path = site.home / "bin"
     path.mkdir()
