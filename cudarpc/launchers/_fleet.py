@@ -25,6 +25,7 @@ from cudarpc.launchers._messages import GPU_VARIABLE, HostFacts
 from cudarpc.launchers._output.printer import Printer
 
 _RELEASE_SECONDS = 10
+_EXIT_SECONDS_PER_WORKER = 0.5
 _PROBES_AT_ONCE = 32
 _FLUSH_SECONDS = 1
 
@@ -119,10 +120,14 @@ class Fleet:
         self._printer.flush(max(0.0, deadline - time.monotonic()))
 
     def end(self, timeout: float) -> None:
-        """Give the workers `timeout` seconds to exit, kill the rest, and give back what was reserved."""
+        """Give the workers `timeout` seconds to exit, kill the rest, and give back what was reserved.
+
+        Python takes long to exit with torch loaded, so a crowded host gets longer, unless `timeout` is 0.
+        """
         with self._lock:
             self.is_ending = True
-        deadline = time.monotonic() + timeout
+        crowd = max((len(host.plan.names) for host in self._distinct_hosts()), default=0)
+        deadline = time.monotonic() + (timeout and timeout + crowd * _EXIT_SECONDS_PER_WORKER)
         try:
             for process in list(self.processes.values()):
                 process.host.wait_briefly(process.has_exited, max(0.0, deadline - time.monotonic()))

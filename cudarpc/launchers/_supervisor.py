@@ -19,6 +19,7 @@ import threading
 import torch
 
 from cudarpc._base import addresses
+from cudarpc._wire.sources.loaded import loaded
 from cudarpc.launchers import _bootstrap, _child
 from cudarpc.launchers._messages import GPU_VARIABLE, HostFacts, MessageReader, encode
 from cudarpc.launchers._output.capture import Capture
@@ -26,6 +27,13 @@ from cudarpc.launchers._relay import StoreRelay
 
 # Only by writing does one find that the driver's whole machine has gone. It keeps a NAT's mapping too.
 _PING_SECONDS = 10
+_IMPORTED_ON_JOINING = (
+    "cryptography.hazmat.primitives.ciphers.aead",
+    "cryptography.x509",
+    "cudarpc._serving.health",
+    "cudarpc._serving.reflection",
+    "encodings.idna",
+)
 
 
 class _Forked(BaseException):
@@ -242,14 +250,20 @@ def _gpus() -> list[str]:
     return [str(index) for index in range(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))]
 
 
+def _warm_up() -> None:
+    """Do once what every worker would do as it joins."""
+    for module in _IMPORTED_ON_JOINING:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
+    loaded.refresh()
+    gc.freeze()  # or each worker's first collection would copy all that was imported
+
+
 def main() -> None:
     sys.stdout.flush()
     supervisor = Supervisor(os.dup(1))
     os.dup2(2, 1)  # no worker's output may get among the messages
-    with contextlib.suppress(ImportError):  # every worker would import these as it joins
-        for module in ("cryptography.hazmat.primitives.ciphers.aead", "cryptography.x509"):
-            importlib.import_module(module)
-    gc.freeze()  # or each worker's first collection would copy all that was imported
+    _warm_up()
     try:
         supervisor.serve()
     except _Forked as forked:
