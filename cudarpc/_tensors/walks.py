@@ -27,6 +27,7 @@ from cudarpc._tensors.kinds import is_wrapper
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 """The exact types whose instances never change, hold no other object, and are pickled with no import."""
+_BUILT_INS = frozenset({tuple, list, dict})
 
 
 class Opaque:
@@ -162,7 +163,7 @@ class _Rewrite:
 
     def visit(self, value: Any) -> Any:
         kind = type(value)
-        if kind in ATOMS:
+        if kind in ATOMS or (kind in _BUILT_INS and not value):
             return value
         key = id(value)
         if key in self._seen:
@@ -170,9 +171,9 @@ class _Rewrite:
             return self._seen[key][1]
         self._seen[key] = value, value
         mapped = value
-        if isinstance(value, self._kinds):
+        if kind not in _BUILT_INS and isinstance(value, self._kinds):  # which is slow for a tensor's class
             mapped = self.leaves[key] = self._function(value)
-        elif kind is tuple or kind is list or kind is dict:
+        elif kind in _BUILT_INS:
             items = value.values() if kind is dict else value
             new = list(map(self.visit, items))
             if any(map(operator.is_not, new, items)):
