@@ -221,7 +221,12 @@ class Program:
             twin.model.load_state_dict(state)
         state = self.theirs.optimizer.state_dict()
         assert_close(self.ours.optimizer.state_dict()["state"], state["state"])
+        state["state"] = {  # as a safetensors file would have them
+            key: {name: each.contiguous() for name, each in values.items()}
+            for key, values in state["state"].items()
+        }
         self.ours.optimizer.load_state_dict(state)
+        self.train()
 
     def save(self):
         cudarpc.nn.save(self.ours.model, self.folder, self.ours.optimizer)
