@@ -225,6 +225,9 @@ FORWARD_PRE_HOOKS = "_forward_pre_hooks"
 IS_PARAMETER = "_is_param"
 # Behind `pad_packed_sequence`. One of its results must stay a plain tensor.
 pad_packed_sequence = _name("torch._pad_packed_sequence", _REMAT)
+# Their results must stay plain too.
+shape_as_tensor = _name("torch._shape_as_tensor", _REMAT)
+flatten_dense_tensors = _name("torch._C._nn.flatten_dense_tensors", _REMAT)
 # Inside `torch.func`'s transforms a tensor of the plain type may wrap a remat tensor, and has no storage.
 is_transformed = _name("torch._C._functorch.is_functorch_wrapped_tensor", _REMAT)
 transforms_are_active = _name("torch._C._are_functorch_transforms_active", _REMAT)

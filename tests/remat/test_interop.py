@@ -209,3 +209,14 @@ def test_unpickling_inside_a_forward_gives_the_data():
             return torch.load(file) + pickle.loads(pickle.dumps(x)) + x
 
     assert_same(evicted(on_remat(Loader())(on_remat(block()))), block() + block() + block())
+
+
+def test_a_function_is_not_taken_for_torchs_by_its_name():
+    def to(tensor):
+        if torch.overrides.has_torch_function((tensor,)):
+            return torch.overrides.handle_torch_function(to, (tensor,), tensor)
+        return torch.ones(3)
+
+    tensor = on_remat(torch.ones(3))
+    assert remat.is_remat(to(tensor))
+    assert not remat.is_remat(torch._shape_as_tensor(tensor))

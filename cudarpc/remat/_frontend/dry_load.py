@@ -17,11 +17,17 @@ from torch.overrides import TorchFunctionMode
 from cudarpc._base import _torch
 from cudarpc._checkpoint import StoredTensor
 from cudarpc._tensors import map_tensors, tensors_in
+from cudarpc.remat._frontend.tensor import property_of
 
 Source = StoredTensor | torch.Tensor
 
+_Tensor: Any = torch.Tensor  # for the descriptors of its properties
 _METADATA = frozenset(
-    {"shape", "dtype", "ndim", "is_meta", "requires_grad", "size", "dim", "numel", "__len__"}
+    {torch.numel}
+    | {
+        getattr(_Tensor, name)
+        for name in ["shape", "dtype", "ndim", "is_meta", "requires_grad", "size", "dim", "numel", "__len__"]
+    }
 )
 
 
@@ -83,16 +89,14 @@ class _Intercept(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            name = func.__self__.__name__  # type: ignore[attr-defined]
-        if name in _METADATA:
+        member = property_of(func) or func
+        if member in _METADATA:
             return func(*args, **kwargs or {})
         if args and id(args[0]) in self._targets:
-            if name in ("copy_", "data") and len(args) > 1:
+            if member in (_Tensor.copy_, _Tensor.data) and len(args) > 1:
                 self._fill(args[0], args[1])
-                return args[0] if name == "copy_" else None
-            if name in ("data", "detach") and id(args[0]) not in self.sources:
+                return args[0] if member is _Tensor.copy_ else None
+            if member in (_Tensor.data, _Tensor.detach, torch.detach) and id(args[0]) not in self.sources:
                 return args[0]  # as in `weight.data.copy_(...)`
         args, kwargs = map_tensors(self.real, (args, kwargs or {}), (torch.Tensor,))
         return func(*args, **kwargs)

@@ -17,7 +17,7 @@ from torch.autograd.forward_ad import unpack_dual
 from cudarpc._base import _torch
 from cudarpc._tensors import is_dense
 from cudarpc.remat._frontend.mixing import mixing_is_allowed
-from cudarpc.remat._frontend.tensor import RematTensor, call_function, copy_in
+from cudarpc.remat._frontend.tensor import RematTensor, call_function, copy_in, property_of
 from cudarpc.remat._graph.values import SMALL_BYTES, OpCall
 from cudarpc.remat._operators.engine import RematEngine, engine_for
 from cudarpc.remat._operators.guards import bare_kernels
@@ -30,7 +30,6 @@ WHOLE_FUNCTIONS = frozenset({
 """Each makes one new tensor, whose size follows from the shapes of its arguments."""
 
 _SIGNATURES_REMEMBERED = 1024
-_PLAIN_ON_PURPOSE = frozenset({"__get__", "pin_memory"})
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
 _small_results: set[Hashable] = set()
@@ -82,7 +81,7 @@ def adopt_if_large(
     if result.numel() * result.element_size() <= SMALL_BYTES or device is None or result.device != device:
         return result
     tensors = operands_in([*args, *kwargs.values()])
-    if not tensors or getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
+    if not tensors or func is torch.Tensor.pin_memory or property_of(func) is not None:
         return result
     if not all(
         type(each) in _PLAIN and each.device == device and is_dense(each) for each in (result, *tensors)

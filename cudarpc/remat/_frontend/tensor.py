@@ -5,6 +5,7 @@ import inspect
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from types import GetSetDescriptorType
 from typing import Any, SupportsIndex
 
 import torch
@@ -281,7 +282,7 @@ def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torc
         return result
     if _torch.transforms_are_active():  # it only looks plain
         return result
-    if getattr(func, "__name__", None) in _PLAIN_ON_PURPOSE:
+    if func in _PLAIN_ON_PURPOSE or property_of(func) is not None:
         return result
     plain = [each for each in operands_in(arguments) if is_dense(each) and not is_wrapper(each)]
     if any(result.untyped_storage() is each.untyped_storage() for each in plain):  # as `plain[remat_index]`
@@ -290,8 +291,21 @@ def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torc
 
 
 _PLAIN_ON_PURPOSE = frozenset(
-    {"__get__", "pin_memory", "to", "type_as", "reshape_as", "_shape_as_tensor", "flatten_dense_tensors"}
+    {
+        _Tensor.pin_memory,
+        _Tensor.to,
+        _Tensor.type_as,
+        _Tensor.reshape_as,
+        _torch.shape_as_tensor,
+        _torch.flatten_dense_tensors,
+    }
 )
+
+
+def property_of(func: Callable[..., Any]) -> object | None:
+    """The attribute, such as `.grad`, for whose getter or setter `__torch_function__` got `func`."""
+    owner = getattr(func, "__self__", None)
+    return owner if isinstance(owner, GetSetDescriptorType | property) else None
 
 
 def _first_remat(arguments: Sequence[Any]) -> Handle | None:
