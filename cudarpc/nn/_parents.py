@@ -15,6 +15,7 @@ import torch
 from torch.nn import Module
 
 from cudarpc._rpc.refs.rref import RRef
+from cudarpc._tensors import split_device
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all
 from cudarpc.nn._module_stage import ModuleStage
@@ -91,8 +92,12 @@ def _method(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _stages_in(module: Module) -> list[RRef[ModuleStage]]:
-    stages = (each._own_stage() for each in module.modules() if isinstance(each, WeightsElsewhere))
-    return [stage for stage in stages if stage is not None]
+    return [each._own_stage() for each in _remote_modules_in(module)]
+
+
+def _remote_modules_in(module: Module) -> list[Any]:
+    found = (each for each in module.modules() if isinstance(each, WeightsElsewhere))
+    return [each for each in found if each._own_stage() is not None]
 
 
 def _invoke(module: Module, method: str, /, *args: Any, **kwargs: Any) -> None:
@@ -108,7 +113,7 @@ def _here_and_there(name: str, original: Any, module: Module, /, *args: Any, **k
 
 
 def _convert(name: str, original: Any, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-    """A remote module gets the dtype and the memory format, and keeps its device. A refusal comes first."""
+    """A remote module gets the dtype and the memory format. A refusal comes before any change."""
 
     def converted(dtype: torch.dtype, device: torch.device | str = "cpu") -> torch.Tensor:
         probe = Module()
@@ -126,6 +131,12 @@ def _convert(name: str, original: Any, module: Module, /, *args: Any, **kwargs: 
             raise ValueError(
                 "A RemoteModule in this module has weights on its worker, and cannot become meta"
             )
+        kinds = {split_device(each.device)[0].partition(":")[0] for each in _remote_modules_in(module)}
+        if kinds - {one.device.type} and _names_a_device(converted):
+            raise ValueError(
+                f"A RemoteModule in this module cannot move to {one.device.type!r}. "
+                "Move the local children, and give it its device when you make it"
+            )
         changes = {"dtype": one.dtype} if one.dtype == other.dtype else {}
         changes |= {key: kwargs[key] for key in kwargs.keys() & {"memory_format"}}
         if name in _CASTS:
@@ -135,6 +146,13 @@ def _convert(name: str, original: Any, module: Module, /, *args: Any, **kwargs: 
         elif changes:
             _invoke(module, "to", **changes)
     return original(module, *args, **kwargs)
+
+
+def _names_a_device(converted: Callable[[torch.dtype, str], torch.Tensor]) -> bool:
+    try:
+        return not converted(torch.float32, "meta").is_meta
+    except NotImplementedError:  # it tried to copy the values out
+        return True
 
 
 def _load(_name: str, original: Any, module: Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:

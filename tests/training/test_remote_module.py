@@ -287,3 +287,12 @@ def test_a_parent_cannot_assign_it_another_dtype():
     with pytest.raises(ValueError, match="cannot change the dtype"):
         parent.load_state_dict(nn.Sequential(block(3)).float().state_dict(), assign=True)
     assert_close(parent.state_dict(), state)
+
+
+def test_a_parent_cannot_move_it_to_another_kind_of_device():
+    parent = nn.Sequential(block(0), RemoteModule("a/cpu+remat", block, (1,))).cpu().to("cpu")
+    parent[1].device = "cuda:0"  # all that the caller knows of it
+    for move in (parent.cpu, lambda: parent.to("cpu", torch.float32), lambda: parent.to_empty(device="cpu")):
+        with pytest.raises(ValueError, match="cannot move to 'cpu'"):
+            move()
+    assert_close(parent.double().state_dict(), nn.Sequential(block(0), block(1)).state_dict())
