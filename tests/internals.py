@@ -10,7 +10,6 @@ from cudarpc._base.current import current_worker
 worker = current_worker
 
 _HOMES = {
-    "launchers": "_cluster",
     "launchers._output.folding": "Folding",
     "launchers._output.lines": "Lines",
     "_cli": "machine_checks main self_test",
