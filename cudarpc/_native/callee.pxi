@@ -315,7 +315,9 @@ cdef class CalleeBase:
         self._answering += 1
         try:
             if not call.answered:
-                call.answered, call.on_cancel, call.coroutine = True, None, None
+                call.answered, call.on_cancel = True, None
+                if type(call.coroutine) is Coroutine:  # a stream's generator goes on after its call's answer
+                    call.coroutine = None
                 call._reply(result, error)
         finally:
             self._answering -= 1

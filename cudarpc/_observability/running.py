@@ -16,6 +16,7 @@ from cudarpc.agent import Agent, IncomingCall, WorkerCall
 
 _OUR_FOLDER = os.path.join(os.path.dirname(cudarpc.__file__), "")
 _MOST_FRAMES = 100
+_USED_BY_POOL = sys.stdlib_module_names | {"google", "grpc"}  # between jobs, and to read messages
 _FRAME_ATTRIBUTES: dict[type, str] = {
     types.CoroutineType: "cr",
     types.AsyncGeneratorType: "ag",
@@ -33,7 +34,8 @@ def running_handlers(agent: Agent) -> list[RunningHandler]:
     calls = sorted(agent.callee.running(), key=lambda call: call.started)
     handlers = [_describe(call, _frames_of(call, threads)) for call in calls]
     for ident in agent.executor.thread_ids() - {call.thread for call in calls}:
-        if frames := _from_handler(threads.get(ident, [])):
+        frames = _from_handler(threads.get(ident, []))
+        if frames and frames[0].f_globals.get("__name__", "").partition(".")[0] not in _USED_BY_POOL:
             handlers.append(RunningHandler(function=printable(frames[0].f_code.co_name), stack=_text(frames)))
     return handlers
 
