@@ -1,4 +1,5 @@
 import os
+import re
 import secrets
 import shlex
 import signal
@@ -10,18 +11,21 @@ from pathlib import Path
 
 import pytest
 import torch
+from jupyter_client.manager import KernelManager
 
 import cudarpc
 from cudarpc import rpc_sync, testing
 from cudarpc.launchers import SSH
 from tests.clusters.hosts import ROOT, bind_over, launched, move_to, showing, start_cluster, started
+from tests.notebook import Notebook
 from tests.programs.stuck import get_stuck_and_fork
-from tests.puppets import eventually
+from tests.puppets import TIMEOUT, eventually
 
 ADDRESSES = {"node0": "10.77.0.10", "node1": "10.77.0.11", "node2": "10.77.0.12"}
 
 LOGIN_SCRIPT = f"""
 export PYTHONPATH={shlex.quote(str(ROOT))} CUDA_VISIBLE_DEVICES=4,5,GPU-6f,7 OMP_NUM_THREADS=1
+export TMPDIR=~/tmp/$HOSTNAME; mkdir -p $TMPDIR
 echo 'Welcome!'; printf 'No line ends here, and \\377 is no text'
 """
 
@@ -58,7 +62,11 @@ def site(network):
     servers = [subprocess.Popen(network.command_on(node, sshd)) for node in ADDRESSES]
     for address in ADDRESSES.values():
         eventually(lambda address=address: socket.socket().connect_ex((address, 22)) == 0)
-    yield types.SimpleNamespace(home=home, options=["-F", config])
+    (home / "bin").mkdir()
+    (home / "bin/ssh").write_text(f'#!/bin/sh\nexec /usr/bin/ssh -F {config} "$@"\n')
+    (home / "bin/ssh").chmod(0o755)
+    environment = os.environ | {"PATH": f"{home}/bin:{os.environ['PATH']}"}  # in which ssh needs no options
+    yield types.SimpleNamespace(home=home, options=["-F", config], environment=environment)
     for server in servers:
         server.terminate()
         server.wait()
@@ -204,15 +212,140 @@ def test_a_worker_that_cannot_join_is_named_and_quoted(driver, site):
 
 
 def test_the_parameter_server_example(network, site):
-    path = site.home / "bin"
-    path.mkdir()
-    (path / "ssh").write_text(f'#!/bin/sh\nexec /usr/bin/ssh {shlex.join(map(str, site.options))} "$@"\n')
-    (path / "ssh").chmod(0o755)
     example = [sys.executable, ROOT / "examples/parameter_server.py", "--hosts", "node0,node1", "--steps=20"]
-    environment = os.environ | {"PATH": f"{path}:{os.environ['PATH']}"}
     done = subprocess.run(
-        network.command_on("node2", example), env=environment, capture_output=True, text=True
+        network.command_on("node2", example), env=site.environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
     assert "2 servers, 2 trainers" in done.stdout
     assert not launched()
+
+
+PROJECT = {
+    ".env": "KEY=1",
+    ".gitignore": "*.log",
+    "run.log": "",
+    "__init__.py": "from lab.work import *",
+    "model.py": """
+import torch
+
+SCALE = 1111
+
+class Net(torch.nn.TransformerEncoderLayer):
+    def __init__(self):
+        super().__init__(8, 2, 16, dropout=0.0)
+
+    def forward(self, x):
+        return super().forward(x) * SCALE
+""",
+    "work.py": """
+import logging, os, threading, warnings
+import torch
+
+gate = threading.Event()
+
+def evaluate(seed, batch):
+    from lab.model import Net
+    torch.manual_seed(seed)
+    return Net()(batch).detach()
+
+def files():
+    return sorted(set(os.listdir(os.path.dirname(__file__))) - {"__pycache__"})
+
+def talk():
+    print("a print \\x1b[2J")
+    logging.getLogger("lab").warning("a log")
+    warnings.warn("a warning")
+
+def stick():
+    gate.wait()
+
+def release():
+    gate.set()
+
+def examine(batch):
+    breakpoint()
+    return len(batch)
+""",
+}
+
+
+class Laptop(KernelManager):
+    """A kernel behind NAT, with a disk that no host sees."""
+
+    def __init__(self, network, folder):
+        super().__init__(transport="ipc", ip=str(folder / "kernel"))
+        self.network, self.disk = network, folder / "it's my disk ä"
+        self.disk.mkdir()
+
+    def format_kernel_cmd(self, extra_arguments=None):
+        mount = 'mount -t tmpfs disk "$0" && cd "$0" && TMPDIR="$0" exec "$@"'
+        kernel = [sys.executable, "-m", "ipykernel_launcher", "-f", self.connection_file]
+        return self.network.command_on("node2", ["sh", "-c", mount, str(self.disk), *kernel])
+
+
+@pytest.fixture
+def notebook(network, site, tmp_path):
+    laptop = Laptop(network, tmp_path)
+    laptop.start_kernel(env=site.environment | {"PYTHONPATH": str(ROOT)})
+    client = laptop.client()
+    client.start_channels()
+    client.wait_for_ready(TIMEOUT)
+    yield Notebook(client)
+    client.stop_channels()
+    laptop.shutdown_kernel(now=True)
+
+
+def test_a_whole_job_from_a_notebook(notebook):
+    show = notebook.show
+    show("%mkdir lab")
+    for name, text in PROJECT.items():
+        assert "Writing" in show(f"%%writefile lab/{name}\n{text}\n")
+    show("import importlib, os, signal, torch, cudarpc, lab; from cudarpc.launchers import SSH")
+    start = "cluster = cudarpc.cluster(SSH(['node0', 'node1']), code=[lab], max_restarts=1); cluster"
+    assert show(start) == "<Cluster of worker1, worker2>"
+    assert show("cudarpc.rpc_sync('worker2', lab.files)") == "['__init__.py', 'model.py', 'work.py']"
+    show("batch = torch.randn(4, 3, 8)")
+    agrees = "torch.allclose(cudarpc.rpc_sync('worker2', lab.evaluate, (1, batch)), lab.evaluate(1, batch))"
+    assert show(agrees) == "True"
+
+    show(f"%%writefile lab/model.py\n{PROJECT['model.py'].replace('1111', '2222')}")
+    show("importlib.reload(lab.model)")
+    assert "cudarpc.ship(lab)" in show(agrees)
+    assert show(f"cudarpc.ship(lab); {agrees}") == "True"
+
+    shown = show("cudarpc.rpc_sync('worker1', lab.talk)")
+    for line in (r"a print \\x1b\[2J", "a log", ".*UserWarning: a warning"):
+        assert re.search(rf"(?m)^\[worker1\] {line}$", shown), shown
+
+    show("stuck = cudarpc.rpc_async('worker1', lab.stick)")
+    eventually(lambda: re.search(r"(?s)worker1.*stick.*gate\.wait\(\)", show("print(cudarpc.stacks())")))
+    assert show("cudarpc.rpc_sync('worker1', lab.release); stuck.wait()") == ""
+
+    notebook.run("cudarpc.rpc_sync('worker2', lab.examine, (batch,))")
+    for line in ("p batch.shape", "!batch = batch[:2]", "continue"):
+        notebook.answer(line)
+    assert re.fullmatch(
+        r"(?s)Worker 'worker2' has stopped.*\ntorch.Size\(\[4, 3, 8\]\)\n2", notebook.output()
+    )
+
+    mapping = """
+with cudarpc.Executor(cluster.names, retries=1) as pool:
+    results = list(pool.map(lab.evaluate, range(6), [cudarpc.put(batch)] * 6))
+all(torch.allclose(result, lab.evaluate(seed, batch)) for seed, result in enumerate(results))
+"""
+    assert show(mapping) == "True"
+
+    first = show("cluster.pid('worker2')")
+    killing = "cudarpc.rpc_sync('worker2', lambda: os.kill(os.getpid(), signal.SIGKILL))"
+    assert "WorkerLostError" in show(killing)
+    show("cudarpc.wait_for_workers(['worker2'])")
+    assert show(agrees).endswith("True")
+    assert int(show("cudarpc.rpc_sync('worker2', os.getpid)")) != int(first)
+
+    assert show("cluster.close()") == ""
+    assert not launched()
+    assert show(start) == "<Cluster of worker1, worker2>"
+    assert launched()
+    notebook.run("os.kill(os.getpid(), signal.SIGKILL)")
+    eventually(lambda: not launched(), "that nothing is left")

@@ -13,6 +13,7 @@ from jupyter_client.manager import start_new_kernel
 
 import cudarpc
 from tests.debugging import stopping
+from tests.notebook import Notebook
 from tests.puppets import TIMEOUT, eventually
 
 START = (
@@ -148,35 +149,6 @@ def test_with_no_driver_it_raises_and_the_users_settings_hold(stage):
     assert main.run(cudarpc.rpc_sync, "w", stopping.double, (1,)) == 2
     worker.run(cudarpc.shutdown, False)
     assert worker.run(lambda: sys.breakpointhook is sys.__breakpointhook__)
-
-
-class Notebook:
-    def __init__(self, client):
-        self._client = client
-
-    def run(self, source, **options):
-        self._cell = self._client.execute(source, **options)
-
-    def prompt(self):
-        request = self._client.get_stdin_msg(timeout=TIMEOUT)
-        assert request["parent_header"]["msg_id"] == self._cell
-        return request["content"]["prompt"]
-
-    def answer(self, line):
-        assert self.prompt() == "(Pdb) "
-        self._client.input(line)
-
-    def output(self):
-        """All that the cell has shown by its end."""
-        text = ""
-        while True:
-            message = self._client.get_iopub_msg(timeout=TIMEOUT)
-            content = message["content"]
-            if message["parent_header"].get("msg_id") == self._cell:
-                if content.get("execution_state") == "idle":
-                    return text
-                text += content.get("text") or content.get("data", {}).get("text/plain", "")
-                text += f"{content['ename']}: {content['evalue']}" if "ename" in content else ""
 
 
 def test_a_notebook_shows_output_and_the_debugger_in_the_cell_that_runs():
