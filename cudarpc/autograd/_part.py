@@ -16,6 +16,7 @@ from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.autograd._exchange import GradientExchange
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import LEAF_NODE, Address, Export, Link, Node, new_token, node_of, running
+from cudarpc.autograd._stranded import refuse_stranded_gradients
 
 Results = tuple[torch.Tensor | None, ...]
 
@@ -138,6 +139,8 @@ class Part:
         tokens = [self._sends[node][1] for node in (self._wanted_sends if self._selective else self._sends)]
         if not (tokens or job.roots):
             return ()
+        if not (job.roots or self._selective):
+            refuse_stranded_gradients(graph.leaves, exchange.references)
         if len(tokens) + bool(job.roots) > 1:
             graph.put_sends_last(self._sends)
         exchange.owe(owed)

@@ -270,6 +270,44 @@ def test_a_global_weight_gets_every_gradient(cell, name):
     assert cell(in_context) == 2
 
 
+USES_A_GLOBAL_WEIGHT = """
+    weight, x = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    class Model(torch.nn.Module):
+        def forward(self, x): return weight * x
+        def train_alone(self): return self(2).backward() or weight.grad.item()
+        def hold(self): self.weight = weight
+        def make_optimizer(self):
+            global optimizer
+            optimizer = torch.optim.SGD([weight], lr=1)
+        def gradient(self): return weight.grad.item()
+    None
+"""
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "cudarpc.actor('a', Model).rpc_sync().forward",
+        "cudarpc.remote('a', Model).rpc_sync().forward",
+        "cudarpc.nn.RemoteModule('a', Model)",
+        "lambda x, far=cudarpc.actor('a', Model): on(lambda x: far.rpc_sync().forward(x), x, to='b')",
+    ],
+)
+def test_a_backward_that_would_lose_a_global_weights_gradient_raises(cell, model):
+    cell(USES_A_GLOBAL_WEIGHT)
+    assert cell(f"model = {model}\ntorch.autograd.grad(model(x), x)[0].item()") == 1
+    with pytest.raises(RuntimeError, match=r"lose the gradient of a tensor of shape \(1,\).* worker 'a'"):
+        cell("model(x).backward()")
+    assert cell("x.grad") is None
+
+
+@pytest.mark.parametrize("claim", ["hold", "make_optimizer"])
+def test_a_worker_may_train_its_copy_of_a_global_weight(cell, claim):
+    cell(USES_A_GLOBAL_WEIGHT)
+    assert cell("model = cudarpc.actor('a', Model).rpc_sync()\nmodel.train_alone()") == 2
+    assert cell(f"model.{claim}()\nfor _ in range(3): model.forward(x).backward()\nmodel.gradient()") == 5
+
+
 WATCHING = "from tests.programs.test_copied_state import alive, watch\nNone"
 _watched = []
 

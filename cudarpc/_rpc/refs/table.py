@@ -75,6 +75,10 @@ class ReferenceTable:
         """How many values this worker owns, and how many forks it holds."""
         return len(self._owned), len(self._ledger._held)
 
+    def owned_values(self) -> list[object]:
+        """The values of this worker's references, as far as they have been made."""
+        return [owned.peek() for owned in self._owned.copy().values() if owned.done(0)]
+
     def new_id(self) -> bytes:
         return self._me.incarnation + next(self._ids).to_bytes(8, "little")
 

@@ -24,6 +24,8 @@ _staying: dict[tuple[bytes, int], "Kept"] = {}
 _released: dict[Token, tuple[weakref.ref[Any], Fingerprint | None]] = {}
 """Unchanged copies that something else, such as an RRef or a thread, still has."""
 _censuses: dict[bytes, tuple[int, frozenset[int]]] = {}
+unclaimed_leaves: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+"""By id, the copies that require grad, but for those that this worker is known to train itself."""
 
 
 class Kept:

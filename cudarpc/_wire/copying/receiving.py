@@ -135,8 +135,9 @@ class Arrival:
         if devices := {each.device for each in tensors if not (each.is_cpu or each.is_meta)}:
             new.fence = Fence.after(tensors, tuple(devices))
         # A leaf may get its gradient after the call has ended.
-        has_leaves = any(each.requires_grad and each.is_leaf for each in tensors)
-        if has_leaves or (survey.is_plain() and survey.fingerprint.size < _SMALL):
+        leaves = [each for each in tensors if each.requires_grad and each.is_leaf]
+        kept.unclaimed_leaves.update((id(each), each) for each in leaves if each is value)
+        if leaves or (survey.is_plain() and survey.fingerprint.size < _SMALL):
             new.stay()
         return new
 
