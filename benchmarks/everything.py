@@ -13,6 +13,7 @@ from report import Figure, show
 SUITES = (
     "rpc",
     "encryption",
+    "scale",
     "parameter_server",
     "load",
     "streams",

@@ -33,7 +33,7 @@ def main() -> int:
             except Violation as violation:
                 failed += 1
                 verdict = f"FAILED: {violation}"
-            print(f"{transport:5}{fault:10}{played.story or 'only `port` is open'}: {verdict}", flush=True)
+            print(f"{transport:5}{fault:12}{played.story or 'only `port` is open'}: {verdict}", flush=True)
     print(f"{calls} calls in {len(rounds)} rounds, of which {failed} failed")
     return int(failed > 0)
 

@@ -18,7 +18,7 @@ from tools.chaos.network import NODES, Network
 
 NODE_OF = {"a": "node0", "b": "node0", "c": "node1", "d": "node2"}
 NAMES = list(NODE_OF)
-FAULTS = ("kill", "freeze", "partition", "partial", "firewall")
+FAULTS = ("kill", "coordinator", "dial", "freeze", "partition", "partial", "firewall")
 
 _DEAD_AFTER = 3
 _PATIENCE = 90
@@ -76,8 +76,11 @@ class Round:
             if self._fault == "firewall":
                 self._network.open_only([_STORE_PORT, *range(_FIRST_PORT, _FIRST_PORT + len(NAMES))])
             self._start(NAMES)
+            if self._fault == "dial":
+                self._dial()
+            self._set_to_work(NAMES)
             self._work()
-            if self._fault != "firewall":
+            if self._fault not in ("firewall", "dial"):
                 self._blip()
                 getattr(self, f"_{self._fault}")()
             self._work()
@@ -101,9 +104,16 @@ class Round:
             name, pid, connection = self._launch.accept()
             self._pids[name], self._connections[name] = pid, connection
         for name in names:
-            lanes = self._hear(name, "join")
+            self._hear(name, "join")
+
+    def _set_to_work(self, names: list[str]) -> None:
+        for name in names:
+            if (answers := [self._ask(name, "call", other) for other in NAMES]) != NAMES:
+                raise Violation(f"the first calls of {name} gave {answers}")
+            lanes = self._ask(name, "lanes")
             if lanes != {other: self._lane_between(name, other) for other in NAMES if other != name}:
-                raise Violation(f"{name} joined with the lanes {lanes}")
+                raise Violation(f"{name} has the lanes {lanes}")
+            self._tell(name, "work")
 
     def _lane_between(self, one: str, other: str) -> str:
         if NODE_OF[one] == NODE_OF[other]:
@@ -123,17 +133,53 @@ class Round:
         self._work()
 
     def _kill(self) -> None:
-        victim = self._rng.choice(NAMES)
+        self._kill_and_restart([self._rng.choice(NAMES[1:])])
+
+    def _coordinator(self) -> None:
+        """Half the time its successor dies with it."""
+        self._kill_and_restart(NAMES[: self._rng.randint(1, 2)])
+
+    def _dial(self) -> None:
+        """Either end dies during the first call between two workers."""
+        pairs = [
+            pair for pair in itertools.permutations(NAMES, 2) if pair[1] not in self._ask(pair[0], "lanes")
+        ]
+        if not pairs:
+            raise Violation("every pair is connected before any call")
+        caller, callee = self._rng.choice(pairs)
+        victim = self._rng.choice([caller, callee])
+        self._tell(caller, "call", callee)
+        time.sleep(self._rng.uniform(0.001, 0.015))
         os.kill(self._pids[victim], signal.SIGKILL)
-        self._await_loss(f"killed {victim}", [victim], set(NAMES) - {victim}, silent=victim)
-        self._start([victim])
+        outcome = self._hear(caller, "end its first call") if victim == callee else callee
+        if outcome not in (callee, "lost"):
+            raise Violation(f"the first call gave {outcome}")
+        self._replace([victim], f"killed {victim} as {caller} dialled {callee}")
+
+    def _kill_and_restart(self, victims: list[str]) -> None:
+        for victim in victims:
+            os.kill(self._pids[victim], signal.SIGKILL)
+        self._replace(victims, f"killed {' and '.join(victims)}")
+        self._set_to_work(victims)
+
+    def _replace(self, victims: list[str], what: str) -> None:
+        survivors = [name for name in NAMES if name not in victims]
+        self._await_loss(what, victims, survivors, silent=victims)
+        self._require_names(survivors)
+        self._start(victims)
         self._await_views({name: set(NAMES) for name in NAMES})
+        self._require_names(NAMES)
         self.story += ", restarted"
+
+    def _require_names(self, live: list[str]) -> None:
+        asker = self._rng.choice(live)
+        if (found := self._ask(asker, "names", NAMES)) != set(live):
+            raise Violation(f"{asker} finds the actors {found}, not those of {live}")
 
     def _freeze(self) -> None:
         victim = self._rng.choice(NAMES)
         os.kill(self._pids[victim], signal.SIGSTOP)
-        self._await_loss(f"froze {victim}", [victim], set(NAMES) - {victim}, silent=victim)
+        self._await_loss(f"froze {victim}", [victim], set(NAMES) - {victim}, silent=[victim])
         os.kill(self._pids[victim], signal.SIGCONT)
         self._await_views({victim: {victim}})
 
@@ -153,24 +199,27 @@ class Round:
         self._await_loss(f"cut {node} from {' and '.join(others)}", here, there)
         self._network.heal()
 
-    def _await_loss(self, what: str, here: Iterable[str], there: Iterable[str], silent: str = "") -> None:
+    def _await_loss(
+        self, what: str, here: Iterable[str], there: Iterable[str], silent: Iterable[str] = ()
+    ) -> None:
         self.story, start = what, time.monotonic()
         self._severed = {frozenset(pair) for pair in itertools.product(here, there)}
         views = {name: {other for other in NAMES if {name, other} not in self._severed} for name in NAMES}
-        views.pop(silent, None)
+        for name in silent:
+            del views[name]
         self._await_views(views)
         self.story += f", noticed by all in {time.monotonic() - start:.2f} s"
 
     def _await_views(self, expected: dict[str, set[str]]) -> None:
         deadline = time.monotonic() + 5 * _DEAD_AFTER
-        while (views := {name: self._view_of(name) for name in expected}) != expected:
+        while (views := {name: self._ask(name, "view") for name in expected}) != expected:
             if time.monotonic() > deadline:
                 raise Violation(f"the workers see {views}, not {expected}")
             time.sleep(0.02)
 
-    def _view_of(self, name: str) -> Any:
-        self._tell(name, "view")
-        return self._hear(name, "list the workers")
+    def _ask(self, name: str, *order: object) -> Any:
+        self._tell(name, *order)
+        return self._hear(name, f"answer {order}")
 
     def _finish(self) -> collections.Counter[str]:
         total: collections.Counter[str] = collections.Counter()
@@ -188,7 +237,7 @@ class Round:
             total += outcomes
         return total
 
-    def _tell(self, name: str, order: str) -> None:
+    def _tell(self, name: str, *order: object) -> None:
         try:
             self._connections[name].send(order)
         except ConnectionError:

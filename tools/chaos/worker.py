@@ -24,19 +24,44 @@ def serve(control: str, names: list[str], seed: str, options: dict[str, Any]) ->
     with Client(control) as driver:
         driver.send((rank, os.getpid()))
         cudarpc.init_rpc(names[rank], rpc_backend_options=cudarpc.RpcOptions(**options))
-        driver.send(_lanes())
-        workload = Workload(names, f"{seed}/{os.getpid()}")
-        while driver.recv() == "view":
-            driver.send({worker.name for worker in cudarpc.workers()})
+        cudarpc.actor(names[rank], list, name=names[rank])
+        driver.send("joined")
+        orders = {"view": _view, "lanes": _lanes, "call": _call, "names": _names}
+        while (order := driver.recv())[0] != "finish":
+            if order[0] == "work":
+                workload = Workload(names, f"{seed}/{os.getpid()}")
+            else:
+                driver.send(orders[order[0]](*order[1:]))
         workload.finish(_PATIENCE)
         cudarpc.shutdown(timeout=_PATIENCE)
         driver.send((workload.outcomes, workload.blamed, workload.problems()))
 
 
+def _view() -> set[str]:
+    return {worker.name for worker in cudarpc.workers()}
+
+
 def _lanes() -> dict[str, str]:
+    peers = cudarpc.stats().peers
     return {
-        name: peer.lane for name, peer in cudarpc.stats().peers.items() if peer.alive and peer.lane != "self"
+        name: peer.lane for name, peer in peers.items() if peer.alive and peer.lane not in ("self", "none")
     }
+
+
+def _call(name: str) -> str:
+    try:
+        return cudarpc.rpc_sync(name, cudarpc.get_worker_info, timeout=0).name
+    except cudarpc.WorkerLostError:
+        return "lost"
+
+
+def _names(names: list[str]) -> set[str]:
+    """Each worker has an actor of its own name. These are the ones that can be found."""
+    found = set()
+    for name in names:
+        with contextlib.suppress(ValueError):
+            found.add(cudarpc.get_actor(name).owner_name())
+    return found
 
 
 def main(control: str) -> None:

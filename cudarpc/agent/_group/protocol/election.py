@@ -31,7 +31,8 @@ class Election:
 
     def __init__(self, me: DirectoryEntry, links: Links, environment: Environment, timing: Timing) -> None:
         self.route: CoordinatorRoute | None = None
-        self.neighbours: dict[bytes, None] = {}
+        self.neighbours: dict[bytes, Standing | None] = {}
+        """With the latest that each has said."""
         self.neighbour_changes: dict[bytes, bool] = {}
         """Those gained and lost, until the node has reported them."""
         self._me = me
@@ -87,14 +88,15 @@ class Election:
 
     def on_standing(self, sender: bytes, standing: Standing, directory: Directory) -> None:
         self._greet(sender)
+        self.neighbours[sender] = standing
         self._courted.discard(sender)
         self._offers.pop(sender, None)
         self._relayed.discard(sender)
         route = self.route
         self._must_choose |= route is not None and sender == route.hop
         for coordinator in unpack(standing.coordinator):
-            if not standing.direct:
-                self._relayed.add(sender)
+            if not standing.direct:  # as most are for a moment when the coordinator changes
+                self._environment.after(self._timing.head_start, lambda: self._doubt(sender, standing))
             if coordinator.rank >= self._me.rank:
                 continue
             if standing.direct:
@@ -121,6 +123,10 @@ class Election:
             self.neighbours[worker] = self._to_greet[worker] = None
             self.neighbour_changes[worker] = True
 
+    def _doubt(self, neighbour: bytes, standing: Standing) -> None:
+        if self.neighbours.get(neighbour) is standing:
+            self._relayed.add(neighbour)
+
     def _approach(self, coordinator: DirectoryEntry, directory: Directory) -> None:
         if coordinator.id in self._links.sessions:
             self._greet(coordinator.id)
@@ -146,7 +152,7 @@ class Election:
             )
         if standing != self._standing:
             self._standing = standing
-            self._to_greet = dict(self.neighbours)
+            self._to_greet = dict.fromkeys(self.neighbours)
 
     def _send(self, worker: bytes) -> None:
         self._environment.send(worker, Note(self._me.id, worker, 0, self._standing))
