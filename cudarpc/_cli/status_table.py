@@ -64,7 +64,7 @@ def as_text(status: GroupStatus) -> str:
 
 
 def _cells(stats: WorkerStats) -> list[str]:
-    lanes = sorted({peer.lane for peer in stats.peers.values() if peer.alive} - {"self"})
+    lanes = sorted({peer.lane for peer in stats.peers.values() if peer.alive} - {"self", "none"})
     counts = (stats.calls_in_flight, stats.handlers_queued, stats.handlers_running)
     return [
         ",".join(lanes) or "-",

@@ -17,7 +17,7 @@ class PeerStats:
     rank: int
     alive: bool
     lane: str
-    """How calls travel: "shm", "tcp", "nixl", "grpc" or "self"."""
+    """How calls travel: "shm", "tcp", "nixl", "grpc", "self", or "none" until the two are connected."""
     calls_in_flight: int
     """Calls to the peer that it has not answered, those that timed out or were cancelled included."""
     calls_made: int
@@ -132,6 +132,13 @@ def stats(worker: To | None = None, timeout: float | None = -1) -> WorkerStats:
     current = current_worker()
     seconds = seconds_of(timeout, current.agent.options.rpc_timeout)
     stats_collector, roster = current.observability.stats_collector, current.agent.roster
-    return worker_stats(
+    message = (
         stats_collector.snapshot() if worker is None else stats_collector.of(roster.find(worker), seconds)
     )
+    found = worker_stats(message)
+    unused = {
+        peer.name: PeerStats(peer.name, peer.info.id, peer.departure is None, "none", 0, 0, 0, 0, 0, 0)
+        for peer in roster.latest.copy().values()
+    }
+    by_rank = sorted((unused | found.peers).items(), key=lambda item: item[1].rank)
+    return dataclasses.replace(found, peers=dict(by_rank))

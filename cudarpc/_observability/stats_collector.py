@@ -60,7 +60,9 @@ class StatsCollector:
     def snapshot(self, stacks: bool = False) -> WorkerStats:
         me = self._agent.roster.me
         latest = [peer for key, peer in self._agent.roster.latest.copy().items() if isinstance(key, str)]
-        peers = sorted(latest, key=lambda peer: peer.info.id)
+        # Only those that it has dealt with, or a group's status would grow with the square of its size.
+        used = [peer for peer in latest if peer.session_lane or peer.name in self._agent.counters]
+        peers = sorted(used, key=lambda peer: peer.info.id)
         serving = [call for peer in peers for call in self._agent.callee.serving(peer)]
         owned, held = self._references.counts()
         queued = sum(1 for call in serving if call.unopened)

@@ -57,6 +57,20 @@ def test_two_strangers_dial_each_other_at_once_and_their_calls_stay_whole_and_in
     assert [puppet.log() for puppet in group] == [[]] * 6
 
 
+def test_stats_list_a_stranger_without_dialling_it(stage):
+    group = stage.group(NAMES)
+    one, two = strangers(group)
+    own, asked = group[one].run(cudarpc.stats), group[0].run(cudarpc.stats, one)
+    assert list(own.peers) == list(asked.peers) == NAMES
+    assert own.peers[f"w{two}"] == asked.peers[f"w{two}"]
+    assert (own.peers[f"w{two}"].lane, own.peers["w0"].lane) == ("none", "shm")
+    sent = group[one].run(
+        lambda: [each.name for each in internals.worker().observability.stats_collector.snapshot().peers]
+    )
+    assert f"w{two}" not in sent
+    assert group[one].run(lambda: cudarpc.stats(two).peers[f"w{one}"].lane) == "shm"
+
+
 def test_a_frozen_worker_is_lost_to_one_that_never_dials_it_and_to_one_that_is_dialling(stage):
     group = stage.group(NAMES, dead_after=1)
     caller, victim = strangers(group)
@@ -102,6 +116,7 @@ def test_if_only_the_coordinators_link_to_a_worker_fails_the_rest_keep_both(stag
     group[0].run(testing.cut, "w0", "w1")
     group[1].run(lambda: cudarpc.actor("w1", list, ([1],), name="relayed") and None)
     assert group[3].run(lambda: cudarpc.get_actor("relayed").to_here()) == [1]
+    group[1].run(eventually, lambda: len(sessions()) >= 2)
     # News still reaches it, of a death and of an arrival.
     group[4].kill()
     group[1].run(await_workers, "w1", "w2", "w3")
