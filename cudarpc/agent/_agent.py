@@ -130,7 +130,6 @@ class Agent:
     async def _listen(self, host: str) -> None:
         me, options = self.roster.me, self.options
         self.roster.admit(self.roster.introduction(), LoopbackLane(self._pool), lambda: None)
-        self.group.start()
         if options.transport != "grpc" and not options.exposed_only:
             self.direct.listen_tcp(bound_socket(host, options.data_port, me.name, "data_port"))
         if options.transport == "nixl" and not options.exposed_only:
@@ -151,6 +150,7 @@ class Agent:
             raise RpcError(
                 f"Worker {me.name!r} cannot listen on {host} port {options.port}: {error}"
             ) from None
+        self.group.start()
 
     def stop(self, goodbye: Goodbye) -> None:
         roster = self.roster

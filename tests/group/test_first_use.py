@@ -132,6 +132,15 @@ def test_if_only_the_coordinators_link_to_a_worker_fails_the_rest_keep_both(stag
     assert [puppet.result() for puppet in group] == [None] * 5
 
 
+def test_a_worker_behind_nat_finds_a_restarted_rank_0_by_its_neighbours_word(stage, tmp_path):
+    url = f"file://{tmp_path}/store"
+    first, _, hidden = stage.group(["first", "second", "hidden"], {"hidden": UNREACHABLE}, init_method=url)
+    first.kill()
+    hidden.run(await_workers, "second", "hidden")
+    first = stage.joined("first", 0, 3, init_method=url)
+    assert hidden.run(rpc_sync, "first", os.getpid) == first.pid
+
+
 def test_two_clients_that_cannot_reach_each_other_say_so(stage):
     server = stage.joined("server", 0, None)
     one, _ = (stage.joined(name, -1, None, **UNREACHABLE) for name in ("one", "two"))

@@ -80,7 +80,7 @@ class GroupRuntime:
         return route and route.coordinator
 
     def start(self) -> None:
-        """On the loop, before any session."""
+        """On the loop, once the worker has its port and before any session."""
         self._node.step()
 
     def stop(self) -> None:
