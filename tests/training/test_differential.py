@@ -9,7 +9,7 @@ import pytest
 
 from tests.training.programs import Program
 
-PROGRAMS = int(os.environ.get("MODEL_PROGRAMS", "24"))
+PROGRAMS = int(os.environ.get("MODEL_PROGRAMS", "40"))
 
 
 @pytest.mark.parametrize("seed", range(PROGRAMS))
