@@ -248,7 +248,7 @@ class Envelope(_message.Message):
     def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., group_note: _Optional[bytes] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., owners: _Optional[bytes] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
 
 class LoadedCode(_message.Message):
-    __slots__ = ("version", "modules", "shipments")
+    __slots__ = ("version", "modules", "shipments", "reloads")
     class ModulesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -259,10 +259,12 @@ class LoadedCode(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     MODULES_FIELD_NUMBER: _ClassVar[int]
     SHIPMENTS_FIELD_NUMBER: _ClassVar[int]
+    RELOADS_FIELD_NUMBER: _ClassVar[int]
     version: int
     modules: _containers.ScalarMap[str, bytes]
     shipments: _containers.RepeatedCompositeFieldContainer[Shipment]
-    def __init__(self, version: _Optional[int] = ..., modules: _Optional[_Mapping[str, bytes]] = ..., shipments: _Optional[_Iterable[_Union[Shipment, _Mapping]]] = ...) -> None: ...
+    reloads: int
+    def __init__(self, version: _Optional[int] = ..., modules: _Optional[_Mapping[str, bytes]] = ..., shipments: _Optional[_Iterable[_Union[Shipment, _Mapping]]] = ..., reloads: _Optional[int] = ...) -> None: ...
 
 class Shipment(_message.Message):
     __slots__ = ("key", "stamp", "tree")

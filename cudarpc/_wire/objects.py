@@ -47,6 +47,13 @@ class Reference(Opaque):
 
     __slots__ = ()
 
+    def _value_here(self) -> object:
+        """What a handler would get from it without asking its owner, or `ENCODED` if that is not known."""
+        raise NotImplementedError
+
+
+ENCODED = Opaque()
+
 
 class Recipient(NamedTuple):
     """What the pickler must know of the receiver."""

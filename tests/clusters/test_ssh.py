@@ -306,8 +306,12 @@ def test_a_whole_job_from_a_notebook(notebook):
     assert show(start) == "<Cluster of worker1, worker2>"
     assert show("cudarpc.rpc_sync('worker2', lab.files)") == "['__init__.py', 'model.py', 'work.py']"
     show("batch = torch.randn(4, 3, 8)")
-    agrees = "torch.allclose(cudarpc.rpc_sync('worker2', lab.evaluate, (1, batch)), lab.evaluate(1, batch))"
-    assert show(agrees) == "True"
+    far = "cudarpc.rpc_sync('worker2', lab.evaluate, (1, batch))"
+    assert show(f"{far}.shape") == "torch.Size([4, 3, 8])"
+    show("!echo >> lab/model.py")  # which only the worker has imported
+    assert "cudarpc.ship(lab)" in show(far)
+    agrees = f"torch.allclose({far}, lab.evaluate(1, batch))"
+    assert show(f"cudarpc.ship(lab); {agrees}") == "True"
 
     show(f"%%writefile lab/model.py\n{PROJECT['model.py'].replace('1111', '2222')}")
     show("importlib.reload(lab.model)")

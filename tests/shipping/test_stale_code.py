@@ -85,6 +85,35 @@ def test_every_way_to_reach_a_reloaded_helper_is_refused_and_other_calls_go_on(f
     assert main.do("rpc_sync('w', other.value), rpc_sync('w', abs, (-1,))") == (1111, 1)
 
 
+def test_a_reloaded_helper_is_found_in_a_reference_and_deep_in_a_large_argument(files, main):
+    main.do("held = cudarpc.remote('w', app.Counter)\nheld.rpc_sync().value()")
+    files.edit("helper.py", "1111", "2222")
+    main.do("importlib.reload(helper) and None")
+    for call in (
+        "rpc_sync('w', lambda it: it.to_here()(), (cudarpc.put(helper.value),))",
+        "rpc_sync('w', lambda it: it.local_value().value(), (held,))",
+        "rpc_sync('w', lambda it: it[0][0][0](), ([[[helper.value]]] + [[n] for n in range(60_000)],))",
+    ):
+        with stale("helper"):
+            main.do(call)
+    assert main.do("rpc_sync('w', lambda it: it.to_here(), (cudarpc.remote('w', other.value),))") == 1111
+
+
+@pytest.mark.parametrize("is_shipped", [False, True])
+def test_a_module_that_only_a_handler_has_imported_is_compared_after_a_reload(files, main, is_shipped):
+    if is_shipped:
+        main.do(f"ship({str(files.folder)!r})")
+    assert main.do("rpc_sync('w', app.late)") == 1111
+    files.edit("lazy.py", "1111", "2222")
+    files.write("new.py", "")
+    assert main.do("import new\nrpc_sync('w', app.late)") == 1111  # an edit does not disturb a running job
+    with stale("lazy"):
+        main.do("rpc_sync('w', importlib.reload(app).late)")
+    assert main.do("rpc_sync('w', other.value)") == 1111
+    assert main.do(f"ship({str(files.folder)!r})\nrpc_sync('w', app.late)") == 2222
+    assert main.do("'lazy' in __import__('sys').modules") is False
+
+
 def test_a_function_that_is_new_since_the_reload_names_ship(files, main):
     files.edit("app.py", "def version", "def renamed")
     with stale("app"):

@@ -13,7 +13,7 @@ from cudarpc._rpc.refs.owned import Owned
 from cudarpc._rpc.refs.requests import count_of, seconds_of
 from cudarpc._rpc.refs.table import HeldFork, ReferenceTable
 from cudarpc._rpc.streams.call_stream import CallStream
-from cudarpc._wire.objects import Reference
+from cudarpc._wire.objects import ENCODED, Reference
 from cudarpc.agent import Peer, Request, WorkerInfo, result_or_cancel
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._inspection import has_failed
@@ -127,6 +127,12 @@ class RRef(Reference, Generic[T]):
         if fork.owned is None and fork.is_snapshot():
             return current_worker().snapshots.fetched(self)
         return fork.owned
+
+    def _value_here(self) -> object:
+        if self._fork.is_snapshot():
+            return ENCODED
+        owned = self._fork.owned
+        return owned.peek() if owned is not None and owned.done(0) else None
 
     def _owned(self) -> Owned:
         if self._fork.owned is None:

@@ -16,6 +16,7 @@ from cudarpc._proto.worker_pb2 import Shipment
 from cudarpc._rpc.shipping import reloading
 from cudarpc._rpc.shipping.cache import CodeCache, Listing, blob_name, tree_name
 from cudarpc._rpc.shipping.selection import Code, Selection, holds_key, select
+from cudarpc._wire.sources.loaded import digest_on_disk, loaded
 from cudarpc.agent import Agent, Peer, result_or_cancel
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._inspection import exception_of
@@ -46,7 +47,10 @@ class Shipper:
         """By tree, for other workers to fetch."""
         self._trees: dict[str, Path] = {}
         self._failures: dict[str, StoredError] = {}
-        self._own: set[str] = set()
+        self._own: dict[str, dict[str, tuple[Path, bytes]]] = {}
+        """By the key of each shipment from here, its modules' files and the digests that they had."""
+        self._edits: tuple[int, dict[str, bytes]] = (0, {})
+        agent.code.unshipped_edits = self._unshipped_edits
         agent.code.catch_up = self._catch_up
         agent.roster.on_join.append(self._on_join)
 
@@ -59,6 +63,7 @@ class Shipper:
                 result_or_cancel(answer)
 
     def announce(self, selections: Sequence[Selection]) -> None:
+        modules = {each.key: _modules_of(each) for each in selections}
         listings = {each.key: self._store(each) for each in selections}
         with self._lock, self._agent.code.changing():
             files = {name: path for each in selections for name, path in each.files.items()}
@@ -67,7 +72,19 @@ class Shipper:
                 stamp = max(time.time_ns(), self._shipments.get(key, Shipment()).stamp + 1)
                 self._listings[tree_name(listing)] = listing
                 self._shipments[key] = Shipment(key=key, stamp=stamp, tree=tree_name(listing))
-                self._own.add(key)
+                self._own[key] = modules[key]
+            self._edits = (-1, {})
+
+    def _unshipped_edits(self) -> dict[str, bytes]:
+        if self._edits[0] != (reloads := loaded.reloads):
+            own = sorted(self._own.copy().items(), key=lambda each: self._shipments[each[0]].stamp)
+            shipped = {name: file for _, modules in own for name, file in modules.items()}
+            now = {name: digest_on_disk(path) for name, (path, _) in shipped.items()}
+            self._edits = (
+                reloads,
+                {name: now[name] for name, (_, then) in shipped.items() if now[name] != then},
+            )
+        return self._edits[1]
 
     def _store(self, selection: Selection) -> Listing:
         """Others fetch from the cache, so they get the files as they are now."""
@@ -143,7 +160,13 @@ class Shipper:
                 self._failures[shipment.key] = failure
             self._listings[shipment.tree], self._trees[shipment.key] = listing, tree
             self._shipments[shipment.key] = shipment
-            self._own.discard(shipment.key)
+            if self._own.pop(shipment.key, None) is not None:
+                self._edits = (-1, {})
+
+
+def _modules_of(selection: Selection) -> dict[str, tuple[Path, bytes]]:
+    files = reloading.module_files(selection.files)
+    return {name: (path, digest_on_disk(path)) for name, path in files.items()}
 
 
 def _raise_failure(keys: list[str]) -> None:

@@ -52,6 +52,19 @@ def digest_of(source: str) -> bytes:
     return hashlib.sha256(source.encode(errors="backslashreplace")).digest()[:16]
 
 
+def digest_on_disk(path: str | Path) -> bytes:
+    """Of what an import would load now. It is empty if the file cannot be read."""
+    try:
+        return _digest_as_of(path, os.stat(path).st_ctime_ns)
+    except (OSError, SyntaxError, ValueError):
+        return b""
+
+
+@functools.lru_cache(maxsize=1 << 15)
+def _digest_as_of(path: str | Path, _changed_ns: int) -> bytes:
+    return digest_of(read_source(path))
+
+
 def is_installed(path: str) -> bool:
     return path.startswith(_STANDARD_LIBRARY) or "/site-packages/" in path or "/dist-packages/" in path
 
@@ -66,6 +79,11 @@ class LoadedModules:
     def __init__(self) -> None:
         self.version = 1
         """Rises whenever a record may have changed."""
+        self.reloads = 0
+        """Rises at each reload and at each cell of a notebook, after which the user expects edits to count.
+
+        An edit at any other time must not disturb a job that is running.
+        """
         self.check_import: Callable[[str, bytes], None] | None = None
         """Is given a module's name and digest before the module runs, and raises to prevent that."""
         self.claimed: set[str] = set()
@@ -84,8 +102,7 @@ class LoadedModules:
         self.stop()
         self.check_import = check_import
         sys.meta_path.insert(0, self)
-        # Autoreload replaces the code of functions without importing anything.
-        self._undo.callback(on_cell_event("pre_run_cell", self.doubt))
+        self._undo.callback(on_cell_event("pre_run_cell", self._before_cell))
         self.refresh()
 
     def stop(self) -> None:
@@ -157,6 +174,7 @@ class LoadedModules:
             if (spec := finder.find_spec(name, path, target)) is None:
                 continue
             if spec.origin and (name in self.claimed or _is_users(name, spec.origin)):
+                self.reloads += target is not None
                 if type(spec.loader) is importlib.machinery.SourceFileLoader:
                     spec.loader = RecordingLoader(name, spec.origin)
                 elif spec.origin.endswith(".py"):  # such as pytest's loader
@@ -165,6 +183,10 @@ class LoadedModules:
                     self.doubt()
             return spec
         return None
+
+    def _before_cell(self) -> None:
+        self.reloads += 1
+        self.doubt()  # autoreload replaces the code of functions without importing anything
 
     def _examine(self, name: str, module: types.ModuleType) -> LoadedModule | None:
         """Record a module whose import we did not see."""

@@ -7,7 +7,6 @@ import ast
 import dis
 import functools
 import importlib.util
-import itertools
 import sys
 import types
 from collections.abc import Collection, Iterable, Iterator
@@ -16,10 +15,11 @@ from typing import Any, NamedTuple
 from cudarpc._tensors import contents_of, reachable
 from cudarpc._wire.copying.bytecode import uses_of
 from cudarpc._wire.main_module import MAIN_NAMES, functions_of
+from cudarpc._wire.objects import ENCODED, Reference
 from cudarpc._wire.sources import evidence
 from cudarpc._wire.sources.loaded import is_installed, loaded, namespace_of
 
-_MOST_OBJECTS = 5000  # the shallowest, of a call or of one module's globals
+_MOST_OBJECTS = 50_000  # a call, or one module's globals, with more than these may reach any module
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
 
 
@@ -87,8 +87,11 @@ def _used_by(name: str, _version: int) -> frozenset[str]:
 
 
 def _modules_in(value: object) -> Iterator[str]:
-    for item in itertools.islice(reachable(value, _contents), _MOST_OBJECTS):
+    for count, item in enumerate(reachable(value, _contents)):
         kind = type(item)
+        if count == _MOST_OBJECTS or item is ENCODED:
+            yield "*"
+            return
         if issubclass(kind, types.ModuleType):
             yield namespace_of(item).get("__name__", "")
         elif kind is types.FunctionType:
@@ -104,7 +107,9 @@ def _contents(item: Any) -> Iterable[object]:
     if issubclass(kind, type):
         in_script = vars(item).get("__module__") in MAIN_NAMES
         return [*item.__bases__, *(functions_of(item) if in_script else ())]
-    contents = [kind, *itertools.islice(contents_of(item), _MOST_OBJECTS)]
+    if issubclass(kind, Reference):
+        return [item._value_here()]
+    contents = [kind, *contents_of(item)]
     if kind is types.FunctionType and _is_apart_from_modules(item):
         contents += [item.__globals__.get(name) for name in uses_of(item.__code__).globals]
     return contents

@@ -3,6 +3,9 @@
 Before a call, a worker whose modules have changed tells the callee their digests. The callee compares them
 with its own once. Only while some differ does it look at each call, to see whether that call may run one of
 them.
+
+A handler may import a module that its caller has not. Such a module is compared with its file, at the
+caller's first call after a reload or in a new cell: by the caller if it has shipped it, else by the callee.
 """
 
 import contextlib
@@ -13,7 +16,7 @@ from cudarpc._base.errors import RpcError
 from cudarpc._native.core import CallSource, Destination, WorkerCall
 from cudarpc._proto.worker_pb2 import Envelope, LoadedCode, Shipment
 from cudarpc._wire.memory import Buffer
-from cudarpc._wire.sources.loaded import loaded
+from cudarpc._wire.sources.loaded import LoadedModule, digest_on_disk, loaded
 from cudarpc._wire.sources.reach import first_reached
 from cudarpc.agent._calls.core import Core
 from cudarpc.agent._group.peer import Peer, PerPeer
@@ -31,6 +34,22 @@ class _Told:
     def __init__(self, _peer: Peer) -> None:
         self.ours = LoadedCode()
         self.theirs = LoadedCode()
+        self.imported: set[str] = set()
+        """The modules that its calls have imported here."""
+        self._edited: tuple[int, dict[str, LoadedModule]] = (0, {})
+        """Its count of reloads, and those of the modules whose files had been edited by then."""
+
+    def differing(self, theirs: LoadedCode) -> list[str]:
+        """The modules that are loaded here in another version than the peer expects."""
+        if theirs.reloads != self._edited[0]:
+            records = {name: loaded.find(name) for name in self.imported.copy()}
+            edited = {name: each for name, each in records.items() if each and _is_edited(each)}
+            self._edited = theirs.reloads, edited
+        return [name for name, digest in theirs.modules.items() if _differs(name, digest)] + [
+            name
+            for name, record in self._edited[1].items()
+            if name not in theirs.modules and loaded.find(name) is record
+        ]
 
 
 class CodeCheck:
@@ -41,6 +60,8 @@ class CodeCheck:
         """What `ship` has brought here or sent from here, by key."""
         self.catch_up: Callable[[Peer, Sequence[Shipment], str], None] = lambda *_: None
         """Installs those of a caller's shipments that are new, before its call of the named function."""
+        self.unshipped_edits: Callable[[], dict[str, bytes]] = dict
+        """The digests of the modules that were shipped from here and have been edited since."""
         self._me = core.roster.me
         self._told = PerPeer(_Told)
         self._changing = 0
@@ -67,8 +88,13 @@ class CodeCheck:
             return
         if peer.incarnation != self._me.incarnation:
             told = self._told[peer]
-            note = LoadedCode(modules=loaded.digests(), shipments=self.shipments.copy().values())
-            if (note.modules, note.shipments) != (told.ours.modules, told.ours.shipments):
+            note = LoadedCode(
+                version=told.ours.version,
+                reloads=loaded.reloads,
+                modules=self.unshipped_edits() | loaded.digests(),
+                shipments=self.shipments.copy().values(),
+            )
+            if note != told.ours:
                 note.version = loaded.version
                 if self._changing or note.version != version:  # it may be half of a change
                     return self.describe(peer, destination)
@@ -84,8 +110,7 @@ class CodeCheck:
         version = loaded.version
         if self._is_behind(theirs):
             return None
-        differing = [name for name, digest in theirs.modules.items() if _differs(name, digest)]
-        if differing:
+        if differing := told.differing(theirs):
             return functools.partial(self._require_unreached, call.peer, differing)
         if all(each.stamp == self.shipments.get(each.key, Shipment()).stamp for each in theirs.shipments):
             source.code_version = version
@@ -96,9 +121,10 @@ class CodeCheck:
     def check_import(self, call: object, name: str, digest: bytes) -> None:
         """`call` is the one that this code runs for, if any."""
         if isinstance(call, WorkerCall):
-            theirs = self._told[call.peer].theirs
-            if theirs.modules.get(name, digest) != digest and not self._is_behind(theirs):
+            told = self._told[call.peer]
+            if told.theirs.modules.get(name, digest) != digest and not self._is_behind(told.theirs):
                 raise self._stale(call.peer, name)
+            told.imported.add(name)
 
     def advice(self, call: object, error: BaseException) -> str | None:
         """What to do about a request that names a module, or something in one, that this worker lacks."""
@@ -120,8 +146,8 @@ class CodeCheck:
 
     def _stale(self, peer: Peer, name: str) -> StaleCodeError:
         return StaleCodeError(
-            f"Worker {self._me.name!r} has another version of the module {name!r} than {peer.name!r} has "
-            f"loaded, and refuses this call. After an edit, call cudarpc.ship({name.partition('.')[0]})"
+            f"Worker {self._me.name!r} has another version of the module {name!r} than {peer.name!r} has, "
+            f"and refuses this call. After an edit, call cudarpc.ship({name.partition('.')[0]})"
         )
 
     def _on_loaded_code(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
@@ -130,6 +156,10 @@ class CodeCheck:
             loaded.claimed.update(note.modules)
             told.theirs = note
             self._source_of(peer).code_version = 0
+
+
+def _is_edited(record: LoadedModule) -> bool:
+    return digest_on_disk(record.path) not in (record.digest, b"")
 
 
 def _differs(name: str, digest: bytes) -> bool:
