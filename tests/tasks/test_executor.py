@@ -3,6 +3,7 @@ import concurrent.futures
 import functools
 import itertools
 import operator
+import signal
 import threading
 import weakref
 
@@ -103,6 +104,18 @@ def test_ctrl_c_in_the_block_does_not_wait_for_the_queue():
     with pytest.raises(KeyboardInterrupt), Executor(["a"]) as pool:
         running, queued = pool.submit(where, "go"), pool.submit(where)
         raise KeyboardInterrupt
+    assert running.running()
+    assert queued.cancelled()
+
+
+def test_ctrl_c_while_the_block_waits_at_its_end_cancels_the_queue():
+    def interrupt_once_it_waits():
+        eventually(lambda: pool._queue.closed)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt), Executor(["a"]) as pool:
+        running, queued = pool.submit(where, "go"), pool.submit(where)
+        threading.Thread(target=interrupt_once_it_waits).start()
     assert running.running()
     assert queued.cancelled()
 

@@ -1,12 +1,15 @@
 """Executor: the group's workers as a `concurrent.futures.Executor`."""
 
+import atexit
 import concurrent.futures
+import sys
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
-from cudarpc._base.current import current_worker
+from cudarpc._base.current import Process, current_worker
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._rpc.refs.requests import count_of, names_of, request_of, seconds_of
 from cudarpc._rpc.refs.snapshots import FetchedOnArrival, is_snapshot
@@ -14,9 +17,11 @@ from cudarpc._rpc.tasks.futures import ExecutorTask, TaskFuture
 from cudarpc._rpc.tasks.mapping import TaskMap
 from cudarpc._rpc.tasks.queue import TaskQueue, lock
 from cudarpc._rpc.tasks.task import Runner
-from cudarpc.agent import Peer, Place, Request, WorkerInfo
+from cudarpc.agent import Agent, Peer, Place, Request, WorkerInfo
 
 _T = TypeVar("_T")
+
+_awaited_at_exit: "weakref.WeakKeyDictionary[Agent, weakref.WeakSet[Executor]]" = weakref.WeakKeyDictionary()
 
 
 class Executor(concurrent.futures.Executor):
@@ -44,6 +49,9 @@ class Executor(concurrent.futures.Executor):
         self._queue.tell(self._on_change)
         for peer in list(agent.roster.peers.values()):
             uninterrupted(self._on_change, peer, True)
+        if agent not in _awaited_at_exit:  # only now, so that it runs before the hook that ends the cluster
+            atexit.register(_finish_tasks)
+        _awaited_at_exit.setdefault(agent, weakref.WeakSet()).add(self)
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[_T]:
         """Queue `fn(*args, **kwargs)`, with its arguments as they are now.
@@ -91,8 +99,14 @@ class Executor(concurrent.futures.Executor):
             self._queue.await_drained()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        is_interrupted = kind is not None and issubclass(kind, KeyboardInterrupt)
-        self.shutdown(wait=not is_interrupted, cancel_futures=is_interrupted)
+        if kind is not None and issubclass(kind, KeyboardInterrupt):
+            self._give_up()
+            return
+        try:
+            self.shutdown()
+        except KeyboardInterrupt:
+            self._give_up()
+            raise
 
     def __repr__(self) -> str:
         names = "the group" if self._capacities is None else ", ".join(self._capacities.elements())
@@ -105,6 +119,11 @@ class Executor(concurrent.futures.Executor):
     def _max_workers(self) -> int:
         """Python's executors have this, and libraries such as Dask ask for it."""
         return self._capacities.total() if self._capacities else max(1, len(self._queue.runners()))
+
+    def _give_up(self) -> None:
+        """After Ctrl-C, start no more tasks and wait for none."""
+        _awaited_at_exit[self._agent].discard(self)
+        self.shutdown(wait=False, cancel_futures=True)
 
     def _on_change(self, peer: Peer, alive: bool) -> None:
         if self._capacities is None:
@@ -128,6 +147,14 @@ class Executor(concurrent.futures.Executor):
         task = ExecutorTask(self, self._queue, function, self._timeout, self._retries)
         uninterrupted(task.start, request, futures, deadline)
         return task.future
+
+
+def _finish_tasks() -> None:
+    """As with Python's executors, a program's tasks run before it exits, but not if it has crashed."""
+    has_crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # a prompt survives its errors
+    if Process.worker is not None and not has_crashed:
+        for executor in list(_awaited_at_exit.get(Process.worker.agent, ())):
+            executor.shutdown()
 
 
 def _with_snapshots_fetched(request: Request) -> Request:
