@@ -70,6 +70,25 @@ def test_shipping_again_runs_the_new_code_everywhere_and_keeps_what_has_not_chan
     assert main.do("cudarpc.actor('w', pkg.model.Model).rpc_sync().value()") == 3333
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "HERE = pathlib.Path(__file__).parent\ndef rate():\n    return (HERE / 'rate.txt').read_text()",
+        "from pkg.state import read\nRATE = read('rate.txt').decode()\ndef rate():\n    return RATE",
+        "from importlib import resources\n@functools.cache\ndef rate():\n"
+        "    return (resources.files('pkg') / 'rate.txt').read_text()",
+    ],
+)
+def test_shipping_edited_data_reloads_the_modules_that_may_have_read_it(project, main, source):
+    project.write("pkg/settings.py", f"import functools, pathlib\n{source}\n")
+    project.write("pkg/rate.txt", "1111")
+    both = "ship(pkg)\nrpc_sync('w', pkg.settings.rate), pkg.settings.rate()"
+    assert main.do(f"import pkg.settings\nbefore = [pkg.predict]\n{both}") == ("1111", "1111")
+    project.edit("pkg/rate.txt", "1111", "2222")
+    assert main.do(both) == ("2222", "2222")
+    assert main.do("pkg.model.predict is before[0]")
+
+
 def test_modules_that_were_not_shipped_get_the_new_names(project, main):
     project.write(
         "user.py", "from pkg.base import SCALE, Base as B\ndef both():\n    return SCALE, B().value()\n"

@@ -1,7 +1,9 @@
 """Makes the modules that are already imported run a shipment's files.
 
 A module that has changed runs again in place, as in `importlib.reload`. So do the shipment's modules that
-import it as they load, since they may have computed anything from it. The others keep their state.
+import it as they load, since they may have computed anything from it. If a changed file is no loaded module,
+so does each module that looks for files, since it may hold what it has read, or the old folder's path.
+The others keep their state.
 """
 
 import contextlib
@@ -11,7 +13,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +27,7 @@ from cudarpc._wire.sources.loaded import (
     namespace_of,
     read_source,
 )
-from cudarpc._wire.sources.reach import imports_of
+from cudarpc._wire.sources.reach import Imports, imports_of
 
 _DEFINITIONS = (types.FunctionType, CachedFunction, type)
 
@@ -37,6 +39,8 @@ class Tree(NamedTuple):
     files: list[str]
     previous: Path | None
     """The folder of the shipment that it replaces."""
+    changed: set[str]
+    """The files in which it differs from that."""
 
 
 def module_files(files: Mapping[str, Path]) -> dict[str, Path]:
@@ -51,12 +55,12 @@ def module_files(files: Mapping[str, Path]) -> dict[str, Path]:
     }
 
 
-def reload_own(files: Mapping[str, Path]) -> None:
+def reload_own(files: Mapping[str, Path], changed: Collection[str]) -> None:
     """On the worker that ships. Only the modules that came from these very files are concerned."""
     modules = module_files(files)
     ours = {name: path for name, path in modules.items() if _is_loaded_from(name, path)}
     _forget_deleted({name.partition(".")[0] for name in ours}, modules, ())
-    _reload_changed(ours)
+    _reload_changed(ours, _includes_data(changed, files, ours))
 
 
 def switch_to(trees: Sequence[Tree]) -> None:
@@ -71,7 +75,14 @@ def switch_to(trees: Sequence[Tree]) -> None:
     present = {name: path for name, path in modules.items() if _is_replaceable(name)}
     for name, path in present.items():
         _move(name, path)
-    _reload_changed(present)
+    changed = [name for tree in trees for name in tree.changed]
+    _reload_changed(present, _includes_data(changed, files, present))
+
+
+def _includes_data(changed: Collection[str], files: Mapping[str, Path], modules: Mapping[str, Path]) -> bool:
+    """A Python file that is not imported may be read, or be run as a script."""
+    sources = set(modules.values())
+    return any(files.get(name) not in sources for name in changed)
 
 
 def _is_replaceable(name: str) -> bool:
@@ -112,14 +123,16 @@ def _move(name: str, path: Path) -> None:
         namespace["__path__"] = spec.submodule_search_locations
 
 
-def _reload_changed(modules: Mapping[str, Path]) -> None:
+def _reload_changed(modules: Mapping[str, Path], has_new_data: bool) -> None:
     sources = {name: read_source(path) for name, path in modules.items()}
     loaded.refresh()
     changed = {name for name in modules if _digest(name) != digest_of(sources[name])}
-    if not changed:
-        return
     for name in changed:  # a syntax error is raised before anything has changed
         compile(sources[name], modules[name], "exec", dont_inherit=True)
+    if has_new_data:
+        changed |= {name for name in modules if _imports(name, sources[name]).find_files}
+    if not changed:
+        return
     needs = {name: set(_imported_at_load(name, sources[name], modules)) for name in modules}
     outdated = set(changed)
     while more := {name for name in modules if needs[name] & outdated} - outdated:
@@ -142,9 +155,12 @@ def _digest(name: str) -> bytes | None:
     return None if record is None else record.digest
 
 
+def _imports(name: str, source: str) -> Imports:
+    return imports_of(source, namespace_of(sys.modules[name]).get("__package__") or "")
+
+
 def _imported_at_load(name: str, source: str, modules: Mapping[str, Path]) -> Iterator[str]:
-    package = namespace_of(sys.modules[name]).get("__package__") or ""
-    for base, member in imports_of(source, package).at_load:
+    for base, member in _imports(name, source).at_load:
         yield f"{base}.{member}" if f"{base}.{member}" in modules else base
 
 

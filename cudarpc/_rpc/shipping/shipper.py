@@ -67,13 +67,21 @@ class Shipper:
         listings = {each.key: self._store(each) for each in selections}
         with self._lock, self._agent.code.changing():
             files = {name: path for each in selections for name, path in each.files.items()}
-            contextvars.Context().run(reloading.reload_own, files)  # which is no part of a call that ships
+            changed = [
+                name for key in listings.keys() & self._own for name in self._changes(key, listings[key])
+            ]
+            contextvars.Context().run(reloading.reload_own, files, changed)  # apart from any call that ships
             for key, listing in listings.items():
                 stamp = max(time.time_ns(), self._shipments.get(key, Shipment()).stamp + 1)
                 self._listings[tree_name(listing)] = listing
                 self._shipments[key] = Shipment(key=key, stamp=stamp, tree=tree_name(listing))
                 self._own[key] = modules[key]
             self._edits = (-1, {})
+
+    def _changes(self, key: str, listing: Listing) -> set[str]:
+        """The files in which `listing` differs from the shipment that it replaces."""
+        old = self._listings[self._shipments[key].tree] if key in self._shipments else {}
+        return {name for name, _ in old.items() ^ listing.items()}
 
     def _unshipped_edits(self) -> dict[str, bytes]:
         if self._edits[0] != (reloads := loaded.reloads):
@@ -147,7 +155,8 @@ class Shipper:
     def _install(self, fetched: list[tuple[Shipment, Listing, Path]]) -> None:
         """A module that fails to load is refused to the calls that need it, and reported to `ship`."""
         trees = [
-            reloading.Tree(tree, list(listing), self._trees.get(each.key)) for each, listing, tree in fetched
+            reloading.Tree(tree, list(listing), self._trees.get(each.key), self._changes(each.key, listing))
+            for each, listing, tree in fetched
         ]
         failure = None
         try:

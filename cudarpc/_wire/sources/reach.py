@@ -21,6 +21,8 @@ from cudarpc._wire.sources.loaded import is_installed, loaded, namespace_of
 
 _MOST_OBJECTS = 50_000  # a call, or one module's globals, with more than these may reach any module
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
+_WAYS_TO_FILES = {"__file__", "__path__", "__spec__", "__loader__", "getfile", "getsourcefile", "get_data"}
+_FILE_FINDERS = ("importlib.resources", "importlib_resources", "pkg_resources")
 
 
 class Imports(NamedTuple):
@@ -29,6 +31,8 @@ class Imports(NamedTuple):
     at_load: list[tuple[str, str]]
     in_functions: list[tuple[str, str]]
     are_dynamic: bool
+    find_files: bool
+    """Whether the source asks where a module lies, or for the files beside one."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,7 +53,10 @@ def imports_of(source: str, package: str) -> Imports:
             case ast.FunctionDef() | ast.AsyncFunctionDef():
                 found = in_functions
         pending += [(child, found) for child in ast.iter_child_nodes(node)]
-    return Imports(at_load, in_functions, bool(names & _DYNAMIC_IMPORTS))
+    finds_files = bool(names & _WAYS_TO_FILES) or any(
+        f"{base}.{member}".startswith(_FILE_FINDERS) for base, member in at_load + in_functions
+    )
+    return Imports(at_load, in_functions, bool(names & _DYNAMIC_IMPORTS), finds_files)
 
 
 def first_reached(value: object, wanted: Collection[str]) -> str | None:
