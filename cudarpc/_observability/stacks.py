@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -12,6 +13,9 @@ from cudarpc._base.text import as_text
 from cudarpc._proto.observability_pb2 import RunningHandler
 from cudarpc._rpc.api import To
 from cudarpc._rpc.refs.requests import seconds_of
+from cudarpc._wire.sources.lines import script_lines
+
+_FRAME_WITHOUT_LINE = re.compile(r'^  File "(.*)", line (\d+), in .*\n(?!    )', re.MULTILINE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +56,20 @@ class Stacks(list[HandlerStack]):
 
 def handler_stacks(worker: str, handlers: Iterable[RunningHandler]) -> list[HandlerStack]:
     return [
-        HandlerStack(worker, each.function, each.caller or None, each.age or None, each.stack)
+        HandlerStack(worker, each.function, each.caller or None, each.age or None, _with_lines(each.stack))
         for each in handlers
     ]
+
+
+def _with_lines(stack: str) -> str:
+    """A worker on another host has no source for the functions of this process's cells or script."""
+
+    def complete(frame: re.Match[str]) -> str:
+        number = int(frame[2])
+        lines = script_lines(frame[1])[number - 1 : number]
+        return frame[0] + "".join(f"    {line.strip()}\n" for line in lines)
+
+    return _FRAME_WITHOUT_LINE.sub(complete, stack)
 
 
 def stacks(worker: To | None = None, timeout: float | None = -1) -> Stacks:

@@ -322,8 +322,9 @@ def test_a_whole_job_from_a_notebook(notebook):
     for line in (r"a print \\x1b\[2J", "a log", ".*UserWarning: a warning"):
         assert re.search(rf"(?m)^\[worker1\] {line}$", shown), shown
 
-    show("stuck = cudarpc.rpc_async('worker1', lab.stick)")
-    eventually(lambda: re.search(r"(?s)worker1.*stick.*gate\.wait\(\)", show("print(cudarpc.stacks())")))
+    show("stuck = cudarpc.rpc_async('worker1', lambda: lab.stick())")
+    stack = r"(?s)worker1.*lambda: lab\.stick.*in stick\n +gate\.wait\(\)"
+    eventually(lambda: re.search(stack, show("print(cudarpc.stacks())")))
     assert show("cudarpc.rpc_sync('worker1', lab.release); stuck.wait()") == ""
 
     notebook.run("cudarpc.rpc_sync('worker2', lab.examine, (batch,))")
@@ -332,6 +333,12 @@ def test_a_whole_job_from_a_notebook(notebook):
     assert re.fullmatch(
         r"(?s)Worker 'worker2' has stopped.*\ntorch.Size\(\[4, 3, 8\]\)\n2", notebook.output()
     )
+
+    show("def in_a_cell():\n    breakpoint()\n    return lab.gate.wait()  # only the kernel has this line")
+    notebook.run("cudarpc.rpc_sync('worker1', in_a_cell)")
+    for line in ("longlist", "interact", "continue"):
+        notebook.answer(line)
+    assert re.search(r"(?s)1\s+def in_a_cell.*->.*only the kernel.*interact needs.*True$", notebook.output())
 
     mapping = """
 with cudarpc.Executor(cluster.names, retries=1) as pool:

@@ -5,6 +5,7 @@ with the traceback. Where they differ from ours, the frame gets a name of its ow
 """
 
 import linecache
+import sys
 import types
 
 from cudarpc._base.tracebacks import MAX_FRAMES, Place, places_of
@@ -36,6 +37,15 @@ def source_of(code: types.CodeType) -> str | None:
         if code in evidence.nested_code(evidence.compile_source(source, code.co_filename)):
             return source
     return sources[-1]
+
+
+def script_lines(filename: str) -> list[str]:
+    """Of this process's script or cell of that name, whose functions travel without their source."""
+    match linecache.cache.get(filename):
+        case (_, None, lines, _):  # no file is behind it
+            return list(lines)
+    is_script = filename == getattr(sys.modules["__main__"], "__file__", None)
+    return linecache.getlines(filename) if is_script else []
 
 
 def _excerpt(place: Place, code: types.CodeType) -> Excerpt:

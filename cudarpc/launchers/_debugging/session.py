@@ -17,7 +17,7 @@ from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError
 from cudarpc._observability.running import is_ours
 from cudarpc._wire.exceptions import printable
-from cudarpc._wire.sources.lines import source_of
+from cudarpc._wire.sources.lines import script_lines, source_of
 from cudarpc.agent import running_call
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.launchers._debugging import driver
@@ -48,7 +48,7 @@ class _RemoteTerminal(io.StringIO):
         text, newline, prompt = self._take().rpartition("\n")
         title = "" if self._has_console else f"{self._title}\n"
         self._has_console = True
-        answer = self._ask(driver.ask, title + text + newline, prompt)
+        answer = self._ask(driver.ask, self._session, title + text + newline, prompt)
         while not wait_settled(answer, _POLL_SECONDS):
             if self._call is not None and self._call.cancelled:
                 answer.cancel()
@@ -60,7 +60,12 @@ class _RemoteTerminal(io.StringIO):
         if self._has_console:
             self._has_console = False
             with contextlib.suppress(RpcError):
-                self._ask(driver.leave, self._take()).wait()
+                self._ask(driver.leave, self._session, self._take()).wait()
+
+    def script_lines(self, filename: str) -> list[str]:
+        with contextlib.suppress(RpcError):  # asking for the first command reports it
+            return list(self._ask(script_lines, filename).wait())
+        return []
 
     def _take(self) -> str:
         text = self.getvalue()
@@ -69,7 +74,7 @@ class _RemoteTerminal(io.StringIO):
         return printable(text)
 
     def _ask(self, function: object, *args: str) -> Any:
-        request = (function, (self._session, *args), None)
+        request = (function, args, None)
         return contextvars.Context().run(self._agent.caller.call, self._agent.roster.find(DRIVER), request, 0)
 
 
@@ -107,11 +112,16 @@ class _Debugger(pdb.Pdb):
     def get_stack(self, f: Any, t: Any) -> tuple[list[tuple[types.FrameType, int]], int]:
         stack, index = super().get_stack(f, t)
         first = next((number for number, (frame, _) in enumerate(stack) if frame is self._outermost), 0)
-        for frame, _ in stack:  # the lines that run, whatever the file holds now
-            if (source := source_of(frame.f_code)) is not None:
-                name = frame.f_code.co_filename
-                linecache.cache[name] = (len(source), None, io.StringIO(source).readlines(), name)
+        codes = {frame.f_code.co_filename: frame.f_code for frame, _ in stack[first:]}
+        for name, code in codes.items():  # the lines that run, whatever the file holds now
+            source = source_of(code)
+            lines = self._terminal.script_lines(name) if source is None else io.StringIO(source).readlines()
+            if lines:
+                linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
         return stack[first:], index - first
+
+    def do_interact(self, arg: str) -> None:
+        self.error("interact needs the worker's own terminal. Type statements here instead")
 
     def set_continue(self) -> None:
         super().set_continue()
