@@ -8,8 +8,8 @@ SITECUSTOMIZE = """
 import atexit, pathlib, os
 from tests import simdev
 
-report = pathlib.Path(__file__).with_name(f"races-{os.getpid()}")
-atexit.register(lambda: report.write_text(repr(simdev.races())))
+folder = pathlib.Path(__file__).parent
+atexit.register(lambda: (folder / f"races-{os.getpid()}").write_text(repr(simdev.races())))
 """
 
 
@@ -21,4 +21,5 @@ def test_the_self_test_uses_the_device_and_has_no_race(tmp_path):
     for check in ("devices", "streams", "remat"):
         assert findings[check]["level"] == "ok" and "sim:0" in findings[check]["text"]
     assert [findings[f"{lane} lane"]["level"] for lane in ("shm", "tcp", "grpc")] == ["ok"] * 3
-    assert [path.read_text() for path in tmp_path.glob("races-*")] == ["[]"] * 4
+    # The doctor, three workers, and the process that forked them.
+    assert [path.read_text() for path in tmp_path.glob("races-*")] == ["[]"] * 5
