@@ -21,5 +21,5 @@ def test_the_self_test_uses_the_device_and_has_no_race(tmp_path):
     for check in ("devices", "streams", "remat"):
         assert findings[check]["level"] == "ok" and "sim:0" in findings[check]["text"]
     assert [findings[f"{lane} lane"]["level"] for lane in ("shm", "tcp", "grpc")] == ["ok"] * 3
-    # The doctor, three workers, and the process that forked them.
-    assert [path.read_text() for path in tmp_path.glob("races-*")] == ["[]"] * 5
+    # The doctor and three workers. The process that forks them runs no exit handlers.
+    assert [path.read_text() for path in tmp_path.glob("races-*")] == ["[]"] * 4
