@@ -13,6 +13,7 @@ from cudarpc.autograd._engine import current_engine
 from cudarpc.autograd._links import link_of, node_of
 from cudarpc.autograd._part import Job
 from cudarpc.autograd._pass import explore, run_backward
+from cudarpc.autograd._stranded import refuse_stranded_gradients
 
 
 class context:
@@ -87,7 +88,9 @@ def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> 
 
 def _backward_for_caller(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
     root = reference.local_value()
-    graph = explore([root] if isinstance(root, torch.Tensor) else [], selective=False)
+    roots = [root] if isinstance(root, torch.Tensor) else []
+    refuse_stranded_gradients(roots)
+    graph = explore(roots, selective=False)
     with while_wanted(graph), torch.autograd.set_multithreading_enabled(False):
         _backward_on_owner(reference, context_id, retain_graph)
 

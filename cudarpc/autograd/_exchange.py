@@ -21,7 +21,7 @@ class GradientExchange(ABC):
 
     def __init__(self, agent: Agent, references: ReferenceTable) -> None:
         self._agent = agent
-        self.references = references
+        self._references = references
         self._owed: dict[tuple[bytes, int], set[int]] = {}
         self._gathered: dict[tuple[bytes, int], tuple[Gradients, list[Fence]]] = {}
 
@@ -41,7 +41,7 @@ class GradientExchange(ABC):
         owed = self._owed.get((worker, time), ())
         if slot not in owed:  # `backward(inputs=y)` runs the node of `y`, and wants nothing beyond it
             return
-        owner = self.references.owner_of(link.export._fork)
+        owner = self._references.owner_of(link.export._fork)
         gradients, fences = self._gathered.setdefault((worker, time), ({}, []))
         gradients[slot] = gradient = None if gradient is None else self._fit_to_travel(gradient, owner)
         if len(gradients) == len(owed):

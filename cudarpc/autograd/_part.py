@@ -140,7 +140,7 @@ class Part:
         if not (tokens or job.roots):
             return ()
         if not (job.roots or self._selective):
-            refuse_stranded_gradients(graph.leaves, exchange.references)
+            refuse_stranded_gradients(tokens)
         if len(tokens) + bool(job.roots) > 1:
             graph.put_sends_last(self._sends)
         exchange.owe(owed)

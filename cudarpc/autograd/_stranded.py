@@ -6,23 +6,28 @@ later calls use the bare copy, and the sender's optimizer could neither see its 
 
 import gc
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from cudarpc._rpc.refs.table import ReferenceTable
+from cudarpc._base.current import current_worker
 from cudarpc._tensors import reachable
 from cudarpc._wire.copying.kept import unclaimed_leaves
-from cudarpc.autograd._links import LEAF_NODE, Node
+from cudarpc.autograd._graph import Graph
+from cudarpc.autograd._links import LEAF_NODE, node_of
 
 
-def refuse_stranded_gradients(ends: Iterable[Node], references: ReferenceTable) -> None:
-    """`ends` are the nodes at which another worker's backward stops on this one."""
+def refuse_stranded_gradients(roots: Iterable[Any]) -> None:
+    """Call this before a backward from `roots`, tensors or edges, that is run for another worker."""
     if not unclaimed_leaves:
         return
-    leaves = (node.variable for node in ends if type(node) is LEAF_NODE)
+    graph = Graph(selective=False)
+    graph.explore(map(node_of, roots))
+    leaves = (node.variable for node in graph.leaves if type(node) is LEAF_NODE)
     copies = [leaf for leaf in leaves if id(leaf) in unclaimed_leaves]
     if not copies:
         return
+    references = current_worker().references
     # Such a search is slow, but a leaf that it finds is this worker's own from then on.
     optimizers = [each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer)]
     for each in reachable([optimizers, references.owned_values()]):

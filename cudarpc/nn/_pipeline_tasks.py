@@ -17,6 +17,7 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import device_of, map_tensors, memory_of, tensors_in, to_device
 from cudarpc._training.placement import Modes, sendable
 from cudarpc._training.stages import Stage, Task
+from cudarpc.autograd._stranded import refuse_stranded_gradients
 from cudarpc.nn._aliases import aliased_among, unwritten
 from cudarpc.nn._mean_loss import EarlierGradients, MeanLoss
 from cudarpc.nn._module_stage import ModuleStage
@@ -126,6 +127,7 @@ def backward_from(roots: Sequence[tuple[Any, str]], gradients: Sequence[torch.Te
     """Each root is a tensor or its edge in the graph, with its device. One with no gradient is left out."""
     pairs = zip(roots, gradients, strict=True)
     if found := [(root, to_device(each, device)) for (root, device), each in pairs if each is not None]:
+        refuse_stranded_gradients(root for root, _ in found)
         torch.autograd.backward(*zip(*found, strict=True))
 
 

@@ -301,6 +301,20 @@ def test_a_backward_that_would_lose_a_global_weights_gradient_raises(cell, model
     assert cell("x.grad") is None
 
 
+@pytest.mark.parametrize(
+    "backward",
+    [
+        "cudarpc.actor('a', Model).remote().forward(x).backward()",
+        "stages = [cudarpc.nn.RemoteModule('a', Model)]\n"
+        "cudarpc.nn.Pipeline(stages).step(x.data, target=x.data, loss_fn=torch.nn.functional.mse_loss)",
+    ],
+)
+def test_so_does_one_that_starts_on_the_worker_at_the_callers_request(cell, backward):
+    cell(USES_A_GLOBAL_WEIGHT)
+    with pytest.raises(RuntimeError, match="lose the gradient"):
+        cell(backward)
+
+
 @pytest.mark.parametrize("claim", ["hold", "make_optimizer"])
 def test_a_worker_may_train_its_copy_of_a_global_weight(cell, claim):
     cell(USES_A_GLOBAL_WEIGHT)
