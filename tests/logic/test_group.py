@@ -72,6 +72,17 @@ def test_a_death_is_known_at_once_and_a_freeze_within_a_fifth_more_than_dead_aft
     assert DEAD_AFTER <= frozen.world.now - start <= 1.2 * DEAD_AFTER
 
 
+@pytest.mark.parametrize("delay", [0, 0.5, 5])
+def test_a_first_call_to_a_host_that_froze_with_the_coordinator_fails_in_time(delay):
+    story = formed(32)
+    live, world = story.live(), story.world
+    world.freeze(live[:8])
+    world.run(delay)
+    for caller in live[8:]:
+        caller.do(lambda caller=caller: caller.call(live[5]))
+    assert world.run(100, lambda: not world.calls_under_way) <= 1.2 * DEAD_AFTER
+
+
 def test_the_link_between_two_hosts_fails_and_a_third_host_keeps_both():
     story = formed(24)
     live = story.live()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cudarpc._proto.group_pb2 import DialBack
 from cudarpc.agent._group.protocol.directory import DirectoryEntry
 from cudarpc.agent._group.protocol.environment import DialFailure, Environment, Timing
-from cudarpc.agent._group.protocol.links import Links
+from cudarpc.agent._group.protocol.links import FailedDial, Links
 
 _GIVEN_UP = "it has given up"
 
@@ -16,6 +16,8 @@ class _Wanted:
     """A session that one of its ends needs."""
 
     entry: DirectoryEntry
+    our_failure: FailedDial | None = None
+    """Kept here, since a search for a coordinator makes `Links` forget it."""
     their_failure: str = ""
     path_broke: bool = False
     """Whether the path to the coordinator has changed meanwhile, so that no answer may ever come."""
@@ -55,7 +57,8 @@ class DialBacks:
             self._decide(worker)
 
     def on_failed_dial(self, worker: bytes) -> None:
-        if worker in self._wanted:
+        if wanted := self._wanted.get(worker):
+            wanted.our_failure = self._links.failed[worker]
             self._ask(worker)
             self._decide(worker)
 
@@ -76,19 +79,17 @@ class DialBacks:
             self._tell(worker, DialBack(failure=_GIVEN_UP))
 
     def _keep_asking(self, worker: bytes) -> None:
-        if wanted := self._wanted.get(worker):
-            if worker not in self._links.failed:  # a search for a coordinator forgets failures
-                self._links.dial(wanted.entry, urgent=True)
+        if worker in self._wanted:
             self._ask(worker)
             self._environment.after(self._timing.patience, lambda: self._keep_asking(worker))
 
     def _ask(self, worker: bytes) -> None:
-        failed = self._links.failed.get(worker)
+        failed = self._wanted[worker].our_failure
         self._tell(worker, DialBack(failure=failed.reason if failed else ""))
 
     def _decide(self, worker: bytes) -> None:
         wanted = self._wanted[worker]
-        if (failed := self._links.failed.get(worker)) is None:
+        if (failed := wanted.our_failure) is None:
             return
         if wanted.their_failure:
             reason = f"neither takes a connection from the other ({failed.reason}; {wanted.their_failure})"
