@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import errno
 import functools
 import logging
+import os
 import queue
 import threading
 import time
@@ -32,7 +34,9 @@ EXPELLED = (
 )
 _LAST_MESSAGES_SECONDS = 0.2
 """How long a session outlives the news that its other end has died."""
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _TRANSIENT = (Refusal.REASON_BUSY, Refusal.REASON_REDUNDANT, Refusal.REASON_TAKEN)
+_NO_ROUTE = (os.strerror(errno.EHOSTUNREACH), os.strerror(errno.ENETUNREACH))  # gRPC gives only the text
 _FIELDS = {field.message_type: field.name for field in GroupNote.DESCRIPTOR.oneofs_by_name["body"].fields}
 
 
@@ -207,7 +211,7 @@ class GroupRuntime:
     async def _dial(self, entry: DirectoryEntry) -> None:
         failure, reason, start = None, "", time.monotonic()
         try:
-            await self._sessions.dial(entry.member)
+            await self._dial_until_routed(entry, start + 0.9 * self._dead_after)
         except Refused as refused:
             failure, reason = DialFailure.REFUSED, self._sessions.describe_failure(entry.member, refused)
             if refused.reason in _TRANSIENT:
@@ -215,11 +219,28 @@ class GroupRuntime:
             elif refused.reason == Refusal.REASON_EXPELLED:
                 failure, reason = DialFailure.EXPELLED, EXPELLED
             elif time.monotonic() - start > 0.9 * self._dead_after:
-                failure, reason = DialFailure.SILENT, f"it was silent for {self._dead_after:g} s (dead_after)"
+                state = "had no route" if _lacks_route(refused) else "was silent"
+                failure, reason = DialFailure.SILENT, f"it {state} for {self._dead_after:g} s (dead_after)"
             _log.debug("Worker %r failed to dial: %s", self._roster.me.name, reason)
         except asyncio.CancelledError:
             return
         self._post(lambda: self._node.on_dialled(entry.id, failure, reason))
+
+    async def _dial_until_routed(self, entry: DirectoryEntry, deadline: float) -> None:
+        """A link that is down fails a dial at once, but gets as long to come back as a session's does."""
+        pause = _FIRST_PAUSE
+        while True:
+            try:
+                return await self._sessions.dial(entry.member)
+            except Refused as refused:
+                if (
+                    not _lacks_route(refused)
+                    or time.monotonic() > deadline
+                    or self._roster.has_met(entry.member)
+                ):
+                    raise
+            await asyncio.sleep(min(pause, deadline - time.monotonic()))
+            pause = min(2 * pause, _LONGEST_PAUSE)
 
     def publish(self, directory: Directory) -> None:
         roster = self._roster
@@ -240,3 +261,7 @@ class GroupRuntime:
     def finish(self) -> None:
         self._roster.finished = True
         self.note_change()
+
+
+def _lacks_route(refused: Refused) -> bool:
+    return refused.reason == Refusal.REASON_UNSPECIFIED and any(text in str(refused) for text in _NO_ROUTE)
