@@ -285,6 +285,23 @@ def test_a_worker_that_was_declared_dead_rejoins_and_the_others_stay(command, se
     assert "rejoins" in frozen.text("err") and "rejoins" not in stays.text("err")
 
 
+def test_a_worker_that_was_declared_dead_while_it_joined_rejoins(command, servers):
+    main = servers.stage.joined("main", 0, None, dead_after=1)
+    slow = servers.stage.joined("slow", 1, None, dead_after=1)
+    slow.run(lambda: handlers.keep("hold", cudarpc.testing.held(to="main")))
+    slow.run(lambda: handlers.kept["hold"].__enter__() and None)  # so nobody is welcomed
+    flags = ("--init-method", servers.stage.options["init_method"], "--dead-after", 1)
+    late = command("worker", "--name", "late", *flags)
+    slow.run(eventually, lambda: len(internals.agent().roster.directory.members) == 3)
+    late.puppet.signal(signal.SIGSTOP)
+    assert not late.text("out")
+    main.run(eventually, lambda: "late" not in handlers.worker_names())
+    slow.run(lambda: handlers.kept["hold"].__exit__(None, None, None))
+    late.puppet.signal(signal.SIGCONT)
+    main.run(cudarpc.wait_for_workers, ["late"], 20)
+    assert main.run(cudarpc.rpc_sync, "late", os.getpid) == late.puppet.pid
+
+
 def test_a_signal_ends_the_wait_for_a_group(command, servers):
     worker = member(command, servers.stage, 0, 2)
     eventually(lambda: "is joining the group" in worker.text("err"))

@@ -89,7 +89,7 @@ class Rediscovery:
     async def _inquire(self) -> bool:
         roster = self._roster
         await asyncio.sleep(_INQUIRY_SECONDS)
-        lost = [peer for key, peer in self._vanished.copy().items() if key in roster.directory.departed]
+        lost = [peer for key, peer in self._vanished.copy().items() if key not in roster.directory.members]
         asked = lost[:_ASKED_AT_ONCE]
         theirs = max(await asyncio.gather(*map(self._ask, asked)), default=0)
         for peer in asked:
@@ -115,9 +115,9 @@ class Rediscovery:
             self._loop.call(lambda: self._loop.spawn(dial()))
 
     def _on_loss(self, peer: Peer) -> None:
-        if self._roster.joined and not (self._roster.stopping or peer.goodbye or peer.unreachable_from):
+        if not (self._roster.stopping or peer.goodbye or peer.unreachable_from):
             self._vanished[peer.incarnation] = peer
-            if peer.session_lane is not None:
+            if peer.session_lane is not None and self._roster.joined:
                 self._loop.call(lambda: self._loop.spawn(self._keep_asking(peer)))
 
     async def _keep_asking(self, peer: Peer) -> None:
