@@ -1,5 +1,6 @@
 """Large groups: forked workers on this machine, and the group's protocol in a simulation with no I/O."""
 
+import functools
 import gc
 import os
 import resource
@@ -34,14 +35,15 @@ def usage() -> dict[str, float]:
     }
 
 
-def first_and_later_call(to: int) -> tuple[float, float] | None:
-    """None if the two are connected already."""
+def first_and_later_call(to: int) -> tuple[float, ...] | None:
+    """And a call to the driver. None if the two are connected already."""
     if current_worker().agent.roster.find(to).session_lane is not None:
         return None
     start = time.perf_counter()
     cudarpc.rpc_sync(to, groups.nothing)
     first = time.perf_counter() - start
-    return first, groups.median_seconds(lambda: cudarpc.rpc_sync(to, groups.nothing), 0.02)
+    later = (functools.partial(cudarpc.rpc_sync, each, groups.nothing) for each in (to, 0))
+    return first, *(groups.median_seconds(call, 0.02) for call in later)
 
 
 def notes_sent() -> int:
@@ -74,7 +76,8 @@ def _look_closer(size: int) -> dict[str, float]:
 
     pairs = [(1 + step % (size - 1), 1 + (3 * step + 2) % (size - 1)) for step in range(_FIRST_CALLS)]
     calls = [timed for one, to in pairs if (timed := cudarpc.rpc_sync(one, first_and_later_call, (to,)))]
-    found["first call"], found["later call"] = (statistics.median(each) for each in zip(*calls, strict=True))
+    for key, each in zip(("first call", "later call", "driver call"), zip(*calls, strict=True), strict=True):
+        found[key] = statistics.median(each)
     return found
 
 
@@ -140,7 +143,7 @@ def real(large: int) -> list[Figure]:
             20,
             False,
             " ms",
-            measured=f"later calls: {duration(big['later call'])}",
+            measured=f"later: {duration(big['later call'])}; to the driver: {duration(big['driver call'])}",
         ),
     ]
     for key in big:
@@ -154,6 +157,7 @@ def real(large: int) -> list[Figure]:
 
 def simulated(size: int) -> list[Figure]:
     """`Story` asserts the invariants after each event."""
+    gc.disable()  # each collection would walk millions of live objects
     story = Story(size, seed=size)
     costs: dict[str, Cost] = {"joining": story.join()}
     story.claim("named", story.live()[-3:])
@@ -165,6 +169,7 @@ def simulated(size: int) -> list[Figure]:
     costs["a partition in halves"] = story.partition(story.live()[size // 2 :])
     name_notes = story.find_names()
     costs["shutdown, as a coordinator dies"] = story.shut_down(calls=20, victims=story.live()[:1])
+    gc.enable()
     title = f"{size:,} simulated workers: notes for each worker"
     figures = [
         Figure(
