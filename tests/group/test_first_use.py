@@ -1,5 +1,6 @@
 """Workers connect on first use, and outlive their coordinator and its links."""
 
+import asyncio
 import ctypes
 import os
 import resource
@@ -18,7 +19,7 @@ from tests import handlers, internals
 from tests.group.test_faults import await_workers, hold_the_gil
 from tests.group.test_joining import UNREACHABLE
 from tests.handlers import Tracked
-from tests.puppets import eventually, together
+from tests.puppets import eventually, free_port, together
 
 NAMES = [f"w{rank}" for rank in range(6)]
 
@@ -148,6 +149,28 @@ def test_two_clients_that_cannot_reach_each_other_say_so(stage):
         server.run(lambda: rpc_sync("one", lambda rref: rref.to_here(), (cudarpc.remote("two", int),)))
     assert sorted(server.run(handlers.worker_names)) == ["one", "server", "two"]
     assert one.run(rpc_sync, "server", rpc_sync, ("two", pow, (2, 3))) == 8
+
+
+def dial_all(members):
+    async def dial():
+        dials = [agent.sessions.dial(type(agent.roster.me).FromString(each)) for each in members]
+        outcomes = await asyncio.gather(*dials, return_exceptions=True)
+        return [outcome is None for outcome in outcomes]
+
+    agent = internals.agent()
+    return agent._loop.run(dial()).result()
+
+
+def test_a_worker_whose_name_is_still_taken_does_not_lose_the_one_that_dials_it(stage):
+    old, dialler = stage.joined("x", 0, None), stage.joined("dialler", 1, None)
+    rivals = [stage.joined("x", 0, None, init_method=f"tcp://127.0.0.1:{free_port()}") for _ in range(2)]
+    members = together(rivals, lambda: internals.agent().roster.me.SerializeToString())
+    assert dialler.run(dial_all, members[:1]) == [False]
+    old.kill()
+    dialler.run(await_workers, "dialler")
+    admitted = dialler.run(dial_all, members)
+    assert sorted(admitted) == [False, True]
+    assert together(rivals, lambda: "dialler" in internals.agent().roster.latest) == admitted
 
 
 def count_dials():

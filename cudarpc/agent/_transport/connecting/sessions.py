@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import logging
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Protocol
 
 import grpc
@@ -108,6 +108,8 @@ class Sessions:
         self._server: grpc.aio.Server | None = None
         self._dialling: set[bytes] = set()
         self._accepting: set[bytes] = set()
+        self._admitting: dict[str | int, bytes] = {}
+        """By name and by rank, the workers whose handshakes are past the point of refusal."""
         self._dialled: set[asyncio.Task[None]] = set()
         self._services: list[grpc.GenericRpcHandler] = []
         self._listening: list[SocketAddress] = []
@@ -244,15 +246,19 @@ class Sessions:
         try:
             await handshake.send_introduction(self._introduction())
             peer = await handshake.receive_introduction()
-            self._connected[handshake] = await self._addresses(member.host, member.port)
-            lane = await self._direct.dial(peer, handshake.lane_key())
-            try:
-                await handshake.send(Packet(lane_choice=_choice_of(lane)))
-                await handshake.receive("lane_choice")
-            except BaseException:
-                if lane is not None:
-                    lane.close("the handshake failed")
-                raise
+            objection = self._group.objection(peer.member)
+            if objection and objection.reason == Refusal.REASON_TAKEN:
+                raise Refused(objection.reason, objection.detail)
+            with self._reserving(peer.member):
+                self._connected[handshake] = await self._addresses(member.host, member.port)
+                lane = await self._direct.dial(peer, handshake.lane_key())
+                try:
+                    await handshake.send(Packet(lane_choice=_choice_of(lane)))
+                    await handshake.receive("lane_choice")
+                except BaseException:
+                    if lane is not None:
+                        lane.close("the handshake failed")
+                    raise
             return peer, lane
         finally:
             self._dialling.discard(member.incarnation)
@@ -292,7 +298,7 @@ class Sessions:
             raise Refused(Refusal.REASON_REDUNDANT, "already connecting")
         self._accepting.add(member.incarnation)
         try:
-            with self._direct.expecting(handshake.lane_key()) as opened:
+            with self._reserving(member), self._direct.expecting(handshake.lane_key()) as opened:
                 await handshake.send_introduction(self._introduction())
                 choice = (await handshake.receive("lane_choice")).lane_choice
                 if choice.lane == LaneChoice.LANE_GRPC:
@@ -302,6 +308,19 @@ class Sessions:
                 return await asyncio.wait_for(opened, HANDSHAKE_SECONDS)
         finally:
             self._accepting.discard(member.incarnation)
+
+    @contextlib.contextmanager
+    def _reserving(self, member: Member) -> Iterator[None]:
+        """Hold its name and rank. A rival that is refused only after its handshake would lose us for good."""
+        keys: tuple[str | int, ...] = member.name, member.rank
+        if any(self._admitting.get(key, member.incarnation) != member.incarnation for key in keys):
+            raise Refused(Refusal.REASON_BUSY, "another worker with that name or rank is connecting")
+        self._admitting.update(dict.fromkeys(keys, member.incarnation))
+        try:
+            yield
+        finally:
+            for key in keys:
+                self._admitting.pop(key, None)
 
     def _introduction(self) -> Introduction:
         introduction = self._group.introduction()
