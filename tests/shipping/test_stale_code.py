@@ -97,6 +97,7 @@ def test_a_reloaded_helper_is_found_in_a_reference_and_deep_in_a_large_argument(
         with stale("helper"):
             main.do(call)
     assert main.do("rpc_sync('w', lambda it: it.to_here(), (cudarpc.remote('w', other.value),))") == 1111
+    assert main.do("cudarpc.Executor(['w']).submit(other.apply, cudarpc.put(other.value)).result()") == 1111
 
 
 @pytest.mark.parametrize("is_shipped", [False, True])

@@ -9,7 +9,7 @@ import cudarpc
 from cudarpc import Executor, put, rpc_async, rpc_sync
 from cudarpc.futures import wait_all
 from tests import handlers
-from tests.puppets import TIMEOUT, eventually
+from tests.puppets import TIMEOUT, eventually, state
 
 MIB = 1 << 20
 
@@ -129,3 +129,19 @@ def test_result_and_exception_are_as_on_pythons_futures(kind):
                 getattr(pending, method)(timeout)
         with pytest.raises(concurrent.futures.CancelledError):
             getattr(cancelled, method)()
+
+
+def put_large():
+    state["value"] = put(bytes(2 * MIB))
+
+
+def fetch_large_on(worker):
+    return rpc_sync(worker, lambda value: len(value.to_here(5)), (state["value"],))
+
+
+def test_a_fetch_that_fails_raises(stage):
+    owner = stage.joined("owner", 0, None)
+    owner.run(put_large)
+    stage.joined("small", 1, None, max_message_bytes=MIB)
+    with pytest.raises(cudarpc.RpcError, match="max_message_bytes"):
+        owner.run(fetch_large_on, "small")

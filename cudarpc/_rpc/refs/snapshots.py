@@ -77,14 +77,16 @@ class Snapshots:
     def _fetch(self, reference: RRef[Any], owner: Peer, entry: Owned) -> None:
         ref_id = reference._fork.ref_id
         try:
-            stored = _Stored(self._agent.caller.call(owner, (_hand_over, (reference,), None), 0).wait())
-        except BaseException:
+            request = (_hand_over, (_Unopened(reference),), None)
+            stored = _Stored(self._agent.caller.call(owner, request, 0).wait())
+        except BaseException as error:
             self._fetched.pop(ref_id, None)
+            failure = error
             if owner.departure is not None:
-                error = OwnerLostError(
+                failure = OwnerLostError(
                     f"Worker {owner.name!r}, which owned this RRef, is gone, because {owner.departure}"
                 )
-            entry.complete(None, error, seen=True)
+            entry.complete(None, failure, seen=True)
         else:
             entry.complete(stored, None)
 
@@ -106,8 +108,15 @@ class Snapshots:
             self._agent.executor.submit(self._agent.executor.replies, lost.clear)
 
 
-def _hand_over(reference: RRef[Any]) -> ValueSnapshot:
-    stored: _Stored = reference._owned().peek()
+class _Unopened(Opaque):
+    """A snapshot that is handed over unopened, which runs none of its code. So no stale module can matter."""
+
+    def __init__(self, reference: RRef[Any]) -> None:
+        self.reference = reference
+
+
+def _hand_over(unopened: _Unopened) -> ValueSnapshot:
+    stored: _Stored = unopened.reference._owned().peek()
     call = running_call.get()
     assert isinstance(call, WorkerCall)
     stored.holders.add(call.peer.incarnation)
