@@ -24,9 +24,14 @@ _ENTER = (
 )
 
 
+def in_sandbox() -> bool:
+    """Whether this process descends from one that `enter_sandbox` started."""
+    return _INSIDE in os.environ
+
+
 def enter_sandbox() -> None:
     """Start this program anew as process 1 of its own namespaces. However it ends, all in them ends too."""
-    if os.environ.get(_INSIDE) and os.getpid() == 1:
+    if in_sandbox() and os.getpid() == 1:
         return
     if os.geteuid():
         sys.exit("This makes network namespaces, so it needs root")
@@ -41,6 +46,8 @@ def enter_sandbox() -> None:
 
 class Network:
     def __init__(self) -> None:
+        if not in_sandbox():
+            raise RuntimeError("Outside a sandbox, this would change the machine's own mounts and network")
         _run("mount -t tmpfs chaos /run")
         self.scratch = Path("/run/chaos")
         self.scratch.mkdir()
