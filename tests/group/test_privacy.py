@@ -298,11 +298,10 @@ def test_only_a_connection_between_hosts_needs_cryptography(stage, network):
     for puppet in neighbours:
         puppet.result()
     assert first.run(send_markers, NAMES[1]) == "tcp"
-    together(pair := (network.host(), network.host()), without_cryptography)
-    join_directly(stage, pair)
-    for puppet in pair:
-        with pytest.raises(cudarpc.RpcError, match=r"trusted_network=True.*pip install cryptography"):
-            puppet.result()
+    first = network.host()  # of an open group, which others may join from anywhere
+    first.run(without_cryptography)
+    with pytest.raises(cudarpc.RpcError, match=r"trusted_network=True.*pip install cryptography"):
+        stage.joined("first", 0, None, first, init_method=f"tcp://{first.address}:{STORE}")
 
 
 def test_certificates_hold_whatever_the_clock_says_and_no_key_is_left_in_a_file(stage, network, tmp_path):
