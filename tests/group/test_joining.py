@@ -168,10 +168,22 @@ def test_the_interface_variables(stage, monkeypatch):
 
 
 def test_a_peer_that_never_joins(stage):
-    puppets = [stage.joining(name, rank, 4, init_timeout=1.5) for rank, name in enumerate("xy")]
+    puppets = [stage.puppet(), stage.puppet()]
+    together(puppets, int)  # both are running before either's time begins
+    for rank, name in enumerate("xy"):
+        stage.joining(name, rank, 4, puppets[rank], init_timeout=3)
     for puppet, name in zip(puppets, "xy", strict=True):
         with pytest.raises(cudarpc.RpcTimeoutError, match=f"'{name}'.*ranks 2, 3 never joined"):
             puppet.result()
+
+
+def test_a_peer_that_gave_up_is_not_said_never_to_have_joined(stage):
+    first, second = stage.puppet(), stage.puppet()
+    together((first, second), int)
+    stage.joining("x", 0, 3, first, init_timeout=5)
+    stage.joining("y", 1, 3, second, init_timeout=3)
+    with pytest.raises(cudarpc.RpcTimeoutError, match=r"worker 'y' has left.*; rank 2 never joined"):
+        first.result()
 
 
 def test_rank_0_never_starts(stage):

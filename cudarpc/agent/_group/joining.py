@@ -332,6 +332,10 @@ class Joining:
             for one in self._unconnected()
             if one.member.rank in missing or one.was_refused(Refusal.REASON_TAKEN) or not me.world_size
         }
+        for rank in (missing - set(faults)) & self._roster.latest.keys():  # its timeout may have come first
+            peer = self._roster.latest[rank]
+            if peer.departure:
+                faults[rank] = f"worker {peer.name!r} has left, because {peer.departure}"
         causes = [*faults.values(), _never_joined(missing - set(faults))]
         return "; ".join(filter(None, causes)) or "it found no other worker"
 
