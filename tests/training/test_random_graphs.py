@@ -36,8 +36,8 @@ def counted(tensor, name):
 
 def step(number, operation, home, *operands):
     x, y = (each.to_here() if isinstance(each, cudarpc.RRef) else each for each in operands)
-    if home not in weights:
-        weights[home] = counted(leaf(WORKERS.index(home)), home)
+    if home not in weights:  # two steps may run here at once, and the first weight must stay
+        weights.setdefault(home, counted(leaf(WORKERS.index(home)), home))
     return counted(OPERATIONS[operation](x, y, weights[home]), number)
 
 
