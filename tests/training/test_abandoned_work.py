@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import signal
 import threading
 import weakref
@@ -15,7 +16,7 @@ import cudarpc
 from cudarpc import rpc_sync
 from cudarpc.nn import Pipeline, RemoteModule
 from cudarpc.optim import DistributedOptimizer
-from tests import handlers, puppets
+from tests import handlers, internals, puppets
 from tests.puppets import Stage, eventually, state, together
 from tests.training.models import Function, gradients_of
 
@@ -111,7 +112,7 @@ def test_after_ctrl_c(workers, kind, train, where):
     with pytest.raises(KeyboardInterrupt):
         main.result()
     main.run(check_the_retry, train, where)
-    assert not any(worker.log() for worker in workers)
+    assert [worker.log() for worker in workers] == [[], [], []]
 
 
 def test_ctrl_c_waits_for_a_step_whose_stage_trains_a_module_on_another_worker(workers):
@@ -128,6 +129,32 @@ def test_ctrl_c_waits_for_a_step_whose_stage_trains_a_module_on_another_worker(w
     with pytest.raises(KeyboardInterrupt):
         main.result()
     assert not was_early
+
+
+@pytest.mark.parametrize("request_number", [1, 2])
+def test_ctrl_c_just_after_a_request_has_gone_leaves_no_call_behind(workers, request_number):
+    def interrupt_at_a_request():
+        lane, numbers = internals.peer("a").lane, itertools.count(1)
+
+        def send(envelope, *rest, original=lane.send):
+            original(envelope, *rest)
+            if (
+                envelope.kind == envelope.KIND_REQUEST
+                and not envelope.creates
+                and next(numbers) == request_number
+            ):
+                signal.raise_signal(signal.SIGINT)
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(lane, "send", send)
+            step(puppets.state["model"])
+
+    main, a, b = workers
+    main.run(build, "pipeline", "forward")
+    main.run(interrupt_at_a_request)
+    b.run(handlers.open_gate, "forward")
+    eventually(lambda: a.run(lambda: cudarpc.stats().handlers_running) == 0)
+    assert [worker.log() for worker in workers] == [[], [], []]
 
 
 def test_after_a_cancellation(workers):
