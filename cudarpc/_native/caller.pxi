@@ -167,11 +167,17 @@ cdef class CallerBase:
         """
         collect_early()
         held = running_slot == NULL and hold()
+        future = None
         try:
             future = self.start(peer, request, timeout, envelope, encoded)
         finally:
             if held:
-                release(held)
+                try:
+                    release(held)
+                except BaseException:
+                    if future is not None:  # nobody will get it, so nobody else could cancel it
+                        future.cancel()
+                    raise
         return future  # from inside the `try`, Cython would leak it whenever a signal's handler raises
 
     cpdef require_enabled(self):

@@ -24,7 +24,6 @@ import torch
 
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import ReferenceLostError, RpcError
-from cudarpc._base.interrupts import uninterrupted
 from cudarpc._rpc.abandoned import ModelWork
 from cudarpc._rpc.api import get_rpc_timeout, remote, rpc_async
 from cudarpc._rpc.refs.rref import RRef
@@ -123,8 +122,7 @@ def run_stages(
             for operation in alternating(run.micro_batches, tasks[0].schedule.index("B") + 1):
                 with modes.applied():
                     if operation == "F":
-                        # A request that Ctrl-C kept out of `first.calls` would never be cancelled.
-                        uninterrupted(first.send, next(unsent))
+                        first.send(next(unsent))
                     else:
                         results.append(collect(first.receive()))
     except BaseException as error:
