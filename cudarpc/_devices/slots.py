@@ -16,6 +16,12 @@ PINNED_SLOT_BYTES, PINNED_SLOTS = 2 << 20, 8
 SHARED_SLOT_BYTES, IPC_SLOT_BYTES, SHARED_SLOTS = 4 << 20, 16 << 20, 4
 
 
+def free_bytes(device: torch.device) -> int:
+    """The memory of `device` that no process has taken. 0 if its back end does not say."""
+    ask = getattr(torch.get_device_module(device.type), "mem_get_info", None)
+    return int(ask(device)[0]) if ask else 0
+
+
 def _pinned(size: int) -> torch.Tensor:
     """Host memory that a device can copy to and from while the host goes on."""
     with torch.inference_mode(False):

@@ -1,7 +1,7 @@
 """What every layer needs to know of tensors, with no RPC in it. Importing it does not load remat."""
 
 from cudarpc._tensors.boxes import Box, pieces_of
-from cudarpc._tensors.checksums import checksum
+from cudarpc._tensors.checksums import checksum, checksum_each
 from cudarpc._tensors.identity import identity_of, memory_of
 from cudarpc._tensors.kinds import StandIn, is_dense, is_dtensor, is_instance, is_wrapper
 from cudarpc._tensors.placing import (
@@ -37,6 +37,7 @@ __all__ = [
     "beside",
     "budget_of",
     "checksum",
+    "checksum_each",
     "contents_of",
     "contiguous_copy",
     "device_of",

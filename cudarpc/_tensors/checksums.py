@@ -4,17 +4,20 @@ Torch's count of writes cannot tell that: fused optimizers, `.data`, NumPy and c
 """
 
 import hashlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 
-from cudarpc._base.hashing import new_hash
+from cudarpc._base.hashing import Hash, new_hash
 from cudarpc._tensors.boxes import pieces_of
 from cudarpc._tensors.kinds import is_dense, is_wrapper
+from cudarpc._tensors.placing import contiguous_copy
 from cudarpc._tensors.raw_bytes import host_bytes
 
-_CHUNK_BYTES = 4 << 20
-_ROW_WORDS = 1024
+_BATCH_BYTES = 4 << 20
+_ROW_WORDS = 4096
+_ROW_BYTES = 4 * _ROW_WORDS
 _KEYS = np.frombuffer(hashlib.shake_128(b"").digest(8 * _ROW_WORDS), np.int64).copy()
 
 
@@ -23,20 +26,86 @@ def checksum(tensor: torch.Tensor) -> int:
 
     The CPU and a device give different checksums. On a device this waits for the current stream.
     """
-    if not is_dense(tensor):
-        raise TypeError("A sparse, nested or quantized tensor has no checksum")
-    digest = new_hash(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-    if tensor.is_meta or not tensor.numel():
-        return digest.intdigest()
-    if not is_wrapper(tensor) and not tensor.untyped_storage().nbytes():
-        raise ValueError("This tensor's storage has been freed, so it has no values")
-    for piece in [tensor] if tensor.is_cpu and _is_flat(tensor) else pieces_of(tensor, _CHUNK_BYTES):
-        if not _is_flat(piece):
-            piece = torch.empty(piece.shape, dtype=piece.dtype, device=piece.device).copy_(piece)
-        if not piece.is_cpu:
-            piece = _row_sums(piece.as_strided((piece.numel(),), (1,)).view(torch.uint8)).cpu()
-        digest.update(host_bytes(piece))
-    return digest.intdigest()
+    return checksum_each([tensor])[0]
+
+
+def checksum_each(tensors: Iterable[torch.Tensor], batch_bytes: int = _BATCH_BYTES) -> list[int]:
+    """The `checksum` of each, with one wait for each device.
+
+    A device sums `batch_bytes` with a few kernels, which need three times as much memory.
+    """
+    digests, summers = [], dict[torch.device, _Summer]()
+    for tensor in tensors:
+        if not is_dense(tensor):
+            raise TypeError("A sparse, nested or quantized tensor has no checksum")
+        digests.append(digest := new_hash(f"{tensor.dtype}{tuple(tensor.shape)}".encode()))
+        if tensor.is_meta or not tensor.numel():
+            continue
+        if not is_wrapper(tensor) and not tensor.untyped_storage().nbytes():
+            raise ValueError("This tensor's storage has been freed, so it has no values")
+        if tensor.is_cpu:
+            for piece in [tensor] if _is_flat(tensor) else _flat_pieces(tensor, _BATCH_BYTES):
+                digest.update(host_bytes(piece))
+        else:
+            if (device := tensor.device) not in summers:
+                summers[device] = _Summer(device, max(batch_bytes, _BATCH_BYTES))
+            summers[device].add(tensor, digest)
+    for summer in summers.values():
+        summer.finish()
+    return [digest.intdigest() for digest in digests]
+
+
+class _Summer:
+    """Lays the tensors of one device end to end, each padded to whole rows, and sums the rows in batches."""
+
+    def __init__(self, device: torch.device, batch_bytes: int) -> None:
+        self._device = device
+        self._batch_bytes = batch_bytes
+        self._batch: list[torch.Tensor] = []
+        self._size = 0
+        self._zeros: torch.Tensor | None = None
+        self._sums: list[torch.Tensor] = []
+        self._rows: list[tuple[Hash, int]] = []
+
+    def add(self, tensor: torch.Tensor, digest: Hash) -> None:
+        size = 0
+        for piece in _flat_pieces(tensor, self._batch_bytes):
+            if self._size + piece.nbytes > self._batch_bytes and self._size >= _ROW_BYTES:
+                self._sum_batch()
+            self._batch.append(piece.as_strided((piece.numel(),), (1,)).view(torch.uint8))
+            self._size += piece.nbytes
+            size += piece.nbytes
+        if padding := -size % _ROW_BYTES:
+            if self._zeros is None:
+                self._zeros = torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=self._device)
+            self._batch.append(self._zeros.as_strided((padding,), (1,)))
+            self._size += padding
+        self._rows.append((digest, (size + padding) // _ROW_BYTES))
+
+    def finish(self) -> None:
+        """Give each tensor's digest the sums of its rows."""
+        self._sum_batch()
+        sums = _joined(self._sums).cpu().numpy()
+        for digest, count in self._rows:
+            digest.update(sums[:count].data)
+            sums = sums[count:]
+
+    def _sum_batch(self) -> None:
+        data, self._batch = _joined(self._batch), []
+        self._size %= _ROW_BYTES
+        if self._size:  # the next piece goes on with the last row
+            data, self._batch = data[: -self._size], [data[-self._size :]]
+        self._sums.append(_row_sums(data))
+
+
+def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+
+
+def _flat_pieces(tensor: torch.Tensor, max_bytes: int) -> Iterator[torch.Tensor]:
+    whole = _is_flat(tensor) and tensor.nbytes <= max_bytes
+    for piece in [tensor.detach()] if whole else pieces_of(tensor, max_bytes):
+        yield piece if whole or _is_flat(piece) else contiguous_copy(piece)
 
 
 def _is_flat(tensor: torch.Tensor) -> bool:
@@ -45,13 +114,13 @@ def _is_flat(tensor: torch.Tensor) -> bool:
 
 
 def _row_sums(data: torch.Tensor) -> torch.Tensor:
-    """Shrinks bytes 512 times on their device, so that little must travel to the host.
+    """Shrinks bytes 2,048 times on their device, so that little must travel to the host.
 
     Each row's 32-bit words are multiplied by random 64-bit keys and added up. That is a multilinear hash:
     two different rows have the same sum with a chance of at most 2^-32.
     """
-    padding = -len(data) % (4 * _ROW_WORDS)
+    padding = -len(data) % _ROW_BYTES
     if padding or data.storage_offset() % 4:
         data = torch.cat([data, data.new_zeros(padding)])
     rows = data.view(torch.int32).view(-1, _ROW_WORDS)
-    return (rows * torch.from_numpy(_KEYS).to(data.device)).sum(1)
+    return (rows * torch.from_numpy(_KEYS).to(data.device, non_blocking=True)).sum(1)

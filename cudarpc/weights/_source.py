@@ -1,12 +1,17 @@
 """The source's side of a push: it asks the targets to hold their calls, and sends to them in rounds.
 
 A round is for the targets that are ready. So one that is busy or frozen does not keep the others idle.
+
+Weights on a device go in large buckets on that device, as the tensors of ordinary calls. Others go in small
+buckets, which stay in the processor's cache, and which targets on this host read from one file in memory.
 """
 
 import contextlib
 import functools
 import queue
 import time
+import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,15 +22,16 @@ from cudarpc._base.errors import RpcError, describe
 from cudarpc._base.memory_files import MemoryFile
 from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._devices.ring import Ring
+from cudarpc._devices.snapshot import mark_private
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import checksum, plain
+from cudarpc._tensors import plain
 from cudarpc.agent import Peer
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled
 from cudarpc.weights import _target
-from cudarpc.weights._buckets import pack
-from cudarpc.weights._pieces import fill_buckets
+from cudarpc.weights._buckets import changed, checksums_of, pack, room_on, size_of
+from cudarpc.weights._pieces import Piece, fill_buckets
 from cudarpc.weights._relays import WINDOW, Delivery, Schedule
 from cudarpc.weights._shards import Senders
 from cudarpc.weights._state import Weight
@@ -33,9 +39,13 @@ from cudarpc.weights._target import Acceptance, Key, Offer, Relay, Version
 from cudarpc.weights._versions import Checksums
 
 BUCKET_BYTES = 4 << 20
-"""For all the senders of a push together, since a target takes from all at once."""
+"""In host memory, and at least. For all the senders together, since a target takes from all at once."""
+_FAR_BUCKET_BYTES = 64 << 20  # a relay passes on only whole buckets
 _PAGE = 4096
 _FIRST_ROUND_SECONDS = 0.5
+
+_last_rooms: weakref.WeakKeyDictionary[Peer, int] = weakref.WeakKeyDictionary()
+"""What each worker had room for at the last push, so that buckets seldom have to be cut twice."""
 
 
 class Target:
@@ -71,30 +81,57 @@ class Push:
         self._sender = senders.position
         self._targets = targets
         self._timeout = timeout
-        limit = min([BUCKET_BYTES // senders.total, *(each.peer.max_message_bytes // 2 for each in targets)])
-        self._capacity = max(_PAGE, limit // _PAGE * _PAGE)
-        boxes = (
+        self._boxes = [
             (number, box, weight.tensor.element_size())
             for number, weight in enumerate(weights)
             if senders.sends(weight.tensor)
             for box, _ in weight.shards
-        )
-        self._buckets = list(fill_buckets(boxes, self._capacity))
-        self.checksums: Checksums = {
-            (weights[number].names[0], box): checksum(weights[number].part(box))
-            for bucket in self._buckets
-            for number, box, _, _ in bucket
-        }
+        ]
+        self._device = device = _main_device(weights)
+        reaches = self._agent.devices.reaches
+        self._by_device = {each for each in targets if device and reaches(each.peer, device, request=True)}
+        self._room = room_on([device], weights) if device and self._by_device else 0
+        self._cut(self._capacity_for(targets))
         self._calls: dict[CUDAFuture[Any], tuple[Target, Callable[[Any], object]]] = {}
         self._answered: TimedQueue[CUDAFuture[Any]] = TimedQueue()
-        self._in_ring: dict[int, int] = {}
-        """The bucket in each slot."""
+
+    def _capacity_for(self, targets: Sequence[Target]) -> int:
+        """The size of bucket for which this worker and `targets` have room, as far as is known."""
+        total, room, host = self._senders.total, self._room, self._agent.roster.me.host_id
+        for target in targets:
+            accepted = target.acceptance
+            theirs = accepted.room if accepted else _last_rooms.get(target.peer, self._room * total)
+            if target not in self._by_device:
+                theirs = 0
+            elif target.peer.member.host_id != host:
+                theirs = min(theirs, _FAR_BUCKET_BYTES)
+            room = min(room, theirs // total)
+        limits = (target.peer.max_message_bytes // 2 for target in targets)
+        return max(_PAGE, min([max(room, BUCKET_BYTES // total), *limits]) // _PAGE * _PAGE)
+
+    def _cut(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._buckets = list(fill_buckets(self._boxes, capacity))
+        self.checksums = self._checksums_of(self._buckets)
+        self._packed: dict[tuple[int, bool], tuple[int, torch.Tensor]] = {}
+        """For each place in the window, on the device and in the ring: the bucket that is there."""
+
+    def _cut_smaller(self, capacity: int) -> None:
+        """The old checksums are read again after the new ones are taken, and so vouch for those."""
+        buckets, expected = self._buckets, self.checksums
+        self._cut(capacity)
+        for (name, box), found in self._checksums_of(buckets).items():
+            if found != expected[name, box]:
+                raise changed(name)
+
+    def _checksums_of(self, buckets: list[list[Piece]]) -> Checksums:
+        return {key: value for each in buckets for key, value in checksums_of(self._weights, each).items()}
 
     def run(self, version: Version) -> None:
         """Afterwards each target is `done`, or has an `error`."""
         offer = Offer(self._senders, version, [weight.entry() for weight in self._weights])
         cause = "The push was interrupted"
-        file = MemoryFile(WINDOW * self._capacity)
+        file = MemoryFile(WINDOW * min(self._capacity, max(BUCKET_BYTES, _PAGE)))
         self._ring = Ring.over(file.memory, WINDOW)
         try:
             self._agent.roster.connect(target.peer for target in self._targets)
@@ -119,6 +156,7 @@ class Push:
             raise
         finally:
             file.close()
+            self._packed.clear()
             for target in self._targets:
                 if not target.done:
                     self._fail(target, RpcError(cause))
@@ -132,7 +170,7 @@ class Push:
                         target, ValueError(f"{names} are tied in the target, and differ in the source")
                     )
                     return
-        target.acceptance = acceptance
+        target.acceptance, _last_rooms[target.peer] = acceptance, acceptance.room
 
     def _await_ready(self, waiting: list[Target], grace: float) -> list[Target]:
         """Until all have answered, or one has been ready for `grace` seconds."""
@@ -146,6 +184,8 @@ class Push:
                 return ready
 
     def _send_round(self, targets: list[Target]) -> None:
+        if (capacity := self._capacity_for(targets)) < self._capacity:
+            self._cut_smaller(capacity)
         near = [
             number for number, each in enumerate(targets) if each.acceptance and each.acceptance.reads_ring
         ]
@@ -170,11 +210,12 @@ class Push:
             relay = targets[delivery.relay]
             origin = Relay(relay.peer.name, relay.key, timeout)
             timeout *= 2  # so that a frozen relay does not fail the target that waits for it
-        elif target.acceptance and target.acceptance.reads_ring:
-            bucket = self._packed(delivery.bucket)
-            origin = slice(start := int(bucket.storage_offset()), start + len(bucket))
+        elif target in self._by_device:
+            origin = self._bucket(delivery.bucket, on_device=True)
         else:
-            origin = self._bucket_for(target.peer, delivery.bucket)
+            origin = bucket = self._bucket(delivery.bucket, on_device=False)
+            if target.acceptance and target.acceptance.reads_ring:
+                origin = slice(start := int(bucket.storage_offset()), start + len(bucket))
         arguments = (self._sender, delivery.bucket, schedule.oldest, self._buckets[delivery.bucket], origin)
         self._call(
             target,
@@ -184,28 +225,18 @@ class Push:
             timeout,
         )
 
-    def _size_of(self, number: int) -> int:
-        last = self._buckets[number][-1]
-        return last.offset + last.nbytes
-
-    def _packed(self, number: int) -> torch.Tensor:
-        """Bucket `number`, in the ring. The schedule's window is what keeps its slot from being reused."""
-        slot = number % WINDOW
-        bucket = self._ring.memory(slot)[: self._size_of(number)]
-        if self._in_ring.get(slot) != number:
-            pack(self._weights, self._buckets[number], bucket, self.checksums)
-            self._in_ring[slot] = number
-        return bucket
-
-    def _bucket_for(self, peer: Peer, number: int) -> torch.Tensor:
-        """On the weights' device if it can travel from there, so that it takes the fastest way."""
-        pieces = self._buckets[number]
-        device = self._weights[pieces[0].weight].shards[0][1].device
-        if device.type == "cpu" or not self._agent.devices.reaches(peer, device, request=True):
-            return self._packed(number)
-        bucket = torch.empty(self._size_of(number), dtype=torch.uint8, device=device)
-        pack(self._weights, pieces, bucket, self.checksums)
-        return bucket
+    def _bucket(self, number: int, on_device: bool) -> torch.Tensor:
+        """Bucket `number`, packed once. The schedule's window is what keeps a slot from being reused."""
+        place, pieces = (number % WINDOW, on_device), self._buckets[number]
+        if place not in self._packed or self._packed[place][0] != number:
+            self._packed.pop(place, None)
+            if on_device:  # a new one, which nobody writes again, so that no call has to copy it
+                bucket = mark_private(torch.empty(size_of(pieces), dtype=torch.uint8, device=self._device))
+            else:
+                bucket = self._ring.memory(number % WINDOW)[: size_of(pieces)]
+            pack(self._weights, pieces, bucket, self.checksums)
+            self._packed[place] = number, bucket
+        return self._packed[place][1]
 
     def _call(
         self,
@@ -261,6 +292,15 @@ class Push:
             request = (_target.abort, (target.key, self._agent.roster.me.name, describe(error)), None)
             aborted = self._agent.caller.call(target.peer, request, 0)
             on_settled(aborted, functools.partial(exception_of, aborted))
+
+
+def _main_device(weights: Sequence[Weight]) -> torch.device | None:
+    """The device that holds most of the weights' bytes, unless that is the CPU."""
+    held: Counter[torch.device] = Counter()
+    for weight in weights:
+        for box, tensor in weight.shards:
+            held[tensor.device] += box.numel() * tensor.element_size()
+    return next((device for device, _ in held.most_common(1) if device.type != "cpu"), None)
 
 
 def _mark_done(target: Target, _answer: None) -> None:

@@ -23,7 +23,7 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
 from cudarpc.agent import Agent, Peer, WorkerCall, running_call
 from cudarpc.futures._promise import Promise
-from cudarpc.weights._buckets import unpack
+from cudarpc.weights._buckets import room_on, unpack
 from cudarpc.weights._guard import guard, unguard
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._shards import Senders
@@ -50,6 +50,8 @@ class Acceptance(NamedTuple):
     reads_ring: bool
     tied: list[list[int]]
     """Groups of entries that are one weight here."""
+    room: int
+    """How large a bucket on a device may be, for all the senders together."""
 
 
 class Relay(NamedTuple):
@@ -116,7 +118,8 @@ class Update:
                 self._open(require_module(self._locate(), "A target"))
             inlet = self.inlets[sender]
             inlet.takers, tied = match(inlet.offer.entries, self._weights)
-            return Acceptance(inlet.ring is not None, tied)
+            room = room_on(current_worker().agent.devices.bounds, self._weights)
+            return Acceptance(inlet.ring is not None, tied, room)
 
     def write(self, inlet: _Inlet, pieces: Sequence[Piece], bucket: torch.Tensor) -> None:
         with self._lock:

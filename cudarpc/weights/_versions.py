@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudarpc._tensors import Box, checksum, is_dtensor
+from cudarpc._tensors import Box, checksum_each, is_dtensor
 from cudarpc.weights._shards import shards_of
 from cudarpc.weights._state import Weight, own_tensors
 
@@ -29,11 +29,10 @@ class Label:
         if [weight.entry() for weight in weights] != self._entries:
             return False
         by_name = {weight.names[0]: weight for weight in weights}
-        for (name, box), expected in self._checksums.items():
-            found = known[name, box] if (name, box) in known else checksum(by_name[name].part(box))
-            if found != expected:
-                return False
-        return True
+        unknown = [key for key in self._checksums if key not in known]
+        read = checksum_each(by_name[name].part(box) for name, box in unknown)
+        found = known | dict(zip(unknown, read, strict=True))
+        return all(found[key] == expected for key, expected in self._checksums.items())
 
 
 class Receipt:

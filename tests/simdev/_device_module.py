@@ -52,6 +52,11 @@ def current_device() -> int:
     return _library.current_device()
 
 
+def mem_get_info(device) -> tuple[int, int]:
+    total = 4 << 30
+    return total - _library.device_bytes(index_of(device)), total
+
+
 def device(device):
     return torch.accelerator.device_index(index_of(device))
 

@@ -47,6 +47,7 @@ class Generator:
 
 def small_buckets():
     internals.set_limit("weights._source", "BUCKET_BYTES", 8192)
+    internals.set_limit("weights._buckets", "LARGEST_BUCKET_BYTES", 16384)
 
 
 def push_from_a_busy_stream(targets, value, **options):

@@ -1,0 +1,90 @@
+"""What a push of weights on a GPU costs on one host. The emulator has no clock, so these are counts."""
+
+import pytest
+import torch
+
+import cudarpc
+from cudarpc import weights
+from tests import emulator, internals, puppets
+from tests.cuda.workers import MIB, workers
+from tests.puppets import together
+
+LAYERS, LAYER_BYTES = 24, MIB
+
+
+def model(seed):
+    generator = torch.Generator().manual_seed(seed)
+    sizes = (LAYER_BYTES // 4 - layer for layer in range(LAYERS))
+    return torch.nn.ParameterList(torch.rand(size, generator=generator) for size in sizes).cuda()
+
+
+def equals(reference, seed):
+    return all(map(torch.equal, reference.local_value(), model(seed)))
+
+
+@pytest.fixture(scope="module")
+def group():
+    with workers(["caller", "callee", "third"], cuda_ipc=True) as started:
+        started[0].run(
+            lambda: puppets.state.update(
+                targets=[cudarpc.remote(to, model, (0,)) for to in ("callee", "third")]
+            )
+        )
+        yield started
+
+
+def counted_push(group, seed):
+    """What each worker did, and the number of calls that the first target got."""
+    group[0].run(lambda: puppets.state.update(source=model(seed)))
+    group[0].run(lambda: [each.rpc_sync().__len__() for each in puppets.state["targets"]])
+
+    def calls():
+        return cudarpc.stats().calls_received
+
+    before, first_call = together(group, emulator.counts), group[1].run(calls)
+    group[0].run(lambda: weights.push(puppets.state["source"], puppets.state["targets"], version=seed))
+    after, last_call = together(group, emulator.counts), group[1].run(calls)
+
+    def check():
+        for target in puppets.state["targets"]:
+            assert cudarpc.rpc_sync(target.owner(), equals, (target, seed))
+            assert weights.version(target) == seed
+
+    group[0].run(check)
+    sides = [emulator.Counts(late - early) for early, late in zip(before, after, strict=True)]
+    return sides, last_call - first_call
+
+
+def test_a_push_is_one_bucket_that_stays_on_the_devices(group):
+    sides, calls = counted_push(group, 1)
+    assert calls == 3  # to hold, to write and to finish
+    for side in sides:
+        sizes = {name: size for name, size in side.items() if name.endswith(" bytes")}
+        on_devices = sizes.pop("copy device>device bytes")
+        assert sum(sizes.values()) < on_devices / 100  # the checksums
+        assert side["kernel"] <= LAYERS
+
+
+def test_a_target_with_little_room_gets_smaller_buckets(group):
+    group[2].run(internals.set_limit, "weights._buckets", "LARGEST_BUCKET_BYTES", 8 * MIB)
+    try:
+        assert [counted_push(group, seed)[1] for seed in (2, 3)] == [2 + 3] * 2
+    finally:
+        group[2].run(internals.set_limit, "weights._buckets", "LARGEST_BUCKET_BYTES", 1024 * MIB)
+
+
+def test_a_checksum_does_not_depend_on_its_batch_or_on_strides(emulated):
+    def scenario():
+        module = internals.module("_tensors.checksums")
+        module._BATCH_BYTES = 40_000
+        shapes = [(3, 1), (0, 2), (111, 333), (64, 64), (7, 9001)]
+        tensors = [torch.rand(shape).cuda() for shape in shapes]
+        alone = list(map(module.checksum, tensors))
+        for batch_bytes in (0, 100_001, MIB):
+            assert module.checksum_each(tensors, batch_bytes) == alone
+            assert module.checksum_each((each.t().contiguous().t() for each in tensors), batch_bytes) == alone
+        tensors[2][-1, -1] += 1
+        same = [old == new for old, new in zip(alone, module.checksum_each(tensors), strict=True)]
+        assert same == [True, True, False, True, True]
+
+    emulated(scenario)
