@@ -225,3 +225,9 @@ class TestMixing:
                 optimizer.step()
         assert table.weight.grad.is_sparse and remat.is_remat(table.weight)
         assert_same(table.weight, reference.weight)
+
+
+def test_a_factory_for_the_meta_device_is_left_alone():
+    module = on_remat(Calls(lambda: (torch.empty(2, device="meta"), torch.ones(2))))
+    hollow, real = module()
+    assert hollow.is_meta and not remat.is_remat(hollow) and remat.is_remat(real)

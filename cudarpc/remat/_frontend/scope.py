@@ -81,11 +81,13 @@ class _FactoryMode(_torch.TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         device = kwargs.get("device")
-        if device is not None and device.type != "cpu" and device.index is None:
-            device = torch.device(device.type, torch.accelerator.current_device_index())
+        home = _running.device
+        if device is not None and home is not None and device.type == home.type and device.index is None:
+            index = None if home.index is None else torch.accelerator.current_device_index()
+            device = torch.device(device.type, index)
         # Unpickling makes an empty tensor and then points it at a storage, so those stay plain.
         empty = bool(args) and type(args[0]) is list and 0 in args[0]
-        if device is None or device != _running.device or empty or kwargs.get("pin_memory"):
+        if device is None or device != home or empty or kwargs.get("pin_memory"):
             return func(*args, **kwargs)
         return dispatch(RematTensor, func, args, {**kwargs, "device": device}, engine_for(device))
 
