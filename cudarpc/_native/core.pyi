@@ -48,6 +48,18 @@ class OffsetRing:
     def put(self, offset: int) -> None: ...
     def take(self) -> int: ...
 
+# held.pxi
+
+@final
+class Held:
+    value: object
+    def __init__(self, value: object) -> None: ...
+    def __call__(self) -> bool: ...
+
+def drop_unshared(
+    records: dict[int, Any], holder_of: Callable[[Any], object], phase: str, details: dict[str, int]
+) -> None: ...
+
 # executor.pxi
 
 @final

@@ -51,6 +51,7 @@ from cudarpc._base.sizes import format_size
 
 include "system.pxi"
 include "memory.pxi"
+include "held.pxi"
 include "backoff.pxi"
 include "executor.pxi"
 include "frames.pxi"

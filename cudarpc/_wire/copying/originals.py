@@ -4,10 +4,11 @@ Each object has a serial number for as long as it lives, and a version that rise
 must not keep a tensor or a reference alive, yet must never take a new object at the same address for the old.
 """
 
+import functools
 import gc
+import operator
 import os
 import random
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._native.core import Held, drop_unshared
 from cudarpc._tensors import ATOMS, is_remat
 from cudarpc._wire.copying.fingerprints import numbers
 
@@ -64,19 +66,9 @@ class Original:
         """A weak reference to the function or class that last took it along."""
 
 
-class _Held:
-    """Keeps an object that allows no weak reference, and tells whether anybody else still has it."""
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __call__(self) -> bool:
-        return sys.getrefcount(self.value) > 2  # ours, and this call's
-
-
 def is_held(value: object) -> bool:
     found = _originals.get(id(value))
-    return found is not None and isinstance(found.is_alive, _Held) and found.is_alive.value is value
+    return found is not None and isinstance(found.is_alive, Held) and found.is_alive.value is value
 
 
 def while_alive(value: object) -> IsAlive:
@@ -90,7 +82,7 @@ def original_of(value: Any, may_hold: bool, otherwise: Callable[[], IsAlive]) ->
     identified, _has_recorded = _identified_by(value), True
     with _lock:
         found = _originals.get(id(value))
-        if found is not None and found.is_exact and isinstance(found.is_alive, _Held):
+        if found is not None and found.is_exact and isinstance(found.is_alive, Held):
             if found.is_alive.value is not identified:
                 found = None
             elif identified is value and not may_hold:  # it has been filled since
@@ -99,7 +91,7 @@ def original_of(value: Any, may_hold: bool, otherwise: Callable[[], IsAlive]) ->
             if type(identified).__weakrefoffset__:
                 found = Original(while_alive(value), True)
             elif may_hold or identified is not value:
-                found = Original(_Held(identified), True)
+                found = Original(Held(identified), True)
             else:
                 found = Original(otherwise(), False)
             _originals[id(value)] = found
@@ -129,15 +121,10 @@ def _sweep() -> None:
             del _originals[key]
 
 
-def _on_collection(phase: str, details: dict[str, int]) -> None:
-    if details["generation"] == 2 and phase == "start":
-        _sweep()
-
-
 def _become_another_origin() -> None:
     global origin, _lock
     origin, _lock = os.urandom(8), threading.RLock()
 
 
-gc.callbacks.append(_on_collection)
+gc.callbacks.append(functools.partial(drop_unshared, _originals, operator.attrgetter("is_alive")))
 os.register_at_fork(after_in_child=_become_another_origin)
