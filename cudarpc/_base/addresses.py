@@ -154,3 +154,17 @@ def accepts_connections(host: str, port: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def port_is_free(port: int) -> bool:
+    """Whether nothing listens on `port`, on any address of this host."""
+    dual_stack = socket.has_dualstack_ipv6()
+    try:
+        with socket.socket(socket.AF_INET6 if dual_stack else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # so only a listener is in its way
+            if dual_stack:
+                probe.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            probe.bind(("", port))
+    except OSError:
+        return False
+    return True

@@ -91,6 +91,15 @@ def test_a_first_call_waits_for_a_worker_that_holds_the_gil(stage):
     assert group[caller].run(rpc_sync, callee, os.getpid) == group[callee].pid
 
 
+def test_a_first_call_to_a_dead_worker_fails_while_the_coordinator_is_stuck(stage):
+    group = stage.group(NAMES, dead_after=1000)
+    caller, victim = strangers(group)
+    group[0].signal(signal.SIGSTOP)
+    group[victim].kill()
+    with pytest.raises(cudarpc.WorkerLostError, match=rf"'w{victim}'.*is gone.*process ended"):
+        group[caller].run(rpc_sync, victim, int, timeout=0)
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_two_lowest_ranks_go_at_once_and_names_references_and_shutdown_carry_on(stage, fault):
     group = stage.group(NAMES, dead_after=1 if fault == signal.SIGSTOP else 1000)

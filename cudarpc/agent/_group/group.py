@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
+from cudarpc._base.addresses import port_is_free
 from cudarpc._base.errors import RpcError, RpcTimeoutError
 from cudarpc._proto.group_pb2 import Answer, GroupNote, Question
 from cudarpc._proto.worker_pb2 import Envelope, Refusal
@@ -218,6 +219,8 @@ class GroupRuntime:
                 failure = DialFailure.BUSY
             elif refused.reason == Refusal.REASON_EXPELLED:
                 failure, reason = DialFailure.EXPELLED, EXPELLED
+            elif entry.member.host_id == self._roster.me.host_id and port_is_free(entry.member.port):
+                failure, reason = DialFailure.GONE, "its process ended"
             elif time.monotonic() - start > 0.9 * self._dead_after:
                 state = "had no route" if _lacks_route(refused) else "was silent"
                 failure, reason = DialFailure.SILENT, f"it {state} for {self._dead_after:g} s (dead_after)"

@@ -91,7 +91,9 @@ class DialBacks:
         wanted = self._wanted[worker]
         if (failed := wanted.our_failure) is None:
             return
-        if wanted.their_failure:
+        if failed.failure is DialFailure.GONE:  # the coordinator's word could be held up by its GIL
+            self._environment.give_up(worker, DialFailure.GONE, failed.reason)
+        elif wanted.their_failure:
             reason = f"neither takes a connection from the other ({failed.reason}; {wanted.their_failure})"
             self._environment.give_up(worker, DialFailure.REFUSED, reason)
         elif failed.failure is DialFailure.SILENT and wanted.path_broke:

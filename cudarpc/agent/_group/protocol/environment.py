@@ -36,6 +36,8 @@ class DialFailure(enum.Enum):
     BUSY = enum.auto()
     """Something answered, so another try may succeed."""
     REFUSED = enum.auto()
+    GONE = enum.auto()
+    """Its process is known to have ended, as a mere refusal could be a firewall's."""
     SILENT = enum.auto()
     """Nothing answered for `dead_after`."""
     EXPELLED = enum.auto()
