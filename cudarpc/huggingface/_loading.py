@@ -40,10 +40,10 @@ class Loader:
         self._state = model.state_dict(keep_vars=True)
         self._origins: dict[str, str | _Conversion] = {}
         self._stored = source.files.tensor
-        self.names: dict[int, list[str]] = {}
+        self.names = _names_by_id(self._state)
         """By the id of the skeleton's tensor. A tied weight has several."""
-        for name, tensor in self._state.items():
-            self.names.setdefault(id(tensor), []).append(name)
+        self.mismatched: set[str] = set()
+        """Weights whose stored values are left out, since they have another shape."""
         source.open()
         self._match_keys()
         # An index may list a tied weight that was dropped, and its word is not enough to call one missing.
@@ -53,6 +53,29 @@ class Loader:
         if in_doubt and source.files.read_headers():
             self._match_keys()
 
+    def fit_model_to_files(self) -> None:
+        """As transformers does: untie weights whose stored values differ, and set mismatched ones aside."""
+        keys = {name: key for name, key in self._origins.items() if isinstance(key, str)}
+        if self._source.ignores_mismatched_sizes:
+            self.mismatched = {
+                n for n, key in keys.items() if self._stored(key).shape != self._state[n].shape
+            }
+            for name in self.mismatched:
+                del keys[name], self._origins[name]
+        ties = self._model.all_tied_weights_keys
+        for name, tied_to in list(ties.items()):
+            if {name, tied_to} <= keys.keys() and not self._stored(keys[name]).equals(
+                self._stored(keys[tied_to])
+            ):
+                path, _, attribute = name.rpartition(".")
+                self._state[name] = copy.deepcopy(self._state[name])
+                setattr(self._model.get_submodule(path), attribute, self._state[name])
+                del ties[name]
+        self._state = self._model.state_dict(keep_vars=True)
+        self.names = _names_by_id(self._state)
+        for names in self.names.values():
+            self._require_equal([keys[name] for name in names if name in keys])
+
     def stored_name(self, weight: torch.Tensor) -> str | None:
         """One of its names that the checkpoint fills."""
         return next((name for name in self.names.get(id(weight), ()) if name in self._origins), None)
@@ -60,8 +83,6 @@ class Loader:
     def read(self, names: Iterable[str], device: str, offload: bool) -> dict[str, torch.Tensor]:
         """The values of these weights, on `device`. With `offload` they are never all in memory."""
         origins = {name: self._origins[name] for name in names}
-        for name in origins:
-            self._require_equal_if_tied(name)
         keys = {name: key for name, key in origins.items() if isinstance(key, str)}
         values = self._read_as_stored(keys, device, offload) if keys else {}
         for conversion in dict.fromkeys(each for each in origins.values() if isinstance(each, _Conversion)):
@@ -129,12 +150,17 @@ class Loader:
                 f"{self._source.name} has {name!r} of shape {tuple(shape)}, but the model's is {wanted}"
             )
 
-    def _require_equal_if_tied(self, name: str) -> None:
-        origins = map(self._origins.get, self.names[id(self._state[name])])
-        keys = [key for key in origins if isinstance(key, str)]
+    def _require_equal(self, keys: list[str]) -> None:
         for key in keys[1:]:
             if not self._stored(keys[0]).equals(self._stored(key)):
                 raise ValueError(
-                    f"The configuration ties {keys[0]!r} to {key!r}, but the checkpoint has different values "
-                    "for them. Pass tie_word_embeddings=False"
+                    f"{keys[0]!r} and {key!r} are one weight in {type(self._model).__name__}, but "
+                    f"{self._source.name} has different values for them"
                 )
+
+
+def _names_by_id(state: dict[str, torch.Tensor]) -> dict[int, list[str]]:
+    names: dict[int, list[str]] = {}
+    for name, tensor in state.items():
+        names.setdefault(id(tensor), []).append(name)
+    return names

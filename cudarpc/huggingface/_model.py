@@ -67,6 +67,7 @@ def _load(
         model = source.skeleton()
         source.load_generation_settings(model)
         loader = Loader(source, model)
+        loader.fit_model_to_files()
         blocks = find_blocks(model) if remote_devices else []
         warning = _check_missing(model, loader, source)
         stages = [RemoteStage(device, offload, local.device) for device in remote_devices]
@@ -177,7 +178,8 @@ def _check_missing(model: PreTrainedModel, loader: Loader, source: Source) -> st
         if loader.stored_name(each) is None and not any(re.search(p, loader.names[key][0]) for p in optional)
     }
     problem = f"{source.name} lacks {len(missing)} weights of {type(model).__name__}, as {list(missing)[:4]}"
-    if 2 * sum(missing.values()) > sum(each.nbytes for each in weights.values()):
+    absent = [size for name, size in missing.items() if name not in loader.mismatched]
+    if 2 * sum(absent) > sum(each.nbytes for each in weights.values()):
         raise ValueError(f"{problem}. It has names such as {list(source.files.file_of)[:3]}")
     return f"{problem}. They are newly initialized, and need training" if missing else None
 
@@ -186,8 +188,15 @@ def _initialize_the_rest(model: PreTrainedModel, loader: Loader) -> None:
     """Give values to what no file has, such as rotary frequencies. On the meta device this costs nothing."""
     tensors = [*model.parameters(), *model.buffers()]
     unstored = [each for each in tensors if each.is_meta and loader.stored_name(each) is None]
-    _replace(model, {id(each): _like(each, torch.zeros_like(each, device="cpu")) for each in unstored})
+    made = {id(each): _like(each, torch.zeros_like(each, device="cpu")) for each in unstored}
+    # A tied weight is initialized once, as its source. Under its other names it stays on the meta device.
+    tied = {name: model.get_parameter_or_buffer(name) for name in model.all_tied_weights_keys}
+    _replace(model, made)
+    for name, each in tied.items():
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, each)
     model.initialize_weights()
+    _replace(model, made)
 
 
 def _load_here(model: PreTrainedModel, loader: Loader, local: Placement, offload: bool) -> None:

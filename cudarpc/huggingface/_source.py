@@ -1,6 +1,7 @@
 """A pretrained model's configuration and files, which each process finds for itself."""
 
 import copy
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -33,7 +34,7 @@ _HUB_OPTIONS = {
 _NO_EFFECT = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
 _PLACING = ("device_map", "max_memory", "offload_folder", "offload_buffers", "tp_plan", "distributed_config")
 _UNSUPPORTED = (
-    "quantization_config", "gguf_file", "state_dict", "ignore_mismatched_sizes", "output_loading_info",
+    "quantization_config", "gguf_file", "state_dict", "output_loading_info",
     "use_kernels", "kernel_config", "fusion_config",
 )  # fmt: skip
 
@@ -58,6 +59,7 @@ class Source:
                 advice = ": `devices` and `offload` say where the model goes" if name in _PLACING else ""
                 raise ValueError(f"cudarpc's from_pretrained does not take {name}{advice}")
         self.key_mapping = options.pop("key_mapping", None)
+        self.ignores_mismatched_sizes = bool(options.pop("ignore_mismatched_sizes", False))
         self._auto_class = auto_class
         hub = {name: options.pop(name, default) for name, default in _HUB_OPTIONS.items()}
         self._locate(name_or_folder, hub)
@@ -87,11 +89,8 @@ class Source:
         if not isinstance(dtype, torch.dtype):
             raise ValueError(f"dtype must be 'auto', a torch.dtype or its name, not {self._dtype!r}")
         self._dtype = dtype
-        if issubclass(self._auto_class, PreTrainedModel):
-            options.pop("trust_remote_code", None)
-            build = _transformers.builder_of(self._auto_class)
-        else:
-            build = self._auto_class.from_config
+        build = self._builder(config, options.pop("trust_remote_code", None))
+        options.pop("code_revision", None)
         with _building, torch.device("meta"), initialization.meta_device_safe_creation_ops():
             model: PreTrainedModel = build(config, dtype=dtype, **options)
         if plan := _transformers.dtype_plan(model, dtype):
@@ -107,6 +106,7 @@ class Source:
             is_auto = not issubclass(self._auto_class, PreTrainedModel)
             options = {"trust_remote_code": None} | (self._read_config()[1] if is_auto else self._options)
             options.pop("config", None)
+            options.pop("code_revision", None)
             model.adjust_generation_fn(
                 self._generation_config, is_auto, None, self.name, **self._hub, **options
             )
@@ -133,6 +133,14 @@ class Source:
         model.load_adapter(
             self._adapter, self._adapter_name, load_config=config, adapter_kwargs=self._adapter_options
         )
+
+    def _builder(self, config: PreTrainedConfig, is_trusted: bool | None) -> Callable[..., Any]:
+        if issubclass(self._auto_class, PreTrainedModel):
+            return _transformers.builder_of(self._auto_class)
+        hub = self._hub | {"code_revision": self._options.get("code_revision")}
+        if own := _transformers.repository_class(self._auto_class, config, is_trusted, hub):
+            return _transformers.builder_of(own)
+        return functools.partial(self._auto_class.from_config, trust_remote_code=False)
 
     def _locate(self, name_or_folder: str | os.PathLike[str], hub: dict[str, Any]) -> None:
         """Settle on one version of the files for all workers, though a branch or a folder moves on."""

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_utils
+from transformers.dynamic_module_utils import get_class_from_dynamic_module, resolve_trust_remote_code
+from transformers.models.auto import auto_factory
 from transformers.utils import output_capturing
 from transformers.utils.hub import cached_file
 
@@ -12,6 +14,24 @@ from transformers.utils.hub import cached_file
 def builder_of(model_class: type[PreTrainedModel]) -> Callable[..., Any]:
     """What an auto class's `from_config` calls. The constructor alone takes no dtype."""
     return model_class._from_config
+
+
+def repository_class(
+    auto_class: Any, config: PreTrainedConfig, is_trusted: bool | None, hub_options: dict[str, Any]
+) -> type[PreTrainedModel] | None:
+    """The model's class, if it comes from a repository's own code. `from_config` would run that of `main`."""
+    reference, known = getattr(config, "auto_map", {}).get(auto_class.__name__), auto_class._model_mapping
+    if reference is None:
+        return None
+    is_known, name = type(config) in known, config.name_or_path
+    if is_known and not auto_factory._get_model_class(config, known).__module__.startswith("transformers."):
+        return None  # the user has registered a class
+    upstream = reference.rpartition("--")[0] or None
+    if not resolve_trust_remote_code(is_trusted, name, is_known, True, upstream_repo=upstream):
+        return None
+    found: Any = get_class_from_dynamic_module(reference, name, **hub_options)
+    found.register_for_auto_class(auto_class)  # so that saving writes the code too
+    return auto_factory.add_generation_mixin_to_remote_model(found)  # type: ignore[no-any-return]
 
 
 def block_class_names(model: PreTrainedModel) -> set[str]:
@@ -35,7 +55,7 @@ def with_variant(file: str, variant: str | None) -> str:
 
 
 def file_if_any(name: str, file: str, hub_options: dict[str, Any]) -> str | None:
-    """The path of a model's file. Its absence is no error, while a refusal of access still is."""
+    """The path of a model's file. It is None if the file is absent, or the Hub cannot be reached."""
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub_options)
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import PreTrainedConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from cudarpc._checkpoint import StoredTensor, open_checkpoint
 from cudarpc.huggingface import _transformers
@@ -43,6 +44,7 @@ class WeightFiles:
         elif entry.endswith(".safetensors"):
             self._keys[entry] = []
         else:
+            self._raise_if_download_failed(candidates[0])
             raise FileNotFoundError(
                 f"{name} has no {' or '.join(candidates)} to load. Only safetensors can be read a weight "
                 "at a time; transformers' save_pretrained converts an older checkpoint"
@@ -87,8 +89,19 @@ class WeightFiles:
 
     def _path(self, file: str) -> str:
         if (path := self._find(file)) is None:
+            self._raise_if_download_failed(file)
             raise FileNotFoundError(f"{self._name} has no {file}")
         return path
+
+    def _raise_if_download_failed(self, file: str) -> None:
+        """For a file that was not found, which transformers also says of one that it could not fetch."""
+        try:
+            cached_file(self._name, file, **self._hub)
+        except OSError as error:
+            if isinstance(error.__cause__, LocalEntryNotFoundError):
+                raise OSError(f"{file} of {self._name} could not be downloaded. {error}") from error
+        else:
+            raise OSError(f"{file} of {self._name} could not be downloaded at first. Try again")
 
     def _find(self, file: str, **options: Any) -> str | None:
         """The local path of one of the model's files, after a download if need be, or None."""
