@@ -23,7 +23,7 @@ def repository_class(
     reference, known = getattr(config, "auto_map", {}).get(auto_class.__name__), auto_class._model_mapping
     if reference is None:
         return None
-    is_known, name = type(config) in known, config.name_or_path
+    is_known, name = type(config) in known, str(config.name_or_path)
     if is_known and not auto_factory._get_model_class(config, known).__module__.startswith("transformers."):
         return None  # the user has registered a class
     upstream = reference.rpartition("--")[0] or None

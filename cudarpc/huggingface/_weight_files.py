@@ -7,7 +7,8 @@ from typing import Any
 
 from huggingface_hub.errors import LocalEntryNotFoundError
 from transformers import PreTrainedConfig
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
 
 from cudarpc._checkpoint import StoredTensor, open_checkpoint
 from cudarpc.huggingface import _transformers
