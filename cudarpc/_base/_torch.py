@@ -80,6 +80,8 @@ InferenceMode = _name("torch._C._InferenceMode", _CALLS)
 _TENSORS = "Sending a tensor"
 # One call tells an ordinary CPU tensor from a conjugate, sparse, nested or wrapped one.
 dispatch_keys = _name("torch._C._dispatch_keys", _TENSORS)
+# The address of its C++ object, in which the core finds those keys.
+tensor_address = _attribute("_cdata", _TENSORS)
 # Several times quicker than `torch.empty_strided`, and it keeps the GIL.
 empty_strided_cpu = _name("torch._C._dynamo.guards._empty_strided_cpu", _TENSORS)
 # A subclass is taken apart and put together again without running its own `__torch_function__` or `__new__`.
@@ -152,7 +154,7 @@ _STREAMS = "A device stream"
 # Returns to a device without making a context on it, as `set_device_index` would.
 maybe_exchange_device = _name("torch._C._accelerator_maybeExchangeDevice", _STREAMS)
 # They free a storage's CUDA memory outside its destructor, in which an error would abort the process.
-storage_address = _attribute("_cdata", _STREAMS)
+storage_address = _name("torch._C.StorageBase._cdata.__get__", _STREAMS)
 owns_cuda_memory = _name("torch._C._has_Standard_Deleter", _STREAMS)
 free_cuda_memory = _name("torch._C._free_And_Remove_DeleterFn", _STREAMS)
 # Wraps memory that torch did not allocate, without asking CUDA whose it is.

@@ -117,27 +117,28 @@ cdef Py_ssize_t offset_in(uintptr_t start, Py_ssize_t length, uintptr_t address,
     return address - start
 
 
-cdef bytes copy_from(storage, uintptr_t address, Py_ssize_t size):
-    """The `size` bytes at `address`, which must lie in `storage`."""
-    if not size:
-        return b""
+cdef copy_from(storage, uintptr_t address, Py_ssize_t size, char *target):
+    """Copy the `size` bytes at `address`, which must lie in `storage`."""
     cdef Claim claimed = claim(storage)
     if claimed is not None:
         offset_in(<uintptr_t>claimed.data, claimed.size, address, size)
-        return PyBytes_FromStringAndSize(<char *>address, size)
+        memcpy(target, <char *>address, size)
+        return
     start = storage.data_ptr()
     offset_in(start, storage.nbytes(), address, size)
-    copy = PyBytes_FromStringAndSize(<char *>address, size)
+    memcpy(target, <char *>address, size)
     if storage.data_ptr() != start:
         raise ValueError(FREED_STORAGE)
-    return copy
 
 
 cpdef borrow(storage, uintptr_t address, Py_ssize_t size):
     """A view of the `size` bytes at `address` in `storage`, which stays valid whatever becomes of that."""
     cdef Claim claimed = claim(storage)
     if claimed is None:
-        return memoryview(bytearray(copy_from(storage, address, size)))
+        copy = bytearray(size)
+        if size:
+            copy_from(storage, address, size, copy)
+        return memoryview(copy)
     cdef Py_ssize_t offset = offset_in(<uintptr_t>claimed.data, claimed.size, address, size)
     view = memoryview(claimed)
     return view if size == claimed.size else view[offset : offset + size]

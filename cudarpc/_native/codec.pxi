@@ -51,6 +51,8 @@ cdef class IncomingMessageBase:
             return None
         if type(self.parts) is LostParts:
             raise self.parts.error()
+        if self.pickle and self.pickle[0] == PLAIN_FORM and self.device_bytes is None:
+            return decode_plain(self.pickle, self.parts)
         device_bytes = () if self.device_bytes is None else self.device_bytes.wait().unpack()
         if self.pickle:
             return self._decode((self.pickle,), self.parts, self.references, device_bytes)

@@ -4,8 +4,11 @@ cdef enum:
     SPARE_PICKLERS = 16
     # A new pickler costs as much as a small message. One whose memo has grown is slow to clear.
     SMALL_PICKLE = 4096
+    TABLE_FORM = 0x54  # the first byte of a payload whose pickle follows a table of tensors
 
-cdef object get_referents = gc.get_referents
+TABLE = bytes([TABLE_FORM])
+
+cdef object get_referents = gc.get_referents, entry_of_table = received_tensor
 
 
 @cython.final
@@ -14,7 +17,6 @@ cdef class Encoded:
 
     cdef readonly list pieces, buffers, references, device_tensors
     cdef public object export  # autograd's record of the tensors that stay attached
-    cdef Py_ssize_t inlined  # bytes of tensors in the pickle, up to INLINE_PER_MESSAGE
 
     def __cinit__(self):
         self.pieces, self.buffers, self.references, self.device_tensors = [], [], [], []
@@ -29,6 +31,7 @@ cdef class Packing:
     cdef readonly int depth
     cdef readonly dict views
     cdef readonly list pieces, buffers  # to which the pickler writes
+    cdef TableWriter table  # None until the first tensor
     cdef bint maps_cpu
 
     def __cinit__(self):
@@ -38,19 +41,30 @@ cdef class Packing:
         """Take the pickler's output. A large bytearray comes as itself, and could be resized, so it is copied."""
         self.pieces.append(bytes(piece) if type(piece) is bytearray else piece)
 
+    cpdef tuple reduce_dense(self, tensor, bint requires_grad=False):
+        """Put a strided CPU tensor in the table. None if its bytes are not one run."""
+        if self.table is None:
+            self.table = begin_table(TABLE_FORM)
+        cdef Py_ssize_t number = self.table.add(tensor, requires_grad)
+        return None if number < 0 else (entry_of_table, (number,))
+
 
 @cython.binding(True)
 def reducer_override(pickler, obj):
     """A pickler's method of this name. It has a `packing`, and `reduce_other` for what is not done here."""
     cdef Packing packing
-    if type(obj) is Tensor:
+    cdef bint requires_grad
+    if type(obj) is Tensor or type(obj) is Parameter:
         packing = pickler.packing
         if not packing.maps_cpu and is_ordinary(obj):
-            address = obj.data_ptr()
-            if packing.views.setdefault(address, obj) is obj:
-                return reduce_host_tensor(obj, address, None, packing.encoded)
-    elif obj is rebuild:
-        return "rebuild_host_tensor"  # a name, which pickle would come to only after several searches
+            requires_grad = obj.requires_grad
+            reduction = packing.reduce_dense(obj, requires_grad)
+            if reduction is not None:
+                if requires_grad and packing.attach is not None:
+                    return packing.attach(packing.message, packing.encoded, obj, reduction)
+                return reduction
+    elif obj is entry_of_table:
+        return "received_tensor"  # a name, which pickle would come to only after several searches
     return pickler.reduce_other(obj)
 
 
@@ -66,24 +80,24 @@ cdef class Encoder:
 
     cpdef Encoded encode(self, value, recipient, int depth=0, attach=None, message=None):
         """`depth` counts the exceptions that `value` is a part of."""
-        cdef Encoded encoded = Encoded()
-        if not depth and encode_plain(value, recipient, encoded):  # a part of an exception is a bare pickle
+        cdef Encoded encoded = encode_plain(value, recipient, attach is not None)
+        if encoded is not None:
             return encoded
         pickler = self.spare.pop() if self.spare else self.new_pickler()
         try:
-            dump(pickler, value, encoded, recipient, depth, attach, message)
+            encoded = dump(pickler, value, recipient, depth, attach, message)
         except Exception as error:
-            pickler, encoded = pickler.second_try(error), Encoded()
+            pickler = pickler.second_try(error)
             if pickler is None:
                 raise
-            dump(pickler, value, encoded, recipient, depth, attach, message)
-        if len(encoded.pieces) == 1 and len(encoded.pieces[0]) < SMALL_PICKLE + encoded.inlined and pickler.reusable:
+            encoded = dump(pickler, value, recipient, depth, attach, message)
+        if total_size((<Packing>pickler.packing).pieces) < SMALL_PICKLE and pickler.reusable:
             self.recycle(pickler)
         return encoded
 
     cdef recycle(self, pickler):
         cdef Packing packing = pickler.packing
-        packing.encoded = packing.recipient = packing.attach = packing.message = None
+        packing.encoded = packing.table = packing.recipient = packing.attach = packing.message = None
         del packing.pieces[:], packing.buffers[:]
         packing.views.clear()
         # `clear_memo` frees entries while the collector can still reach them, and so would crash it.
@@ -94,12 +108,17 @@ cdef class Encoder:
             self.spare.append(pickler)
 
 
-cdef dump(pickler, value, Encoded encoded, recipient, int depth, attach, message):
+cdef Encoded dump(pickler, value, recipient, int depth, attach, message):
     cdef Packing packing = pickler.packing
+    cdef Encoded encoded = Encoded()
     packing.encoded, packing.recipient, packing.maps_cpu = encoded, recipient, recipient.maps_cpu
     packing.depth, packing.attach, packing.message = depth, attach, message
     pickler.dump(value)
     encoded.pieces += packing.pieces
-    if len(packing.buffers) > len(encoded.buffers):  # not only tensors have lent their memory
-        views = iter(encoded.buffers)
-        encoded.buffers = [next(views) if each is NEXT_VIEW else each.raw() for each in packing.buffers]
+    if packing.table is not None:
+        first = encoded.pieces[0]  # pickle begins with bytes of its own, and keeps large ones apart
+        encoded.pieces[0] = packing.table.followed_by(<bytes?>first, len(first))
+        encoded.buffers = packing.table.parts
+    for buffer in packing.buffers:
+        encoded.buffers.append(buffer.raw())
+    return encoded

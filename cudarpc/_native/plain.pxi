@@ -1,103 +1,150 @@
-# Plain values, which most calls have: a small tree of tuples, lists and dicts, over atoms and ordinary CPU tensors.
+# Plain values, which most calls have: a small tree of tuples, lists and dicts, over atoms and dense CPU tensors.
 #
-# They name no class or function, so pickle's own functions will do for them. A payload is PLAIN and the value's
-# pickle, with a list for each tensor: an empty bytearray, its layout, and its bytes or None for the next buffer.
+# They name no class or function, so they need no pickler, and opening one runs none of the user's code. A payload
+# is PLAIN, the table of its tensors, and the tree. Each node is one of the tags below, and what that tag needs.
 
 cdef enum:
+    PLAIN_FORM = 0x50  # no pickle of protocol 5 begins with it
     # These bound the work that is lost on a value which turns out not to be plain, and end the walk of a cycle.
-    MOST_NODES = 2048
+    MOST_PLAIN_BYTES = 24 << 10
     MOST_LEVELS = 8
-    TEXT_PER_NODE = 16
-    MOST_ITEMS = 512  # a long list of numbers takes more time to walk than the walk saves
 
-PLAIN = b"P"  # no pickle of protocol 5 begins with it
-cdef object dumps = pickle.dumps, loads = pickle.loads
-cdef object NOT_PLAIN = object()
-cdef bytearray TENSOR_MARK = bytearray()  # a plain value has no bytearray of its own
+cdef enum:
+    NONE_NODE, FALSE_NODE, TRUE_NODE
+    INT_NODE  # a number, whose lowest bit says to invert the others
+    FLOAT_NODE  # 8 bytes
+    STR_NODE, BYTES_NODE  # a length and the bytes
+    TENSOR_NODE  # the number of its entry
+    TUPLE_NODE, LIST_NODE, DICT_NODE  # the items, or keys and values in turn, up to an END_NODE
+    END_NODE
+
+PLAIN = bytes([PLAIN_FORM])
+cdef object END = object()
 
 
 @cython.final
-cdef class Walk:
-    """Copies a value with a list in place of each tensor, which holds that tensor for now."""
+cdef class PlainWriter:
+    """Writes a tree. A method returns False as soon as the value turns out not to be plain."""
 
-    cdef list places
+    cdef Output output
+    cdef list tensors
     cdef set seen
-    cdef Py_ssize_t nodes
 
-    def __cinit__(self):
-        self.places, self.seen = [], set()
-
-    cdef copy(self, value, int depth):
+    cdef bint write(self, value, int depth) except -1:
+        cdef Output output = self.output
+        cdef int overflow
+        cdef int64_t integer
+        cdef double real
         kind = type(value)
-        self.nodes += 1 + (len(value) // TEXT_PER_NODE if kind is str or kind is bytes else 0)
-        if self.nodes > MOST_NODES:
-            return NOT_PLAIN
-        if value is None or kind is str or kind is int or kind is bool or kind is float or kind is bytes:
-            return value
-        if kind is Tensor:
-            self.places.append([TENSOR_MARK, value, None])
-            return self.places[-1]
-        if not (kind is tuple or kind is list or kind is dict) or depth == MOST_LEVELS or len(value) > MOST_ITEMS:
-            return NOT_PLAIN
-        if kind is tuple and not value:
-            return value
-        if <uintptr_t><PyObject *>value in self.seen:  # its copies would be two
-            return NOT_PLAIN
-        self.seen.add(<uintptr_t><PyObject *>value)
-        if kind is dict:
-            return self.copy_dict(value, depth + 1)
-        cdef list items = []
-        for item in value:
-            item = self.copy(item, depth + 1)
-            if item is NOT_PLAIN:
-                return item
-            items.append(item)
-        return items if kind is list else tuple(items)
-
-    cdef copy_dict(self, dict value, int depth):
-        cdef dict entries = {}
-        for key, item in value.items():
-            if self.copy(key, MOST_LEVELS) is not key:  # which only an atom is
-                return NOT_PLAIN
-            entries[key] = item = self.copy(item, depth)
-            if item is NOT_PLAIN:
-                return item
-        return entries
-
-
-cdef bint encode_plain(value, recipient, Encoded encoded) except -1:
-    """Encode a plain value into `encoded`. False, with nothing done, for any other value."""
-    cdef Walk walk = Walk.__new__(Walk)
-    cdef list place, addresses = []
-    outline = walk.copy(value, 0)
-    if outline is NOT_PLAIN or (walk.places and recipient.maps_cpu):
-        return False
-    for place in walk.places:
-        if not is_ordinary(place[1]):
+        if value is None or kind is bool:
+            output.tag(NONE_NODE if value is None else TRUE_NODE if value is True else FALSE_NODE)
+        elif kind is int:
+            integer = PyLong_AsLongLongAndOverflow(value, &overflow)
+            if overflow:
+                return False
+            output.tag(INT_NODE)
+            output.number(<uint64_t>integer << 1 if integer >= 0 else <uint64_t>~integer << 1 | 1)
+        elif kind is float:
+            real = value
+            output.tag(FLOAT_NODE)
+            memcpy(output.extend(8), &real, 8)
+        elif kind is str or kind is bytes:
+            if len(value) > MOST_PLAIN_BYTES:
+                return False
+            data = value if kind is bytes else PyUnicode_AsEncodedString(value, "utf-8", "surrogatepass")
+            output.tag(BYTES_NODE if kind is bytes else STR_NODE)
+            output.text(PyBytes_AS_STRING(data), len(<bytes>data))
+        elif kind is Tensor or kind is Parameter:
+            if not (is_ordinary(value) and self.is_new(value)):
+                return False
+            output.tag(TENSOR_NODE)
+            output.number(len(self.tensors))
+            self.tensors.append(value)
+        elif not (kind is tuple or kind is list or kind is dict) or not self.write_items(value, depth):
             return False
-        addresses.append(place[1].data_ptr())
-    if len(addresses) > 1 and len(set(addresses)) < len(addresses):  # they may be tied
-        return False
-    for index, place in enumerate(walk.places):
-        description, data = reduce_host_tensor(place[1], addresses[index], None, encoded)[1]
-        place[1], place[2] = description, None if data is NEXT_VIEW else data
-    encoded.pieces.append(PLAIN + dumps(outline, 5))
-    return True
+        return output.size <= MOST_PLAIN_BYTES
+
+    cdef bint write_items(self, value, int depth) except -1:
+        if depth == MOST_LEVELS or 2 * len(value) > MOST_PLAIN_BYTES or (depth and not self.is_new(value)):
+            return False
+        if type(value) is dict:
+            self.output.tag(DICT_NODE)
+            for key, item in (<dict>value).items():
+                if not (self.write(key, depth + 1) and self.write(item, depth + 1)):
+                    return False
+        else:
+            self.output.tag(LIST_NODE if type(value) is list else TUPLE_NODE)
+            for item in value:
+                if not self.write(item, depth + 1):
+                    return False
+        self.output.tag(END_NODE)
+        return True
+
+    cdef bint is_new(self, value) except -1:
+        """What comes twice would arrive as two objects."""
+        if self.seen is None:
+            self.seen = set()
+        cdef Py_ssize_t before = len(self.seen)
+        self.seen.add(<uintptr_t><PyObject *>value)
+        return len(self.seen) > before or (type(value) is tuple and not value)
 
 
-def decode_plain(payload, buffers):
-    return with_tensors(loads(payload[1:]), iter(buffers), 0)
+cpdef Encoded encode_plain(value, recipient, bint attaches):
+    """None if the value is not plain. With `attaches`, a tensor that requires grad is not."""
+    cdef PlainWriter writer = PlainWriter.__new__(PlainWriter)
+    writer.output, writer.tensors = Output.__new__(Output), []
+    if not writer.write(value, 0) or (writer.tensors and recipient.maps_cpu):
+        return None
+    cdef TableWriter table = begin_table(PLAIN_FORM)
+    cdef bint requires_grad
+    for tensor in writer.tensors:
+        requires_grad = tensor.requires_grad
+        if (requires_grad and attaches) or table.add(tensor, requires_grad) < 0:
+            return None
+    cdef Encoded encoded = Encoded.__new__(Encoded)
+    encoded.pieces.append(table.followed_by(writer.output.start, writer.output.size))
+    encoded.buffers = table.parts
+    return encoded
 
 
-cdef with_tensors(value, buffers, int depth):
-    kind = type(value)
-    if depth > MOST_LEVELS:
-        raise ValueError("a plain value is nested too deeply")
-    if kind is dict:
-        return {key: with_tensors(item, buffers, depth + 1) for key, item in (<dict>value).items()}
-    if kind is list and value and type(value[0]) is bytearray:
-        return rebuild_host_tensor(value[1], next(buffers, b"") if value[2] is None else value[2])
-    if kind is list or kind is tuple:
-        items = [with_tensors(item, buffers, depth + 1) for item in value]
-        return items if kind is list else tuple(items)
+cpdef decode_plain(payload, parts):
+    cdef Input unread = input_of(payload)
+    unread.tag()
+    value = read_node(unread, read_table(unread, iter(parts)), 0)
+    if value is END or unread.position != unread.view.len:
+        raise ValueError("a plain value does not end where its payload does")
     return value
+
+
+cdef read_node(Input payload, list tensors, int depth):
+    cdef uint64_t number
+    cdef double real
+    cdef int tag = payload.tag()
+    if tag <= TRUE_NODE:
+        return None if tag == NONE_NODE else tag == TRUE_NODE
+    if tag == INT_NODE:
+        number = payload.number()
+        return ~<int64_t>(number >> 1) if number & 1 else <int64_t>(number >> 1)
+    if tag == FLOAT_NODE:
+        memcpy(&real, payload.take(8), 8)
+        return real
+    if tag == STR_NODE:
+        number = payload.number()
+        return PyUnicode_DecodeUTF8(payload.take(number), number, "surrogatepass")
+    if tag == BYTES_NODE:
+        return payload.text()
+    if tag == TENSOR_NODE:
+        return tensors[payload.number()]
+    if tag == END_NODE:
+        return END
+    if tag > END_NODE or depth == MOST_LEVELS:
+        raise ValueError("a plain value has an unknown tag, or is nested too deeply")
+    items = {} if tag == DICT_NODE else []
+    while (item := read_node(payload, tensors, depth + 1)) is not END:
+        if tag != DICT_NODE:
+            (<list>items).append(item)
+            continue
+        (<dict>items)[item] = value = read_node(payload, tensors, depth + 1)
+        if value is END:
+            raise ValueError("a plain dict has a key with no value")
+    return tuple(items) if tag == TUPLE_NODE else items

@@ -46,7 +46,9 @@ cdef extern from * nogil:
     #define swap_if(place, expected, value) __sync_bool_compare_and_swap(place, expected, value)
     #define rewrite_byte(place) __atomic_fetch_or((volatile char *)(place), 0, __ATOMIC_RELAXED)
     #define fail_with(number) (errno = (number), -1)
+    #define product_overflows(a, b, product) __builtin_mul_overflow(a, b, product)
     """
+    bint product_overflows(int64_t a, int64_t b, int64_t *product)
     int fail_with(int number)
     uint64_t load_acquire(const uint64_t *place)
     void store_release(uint64_t *place, uint64_t value)

@@ -1,7 +1,6 @@
 """Pickles an exception with its traceback and causes, which pickle alone drops."""
 
 import functools
-import io
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 from cudarpc._base.errors import RemoteError
 from cudarpc._base.exception_parts import put_together, take_apart
 from cudarpc._base.tracebacks import MAX_FRAMES, Place, traceback_through
-from cudarpc._wire.importing import Unpickler
+from cudarpc._wire.decoding import decode
 from cudarpc._wire.sources.lines import Excerpt, excerpts_of, with_own_lines
 
 _MAX_CAUSES = 16
@@ -54,7 +53,7 @@ class _Apart:
 
 def _load_apart(data: bytes, buffers: list[bytearray], otherwise: Callable[[], object]) -> object:
     try:
-        return Unpickler(io.BytesIO(data), buffers=buffers).load()
+        return decode([data], buffers)
     except Exception:
         return otherwise()
 

@@ -6,10 +6,8 @@ half-made module. Here every import begins at the top, which takes the locks in 
 """
 
 import importlib
-import pickle
 import sys
 import types
-from typing import Any
 
 
 def import_module(name: str) -> types.ModuleType:
@@ -17,12 +15,3 @@ def import_module(name: str) -> types.ModuleType:
     if name not in sys.modules and (package := name.rpartition(".")[0]):
         import_module(package)
     return importlib.import_module(name)
-
-
-class Unpickler(pickle.Unpickler):
-    """The unpickler of messages."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        if module not in sys.modules:
-            import_module(module)
-        return super().find_class(module, name)

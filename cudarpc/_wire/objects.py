@@ -1,12 +1,9 @@
 """Pickles any value, leaving tensors' bytes, references and device tensors outside the pickle."""
 
 import functools
-import io
 import sys
-import threading
 import types
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,15 +17,13 @@ from cudarpc._native.core import Encoded
 from cudarpc._tensors import Opaque
 from cudarpc._wire import device_values, distributed_tensors
 from cudarpc._wire.copying.definitions import DEFINITION_TYPES, Definitions
+from cudarpc._wire.decoding import decode, received_device_tensor, received_reference
 from cudarpc._wire.exceptions import reduce_exception
 from cudarpc._wire.function_names import function_named
-from cudarpc._wire.importing import Unpickler
 from cudarpc._wire.main_module import MAIN_NAMES, CachedFunction
-from cudarpc._wire.memory import Buffer
 from cudarpc._wire.sources.loaded import loaded
 from cudarpc._wire.tensors import (
     Reduction,
-    Shape,
     compact,
     reduce_array,
     reduce_repeated_remat_view,
@@ -107,7 +102,7 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduce_array(obj)
         if issubclass(kind, Reference):
             packing.encoded.references.append(obj)
-            return _received_reference, (len(packing.encoded.references) - 1,)
+            return received_reference, (len(packing.encoded.references) - 1,)
         if issubclass(kind, BaseException):
             return reduce_exception(obj, self._encode_apart, packing.depth)
         if kind in DEFINITION_TYPES:
@@ -123,12 +118,13 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if repeated := reduce_repeated_view(tensor, packing.views):
             return repeated
         if tensor.is_cpu and not packing.recipient.maps_cpu:
-            dense, strides = compact(tensor)
-            return core.reduce_host_tensor(dense, dense.data_ptr(), strides, packing.encoded)
+            if reduction := packing.reduce_dense(compact(tensor)[0]):
+                return reduction
+            raise ValueError(core.FREED_STORAGE)  # another thread has just changed its shape
         dense, strides = device_values.compact_for_transfer(tensor)
         packing.encoded.device_tensors.append(dense)
         index = len(packing.encoded.device_tensors) - 1
-        return _received_device_tensor, (index, tensor.dtype, tuple(tensor.shape), strides)
+        return received_device_tensor, (index, tensor.dtype, tuple(tensor.shape), strides)
 
     def _reduce_definition(self, definition: object) -> Any:
         if type(definition) in (_Function, CachedFunction) and (
@@ -160,61 +156,3 @@ def _reduce_as_torch_does(tensor: torch.Tensor) -> Reduction:
     on_host = tensor.is_cpu or tensor.is_meta
     reduction: Any = tensor.__reduce_ex__(5) if on_host else device_values.reduce_device_subclass(tensor)
     return distributed_tensors.with_mesh_check(tensor, reduction)
-
-
-class _Attachments(threading.local):
-    """The references and device tensors of the message that this thread is unpickling."""
-
-    current: tuple[Sequence[Reference], Sequence[torch.Tensor]] = ((), ())
-
-
-_attachments = _Attachments()
-
-
-def _received_reference(index: int) -> Reference:
-    return _attachments.current[0][index]
-
-
-def _received_device_tensor(
-    index: int, dtype: torch.dtype, shape: Shape, strides: Shape | None
-) -> torch.Tensor:
-    return core.over_bytes(_attachments.current[1][index], dtype, shape, strides)
-
-
-def decode(
-    pieces: Sequence[Buffer],
-    buffers: Sequence[Buffer],
-    references: Sequence[Reference] = (),
-    device_bytes: Sequence[torch.Tensor] = (),
-) -> Any:
-    if pieces[0][:1] == core.PLAIN:
-        return core.decode_plain(pieces[0], buffers)
-    if references or device_bytes:
-        outer, _attachments.current = _attachments.current, (references, device_bytes)
-        try:
-            return decode(pieces, buffers)
-        finally:
-            _attachments.current = outer
-    is_inline = len(pieces) == 1 and type(pieces[0]) is bytes  # `BytesIO` would copy any other buffer
-    file = io.BytesIO(pieces[0]) if is_inline else io.BufferedReader(_Concatenation(pieces))
-    return Unpickler(file, buffers=buffers).load()
-
-
-class _Concatenation(io.RawIOBase):
-    """Reads the pieces of a large pickle as one file, without joining them first."""
-
-    def __init__(self, pieces: Sequence[Buffer]) -> None:
-        self._pieces = deque(memoryview(piece) for piece in pieces if len(piece))
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, target: Any) -> int:
-        if not self._pieces:
-            return 0
-        piece = self._pieces.popleft()
-        size = min(len(target), len(piece), 16 << 20)  # other threads run between the copies
-        target[:size] = piece[:size]
-        if size < len(piece):
-            self._pieces.appendleft(piece[size:])
-        return size

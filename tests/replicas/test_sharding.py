@@ -7,7 +7,6 @@ import runpy
 import numpy as np
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import cudarpc
 from cudarpc import remat
@@ -17,39 +16,30 @@ from tests.programs.conftest import ROOT
 from tests.puppets import eventually, hosting, state
 from tests.replicas.test_reshape_rule import shapes_of
 
-CORE, PICKLER = internals.module("_native.core"), internals.module("_wire.objects")._MessagePickler
+CORE = internals.module("_native.core")
 TWO, THREE = ["a", "b"], ["a", "b", "c"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _workers():
-    with hosting(THREE), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(PICKLER, "reducer_override", PICKLER.reducer_override)  # to restore it
+    with hosting(THREE):
         for name in ["main", *THREE]:
             cudarpc.rpc_sync(name, count_tensor_bytes)
         yield
 
 
 def count_tensor_bytes():
-    """Counts every tensor that this worker sends, at the point where its bytes enter a message."""
-    reduce, state["sent"] = PICKLER.reducer_override, []
-
-    def counting(pickler, value):
-        if type(value) is torch.Tensor and not value.requires_grad:  # any other comes again as one of these
-            state["sent"].append(value.nbytes)
-        return reduce(pickler, value)
-
-    PICKLER.reducer_override = counting
+    """Counts every tensor that this worker sends, as its message enters a lane."""
+    state["sent"] = []
     for name in ["main", *THREE]:
         lane = internals.peer(name).lane
-        lane.send = functools.partial(count_plain_and_send, lane.send)
+        lane.send = functools.partial(count_and_send, lane.send)
 
 
-def count_plain_and_send(send, envelope, parts=(), more=False):
-    """A plain value never meets the pickler."""
-    if envelope.pickle.startswith(CORE.PLAIN):
-        value = CORE.decode_plain(envelope.pickle, parts)
-        state["sent"] += [item.nbytes for item in tree_leaves(value) if type(item) is torch.Tensor]
+def count_and_send(send, envelope, parts=(), more=False):
+    payload = parts[0] if envelope.pickle_parts else envelope.pickle
+    if payload[:1] in (CORE.PLAIN, CORE.TABLE):
+        state["sent"] += [each.nbytes for each in CORE.open_table(payload, parts[envelope.pickle_parts :])[0]]
     send(envelope, parts, more)
 
 
