@@ -175,6 +175,55 @@ make_wrapper_subclass = _name("torch.Tensor._make_wrapper_subclass", _MODELS)
 no_torch_function_override = _name("torch._C._disabled_torch_function_impl", _MODELS)
 schema_of = _attribute("_schema", _MODELS)
 
+# The tables of the hooks that a call of a module runs, and of the options with which those were registered.
+FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+BACKWARD_HOOKS = ("_backward_pre_hooks", "_backward_hooks")
+HOOK_OPTIONS = (
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
+# What expects to see every module or operator of a forward, and so would miss those on other workers.
+has_global_module_hooks = _name("torch.nn.modules.module._has_any_global_hook", _MODELS)
+dispatch_mode_at = _name("torch._C._get_dispatch_stack_at", _MODELS)
+function_mode_at = _name("torch._C._get_function_stack_at", _MODELS)
+DEFAULT_DEVICE_MODE = "torch.utils._device", "DeviceContext"
+is_tracing = _name("torch._C._is_tracing", _MODELS)
+
+
+def process_settings() -> dict[str, tuple[Callable[[], Any], Callable[[Any], object]]]:
+    """The getter and setter of each switch that all threads share and that chooses among kernels.
+
+    Several have no public form. A setter may also change the settings that come after it.
+    """
+    attention = ("flash", "fa3", "mem_efficient", "math", "cudnn", "overrideable")
+    names = {f"{each}_sdp_enabled": f"sdp_use_{each}" for each in attention}
+    same = """sdp_priority_order math_sdp_allow_fp16_bf16_reduction float32_matmul_precision cudnn_allow_tf32
+        cudnn_enabled cudnn_benchmark cudnn_deterministic mkldnn_enabled mkldnn_deterministic nnpack_enabled
+        cublas_allow_fp16_accumulation deterministic_fill_uninitialized_memory"""
+    names |= {each: each for each in same.split()}
+    c = vars(torch._C)
+    found = {get: (c[f"_get_{get}"], c[f"_set_{put}"]) for get, put in names.items() if f"_get_{get}" in c}
+    for kind in ("fp16", "bf16"):
+        name = f"cublas_allow_{kind}_reduced_precision_reduction"
+        found[name] = c[f"_get_{name}"], functools.partial(_with_each, c[f"_set_{name}"])
+    layers = [(backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")]
+    for where in [("generic", "all"), *layers]:
+        found[".".join(where)] = (
+            functools.partial(c["_get_fp32_precision_getter"], *where),
+            functools.partial(c["_set_fp32_precision_setter"], *where),
+        )
+    found["deterministic_algorithms"] = (
+        lambda: (c["_get_deterministic_algorithms"](), c["_get_deterministic_algorithms_warn_only"]()),
+        lambda value: c["_set_deterministic_algorithms"](value[0], warn_only=value[1]),
+    )
+    return found
+
+
+def _with_each(function: Callable[..., object], values: tuple[Any, ...]) -> None:
+    function(*values)
+
+
 # The wrapper that `torch.compile` makes of a module, its name for that module, and the key of extra state.
 COMPILED_MODULE = "torch._dynamo.eval_frame", "OptimizedModule"
 COMPILED_CHILD = "_orig_mod"
