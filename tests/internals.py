@@ -28,7 +28,7 @@ _HOMES = {
     "agent._transport.connecting.handshake": "Handshake",
     "_base.memory_files": "new_memory_file",
     "autograd._engine": "current_engine",
-    "autograd._links": "live_links",
+    "autograd._links": "live_tickets",
     "collectives._backends": "Backends Route",
     "futures._blocking": "this_thread",
     "remat._graph.liveness": "PeakCache",

@@ -7,6 +7,15 @@ cdef object REQUEST = Envelope.KIND_REQUEST, RESULT = Envelope.KIND_RESULT, ERRO
 cdef object new_envelope = Envelope
 cdef Encoded NOTHING = Encoded()
 
+# The edges of tensors that require grad and do not stay attached. A higher one has a slot in the message's ticket.
+DETACHED, OWN_LEAF = 0, 1
+cdef object opening_ticket = ContextVar("ticket")
+
+
+cpdef arrive(tensor, edge):
+    """Give a tensor of the message that is being opened the place in autograd that `Gradients.attach` chose."""
+    return opening_ticket.get()(tensor, edge) if edge > OWN_LEAF else tensor.requires_grad_(edge == OWN_LEAF)
+
 
 @cython.final
 cdef class OutgoingMessage:
@@ -30,6 +39,7 @@ cdef class IncomingMessageBase:
     cdef readonly object envelope, parts, references, device_bytes
     cdef readonly Py_ssize_t size  # equal to the `size` of the `OutgoingMessage` that it was
     cdef bytes pickle
+    cdef object ticket
 
     # Supplied by the subclass, in agent/_calls/codec.py.
 
@@ -47,6 +57,15 @@ cdef class IncomingMessageBase:
 
     cpdef open(self):
         """Unpickle, which runs user code. Device tensors become safe on the current streams."""
+        if self.ticket is None:
+            return self.open_value()
+        outer = opening_ticket.set(self.ticket)
+        try:
+            return self.open_value()
+        finally:
+            opening_ticket.reset(outer)
+
+    cdef open_value(self):
         if self.size == OVERHEAD:
             return None
         if type(self.parts) is LostParts:
@@ -77,7 +96,7 @@ cdef class CodecBase:
     def __init__(self, core, references, gradients, Encoder encoder not None, type message_type):
         self.devices, self.counters, self.releases = core.devices, core.counters, core.releases
         self.gradients, self._references = gradients, references
-        self.encoder, self.attach, self.message_type = encoder, gradients.reduce, message_type
+        self.encoder, self.attach, self.message_type = encoder, gradients.attach, message_type
 
     # Supplied by the subclass, in agent/_calls/codec.py.
 
@@ -134,6 +153,8 @@ cdef class CodecBase:
         """`more` is as for `Lane.send`."""
         if message.encoded.references:
             message.envelope.forks.extend(self._references.export(message.encoded.references, peer))
+        if message.encoded.export is not None:
+            self.gradients.issue_ticket(peer, message.envelope, message.encoded.export)
         if message.size > OVERHEAD:
             self.counters[peer.name].bytes_sent += message.size - OVERHEAD
         if self.releases.flush_scheduled:
@@ -154,6 +175,8 @@ cdef class CodecBase:
         forks = envelope.forks
         if forks:
             message.references = self._references.adopt(forks)
+        if envelope.ticket:
+            message.ticket = self.gradients.accept_ticket(peer, envelope)
         if envelope.transfer_id:
             message.device_bytes = self.devices.expect(peer, envelope)
             for tensor in envelope.device_tensors:

@@ -295,6 +295,11 @@ class OutgoingMessage:
     parts: Sequence[Buffer]
     transfer: Transfer | None
 
+DETACHED: int
+OWN_LEAF: int
+
+def arrive(tensor: torch.Tensor, edge: int) -> torch.Tensor: ...
+
 class IncomingMessageBase:
     envelope: Envelope
     parts: Sequence[Buffer]

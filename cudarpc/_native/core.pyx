@@ -41,6 +41,7 @@ import pickle
 import struct
 import types
 from collections import deque
+from contextvars import ContextVar
 
 import torch
 from google.protobuf.message import DecodeError

@@ -146,7 +146,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "cancel", "credit", "group_note", "goodbye", "owners", "fork_notes", "chunk", "piece", "stream_credit", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "ticket", "is_traced", "dependencies", "cancel", "credit", "group_note", "goodbye", "owners", "fork_notes", "chunk", "piece", "stream_credit", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "ticket_return", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -184,6 +184,9 @@ class Envelope(_message.Message):
     TRANSFER_ID_FIELD_NUMBER: _ClassVar[int]
     NO_GRAD_FIELD_NUMBER: _ClassVar[int]
     AUTOGRAD_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    IS_TRACED_FIELD_NUMBER: _ClassVar[int]
+    DEPENDENCIES_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
     GROUP_NOTE_FIELD_NUMBER: _ClassVar[int]
@@ -198,6 +201,7 @@ class Envelope(_message.Message):
     RING_RETURN_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_NOTE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_END_FIELD_NUMBER: _ClassVar[int]
+    TICKET_RETURN_FIELD_NUMBER: _ClassVar[int]
     OBSERVABILITY_NOTE_FIELD_NUMBER: _ClassVar[int]
     NIXL_RING_FIELD_NUMBER: _ClassVar[int]
     NIXL_PIECE_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +230,9 @@ class Envelope(_message.Message):
     transfer_id: int
     no_grad: bool
     autograd_context: int
+    ticket: int
+    is_traced: bool
+    dependencies: _containers.RepeatedScalarFieldContainer[int]
     cancel: Cancel
     credit: Credit
     group_note: bytes
@@ -240,12 +247,13 @@ class Envelope(_message.Message):
     ring_return: RingSlot
     backward_note: BackwardNote
     context_end: int
+    ticket_return: int
     observability_note: bytes
     nixl_ring: NixlBlock
     nixl_piece: NixlPiece
     nixl_return: int
     loaded_code: LoadedCode
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., group_note: _Optional[bytes] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., owners: _Optional[bytes] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., ticket: _Optional[int] = ..., is_traced: bool = ..., dependencies: _Optional[_Iterable[int]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., group_note: _Optional[bytes] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., owners: _Optional[bytes] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., ticket_return: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
 
 class LoadedCode(_message.Message):
     __slots__ = ("version", "modules", "shipments", "reloads")

@@ -29,6 +29,7 @@ from cudarpc._wire.tensors import (
     reduce_repeated_remat_view,
     reduce_repeated_view,
     reduce_tensor,
+    with_edge,
 )
 
 __all__ = ["Attach", "Encoded", "Recipient", "Reference", "decode", "encode", "encoder"]
@@ -58,8 +59,8 @@ class Recipient(NamedTuple):
     """Whether CPU tensors land on a device there."""
 
 
-Attach = Callable[[Any, Encoded, torch.Tensor, Reduction], Reduction]
-"""Given the message, rewrites how a tensor that requires grad would be pickled as a leaf."""
+Attach = Callable[[Any, Encoded, torch.Tensor], int]
+"""Given the message, returns the edge with which a tensor that requires grad travels. See `core.arrive`."""
 
 
 class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -91,7 +92,7 @@ class _MessagePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 reduction = reduce_repeated_remat_view(obj, packing.views) or _reduce_as_torch_does(obj)
             if packing.attach is None or not obj.requires_grad:
                 return reduction
-            return packing.attach(packing.message, packing.encoded, obj, reduction)
+            return with_edge(reduction, packing.attach(packing.message, packing.encoded, obj))
         if kind is _Function or issubclass(kind, type):
             module = getattr(obj, "__module__", None)
             importable = getattr(sys.modules.get(module or ""), obj.__qualname__, None) is obj

@@ -9,7 +9,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._devices.discovery import sparse_components
-from cudarpc._native.core import FREED_STORAGE, borrow, over_bytes
+from cudarpc._native.core import FREED_STORAGE, arrive, borrow, over_bytes
 from cudarpc._tensors import StandIn, identity_of, is_remat, is_wrapper
 from cudarpc._wire.memory import LARGE_PART, Buffer
 
@@ -54,6 +54,14 @@ def _reduce_class_and_attributes(tensor: torch.Tensor) -> Reduction:
 
 def _require_grad(bare: torch.Tensor) -> torch.Tensor:
     return bare.requires_grad_()
+
+
+def with_edge(reduction: Reduction, edge: int) -> Reduction:
+    return _rebuild_with_edge, (*reduction[:2], edge), *reduction[2:]
+
+
+def _rebuild_with_edge(rebuild: Callable[..., torch.Tensor], args: Any, edge: int) -> torch.Tensor:
+    return arrive(rebuild(*args), edge)
 
 
 def _rebuild_as(kind: type[torch.Tensor], bare: torch.Tensor, requires_grad: bool) -> torch.Tensor:

@@ -81,7 +81,7 @@ def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> 
         if reference.is_owner():
             _backward_on_owner(reference, context_id, retain_graph)
         else:
-            owner = engine.references.owner_of(reference._fork)
+            owner = reference._fork.table.owner_of(reference._fork)
             arguments = reference, context_id, retain_graph
             result_or_cancel(engine.call(owner, _backward_for_caller, *arguments, timeout=0))
 

@@ -1,68 +1,80 @@
 """Keeps tensors that require grad attached to their graphs as they travel in messages."""
 
-import weakref
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, cast
 
 import torch
 
-from cudarpc._base.current import current_worker
 from cudarpc._base.errors import OwnerLostError
 from cudarpc._base.reentry import tracked_lock
+from cudarpc._native.core import DETACHED, OWN_LEAF
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._rpc.refs.rref import RRef, wrap
-from cudarpc._rpc.refs.table import ReferenceTable
-from cudarpc._wire.objects import Encoded
-from cudarpc._wire.tensors import Reduction
+from cudarpc._wire.memory import Buffer
 from cudarpc.agent import Core, Peer, running_call
-from cudarpc.autograd._contexts import Context, Contexts
-from cudarpc.autograd._graph import dependencies_of
+from cudarpc.autograd._contexts import Contexts
+from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._leaf_links import LeafLinks
-from cudarpc.autograd._links import Address, Dependencies, Export, Link, attach, attach_leaf
+from cudarpc.autograd._links import Link, Send, Ticket, attach, attach_leaf, record
 
 PART_LOST = "The backward failed: a worker that had part of the graph is gone"
-_MAX_TRACED_TENSORS = 8  # in one result. Each costs a walk through its graph
+# A result's graphs are walked as it is sent, if they are few and small. Beside the backward of larger ones,
+# a round trip to explore them hardly counts.
+_MOST_TRACED_TENSORS, _MOST_TRACED_NODES = 8, 200
+
+
+class Export(NamedTuple):
+    """The sender's record of the attached tensors of one message."""
+
+    receiver: Peer
+    tokens: list[torch.Tensor]
+    """The output of each tensor's `Send`, where backward starts on this worker."""
+    graphs: list[Graph]
+    """Each tensor's, if the ticket says where they lead."""
 
 
 class Attacher:
     """The codec's hook for tensors that require grad. It keeps this worker's exports and contexts."""
 
-    def __init__(self, core: Core, references: ReferenceTable, on_link: Callable[[], None]) -> None:
-        """`on_link` is called whenever a tensor arrives attached."""
+    def __init__(self, core: Core, on_ticket: Callable[[], None]) -> None:
+        """`on_ticket` is called whenever a message arrives with attached tensors."""
         self.contexts = Contexts(core)
-        self._references = references
-        self._on_link = on_link
-        self._exports: weakref.WeakValueDictionary[int, Export] = weakref.WeakValueDictionary()
+        self.join = self.contexts.join
+        self.exports: dict[int, Export] = {}
+        self._releases = core.releases
+        self._on_ticket = on_ticket
         self._time = 0
         self._clock_lock = tracked_lock()
+        core.dispatcher.register({"ticket_return": self._on_return})
+        core.roster.on_loss.append(self._on_loss)
 
-    def join(self, peer: Peer, context_id: int) -> Context:
-        return self.contexts.join(peer, context_id)
-
-    def reduce(
-        self, message: tuple[Peer, Envelope], encoded: Encoded, tensor: torch.Tensor, by_value: Reduction
-    ) -> Reduction:
-        peer, envelope = message
-        is_leaf = tensor.is_leaf
+    def attach(self, message: tuple[Peer, Envelope], encoded: Any, tensor: torch.Tensor) -> int:
+        envelope, is_leaf = message[1], tensor.is_leaf
         if envelope.no_grad or envelope.kind == Envelope.KIND_ERROR:
-            return by_value if is_leaf else (_arrive_detached, by_value[:2], *by_value[2:])
+            return OWN_LEAF if is_leaf else DETACHED
         if is_leaf and envelope.kind == Envelope.KIND_RESULT and not envelope.autograd_context:
-            return by_value
+            return OWN_LEAF
         if encoded.export is None:
-            export = Export(self._tick(0), peer)
-            self._exports[export.time] = export
-            encoded.export = export, wrap(self._references.keep(export))
-        export, reference = encoded.export
-        arguments = (*by_value[:2], reference, export.time, export.add(tensor))
-        if is_leaf:
-            return (_arrive_as_leaf, (*arguments, envelope.autograd_context), *by_value[2:])
-        is_traced = envelope.kind == Envelope.KIND_RESULT and len(export.tokens) <= _MAX_TRACED_TENSORS
-        dependencies = dependencies_of(tensor.grad_fn, peer.incarnation) if is_traced else None
-        return (_arrive, (*arguments, dependencies), *by_value[2:])
+            encoded.export = []
+        encoded.export.append(record(Send, tensor))
+        return 2 * len(encoded.export) + is_leaf
 
-    def readdress(self, encoded: Encoded, peer: Peer) -> None:
-        if encoded.export is not None:
-            encoded.export[0].receiver = peer
+    def issue_ticket(self, peer: Peer, envelope: Envelope, tokens: list[torch.Tensor]) -> None:
+        is_result = envelope.kind == Envelope.KIND_RESULT or envelope.kind == Envelope.KIND_ITEM
+        graphs = _trace(tokens, peer, envelope) if is_result and len(tokens) <= _MOST_TRACED_TENSORS else []
+        envelope.ticket = time = self._tick(0)
+        self.exports[time] = Export(peer, tokens, graphs)
+        if peer.departure is not None:
+            self.exports.pop(time, None)
+
+    def accept_ticket(self, peer: Peer, envelope: Envelope) -> Callable[[torch.Tensor, int], torch.Tensor]:
+        self._tick(time := envelope.ticket)
+        self._on_ticket()
+        lease = self._releases.token(
+            functools.partial(self._releases.post, peer, Envelope(ticket_return=time))
+        )
+        ticket = Ticket(peer, time, envelope.dependencies[:] if envelope.is_traced else None, lease)
+        return functools.partial(self._arrive, ticket, envelope.autograd_context)
 
     def detached(self, result: Any) -> Any:
         kind = type(result)
@@ -72,21 +84,57 @@ class Attacher:
             return kind(map(_without_graph, result))
         return _without_graph(result)
 
-    def link(self, export: RRef[Export], time: int, slot: int, dependencies: Dependencies = None) -> Link:
-        self._tick(time)
-        self._on_link()
-        return Link(export, time, slot, dependencies)
+    def export_at(self, time: int) -> Export:
+        if (export := self.exports.get(time)) is None:  # only the death of its holder frees one in use
+            raise OwnerLostError(PART_LOST)
+        return export
 
-    def exports_at(self, addresses: Iterable[Address]) -> list[tuple[Address, Export]]:
-        try:
-            return [(address, self._exports[address.time]) for address in addresses]
-        except KeyError:  # only the death of its holder frees an export that can be reached
-            raise OwnerLostError(PART_LOST) from None
+    def _arrive(self, ticket: Ticket, context_id: int, tensor: torch.Tensor, edge: int) -> torch.Tensor:
+        """A leaf is linked in the graphs that its context makes, or without one in those of its call."""
+        link = Link(ticket, edge // 2 - 1)
+        if not edge % 2:
+            return attach(tensor, link)
+        if not tensor.requires_grad:
+            tensor.requires_grad_()
+        if context_id:
+            if context := self.contexts.live.get(context_id):
+                node, link = attach_leaf(tensor, link)
+                link.is_open = True
+                context.held.append(node)
+        elif (call := running_call.get()) is not None:
+            call.leaf_links = leaf_links = cast(LeafLinks | None, call.leaf_links) or LeafLinks()
+            leaf_links.add(tensor, link)
+        return tensor
 
     def _tick(self, heard: int) -> int:
         with self._clock_lock:
             self._time = (heard if heard > self._time else self._time) + 1  # no call, so no finalizer
             return self._time
+
+    def _on_return(self, _peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
+        self.exports.pop(envelope.ticket_return, None)
+
+    def _on_loss(self, peer: Peer) -> None:
+        for time, export in self.exports.copy().items():
+            if export.receiver is peer:
+                self.exports.pop(time, None)
+
+
+def _trace(tokens: list[torch.Tensor], receiver: Peer, envelope: Envelope) -> list[Graph]:
+    """If the graphs are small and lead to no worker but `receiver`, say where, and return them."""
+    graphs, dependencies = [], []
+    for slot, token in enumerate(tokens):
+        graphs.append(graph := Graph(selective=False))
+        for worker, time, theirs in graph.explore([token.grad_fn], _MOST_TRACED_NODES):
+            if worker != receiver.incarnation:
+                return []
+            dependencies += slot, time, theirs
+        if not graph.is_settled:
+            return []
+    envelope.is_traced = True
+    if dependencies:
+        envelope.dependencies.extend(dependencies)
+    return graphs
 
 
 def _is_computed(value: Any) -> bool:
@@ -95,33 +143,3 @@ def _is_computed(value: Any) -> bool:
 
 def _without_graph(value: Any) -> Any:
     return value.detach() if _is_computed(value) else value
-
-
-Rebuild = Callable[..., torch.Tensor]
-
-
-def _arrive(
-    rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int, dependencies: Dependencies
-) -> torch.Tensor:
-    return attach(rebuild(*args), current_worker().autograd.attacher.link(export, time, slot, dependencies))
-
-
-def _arrive_detached(rebuild: Rebuild, args: Any) -> torch.Tensor:
-    return rebuild(*args).requires_grad_(False)
-
-
-def _arrive_as_leaf(
-    rebuild: Rebuild, args: Any, export: RRef[Export], time: int, slot: int, context_id: int
-) -> torch.Tensor:
-    """It is linked in the graphs that its context makes, or without one in those that its call makes."""
-    leaf, attacher = rebuild(*args), current_worker().autograd.attacher
-    link = attacher.link(export, time, slot)
-    if context_id:
-        if context := attacher.contexts.live.get(context_id):
-            node, link = attach_leaf(leaf, link)
-            link.is_open = True
-            context.held.append(node)
-    elif (call := running_call.get()) is not None:
-        call.leaf_links = leaf_links = cast(LeafLinks | None, call.leaf_links) or LeafLinks()
-        leaf_links.add(leaf, link)
-    return leaf

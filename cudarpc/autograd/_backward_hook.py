@@ -13,7 +13,7 @@ from typing import Any
 from cudarpc._base import _torch
 from cudarpc._tensors import StandIn
 from cudarpc.autograd._graph import Graph
-from cudarpc.autograd._links import live_links
+from cudarpc.autograd._links import live_tickets
 from cudarpc.autograd._part import Job, Results
 from cudarpc.autograd._pass import explore, run_backward
 
@@ -32,7 +32,7 @@ def install_backward_hook() -> None:
 
 def _enter_engine(original: Callable[..., Any], roots: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
     """Only the roots are read of a backward that is local, whatever else a later torch may pass."""
-    if live_links:
+    if live_tickets:
         graph = explore(roots, selective=False)
         if graph.sinks:
             return _cross_workers(graph, roots, *args, **kwargs)

@@ -1,15 +1,16 @@
 """The distributed autograd engine: a worker's parts of the backward passes that are under way."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from cudarpc._base.current import current_worker
-from cudarpc._base.errors import WorkerLostError
+from cudarpc._base.errors import OwnerLostError
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._rpc.refs.table import ReferenceTable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent import Agent, Peer
 from cudarpc.autograd._attaching import Attacher
+from cudarpc.autograd._links import Address
 from cudarpc.autograd._mailbox import AbandonedError, Mailbox
 from cudarpc.autograd._part import BackwardOptions, Job, Part
 from cudarpc.futures import CUDAFuture
@@ -22,18 +23,30 @@ def current_engine() -> "DistributedEngine":
 class DistributedEngine:
     """A worker's state for backward across workers."""
 
-    def __init__(self, agent: Agent, references: ReferenceTable, attacher: Attacher) -> None:
+    def __init__(self, agent: Agent, attacher: Attacher) -> None:
         self.agent = agent
-        self.references = references
         self.attacher = attacher
         self.contexts = attacher.contexts
-        self.parts: dict[bytes, tuple[Part, Mailbox]] = {}
+        self.me: bytes = agent.roster.me.incarnation
+        self.parts: dict[bytes, Mailbox] = {}
+        self._numbers = itertools.count()
         agent.dispatcher.register({"backward_note": self._on_note})
         agent.roster.on_loss.append(self._on_loss)
 
-    def enrol(self, pass_id: bytes, part: Part) -> tuple[Part, Mailbox]:
-        entry = self.parts[pass_id] = part, Mailbox(self.agent, self.references, pass_id)
-        return entry
+    def new_pass_id(self) -> bytes:
+        return self.me + next(self._numbers).to_bytes(8)
+
+    def explore(self, part: Part, addresses: Iterable[Address]) -> list[Address]:
+        """Gradients will come for these exports of ours. Returns the others that this makes us owe one."""
+        found = [new for at in addresses for new in part.explore(at, self.attacher.export_at(at.time))]
+        self.require_owners(part, found)
+        return found
+
+    def require_owners(self, part: Part, sinks: Iterable[Address]) -> None:
+        for address in sinks:
+            owner = part.graph.sinks[address][0].ticket.owner
+            if self.agent.roster.peers.get(address.worker) is not owner:
+                raise _lost_in_backward(owner)
 
     def job_for(self, options: BackwardOptions) -> Job:
         keep_graph, create_graph, accumulate, context_id, flags = options
@@ -51,20 +64,21 @@ class DistributedEngine:
         note = envelope.backward_note
         if not note.export:
             self._abandon(note.pass_id)
-        elif entry := self.parts.get(note.pass_id):
-            entry[1].deliver(message)
+        elif mailbox := self.parts.get(note.pass_id):
+            mailbox.deliver(message)
 
     def _abandon(self, pass_id: bytes) -> None:
-        if entry := self.parts.pop(pass_id, None):
-            entry[1].deliver(AbandonedError())
+        if mailbox := self.parts.pop(pass_id, None):
+            mailbox.deliver(AbandonedError())
 
     def _on_loss(self, peer: Peer) -> None:
-        for pass_id, (part, mailbox) in list(self.parts.items()):
-            if peer.incarnation in part.senders or pass_id.startswith(peer.incarnation):
-                mailbox.deliver(lost_in_backward(peer))
+        for pass_id, mailbox in list(self.parts.items()):
+            if peer in mailbox.part.senders.values() or pass_id.startswith(peer.incarnation):
+                mailbox.deliver(_lost_in_backward(peer))
             if pass_id.startswith(peer.incarnation):
                 self._abandon(pass_id)
 
 
-def lost_in_backward(peer: Peer) -> WorkerLostError:
-    return WorkerLostError(f"The backward failed: worker {peer.name!r} {peer.absence()}")
+def _lost_in_backward(peer: Peer) -> OwnerLostError:
+    why = peer.absence() if peer.departure else "had its part of the graph before the last shutdown"
+    return OwnerLostError(f"The backward failed: worker {peer.name!r} {why}")

@@ -1,8 +1,8 @@
 """The two ends of a graph's edge between workers.
 
-The sender keeps an `Export`: a `Send` node for each attached tensor of one message. The receiver's copy
-has a `Link` back to it, which holds an RRef, so the export lives as long as any graph that leads to it.
-Exports are stamped by a Lamport clock, so one that depends on another, anywhere, has the later time.
+The sender keeps an `Export`: a `Send` node for each attached tensor of one message. The message's header has
+a `Ticket` for it, which each copy's `Link` holds, so the export lives as long as any graph that leads to it.
+A ticket's number is the time of a Lamport clock, so an export that depends on another has the later time.
 """
 
 import threading
@@ -12,14 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import Opaque
 from cudarpc.agent import Peer
 
 Node = Any
-Dependencies = list[tuple[int, int]] | None
-"""The times and slots of our tensors that a result depends on. None unless it is known to depend on no
-worker but its sender and us."""
 
 _LINK = "cudarpc link"
 
@@ -32,59 +27,51 @@ class Address(NamedTuple):
     slot: int
 
 
-class Export(Opaque):
-    """The sender's record of the attached tensors of one message."""
-
-    __slots__ = ("__weakref__", "receiver", "time", "tokens")
-
-    def __init__(self, time: int, receiver: Peer) -> None:
-        self.time = time
-        self.receiver = receiver
-        self.tokens: list[torch.Tensor] = []
-        """The output of each tensor's `Send`, where backward starts on this worker."""
-
-    def add(self, tensor: torch.Tensor) -> int:
-        token = _record(Send, tensor, self.time, len(self.tokens))
-        _torch.sequence_number_setter(node_of(token))(self.time)  # see `Graph.put_sends_last`
-        self.tokens.append(token)
-        return len(self.tokens) - 1
+live_tickets: set["weakref.ref[Ticket]"] = set()
 
 
-live_links: "weakref.WeakSet[Link]" = weakref.WeakSet()
+class Ticket:
+    """The receiver's hold on an export. The owner is told when `lease` is freed."""
+
+    __slots__ = ("__weakref__", "dependencies", "lease", "owner", "time")
+
+    def __init__(self, owner: Peer, time: int, dependencies: list[int] | None, lease: object) -> None:
+        self.owner, self.time, self.lease = owner, time, lease
+        self.dependencies = dependencies
+        """As in the envelope. None unless the export is known to lead to no worker but its owner and us."""
+        live_tickets.add(weakref.ref(self, live_tickets.discard))
 
 
 class Link:
     """Where the gradient of a tensor that was received must go."""
 
-    __slots__ = ("__weakref__", "address", "dependencies", "export", "is_open")
+    __slots__ = ("__weakref__", "address", "is_open", "ticket")
 
-    def __init__(self, export: RRef[Export], time: int, slot: int, dependencies: Dependencies = None) -> None:
-        self.dependencies = dependencies
-        self.export = export
-        self.address = Address(export._fork.owner.incarnation, time, slot)
+    def __init__(self, ticket: Ticket, slot: int) -> None:
+        self.ticket = ticket
+        self.address = Address(ticket.owner.incarnation, ticket.time, slot)
         self.is_open = True
         """Whether gradients go through. See `LeafLinks`."""
-        live_links.add(self)
 
 
-class Exchange(Protocol):
+class NodeExchange(Protocol):
     """What the nodes of a running backward use to send and receive gradients."""
 
     def put(self, link: Link, gradient: torch.Tensor | None) -> None: ...
 
-    def take(self, time: int, slot: int) -> torch.Tensor | None: ...
+    def take(self, send: Node) -> torch.Tensor | None: ...
 
 
 class _Running(threading.local):
     """The exchange of the backward that this thread is running."""
 
-    exchange: Exchange | None = None
+    exchange: NodeExchange | None = None
 
 
 running = _Running()
 
 
-def _exchange() -> Exchange:
+def _exchange() -> NodeExchange:
     if running.exchange is None:
         raise RuntimeError(
             "This graph spans workers, so its backward must start from Tensor.backward, "
@@ -94,17 +81,17 @@ def _exchange() -> Exchange:
 
 
 class Send(torch.autograd.Function):
-    """The node on the sender, whose backward waits for the receiver's gradient."""
+    """The node on the sender, whose backward waits for the receiver's gradient. Its output is a token."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, time: int, slot: int) -> torch.Tensor:
-        ctx.place, ctx.device = (time, slot), tensor.device
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.device = tensor.device
         return new_token()
 
     @staticmethod
-    def backward(ctx: Any, _token: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
-        gradient = _exchange().take(*ctx.place)
-        return None if gradient is None else gradient.to(ctx.device), None, None
+    def backward(ctx: Any, _token: torch.Tensor) -> torch.Tensor | None:
+        gradient = _exchange().take(ctx)
+        return gradient if gradient is None or gradient.device == ctx.device else gradient.to(ctx.device)
 
 
 class Receive(torch.autograd.Function):
@@ -123,9 +110,8 @@ class Receive(torch.autograd.Function):
         return None, None, None
 
 
-_RECEIVE_NODE = _torch.node_type_of(Receive)
+RECEIVE_NODE = _torch.node_type_of(Receive)
 LEAF_NODE = _torch.AccumulateGrad
-END_NODES = frozenset({_RECEIVE_NODE, LEAF_NODE})
 
 
 def new_token() -> torch.Tensor:
@@ -134,7 +120,9 @@ def new_token() -> torch.Tensor:
 
 def attach(tensor: torch.Tensor, link: Link) -> torch.Tensor:
     """Give a tensor that has just arrived its `grad_fn`."""
-    return _record(Receive, new_token().requires_grad_(), link, [tensor.requires_grad_(False)])
+    if tensor.requires_grad:
+        tensor.requires_grad_(False)
+    return record(Receive, new_token().requires_grad_(), link, [tensor])
 
 
 def attach_leaf(leaf: torch.Tensor, link: Link) -> tuple[Node, Link]:
@@ -147,10 +135,9 @@ def attach_leaf(leaf: torch.Tensor, link: Link) -> tuple[Node, Link]:
     return node, node.metadata.setdefault(_LINK, link)
 
 
-def link_of(node: Node) -> Link | None:
-    if type(node) not in END_NODES:
-        return None
-    link: Link | None = node.metadata.get(_LINK) if type(node) is LEAF_NODE else node.link
+def link_of(end: Node) -> Link | None:
+    """The link of a leaf's node or of a `Receive`."""
+    link: Link | None = end.metadata.get(_LINK) if type(end) is LEAF_NODE else end.link
     return link
 
 
@@ -158,18 +145,20 @@ def node_of(start: Any) -> Node:
     """The node at which the gradient of a tensor or a `GradientEdge` arrives, if there is one."""
     if not isinstance(start, torch.Tensor):
         return start.node
-    if start.grad_fn is not None or not start.requires_grad:
-        return start.grad_fn
+    if (node := start.grad_fn) is not None or not start.requires_grad:
+        return node
     if type(start) is torch.Tensor and start.layout is torch.strided and not start.is_nested:
         with torch.inference_mode(False):  # unlike `Send`, this works inside `torch.func.grad`
             return torch.autograd.graph.get_gradient_edge(start).node
-    token = _record(Send, start, 0, 0)  # torch's own way takes a view, which sparse and lazy ones lack
+    token = record(Send, start)  # torch's own way takes a view, which sparse and lazy ones lack
     return node_of(token).next_functions[0][0]
 
 
-def _record(function: Any, *args: object) -> torch.Tensor:
+def record(function: Any, *args: object) -> torch.Tensor:
     """Apply `function` with its node recorded, whatever this thread's grad mode is."""
+    # Outside `torch.func`, `Function.apply` adds only its own cost to that of its base class.
+    apply = (function if _torch.transforms_are_active() else super(torch.autograd.Function, function)).apply
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return function.apply(*args)  # type: ignore[no-any-return]
+        return apply(*args)  # type: ignore[no-any-return]
     with torch.inference_mode(False), torch.enable_grad():
-        return function.apply(*args)  # type: ignore[no-any-return]
+        return apply(*args)  # type: ignore[no-any-return]

@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd.graph import GradientEdge
 
 from cudarpc._base import _torch
+from cudarpc.agent import Peer
 from cudarpc.autograd._abandoning import require_wanted, while_wanted
+from cudarpc.autograd._attaching import Export
 from cudarpc.autograd._contexts import Context, context_listeners
-from cudarpc.autograd._exchange import GradientExchange
+from cudarpc.autograd._exchange import Exchange
 from cudarpc.autograd._graph import Graph
-from cudarpc.autograd._links import LEAF_NODE, Address, Export, Link, Node, new_token, node_of, running
+from cudarpc.autograd._links import LEAF_NODE, Address, Link, Node, new_token, node_of, running
 from cudarpc.autograd._stranded import refuse_stranded_gradients
 
 Results = tuple[torch.Tensor | None, ...]
@@ -108,41 +110,41 @@ class Part:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.senders: set[bytes] = set()
-        """The workers that gradients are to come from."""
+        self.senders: dict[int, Peer] = {}
+        """The worker from which each export's gradients are to come."""
+        self.sends: dict[Node, Address] = {}
         self._selective = graph.selective
-        self._sends: dict[Node, tuple[Address, torch.Tensor]] = {}
+        self._tokens: dict[Node, torch.Tensor] = {}
         self._wanted_sends: list[Node] = []
         self._wanted_sinks: list[Address] = []
 
-    def explore(self, exports: Iterable[tuple[Address, Export]]) -> list[Address]:
-        """Gradients will come for `exports`. Returns the other exports that this makes us owe one."""
-        starts = []
-        for address, export in exports:
-            token = export.tokens[address.slot]
-            starts.append(token.grad_fn)
-            self._sends[token.grad_fn] = address, token
-            self.senders.add(export.receiver.incarnation)
-        return self.graph.explore(starts)
+    def explore(self, address: Address, export: Export) -> list[Address]:
+        """A gradient will come for `address`. Returns the other exports that this makes us owe one."""
+        token = export.tokens[address.slot]
+        if self.sends.setdefault(send := token.grad_fn, address) != address:
+            raise RuntimeError("The backward has reached two attempts of one task, and cannot follow both")
+        self._tokens[send] = token
+        self.senders[address.time] = export.receiver
+        return self.graph.explore([send])
 
     def want(self, sinks: Sequence[Address], inputs: Sequence[Any] = ()) -> list[Address]:
         """`sinks` and `inputs` need their gradients. Returns our exports that therefore need theirs."""
         self._wanted_sinks += sinks
         ends = [*(self.graph.sinks[address][1] for address in sinks), *map(node_of, inputs)]
-        sends = [node for node in self.graph.leading_to(ends) if node in self._sends]
+        sends = [node for node in self.graph.leading_to(ends) if node in self.sends]
         self._wanted_sends += sends
-        return [self._sends[node][0] for node in sends]
+        return [self.sends[node] for node in sends]
 
-    def run(self, job: Job, exchange: GradientExchange) -> Results:
+    def run(self, job: Job, exchange: Exchange) -> Results:
         graph = self.graph
         owed = self._wanted_sinks if self._selective else graph.sinks
-        tokens = [self._sends[node][1] for node in (self._wanted_sends if self._selective else self._sends)]
+        tokens = [self._tokens[node] for node in (self._wanted_sends if self._selective else self.sends)]
         if not (tokens or job.roots):
             return ()
         if not (job.roots or self._selective):
             refuse_stranded_gradients(tokens)
         if len(tokens) + bool(job.roots) > 1:
-            graph.put_sends_last(self._sends)
+            graph.put_sends_last(self.sends)
         exchange.owe(owed)
         ends, hooks = [], []
         outer, running.exchange = running.exchange, exchange
@@ -169,7 +171,7 @@ class Part:
                 hook.remove()
 
 
-def _pass_on(exchange: GradientExchange, link: Link, gradient: torch.Tensor | None) -> None:
+def _pass_on(exchange: Exchange, link: Link, gradient: torch.Tensor | None) -> None:
     if running.exchange is exchange:  # another backward may be going through the same leaf
         exchange.put(link, gradient)
 

@@ -5,7 +5,8 @@
 2. Select, if only some `inputs` are wanted: the same in the other direction, from those inputs.
 3. Run: all run their parts at once, and send gradients straight to each other.
 
-`_direct` has a shorter way for simple graphs.
+A result's ticket may say where it leads. If the backward reaches nothing else on that worker, as is usual,
+there is nothing to ask, and its part is one call, which takes the result's gradients and returns others.
 """
 
 import contextlib
@@ -19,14 +20,14 @@ from cudarpc._base.interrupts import uninterrupted
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
 from cudarpc.agent import Peer, running_call
 from cudarpc.autograd._attaching import PART_LOST
-from cudarpc.autograd._direct import Calls, end_calls, plan
 from cudarpc.autograd._engine import DistributedEngine, current_engine
+from cudarpc.autograd._exchange import Exchange, Gradients
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import Address, node_of
 from cudarpc.autograd._mailbox import AbandonedError, Mailbox
 from cudarpc.autograd._part import BackwardOptions, Job, Part, Results, run_locally
 from cudarpc.futures import CUDAFuture
-from cudarpc.futures._inspection import has_failed, on_settled
+from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
 
 _Plain = list[tuple[bytes, int, int]]
 """Addresses as they travel."""
@@ -42,29 +43,25 @@ def run_backward(job: Job, graph: Graph | None = None) -> Results:
     graph = graph or explore(job.roots, selective=bool(job.inputs))
     if not graph.sinks:
         return run_locally(job, graph)
-    engine, part = current_engine(), Part(graph)
-    _require_owners(engine, part, graph.sinks)
-    if not graph.selective and (holders := plan(engine, part)) is not None:
-        return Calls(engine, job, holders).lead(part)
-    return _Pass(engine, job, part).lead()
+    return _Pass(current_engine(), job, Part(graph)).lead()
 
 
-class _Pass:
-    """The leader's side of one backward that takes the long way."""
+class _Pass(Mailbox):
+    """The leader's side of one backward."""
 
     def __init__(self, engine: DistributedEngine, job: Job, part: Part) -> None:
+        super().__init__(engine.agent, part, engine.new_pass_id())
         self._engine = engine
         self._job = job
         self._selective = part.graph.selective
-        self._id = engine.references.new_id()
-        self._me = engine.agent.roster.me.incarnation
-        self._part, self._mailbox = engine.enrol(self._id, part)
-        self._others: dict[bytes, Peer] = {}
-        self._holders: dict[Address, bytes] = {}
-        self._calls: list[CUDAFuture[Any]] = []
+        self._asked: dict[bytes, Peer] = {}
+        self._holders: dict[Address, bytes] = {}  # of the links that others have
+        self._unasked: dict[bytes, list[Address]] = {}  # on each worker whose part is one call
+        self._calls: dict[bytes, CUDAFuture[Any]] = {}
 
     def lead(self) -> Results:
         try:
+            self._engine.parts[self.pass_id] = self
             self._explore()
             if self._selective:
                 self._select()
@@ -75,21 +72,42 @@ class _Pass:
             self._abandon(wait=isinstance(error, Exception))
             raise
         finally:
-            self._engine.parts.pop(self._id, None)
+            self._engine.parts.pop(self.pass_id, None)
             self._calls.clear()
 
     def _explore(self) -> None:
-        found = [(self._me, list(self._part.graph.sinks))]
-        while found:
-            for holder, addresses in found:
-                self._holders.update(dict.fromkeys(addresses, holder))
-            asked = ((address.worker, address) for _, addresses in found for address in addresses)
-            found = list(self._ask(_explore_part, asked))
+        engine, pending = self._engine, list(self.part.graph.sinks)
+        engine.require_owners(self.part, pending)
+        questions: list[Address] = []
+        while pending:
+            if (address := pending.pop()).worker == engine.me:
+                pending += engine.explore(self.part, [address])
+            elif (dependencies := self._known_dependencies(address)) is not None:
+                self._unasked.setdefault(address.worker, []).append(address)
+                pending += dependencies
+            else:
+                self._peer(address.worker)
+                questions += address, *self._unasked.pop(address.worker, ())
+            if questions and not pending:
+                for holder, found in self._ask(_explore_part, [(each.worker, each) for each in questions]):
+                    self._holders.update(dict.fromkeys(found, holder))
+                    pending += found
+                questions.clear()
+
+    def _known_dependencies(self, address: Address) -> list[Address] | None:
+        """Where a tensor leads, if its ticket says so and no other export of its worker has been reached."""
+        sink, earlier = self.part.graph.sinks.get(address), self._unasked.get(address.worker)
+        if self._selective or sink is None or address.worker in self._asked:
+            return None
+        if (listed := sink[0].ticket.dependencies) is None or (earlier and earlier[0].time != address.time):
+            return None
+        triples = zip(listed[::3], listed[1::3], listed[2::3], strict=True)
+        return [Address(self._engine.me, time, slot) for own, time, slot in triples if own == address.slot]
 
     def _select(self) -> None:
-        wanted = self._part.want([], self._job.inputs)
+        wanted = self.part.want([], self._job.inputs)
         while wanted:
-            asked = [(self._holders[address], address) for address in wanted]
+            asked = [(self._holders.get(address, self._engine.me), address) for address in wanted]
             wanted = [address for _, addresses in self._ask(_select_in_part, asked) for address in addresses]
 
     def _ask(
@@ -99,51 +117,68 @@ class _Pass:
         grouped: defaultdict[bytes, _Plain] = defaultdict(list)
         for worker, address in questions:
             grouped[worker].append(address[:])
-        own = grouped.pop(self._me, None)
+        own, common = grouped.pop(self._engine.me, None), (self.pass_id, self._selective)
         self._calls.clear()
         for worker, addresses in grouped.items():
-            self._calls.append(
-                self._engine.call(self._peer(worker), step, self._id, self._selective, addresses)
-            )
+            self._calls[worker] = self._engine.call(self._peer(worker), step, *common, addresses)
         if own:
-            yield self._me, list(map(Address._make, step(self._id, self._selective, own)))
-        for worker, call in zip(grouped, self._calls, strict=True):
+            yield self._engine.me, list(map(Address._make, step(*common, own)))
+        for worker, call in self._calls.items():
             yield worker, list(map(Address._make, call.wait()))
 
     def _peer(self, worker: bytes) -> Peer:
-        if worker not in self._others:
+        if worker not in self._asked:
             roster = self._engine.agent.roster
             # One that is gone will do, since the call then fails with its name.
             known = (peer for peer in list(roster.latest.values()) if peer.incarnation == worker)
             peer = roster.peers.get(worker) or next(known, None)
             if peer is None:
                 raise OwnerLostError(PART_LOST)
-            self._others[worker] = peer
-        return self._others[worker]
+            self._asked[worker] = peer
+        return self._asked[worker]
 
     def _run(self) -> Results:
-        options = self._job.options()
-        self._calls.clear()
-        for peer in self._others.values():
+        calls = self._calls
+        calls.clear()
+        for worker, peer in self._asked.items():
             # A part takes as long as its computation does, as it would here.
-            self._calls.append(self._engine.call(peer, _run_part, self._id, options, timeout=0))
-            on_settled(self._calls[-1], functools.partial(_report, self._calls[-1], self._mailbox))
-        results = self._part.run(self._job, self._mailbox)
-        self._mailbox.wait_until(lambda: all(call.done() for call in self._calls))
-        if any(map(has_failed, self._calls)):
-            raise AbandonedError
+            calls[worker] = self._engine.call(peer, _run_part, self.pass_id, self._job.options(), timeout=0)
+            on_settled(calls[worker], functools.partial(_report, calls[worker], self))
+        results = self.part.run(self._job, self)
+        for worker in self._unasked:
+            calls[worker].wait()
+        if self._asked:
+            self.wait_until(lambda: all(call.done() for call in calls.values()))
+            if any(map(has_failed, calls.values())):
+                raise AbandonedError
         return results
 
+    def _send(self, owner: Peer, time: int, gradients: Gradients) -> None:
+        if owner.incarnation in self._unasked:
+            arguments = time, gradients, self._job.options()
+            self._calls[owner.incarnation] = self._engine.call(owner, _run_whole_part, *arguments, timeout=0)
+        else:
+            super()._send(owner, time, gradients)
+
+    def _receive(self, time: int) -> Gradients:
+        if (holder := self.part.senders[time].incarnation) in self._unasked:
+            return self._calls[holder].wait()[time]  # type: ignore[no-any-return]
+        return super()._receive(time)
+
     def _abandon(self, wait: bool) -> list[BaseException]:
-        """Stop all the parts, and return their errors."""
+        """Stop all the parts, and return their errors. After a `wait`, no worker adds a gradient."""
         self._tell_to_stop()
-        errors = end_calls(self._calls, wait)
+        for call in self._calls.values():
+            if wait:
+                wait_settled(call, None)
+            else:
+                call.cancel()
         self._tell_to_stop()  # a worker that had not yet begun to explore has only now made its part
-        return errors
+        return [error for error in map(exception_of, self._calls.values()) if error is not None]
 
     def _tell_to_stop(self) -> None:
-        for peer in self._others.values():
-            uninterrupted(peer.lane.send, Envelope(backward_note=BackwardNote(pass_id=self._id)))
+        for peer in self._asked.values():
+            uninterrupted(peer.lane.send, Envelope(backward_note=BackwardNote(pass_id=self.pass_id)))
 
 
 def _raise_first(errors: list[BaseException]) -> NoReturn:
@@ -156,34 +191,36 @@ def _report(call: CUDAFuture[Any], mailbox: Mailbox) -> None:
     mailbox.deliver(AbandonedError() if has_failed(call) else None)
 
 
-def _require_owners(engine: DistributedEngine, part: Part, sinks: Iterable[Address]) -> None:
-    """Raise, with its name, if a worker has been restarted since the forward pass."""
-    for address in sinks:
-        engine.references.owner_of(part.graph.sinks[address][0].export._fork)
-
-
 def _explore_part(pass_id: bytes, selective: bool, addresses: _Plain) -> _Plain:
     engine = current_engine()
-    me = engine.agent.roster.me.incarnation
-    part, _ = engine.parts.get(pass_id) or engine.enrol(pass_id, Part(Graph(selective)))
-    if (call := running_call.get()) is not None and call.cancelled and not pass_id.startswith(me):
+    if (mailbox := engine.parts.get(pass_id)) is None:
+        mailbox = engine.parts[pass_id] = Mailbox(engine.agent, Part(Graph(selective)), pass_id)
+    if (call := running_call.get()) is not None and call.cancelled:
         engine.parts.pop(pass_id, None)  # the leader's note to stop may have come already
-    found = part.explore(engine.attacher.exports_at(map(Address._make, addresses)))
-    _require_owners(engine, part, found)
-    return [address[:] for address in found]
+    return [address[:] for address in engine.explore(mailbox.part, map(Address._make, addresses))]
 
 
 def _select_in_part(pass_id: bytes, _selective: bool, addresses: _Plain) -> _Plain:
-    part, _ = current_engine().parts[pass_id]
+    part = current_engine().parts[pass_id].part
     return [address[:] for address in part.want(list(map(Address._make, addresses)))]
 
 
 def _run_part(pass_id: bytes, options: BackwardOptions) -> None:
     engine = current_engine()
     try:
-        if entry := engine.parts.get(pass_id):
-            part, mailbox = entry
+        if mailbox := engine.parts.get(pass_id):
             with contextlib.suppress(AbandonedError):
-                part.run(engine.job_for(options), mailbox)
+                mailbox.part.run(engine.job_for(options), mailbox)
     finally:
         engine.parts.pop(pass_id, None)
+
+
+def _run_whole_part(time: int, gradients: Gradients, options: BackwardOptions) -> dict[int, Gradients]:
+    engine, part = current_engine(), Part(Graph(selective=False))
+    export, exchange = engine.attacher.export_at(time), Exchange(engine.agent, part.sends)
+    for slot in gradients:
+        part.graph.add(export.graphs[slot])
+        part.explore(Address(engine.me, time, slot), export)
+    exchange.arrived[time] = gradients
+    part.run(engine.job_for(options), exchange)
+    return exchange.unsent()

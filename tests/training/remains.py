@@ -3,14 +3,14 @@
 from typing import NamedTuple
 
 import cudarpc
-from tests.internals import current_engine, live_links
+from tests.internals import current_engine, live_tickets
 
 WORKERS = ["main", "a", "b", "c"]
 
 
 class Remains(NamedTuple):
     exports: int
-    links: int
+    tickets: int
     parts: int
     contexts: int
 
@@ -18,7 +18,7 @@ class Remains(NamedTuple):
 def remains():
     engine = current_engine()
     return Remains(
-        len(engine.attacher._exports), len(live_links), len(engine.parts), len(engine.contexts.live)
+        len(engine.attacher.exports), len(live_tickets), len(engine.parts), len(engine.contexts.live)
     )
 
 

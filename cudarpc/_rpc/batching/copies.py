@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from cudarpc._devices.discovery import flat_bytes
+from cudarpc._native.core import OWN_LEAF
 from cudarpc._tensors import ATOMS, checksum
 from cudarpc._wire.copying.bytecode import is_importable, variables_of
 from cudarpc._wire.copying.fingerprints import exactly
 from cudarpc._wire.objects import Encoded, Recipient, encoder
-from cudarpc._wire.tensors import Reduction
 
 
 def equivalence_keys(functions: Sequence[Callable[..., Any]], needs_gradients: bool) -> Sequence[Hashable]:
@@ -50,10 +50,11 @@ def _fingerprint(function: Callable[..., Any], needs_gradients: bool) -> Hashabl
     With `needs_gradients`, a tensor that requires grad equals only itself, since each has its own original.
     """
 
-    def by_identity(
-        _message: object, _encoded: Encoded, tensor: torch.Tensor, _by_value: object
-    ) -> Reduction:
-        return int, (id(tensor),)
+    attached: list[int] = []
+
+    def by_identity(_message: object, _encoded: Encoded, tensor: torch.Tensor) -> int:
+        attached.append(id(tensor))
+        return OWN_LEAF
 
     try:
         encoded = encoder.encode(function, Recipient({}), 0, by_identity if needs_gradients else None)
@@ -65,6 +66,7 @@ def _fingerprint(function: Callable[..., Any], needs_gradients: bool) -> Hashabl
     references: list[Any] = encoded.references
     return (
         digest.digest(),
+        tuple(attached),
         tuple(reference._fork.ref_id for reference in references),
         tuple((tensor.device, checksum(flat_bytes(tensor))) for tensor in encoded.device_tensors),
     )

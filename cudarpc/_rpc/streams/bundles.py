@@ -58,7 +58,7 @@ class Bundler:
     def add_packed(self, message: OutgoingMessage) -> bool:
         """Capture a message that has no device tensors. On False, `flush` and send it alone."""
         data = message.envelope.pickle
-        if not data or message.size > self._limit or message.encoded.references:
+        if not data or message.size > self._limit or message.encoded.references or message.encoded.export:
             return False
         self._hold((data, list(map(bytearray, message.parts))), message.size, more=True)
         return True

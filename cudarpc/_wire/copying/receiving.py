@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from cudarpc._devices.streams import Fence
+from cudarpc._native.core import arrive
 from cudarpc._tensors import Opaque, StandIn, reachable
 from cudarpc._wire.copying import kept, originals, shared_globals
 from cudarpc._wire.copying.bytecode import Place
@@ -35,8 +36,8 @@ class SentObject(NamedTuple):
     parts: list[Token]
     is_certain: bool
     """False if the sender cannot tell it from an earlier object with the same address and contents."""
-    link: tuple[list[Any], Callable[[], object]] | None
-    """For a leaf: an empty list, and a function that attaches the tensor put there to the original."""
+    link: int | None
+    """For a leaf, the edge that attaches it to the original."""
 
 
 class SentFunction(NamedTuple):
@@ -89,8 +90,7 @@ class Arrival:
             self._take_new(new)
             for each in family:
                 if each.link is not None:
-                    each.link[0].append(self._kept[each.token].value)
-                    each.link[1]()
+                    arrive(self._kept[each.token].value, each.link)
         return self._kept[token]
 
     def _find(self, sent: SentObject) -> None:

@@ -1,6 +1,5 @@
 """Says, for one message, which version of each variable and object its functions and classes take along."""
 
-import functools
 import types
 import weakref
 from collections.abc import Callable
@@ -8,6 +7,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._native.core import OWN_LEAF
 from cudarpc._wire.copying import kept, originals
 from cudarpc._wire.copying.bytecode import decorators_module, uses_of
 from cudarpc._wire.copying.fingerprints import can_change
@@ -15,9 +15,8 @@ from cudarpc._wire.copying.originals import Token
 from cudarpc._wire.copying.receiving import SentFunction, SentObject
 from cudarpc._wire.copying.shared_globals import RECORD
 from cudarpc._wire.copying.states import States, namespace_of
-from cudarpc._wire.tensors import Reduction
 
-AttachLeaf = Callable[[torch.Tensor, Reduction], Reduction]
+AttachLeaf = Callable[[torch.Tensor], int]
 
 
 class Manifest:
@@ -104,14 +103,11 @@ class Manifest:
         named = [each for key, (_, each) in survey.objects.items() if key in self._named and can_change(each)]
         return list({id(each): each for each in (*survey.tensors, *named) if each is not value}.values())
 
-    def _link(self, value: Any) -> tuple[list[Any], Callable[[], object]] | None:
+    def _link(self, value: Any) -> int | None:
         """The receiver may use a leaf from an earlier message, whose gradient must come back all the same."""
         is_leaf = issubclass(type(value), torch.Tensor) and value.requires_grad and value.is_leaf
-        if self._attach is None or not is_leaf:
-            return None
-        box: list[Any] = []
-        make, arguments = self._attach(value, (list.pop, (box,)))[:2]
-        return box, functools.partial(make, *arguments)
+        edge = self._attach(value) if self._attach and is_leaf else OWN_LEAF
+        return edge if edge > OWN_LEAF else None
 
 
 class ValuesOnly(Manifest):

@@ -1,13 +1,12 @@
 """What the agent knows of autograd, which is a layer above it."""
 
 import contextvars
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._wire.objects import Encoded
-from cudarpc._wire.tensors import Reduction
 from cudarpc.agent._group.peer import Peer
 
 
@@ -30,13 +29,17 @@ class LeafArguments(Protocol):
 class Gradients(Protocol):
     """Autograd's part in sending and receiving messages."""
 
-    def reduce(
-        self, message: tuple[Peer, Envelope], encoded: Encoded, tensor: torch.Tensor, by_value: Reduction
-    ) -> Reduction:
-        """How to pickle a tensor that requires grad, given how to pickle it as a leaf."""
+    def attach(self, message: tuple[Peer, Envelope], encoded: Any, tensor: torch.Tensor) -> int:
+        """The edge of a tensor that requires grad. If it stays attached, it joins `encoded.export`.
 
-    def readdress(self, encoded: Encoded, peer: Peer) -> None:
-        """A request that was encoded earlier is going to `peer`, so its gradients will come from there."""
+        That edge is twice its place there, counted from 1, and one more for a leaf.
+        """
+
+    def issue_ticket(self, peer: Peer, envelope: Envelope, export: list[torch.Tensor], /) -> None:
+        """Keep `export` until `peer` returns the ticket. The message is certain to be sent."""
+
+    def accept_ticket(self, peer: Peer, envelope: Envelope) -> Callable[[torch.Tensor, int], torch.Tensor]:
+        """Called as a message with a ticket arrives. What it returns attaches a tensor by its edge."""
 
     def detached(self, result: object) -> object:
         """What to keep of the result of a `remote` call that was made with gradients turned off."""

@@ -2,6 +2,7 @@
 
 import contextvars
 import pickle
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from cudarpc._native.core import Encoded
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.function_names import FunctionNames
 from cudarpc._wire.memory import Buffer
-from cudarpc._wire.objects import Recipient, decode, encoder
+from cudarpc._wire.objects import Attach, Recipient, decode, encoder
 from cudarpc.agent._calls.caller import Caller, current_context
 from cudarpc.agent._calls.codec import Codec, Request, explain
 from cudarpc.agent._group.peer import Peer
@@ -60,14 +61,18 @@ class ValueSnapshot:
 
     @classmethod
     def take(
-        cls, codec: Codec, value: object, audience: Audience, envelope: Envelope, subject: object
+        cls,
+        codec: Codec,
+        value: object,
+        audience: Audience,
+        envelope: Envelope,
+        subject: object,
+        attach: Attach | None = None,
     ) -> "ValueSnapshot":
         """`envelope` says whether tensors stay attached to their graphs. `subject` opens error messages."""
         try:
-            message = audience.sample, envelope
-            encoded = interruptible(
-                encoder.encode, value, audience.recipient, 0, codec.gradients.reduce, message
-            )
+            message, attach = (audience.sample, envelope), attach or codec.gradients.attach
+            encoded = interruptible(encoder.encode, value, audience.recipient, 0, attach, message)
             if encoded.references:
                 codec._references.check(encoded.references)
             _copy_memory(encoded)
@@ -127,10 +132,22 @@ def _writable_copy(buffer: Buffer) -> memoryview:
 class RequestSnapshot:
     """The message that a call would send now, for any peer of an audience or its later incarnations.
 
-    Its tensors stay attached to their graphs, so it may be on its way to only one worker at a time.
+    Its tensors stay attached to their graphs, with a new ticket each time that it is sent.
     """
 
-    __slots__ = ("_audience", "_codec", "_context", "_function", "_grad", "_late", "_name", "_value", "size")
+    __slots__ = (
+        "_audience",
+        "_codec",
+        "_context",
+        "_function",
+        "_grad",
+        "_late",
+        "_name",
+        "_supplying",
+        "_value",
+        "export",
+        "size",
+    )
 
     def __init__(self, codec: Codec, request: Request, audience: Audience, subject: object) -> None:
         """`subject` opens error messages."""
@@ -140,27 +157,29 @@ class RequestSnapshot:
         self._context = contextvars.copy_context()
         self._name = audience.function_names.of(function)
         self._late: dict[Place, ValueSnapshot] = {}
+        self._supplying = threading.Lock()
+        self.export: list[torch.Tensor] | None = None
+        """The attached tensors of all its parts, which one ticket covers."""
         self._value = self._take(request if self._name is None else (kwargs or None, *args), subject)
         self.size = self._value.size
 
     def supply(self, place: Place, value: object, subject: object) -> int:
         """Capture an argument that was not known before, in place of the one there. Returns its size."""
-        late = self._context.copy().run(self._take, value, subject)
+        with self._supplying:
+            late = self._context.copy().run(self._take, value, subject)
         self._late[place] = late
         self.size += late.size
         return late.size
 
     def send(self, caller: Caller, peer: Peer, timeout: float, envelope: Envelope) -> CUDAFuture[Any]:
         """As `Caller.call`, from any thread, in the grad mode and the contexts in which it was taken."""
-        self._codec.gradients.readdress(self._value.encoded, peer)
         if self._late:
-            for part in self._late.values():
-                self._codec.gradients.readdress(part.encoded, peer)
             encoded = encoder.encode(
                 _RequestWithArguments(self._value, self._late, self._name is None), self._audience.recipient
             )
         else:
             encoded = self._value.ready()
+        encoded.export = self.export
         if self._name is not None:
             envelope.function = self._name
         call = caller.call, peer, (self._function, (), None), timeout, envelope, encoded
@@ -177,7 +196,10 @@ class RequestSnapshot:
                 no_grad=not self._grad,
                 autograd_context=context.id if context else 0,
             )
-        return ValueSnapshot.take(self._codec, value, self._audience, envelope, subject)
+        return ValueSnapshot.take(self._codec, value, self._audience, envelope, subject, self._attach)
+
+    def _attach(self, message: Any, _part: Encoded, tensor: torch.Tensor) -> int:
+        return self._codec.gradients.attach(message, self, tensor)
 
 
 class _RequestWithArguments:
