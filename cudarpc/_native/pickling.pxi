@@ -44,7 +44,7 @@ cdef class Packing:
     cpdef tuple reduce_dense(self, tensor, bint requires_grad=False):
         """Put a strided CPU tensor in the table. None if its bytes are not one run."""
         if self.table is None:
-            self.table = begin_table(TABLE_FORM)
+            self.table = begin_table(TABLE_FORM, self.attach, self.message, self.encoded)
         cdef Py_ssize_t number = self.table.add(tensor, requires_grad)
         return None if number < 0 else (entry_of_table, (number,))
 
@@ -53,15 +53,11 @@ cdef class Packing:
 def reducer_override(pickler, obj):
     """A pickler's method of this name. It has a `packing`, and `reduce_other` for what is not done here."""
     cdef Packing packing
-    cdef bint requires_grad
     if type(obj) is Tensor or type(obj) is Parameter:
         packing = pickler.packing
         if not packing.maps_cpu and is_ordinary(obj):
-            requires_grad = obj.requires_grad
-            reduction = packing.reduce_dense(obj, requires_grad)
+            reduction = packing.reduce_dense(obj, obj.requires_grad)
             if reduction is not None:
-                if requires_grad and packing.attach is not None:
-                    return packing.attach(packing.message, packing.encoded, obj, reduction)
                 return reduction
     elif obj is entry_of_table:
         return "received_tensor"  # a name, which pickle would come to only after several searches
@@ -80,7 +76,7 @@ cdef class Encoder:
 
     cpdef Encoded encode(self, value, recipient, int depth=0, attach=None, message=None):
         """`depth` counts the exceptions that `value` is a part of."""
-        cdef Encoded encoded = encode_plain(value, recipient, attach is not None)
+        cdef Encoded encoded = encode_plain(value, recipient, attach, message)
         if encoded is not None:
             return encoded
         pickler = self.spare.pop() if self.spare else self.new_pickler()

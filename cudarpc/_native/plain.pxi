@@ -89,19 +89,17 @@ cdef class PlainWriter:
         return len(self.seen) > before or (type(value) is tuple and not value)
 
 
-cpdef Encoded encode_plain(value, recipient, bint attaches):
-    """None if the value is not plain. With `attaches`, a tensor that requires grad is not."""
+cpdef Encoded encode_plain(value, recipient, attach=None, message=None):
+    """None if the value is not plain."""
     cdef PlainWriter writer = PlainWriter.__new__(PlainWriter)
     writer.output, writer.tensors = Output.__new__(Output), []
     if not writer.write(value, 0) or (writer.tensors and recipient.maps_cpu):
         return None
-    cdef TableWriter table = begin_table(PLAIN_FORM)
-    cdef bint requires_grad
-    for tensor in writer.tensors:
-        requires_grad = tensor.requires_grad
-        if (requires_grad and attaches) or table.add(tensor, requires_grad) < 0:
-            return None
     cdef Encoded encoded = Encoded.__new__(Encoded)
+    cdef TableWriter table = begin_table(PLAIN_FORM, attach, message, encoded)
+    for tensor in writer.tensors:
+        if table.add(tensor, tensor.requires_grad) < 0:
+            return None
     encoded.pieces.append(table.followed_by(writer.output.start, writer.output.size))
     encoded.buffers = table.parts
     return encoded

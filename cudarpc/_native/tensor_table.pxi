@@ -2,7 +2,8 @@
 #
 # An entry is a byte of the flags below and a number. With ALIAS that is the earlier entry whose memory it shares.
 # Otherwise it is a layout's, and the description of a new layout follows. Then come the tensor's bytes, unless
-# they are the message's next part. A zero byte ends the table, and the value that follows refers to the entries.
+# they are the message's next part. With REQUIRES_GRAD, its edge comes last.
+# A zero byte ends the table, and the value that follows refers to the entries.
 
 cdef enum:
     INLINE = 1
@@ -26,9 +27,16 @@ cdef class TableWriter:
     cdef list tensors, parts
     cdef dict layout_numbers, entry_numbers
     cdef Py_ssize_t inlined
+    cdef object attach, message, encoded  # autograd's hook, if any, and its arguments
 
     cdef Py_ssize_t add(self, tensor, bint requires_grad) except -2:
         """The number of a strided CPU tensor's new entry, or -1 if its bytes are not one run."""
+        cdef Py_ssize_t number = self.add_bytes(tensor, requires_grad)
+        if requires_grad and number >= 0:
+            self.output.number(OWN_LEAF if self.attach is None else self.attach(self.message, self.encoded, tensor))
+        return number
+
+    cdef Py_ssize_t add_bytes(self, tensor, bint requires_grad) except -2:
         cdef DLTensor described
         dtype = tensor.dtype
         owner = describe_tensor(tensor, &described)
@@ -65,11 +73,12 @@ cdef class TableWriter:
         return self.output.followed_by(data, size)
 
 
-cdef TableWriter begin_table(uint8_t form):
+cdef TableWriter begin_table(uint8_t form, attach, message, encoded):
     """`form` is the payload's first byte, which says what follows the table."""
     cdef TableWriter table = TableWriter.__new__(TableWriter)
     table.output = Output.__new__(Output)
     table.tensors, table.parts, table.layout_numbers, table.entry_numbers = [], [], {}, {}
+    table.attach, table.message, table.encoded = attach, message, encoded
     table.output.tag(form)
     return table
 
@@ -95,9 +104,9 @@ cdef list read_table(Input payload, parts):
             else:
                 tensor = tensor_in(next(parts, b""), layout)
         if flags & IS_PARAMETER:
-            tensor = _torch.make_subclass(Parameter, tensor, flags & REQUIRES_GRAD != 0)
-        elif flags & REQUIRES_GRAD:
-            tensor.requires_grad = True
+            tensor = _torch.make_subclass(Parameter, tensor, False)
+        if flags & REQUIRES_GRAD:
+            tensor = arrive(tensor, payload.number())
         tensors.append(tensor)
         flags = payload.tag()
     return tensors
