@@ -17,13 +17,15 @@ cdef class IncomingCall:
     cdef readonly uint64_t depth
     cdef public bint cancelled
     cdef public object deadline, name, context, leaf_links, deferred, streams, bind, keep
-    cdef public object body_done, on_skip, on_cancel
+    cdef public object on_cancel
+    cdef public Affinity affinity
+    cdef TurnsBase turns  # those of the value that it is aimed at, until its function's own code has ended
     cdef readonly object unopened  # the request, taken by whichever comes first, its start or its cancellation
     # For `stacks`: when its function began, and the thread or the coroutine that is running it.
     cdef public double started
     cdef public unsigned long thread
     cdef public object coroutine
-    cdef bint queued, answered
+    cdef bint queued, answered, has_turn
     cdef int holds
 
     metadata = types.MappingProxyType({})
@@ -172,7 +174,10 @@ cdef class WorkerCall(IncomingCall):
         probe = callee.probe
         if probe is not None:
             probe(callee.events.ANSWER_PACKED, self.peer, self.id, message.size - OVERHEAD)
-        callee.codec.ship(self.peer, message, callee.executor.handlers.length > ANSWER_BURST)
+        cdef Py_ssize_t backlog = callee.executor.handlers.length
+        if self.turns is not None:
+            backlog += len(self.turns._waiting)
+        callee.codec.ship(self.peer, message, backlog > ANSWER_BURST)
         if probe is not None:
             probe(callee.events.ANSWER_SENT, self.peer, self.id, None)
 
@@ -187,13 +192,15 @@ cdef class CalleeBase:
     cdef Py_ssize_t skipped  # calls that have been cancelled before their start, since the last sweep
     cdef public object probe
     cdef object devices, running_call, events, release_streams, future_types, loaded
+    cdef dict owned
 
     def __init__(
-        self, core, CodecBase codec not None, sources, running_call, events, release_streams, future_types, loaded
+        self, core, CodecBase codec not None, sources, dict owned not None, running_call, events, release_streams,
+        future_types, loaded
     ):
         self.executor, self.devices, self.codec, self.sources = core.executor, core.devices, codec, sources
         self.running_call, self.events, self.loaded = running_call, events, loaded
-        self.release_streams, self.future_types = release_streams, future_types
+        self.release_streams, self.future_types, self.owned = release_streams, future_types, owned
 
     # Supplied by the subclass, in agent/_calls/callee.py.
 
@@ -242,8 +249,11 @@ cdef class CalleeBase:
             call.context = self.codec.gradients.join(peer, context_id)
         call.source.counters.calls_received += 1
         call.source.unanswered[call.id] = call
-        if target or message.device_bytes is not None or envelope.creates:
+        entry = self.owned.get(target) if target else None
+        if (target and entry is None) or message.device_bytes is not None or envelope.creates:
             self._hold_back(call, message)
+        elif target:
+            entry.admit(call)
         self.release(call)
 
     def hold(self, IncomingCall call not None):
@@ -253,7 +263,8 @@ cdef class CalleeBase:
         """Take back a `hold`, or the one with which every call is made."""
         call.holds -= 1
         if not call.holds and call.unopened is not None:
-            self.executor.submit(self.executor.handlers, call)
+            affinity, call.affinity = call.affinity, None  # a call may outlive its actor
+            self.executor.submit(self.executor.handlers, call, affinity)
 
     cdef run(self, IncomingCall call):
         if call.unopened is None:
@@ -304,10 +315,24 @@ cdef class CalleeBase:
             self._end_body(call)
 
     cpdef _end_body(self, IncomingCall call):
-        body_done, call.body_done = call.body_done, None
-        call.bind = call.on_skip = None
-        if body_done is not None:
-            body_done()
+        cdef TurnsBase turns = call.turns
+        cdef bint had_turn = call.has_turn
+        call.turns, call.has_turn, call.bind = None, False, None
+        if had_turn:
+            turns.end()
+
+    def _skip(self, IncomingCall call not None):
+        """End a call that has been cancelled before its start."""
+        cdef TurnsBase turns = call.turns
+        call.turns = call.bind = None
+        if turns is not None:
+            turns.skip(call)
+        self._answer(call, None, None)
+        # Once such calls may be half of the queue, drop them all.
+        self.skipped += 1
+        if 2 * self.skipped > self.executor.handlers.length:
+            self.skipped = 0
+            self.executor.drop_jobs(self.executor.handlers, is_skipped)
 
     cpdef _answer(self, IncomingCall call, result, error):
         """Answer, unless the call has been answered."""
@@ -323,13 +348,6 @@ cdef class CalleeBase:
             self._answering -= 1
             if held:
                 release(held)
-
-    def _sweep(self):
-        """A call has been cancelled before its start. Once such calls may be half of the queue, drop them all."""
-        self.skipped += 1
-        if 2 * self.skipped > self.executor.handlers.length:
-            self.skipped = 0
-            self.executor.drop_jobs(self.executor.handlers, is_skipped)
 
 
 cdef bint is_skipped(job) noexcept:

@@ -79,10 +79,12 @@ cdef class IncomingMessageBase:
         return self._decode(self.parts[:count], self.parts[count:], self.references, device_bytes)
 
     cdef open_request(self):
-        name = self.envelope.function
-        if not name:
-            return self.open()
-        function, arguments = self._function_named(name), self.open()
+        function = self.envelope.function
+        if not function:
+            return self.open() or (None, (), None)
+        if not self.envelope.target:
+            function = self._function_named(function)
+        arguments = self.open()
         return (function, (), None) if arguments is None else (function, arguments[1:], arguments[0])
 
 
@@ -115,8 +117,10 @@ cdef class CodecBase:
     cdef OutgoingMessage pack_request(self, peer, envelope, tuple request):
         """Signals are held, but for the pickling."""
         function, args, kwargs = request
-        name = peer.function_names.of(function)
-        if name is None:
+        if function is None:  # a fetch
+            return outgoing(envelope, NOTHING, (), 0)
+        name = function if type(function) is str else peer.function_names.of(function)
+        if not name:
             return interruptible(self.pack, peer, envelope, request)
         envelope.function = name
         if args or kwargs:

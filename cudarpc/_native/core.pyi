@@ -2,6 +2,7 @@
 
 import contextvars
 from abc import abstractmethod
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, final
@@ -24,6 +25,7 @@ from cudarpc.agent._calls.credit import CreditQueue
 from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafArguments
 from cudarpc.agent._calls.probe import CallEvent, Probe
 from cudarpc.agent._group.peer import Peer, PerPeer
+from cudarpc.agent._transfers.routes import DeviceRoutes
 from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
 from cudarpc.agent._transport.lane import Deliver
 from cudarpc.agent._transport.pool import BufferPool
@@ -60,7 +62,10 @@ def drop_unshared(
     records: dict[int, Any], holder_of: Callable[[Any], object], phase: str, details: dict[str, int]
 ) -> None: ...
 
-# executor.pxi
+# affinity.pxi, executor.pxi and thread_locals.pxi
+
+@final
+class Affinity: ...
 
 @final
 class ThreadLocalValues:
@@ -108,7 +113,7 @@ class ExecutorBase:
     def _on_shortage(self) -> None: ...
     @abstractmethod
     def _refusal_to_wait(self) -> Exception: ...
-    def submit(self, queue: JobQueue, job: _Job) -> None: ...
+    def submit(self, queue: JobQueue, job: _Job, affinity: Affinity | None = None) -> None: ...
     def arm(self, fd: int, events: int) -> None: ...
     def busy(self) -> bool: ...
     def has_jobs(self) -> bool: ...
@@ -373,10 +378,7 @@ class IncomingCall:
     """Turns what came as the function into what is called."""
     keep: Callable[[Any, BaseException | None], None] | None
     """Takes the result or the error in the caller's stead."""
-    body_done: Callable[[], None] | None
-    """Called when the function's own code has ended, with its streams current."""
-    on_skip: Callable[[], object] | None
-    """Called in place of `body_done` if the call is cancelled before it starts."""
+    affinity: Affinity | None
     on_cancel: Callable[[], object] | None
     """Called if it is cancelled after it has started."""
     unopened: object
@@ -412,6 +414,7 @@ class CalleeBase:
         core: Core,
         codec: CodecBase,
         sources: PerPeer[CallSource],
+        owned: dict[bytes, Any],
         running_call: contextvars.ContextVar[IncomingCall | None],
         events: type[CallEvent],
         release_streams: Callable[[], None],
@@ -440,7 +443,31 @@ class CalleeBase:
     def _finish(self, call: IncomingCall, result: Any, error: BaseException | None) -> None: ...
     def _end_body(self, call: IncomingCall) -> None: ...
     def _answer(self, call: IncomingCall, result: Any, error: BaseException | None) -> None: ...
-    def _sweep(self) -> None: ...
+    def _skip(self, call: IncomingCall) -> None: ...
+
+# turns.pxi
+
+TURNS_LOCK: Any
+
+class TurnsBase:
+    limit: int
+    """How many turns may overlap. It is 0, for any number, unless the value is an actor."""
+    affinity: Affinity | None
+    """For the jobs of an actor that has one turn at a time."""
+    streams: StreamOwner
+    """Calls on the value share streams, so one may replace a tensor that another made."""
+    _devices: DeviceRoutes
+    _taken: int
+    _waiting: OrderedDict[_Job, bool]
+    """The calls and whatever starts each other turn, and whether that turn is exclusive."""
+    def __init__(self, devices: DeviceRoutes, streams: StreamOwner) -> None: ...
+    @abstractmethod
+    def _note_work(self) -> None: ...
+    def open(self) -> None: ...
+    def take(self, start: _Job, exclusive: bool = False) -> None: ...
+    def admit(self, call: IncomingCall) -> None: ...
+    def end(self, exclusive: bool = False) -> None: ...
+    def _start_waiting(self, ended: int) -> None: ...
 
 # caller.pxi
 

@@ -16,6 +16,7 @@ from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
 from cpython.object cimport PyObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
+from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.unicode cimport PyUnicode_AsEncodedString, PyUnicode_DecodeUTF8
 from libc.errno cimport EAGAIN, EINTR, EPROTO, errno
@@ -40,7 +41,7 @@ import os
 import pickle
 import struct
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from contextvars import ContextVar
 
 import torch
@@ -57,7 +58,9 @@ include "system.pxi"
 include "memory.pxi"
 include "held.pxi"
 include "backoff.pxi"
+include "affinity.pxi"
 include "executor.pxi"
+include "thread_locals.pxi"
 include "frames.pxi"
 include "frame_reader.pxi"
 include "tls_stream.pxi"
@@ -73,4 +76,5 @@ include "promise.pxi"
 include "flow.pxi"
 include "codec.pxi"
 include "callee.pxi"
+include "turns.pxi"
 include "caller.pxi"

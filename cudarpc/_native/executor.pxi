@@ -27,6 +27,12 @@ cdef class JobQueue:
         self.jobs = deque()
         self.free_slots = slots
 
+    cdef inline take(self):
+        """The first job, which holds a slot from now on."""
+        self.length -= 1
+        self.free_slots -= 1
+        return self.jobs.popleft()
+
 
 @cython.final
 cdef class Slot:
@@ -34,6 +40,7 @@ cdef class Slot:
 
     cdef ExecutorBase executor
     cdef JobQueue queue
+    cdef Home home  # if this thread is one
     cdef readonly bint held
     cdef readonly set calls  # the unanswered calls that the job has made
     cdef uint64_t ticket  # how many jobs had been started when this thread started its own
@@ -48,6 +55,9 @@ cdef class Slot:
     def before_wait(self):
         if self.last_resort:
             raise self.executor._refusal_to_wait()
+        if self.home is not None:
+            self.home.blocked = True
+            self.executor.take_back(self.home)
         self.give_back()
 
     def give_back(self):
@@ -58,6 +68,8 @@ cdef class Slot:
             self.executor.wake(True)
 
     def take_again(self):
+        if self.home is not None:
+            self.home.blocked = False
         if not self.held and self.queue is not None:
             self.held = True
             self.queue.free_slots -= 1
@@ -81,12 +93,13 @@ cdef class ExecutorBase:
     cdef Py_ssize_t idle
     cdef bint monitored, wakeup_pending, urgent, stopped
     cdef object run
+    cdef list homes
 
     def __init__(self, Py_ssize_t reply_slots, Py_ssize_t callback_slots, bint spins, run):
         self.replies, self.callbacks, self.handlers = JobQueue(reply_slots), JobQueue(callback_slots), JobQueue(0)
         self.spins = spins
         self.run = run
-        self._watchers = {}
+        self._watchers, self.homes = {}, []
         self.idle = 1  # the thread that the subclass starts
 
     # Supplied by the subclass, in agent/_runtime/executor.py.
@@ -117,10 +130,17 @@ cdef class ExecutorBase:
 
     # The common path.
 
-    cpdef submit(self, JobQueue queue, job):
+    cpdef submit(self, JobQueue queue, job, Affinity affinity=None):
+        cdef PinnedJob pinned
+        if affinity is not None:
+            pinned = PinnedJob.__new__(PinnedJob)
+            pinned.job, pinned.queue, pinned.affinity = job, queue, affinity
+            job = pinned
         queue.jobs.append(job)
         queue.length += 1
         self.queued += 1
+        if affinity is not None and queue.length == 1 and queue.free_slots > 0 and self.hand_over(queue):
+            return
         if queue.free_slots <= 0:
             self.note_starvation()
         elif not (self.monitored or self.is_reading_here()):  # such a thread looks at the queues next
@@ -131,7 +151,7 @@ cdef class ExecutorBase:
         cdef list dropped = []  # their finalizers run when the queue is whole again
         for _ in range(queue.length):
             job = queue.jobs.popleft()
-            (dropped if unwanted(job) else queue.jobs).append(job)
+            (dropped if unwanted((<PinnedJob>job).job if type(job) is PinnedJob else job) else queue.jobs).append(job)
         queue.length -= len(dropped)
         self.queued -= len(dropped)
 
@@ -176,6 +196,8 @@ cdef class ExecutorBase:
         """Returns the handlers that will never run."""
         dropped = deque()
         self.stopped = True
+        for home in self.homes:
+            (<Home>home).close()
         dropped, self.handlers.jobs = self.handlers.jobs, dropped
         self.queued -= self.handlers.length
         self.handlers.length = 0
@@ -194,6 +216,37 @@ cdef class ExecutorBase:
         if self.handlers.length and self.handlers.free_slots > 0:
             return self.handlers
         return None
+
+    cdef JobQueue next_for_pool(self):
+        """As `runnable`, once the jobs that come first and have a home have been handed over."""
+        cdef JobQueue queue = self.runnable()
+        while queue is not None and self.hand_over(queue):
+            queue = self.runnable()
+        return queue
+
+    cdef bint hand_over(self, JobQueue queue) except -1:
+        """Give the first job to its home, with a slot, if it has a home that can take it."""
+        job = queue.jobs[0]
+        if type(job) is not PinnedJob:
+            return False
+        cdef Affinity affinity = (<PinnedJob>job).affinity
+        cdef Home home = affinity.find_home(self.homes)
+        if home is None:
+            return False
+        home.handed.append(queue.take())
+        home.serving = <void *>affinity
+        home.wake()
+        if queue.length and queue.free_slots <= 0:
+            self.note_starvation()
+        return True
+
+    cdef take_back(self, Home home):
+        cdef PinnedJob pinned
+        while home.handed:
+            pinned = home.handed.pop()
+            pinned.queue.jobs.appendleft(pinned)
+            pinned.queue.length += 1
+            pinned.queue.free_slots += 1
 
     cdef void wake(self, bint urgent) noexcept:
         """Wake one idle thread, to take a job (`urgent`) or else to be the monitor."""
@@ -224,7 +277,7 @@ cdef class ExecutorBase:
             running_slot, slot.last_resort = <PyObject *>slot, True
             try:
                 while self._progress == progress and (queue := self.runnable()) is not None:
-                    self.run_job(slot, queue)
+                    self.run_job(slot, queue, None)
                     self.end_job(slot)
             finally:
                 running_slot = NULL
@@ -237,7 +290,10 @@ cdef class ExecutorBase:
         if self._spawn():
             return True
         self.idle -= 1
-        return False
+        cdef Home home = longest_idle(self.homes)  # its actors can do without, and other calls cannot
+        if home is not None:
+            home.close()
+        return home is not None
 
     cdef bint wait_for_work(self, Slot slot) except -1:
         """Serve sockets until this thread should take a job (True) or end (False)."""
@@ -303,9 +359,11 @@ cdef class ExecutorBase:
     cdef bint run_next_job(self, Slot slot) except -1:
         """End this thread's last job and run its next. With none to run, the thread is idle again."""
         cdef JobQueue last = self.end_job(slot), queue = None
+        if slot.home is not None and self.run_handed_job(slot):
+            return True
         # Two threads that open answers in turn pass the GIL at each one. The monitor covers for us.
         if not (last is self.replies and slot.ticket != self.started and self.running and self.monitored):
-            queue = self.runnable()
+            queue = self.next_for_pool()
         slot.last_resort = not (self.idle or self.stopped)  # nobody else is left to read
         if queue is None or (slot.last_resort and queue is not self.replies):
             slot.last_resort = False
@@ -314,8 +372,31 @@ cdef class ExecutorBase:
                 self._on_shortage()
             return False
         self._progress += queue is not self.replies
-        self.run_job(slot, queue)
+        self.run_job(slot, queue, None)
         return True
+
+    cdef bint run_handed_job(self, Slot slot) except -1:
+        """On a home: wait for a job and run it. False once the thread is back in the pool."""
+        cdef Home home = slot.home
+        if self.next_for_pool() is not None:
+            self.wake(True)
+        while not home.handed:
+            if home.closed:
+                self.homes.remove(home)
+                slot.home = None
+                return False
+            home.sleep()
+        self.run_job(slot, (<PinnedJob>home.handed[0]).queue, home)
+        return True
+
+    cdef become_home(self, Slot slot, Affinity affinity):
+        if affinity.home is None and len(self.homes) < MOST_HOMES and not (slot.last_resort or self.stopped):
+            slot.home = Home.__new__(Home)
+            slot.home.serving = <void *>affinity
+            affinity.move_to(slot.home)
+            self.homes.append(slot.home)
+            if self.stopped:  # making it may have run finalizers, and so other threads
+                slot.home.close()
 
     cdef inline JobQueue end_job(self, Slot slot):
         """Returns the queue of the job that this thread ran last, if it has not been idle since."""
@@ -328,11 +409,10 @@ cdef class ExecutorBase:
         slot.queue, slot.held = None, False
         return last
 
-    cdef inline run_job(self, Slot slot, JobQueue queue):
+    cdef inline run_job(self, Slot slot, JobQueue queue, Home home):
+        """Run the first job of `queue`, or the first that `home` has been handed from it."""
         slot.queue, slot.held = queue, True
-        job = queue.jobs.popleft()
-        queue.length -= 1
-        queue.free_slots -= 1
+        job = queue.take() if home is None else home.handed.popleft()
         self.queued -= 1
         self.running += 1
         self.started += 1
@@ -345,42 +425,12 @@ cdef class ExecutorBase:
         try:
             collect_early()
             init_num_threads()
-            self.run(job)
+            if home is None and type(job) is PinnedJob:
+                self.become_home(slot, (<PinnedJob>job).affinity)
+            self.run((<PinnedJob>job).job if type(job) is PinnedJob else job)
         except BaseException:
             log_exception("A callback raised")
         job = None  # now, while the finalizers of its arguments are free to wait
         service.serving = True
-
-
-cdef extern from *:
-    """
-    /* The fields of a thread's state through which every `threading.local` finds that thread's values. */
-    #if PY_VERSION_HEX < 0x030D0000
-    #define LOCALS_FIELDS 1
-    #define locals_field(index) (&PyThreadState_Get()->dict)
-    #else
-    #define LOCALS_FIELDS 2
-    #define locals_field(index) \\
-        ((index) ? &PyThreadState_Get()->threading_local_key : &PyThreadState_Get()->threading_local_sentinel)
-    #endif
-    """
-    int LOCALS_FIELDS
-    PyObject **locals_field(int index)
-    void Py_XDECREF(PyObject *)
-
-
-@cython.final
-cdef class ThreadLocalValues:
-    """What all `threading.local` objects hold for one thread. At first that is nothing, as on a new one."""
-
-    cdef PyObject *fields[2]
-
-    def swap(self):
-        """Exchange them with the current thread's."""
-        cdef int index
-        for index in range(LOCALS_FIELDS):
-            self.fields[index], locals_field(index)[0] = locals_field(index)[0], self.fields[index]
-
-    def __dealloc__(self):
-        Py_XDECREF(self.fields[0])
-        Py_XDECREF(self.fields[1])
+        if slot.home is not None and not slot.home.handed:
+            slot.home.serving, slot.home.last_used = NULL, slot.ticket

@@ -13,7 +13,7 @@ from cudarpc._base.errors import RpcError
 from cudarpc._base.options import RpcOptions
 from cudarpc._devices import cupy_arrays
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
-from cudarpc.agent._calls.callee import Callee, IncomingCall
+from cudarpc.agent._calls.callee import Callee, Router
 from cudarpc.agent._calls.caller import Caller
 from cudarpc.agent._calls.code_check import CodeCheck
 from cudarpc.agent._calls.codec import Codec, References
@@ -37,11 +37,8 @@ from cudarpc.agent._transport.pool import BufferPool
 _HOUSEKEEPING_SECONDS = 1.0
 
 
-class ReferenceLayer(References, Protocol):
+class ReferenceLayer(References, Router, Protocol):
     """What the agent needs of the layer above it that keeps references."""
-
-    def route(self, call: IncomingCall, envelope: Envelope) -> None:
-        """Look at a request that makes a reference or is aimed at one."""
 
 
 def new_member(name: str, settings: RendezvousSettings, options: RpcOptions) -> Member:
@@ -82,7 +79,7 @@ class Agent:
         self.codec = Codec(core, references, gradients)
         self.code = CodeCheck(core)
         self.caller = Caller(core, self.codec, self.code)
-        self.callee = Callee(core, self.codec, self.code, references.route)
+        self.callee = Callee(core, self.codec, self.code, references)
         self.drains: list[Callable[[], bool]] = []
         """Each turns away work from outside the group, and returns whether some is still under way."""
         self.changes = Changes(self.roster, self.executor)

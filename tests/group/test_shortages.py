@@ -157,6 +157,18 @@ def test_a_worker_with_no_more_threads_reads_replies_refuses_calls_and_recovers(
     eventually(lambda: y.run(handlers.noted).count("at h") == 12)
 
 
+def test_idle_actors_give_up_their_threads_if_there_are_no_more(stage):
+    x, y = stage.group(["x", "y"])
+    x.run(lambda: handlers.keep("actors", [cudarpc.actor("y", list) for _ in range(12)]))
+    x.run(lambda: [each.rpc_sync().append(1) for each in handlers.kept["actors"]])
+    y.run(refuse_threads)
+    x.run(lambda: handlers.keep("calls", [rpc_async("y", handlers.pass_gate, ("g", 1)) for _ in range(12)]))
+    eventually(lambda: y.run(handlers.noted).count("at g") == 12)
+    y.run(handlers.open_gate, "g")
+    assert x.run(lambda: wait_all(handlers.kept["calls"])) == [1] * 12
+    assert x.run(lambda: [each.to_here() for each in handlers.kept["actors"]]) == [[1]] * 12
+
+
 def test_callbacks_still_run_but_cannot_wait(starved):
     _, y = starved
 

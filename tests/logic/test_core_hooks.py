@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-import cudarpc.agent  # noqa: F401, for the subclasses
+import cudarpc._rpc.turns  # noqa: F401, for the subclasses
 from cudarpc._native import core
 
 FOLDER = Path(core.__file__).parent

@@ -203,14 +203,34 @@ class _BatchQueue:
                 turns.taken() if turns else contextlib.nullcontext(),
             ):
                 batch = self.take()
-                rows = {call: call.row.wait() for call in batch}
-                for calls in _by_function(batch):
-                    try:
-                        run_clean(self._call, calls, [rows[call] for call in calls])
-                    except BaseException as error:
-                        self._deliver(calls, None, error)
+                if turns is None or turns.affinity is None:
+                    self._call_all(batch)
+                else:
+                    executor = self._batches.agent.executor
+                    done: Promise[None] = Promise()
+                    job = functools.partial(self._call_all_as_job, batch, turns, done)
+                    executor.submit(executor.callbacks, job, turns.affinity)
+                    done.future.wait()
         except BaseException as error:
             self._deliver(self.take() if batch is None else batch, None, error)
+
+    def _call_all_as_job(self, batch: list[_BatchedCall], turns: Turns, done: Promise[None]) -> None:
+        """On the actor's own thread, and on the streams that the thread which has the turn is using."""
+        try:
+            with on_pool_streams(self._batches.agent.devices.bounds, turns.streams):
+                self._call_all(batch)
+        except BaseException as error:
+            self._deliver(batch, None, error)
+        finally:
+            done.set_result(None)
+
+    def _call_all(self, batch: list[_BatchedCall]) -> None:
+        rows = {call: call.row.wait() for call in batch}
+        for calls in _by_function(batch):
+            try:
+                run_clean(self._call, calls, [rows[call] for call in calls])
+            except BaseException as error:
+                self._deliver(calls, None, error)
 
     def _call(self, batch: list[_BatchedCall], rows: list[Row]) -> None:
         agent, rules, began = self._batches.agent, self.rules, time.monotonic_ns()

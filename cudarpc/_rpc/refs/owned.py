@@ -6,6 +6,7 @@ from typing import Any
 
 from cudarpc._base import pauses
 from cudarpc._base.errors import RpcTimeoutError
+from cudarpc._native.core import Affinity
 from cudarpc._rpc.streams.opening import Opener
 from cudarpc._rpc.turns import Turns, running_turns
 from cudarpc.agent import Core, DeviceRoutes, IncomingCall
@@ -29,11 +30,15 @@ class Owned:
     def await_creation(self, call: IncomingCall, max_concurrency: int) -> None:
         """The value is the result of `call`. Unless `max_concurrency` is 0, it is an actor."""
         self.created, self.turns.limit, call.keep = True, max_concurrency, self.complete
+        if max_concurrency == 1:
+            call.affinity = self.turns.affinity = Affinity()
 
     def complete(self, value: Any, error: BaseException | None, seen: bool = False) -> None:
         """Set the value, with the streams current that made it. Only the first outcome counts."""
         self._promise.set_devices(self._devices.bounds)  # an inferred set may have grown
         if error is not None:
+            if not self._future.done():
+                self.turns.affinity = None  # a constructor that has timed out may keep its thread
             self._promise.set_exception(error, seen=seen)
         elif not self._future.done():
             self.turns.mark_work()
@@ -91,7 +96,7 @@ class Owned:
 
     def admit(self, call: IncomingCall) -> None:
         """Run `call` on the value when there is one and, for an actor, when its turn has come."""
-        call.bind, call.streams = self._bind, self.turns.streams
+        call.bind = self._bind
         self.turns.admit(call)
 
     def _bind(self, method: str | Opener | None) -> Any:

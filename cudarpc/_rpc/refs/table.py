@@ -51,7 +51,7 @@ class ReferenceTable:
         self._ids = itertools.count(1)
         self._lock = tracked_lock()
         self._ledger = Ledger(self._me.incarnation)
-        self._owned: dict[bytes, Owned] = {}
+        self.owned: dict[bytes, Owned] = {}
         self._stopped = False
         self._kept: dict[bytes, object] = {}
         self._no_value = Owned(core.devices)
@@ -65,7 +65,8 @@ class ReferenceTable:
     def stop(self) -> None:
         self._stopped = True
         with self._lock:
-            owned, self._owned = self._owned, {}
+            owned = self.owned.copy()
+            self.owned.clear()
             kept, self._kept = self._kept, {}
         kept.clear()
         for entry in owned.values():
@@ -73,11 +74,11 @@ class ReferenceTable:
 
     def counts(self) -> tuple[int, int]:
         """How many values this worker owns, and how many forks it holds."""
-        return len(self._owned), len(self._ledger._held)
+        return len(self.owned), len(self._ledger._held)
 
     def owned_values(self) -> list[object]:
         """The values of this worker's references, as far as they have been made."""
-        return [owned.peek() for owned in self._owned.copy().values() if owned.done(0)]
+        return [owned.peek() for owned in self.owned.copy().values() if owned.done(0)]
 
     def new_id(self) -> bytes:
         return self._me.incarnation + next(self._ids).to_bytes(8, "little")
@@ -108,7 +109,7 @@ class ReferenceTable:
         ref_id = self.new_id()
         with self._lock:
             self._ledger.create(ref_id)
-            self._owned[ref_id], self._kept[ref_id] = self._no_value, value
+            self.owned[ref_id], self._kept[ref_id] = self._no_value, value
             return self._hold(ref_id, ref_id, self._me)
 
     def fork_of_created(self, ref_id: bytes, owner: Member) -> HeldFork:
@@ -171,11 +172,11 @@ class ReferenceTable:
 
     def _entry(self, ref_id: bytes) -> Owned:
         """A reference may be used here before its creation has arrived from another worker."""
-        owned = self._owned.get(ref_id)
+        owned = self.owned.get(ref_id)
         if owned is None:
             owned = Owned(self.core.devices)
             if self._ledger.may_exist(ref_id):
-                self._owned[ref_id] = owned
+                self.owned[ref_id] = owned
             else:
                 self._abandon(owned)
         return owned
@@ -231,9 +232,9 @@ class ReferenceTable:
             return
         with self._lock:
             self._ledger.lose(peer.incarnation)
-            for ref_id in [ref_id for ref_id, owned in self._owned.items() if not owned.created]:
+            for ref_id in [ref_id for ref_id, owned in self.owned.items() if not owned.created]:
                 if maker(ref_id) == peer.incarnation:
-                    self._abandon(self._owned.pop(ref_id))
+                    self._abandon(self.owned.pop(ref_id))
             self._flush()
 
     def _flush(self) -> list[object]:
@@ -249,10 +250,10 @@ class ReferenceTable:
         while ledger.freed:
             ref_id = ledger.freed.pop()
             if ref_id in self._kept:
-                self._owned.pop(ref_id, None)
+                self.owned.pop(ref_id, None)
                 kept.append(self._kept.pop(ref_id))
             else:
-                others.append(self._owned.pop(ref_id, None))
+                others.append(self.owned.pop(ref_id, None))
         if others:  # in the pool, because a value's finalizer is user code
             self.core.executor.submit(self.core.executor.replies, others.clear)
         return kept

@@ -170,7 +170,8 @@ class _PlainProducer(Producer):
     def _start_turn(self) -> None:
         executor = self._agent.executor
         # Closing waits for no handler's slot, and is not dropped when the worker stops.
-        executor.submit(executor.callbacks if self._window.closed else executor.handlers, self._run_turn)
+        queue = executor.callbacks if self._window.closed else executor.handlers
+        executor.submit(queue, self._run_turn, self._turns.affinity)
 
     def _run_turn(self) -> None:
         try:

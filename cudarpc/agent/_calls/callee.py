@@ -5,7 +5,7 @@ import contextvars
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from cudarpc._base.errors import (
     CallCancelledError,
@@ -38,6 +38,16 @@ __all__ = ["CallContext", "Callee", "IncomingCall", "WorkerCall", "running_call"
 running_call: contextvars.ContextVar[IncomingCall | None] = contextvars.ContextVar("call", default=None)
 
 
+class Router(Protocol):
+    """The upper layer's part in serving the requests that concern references. It sees them in order."""
+
+    owned: dict[bytes, Any]
+    """This worker's values, by their references' ids. Each has `admit`, for the calls on it."""
+
+    def route(self, call: IncomingCall, envelope: Envelope) -> None:
+        """Look at a request that makes a reference, or is aimed at one that may not be in `owned`."""
+
+
 class CallContext:
     """What a handler can know of the call that it serves."""
 
@@ -68,21 +78,18 @@ class CallContext:
 class Callee(CalleeBase):
     """The side of a worker that serves calls. The base class takes a plain function to its result."""
 
-    def __init__(
-        self, core: Core, codec: Codec, code: CodeCheck, route: Callable[[IncomingCall, Envelope], None]
-    ) -> None:
-        """`route` sees each request that concerns a reference, in order of arrival."""
-        counters = core.counters
+    def __init__(self, core: Core, codec: Codec, code: CodeCheck, references: Router) -> None:
+        counters, owned = core.counters, references.owned
         sources = PerPeer(lambda peer: CallSource(peer.profile.max_inflight_bytes, counters[peer.name]))
         super().__init__(
-            core, codec, sources, running_call, CallEvent, release_pool_streams, FUTURE_TYPES, loaded
+            core, codec, sources, owned, running_call, CallEvent, release_pool_streams, FUTURE_TYPES, loaded
         )
         self._code = code
         code.serve(sources.__getitem__)
         self._name = core.roster.me.name
         self._devices = core.devices
         self._overload = core.executor.overload
-        self._route = route
+        self._route = references.route
         self._roster = core.roster
         self.unlisted: set[IncomingCall] = set()
         """The running calls that are no peer's unanswered ones: gRPC clients', and those of streams."""
@@ -134,11 +141,7 @@ class Callee(CalleeBase):
             text = f"The remote() call that makes this RRef on worker {self._name!r} {why}"
             call.keep(None, RpcTimeoutError(text) if timed_out else CallCancelledError(text))
         if call.take_request() is not None:
-            on_skip, call.on_skip, call.bind = call.on_skip, None, None
-            if on_skip is not None:
-                on_skip()
-            self._answer(call, None, None)
-            self._sweep()
+            self._skip(call)
         elif on_cancel := call.on_cancel:
             on_cancel()
 
