@@ -1,4 +1,4 @@
-"""The CUDA calls that let two processes copy through the same memory. ring.py has the protocol.
+"""The CUDA calls that torch does not offer: new streams, and memory that two processes can copy through.
 
 They go to the runtime that torch has loaded. Torch's own sharing counts references in a file of /dev/shm,
 so it keeps the memory for ever if the peer dies. It also maps the memory from the sender's GPU, which
@@ -11,13 +11,17 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._devices.captures import is_nvidia, tolerate
 from cudarpc._devices.discovery import bytes_of
+from cudarpc._devices.faults import note_if_fatal
 
 _LAZY_PEER_ACCESS = 1  # cudaIpcMemLazyEnablePeerAccess
+_NON_BLOCKING = 1  # cudaStreamNonBlocking: it does not take turns with the default stream
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 _unreleased: list[Callable[[], None]] = []
@@ -27,6 +31,25 @@ class _IpcHandle(ctypes.Structure):
     """CUDA's `cudaIpcMemHandle_t`."""
 
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+def new_stream(device: torch.device, priority: int = 0) -> torch.Stream:
+    """A stream that lasts as long as the process, and that torch never hands to the user.
+
+    Torch's own come from a pool of 32, so one of those might be the next that the user captures or blocks.
+    """
+    if not is_nvidia(device):
+        return torch.Stream(device, priority=priority)
+    handle = ctypes.c_void_p()
+    with torch.accelerator.device_index(device.index):
+        try:
+            _call(device, "cudaStreamCreateWithPriority", ctypes.byref(handle), _NON_BLOCKING, priority)
+        except RuntimeError as error:
+            if not note_if_fatal(error):
+                raise
+            return torch.accelerator.current_stream(device.index)  # calls that need no device still take one
+    made: Any = torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]
+    return torch.Stream(made.stream_id, made.device_index, made.device_type)
 
 
 def export_memory(device: torch.device, size: int) -> tuple[torch.Tensor, bytes]:
@@ -60,14 +83,17 @@ def pin(device: torch.device, block: memoryview) -> torch.Tensor:
 
 def _call(device: torch.device, name: str, *arguments: object) -> None:
     """Call a function of the CUDA runtime. This leaves `device` current, so only our own threads may."""
-    if device.type != "cuda":
-        raise RuntimeError(f"{device} is not a CUDA device")
+    if not is_nvidia(device):
+        raise RuntimeError(f"{device} is not an NVIDIA GPU, and only CUDA's runtime is supported")
+    tolerate(device)
     torch.accelerator.set_device_index(device.index)
     runtime = ctypes.CDLL(None)
     if code := getattr(runtime, name)(*arguments):
         runtime.cudaGetLastError()  # or torch would blame this thread's next kernel
         runtime.cudaGetErrorString.restype = ctypes.c_char_p
-        raise RuntimeError(f"{name} failed: {runtime.cudaGetErrorString(code).decode()}")
+        error = RuntimeError(f"{name} failed: {runtime.cudaGetErrorString(code).decode()}")
+        vars(error)["error_code"] = code  # as torch's errors have
+        raise error
 
 
 def _release_with(
@@ -78,6 +104,7 @@ def _release_with(
     def release(_owner: object) -> None:
         runtime = ctypes.CDLL(None)
         runtime.cudaSetDevice(device.index)
+        tolerate(device)
         getattr(runtime, name)(address)  # it fails only with the device, or in a forked child
 
     def start() -> None:

@@ -12,6 +12,7 @@ import torch
 
 from cudarpc._base.leases import Leases
 from cudarpc._base.stored_error import StoredError
+from cudarpc._devices.captures import outside_capture, tolerate
 from cudarpc._devices.faults import never_free, note_if_fatal
 
 _pools: defaultdict[tuple[int, bool], Leases[Any]] = defaultdict(Leases)
@@ -30,10 +31,11 @@ class Event:
 
     def __init__(self, stream: torch.Stream, blocking: bool = False) -> None:
         self.stream = stream
-        blocking = blocking and stream.device.type == "cuda"  # `torch.Event` ignores the flag
+        tolerate(device := stream.device)
+        blocking = blocking and device.type == "cuda"  # `torch.Event` ignores the flag
         pool = _pools[stream.device_index, blocking]
         if (event := pool.take()) is None:
-            event = torch.cuda.Event(blocking=True) if blocking else torch.Event(stream.device)
+            event = torch.cuda.Event(blocking=True) if blocking else torch.Event(device)
             never_free(event)
         self._event: torch.Event = event
         self._token = pool.token(event)  # a wait that is queued already is not affected by the next record
@@ -53,7 +55,7 @@ class Event:
                 raise
 
     def query(self) -> bool:
-        self._finished = self._finished or self._recorded().query()
+        self._finished = self._finished or outside_capture(self.stream, self._recorded().query)
         return self._finished
 
     def ended(self) -> bool:
@@ -65,7 +67,7 @@ class Event:
             return True
 
     def synchronize(self) -> None:
-        self._recorded().synchronize()
+        outside_capture(self.stream, self._recorded().synchronize)
 
     def _recorded(self) -> torch.Event:
         if self._fault is not None:

@@ -14,6 +14,7 @@ from collections.abc import Callable
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._devices.captures import outside_capture, tolerate
 from cudarpc._devices.faults import never_free, on_fatal
 
 _guarded: dict[int, "weakref.ref[torch.UntypedStorage]"] = {}
@@ -26,6 +27,7 @@ _cache_is_off = False
 
 def keep_for(tensor: torch.Tensor, stream: torch.Stream) -> None:
     """Once `tensor` is freed, its memory is not reused before the work then queued on `stream` is done."""
+    tolerate(stream.device)
     tensor.record_stream(stream)
     storage = tensor.untyped_storage()
     if not storage.resizable():
@@ -48,7 +50,7 @@ def _keep_foreign_for(storage: torch.UntypedStorage, stream: torch.Stream) -> No
     users = _foreign_users.setdefault(storage, set())
     if stream not in users:
         users.add(stream)
-        wait_when_freed(storage, stream.synchronize)
+        wait_when_freed(storage, outside_capture, stream, stream.synchronize)
 
 
 class _Guard(weakref.ref[torch.UntypedStorage]):

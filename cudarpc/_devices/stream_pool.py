@@ -22,12 +22,12 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 
 from cudarpc._base.device_sets import Devices
-from cudarpc._devices.faults import note_if_fatal
-from cudarpc._devices.streams import StreamGuard
+from cudarpc._devices.captures import is_idle
+from cudarpc._devices.streams import StreamGuard, own_stream
 
 _FEW_STREAMS = 3
 _RECENT_SECONDS = 1.0
-_MOST_STREAMS = 32  # all that torch has on a device
+_MOST_STREAMS = 32
 
 
 class _Entry:
@@ -63,7 +63,7 @@ class StreamOwner(ABC):
         for entry in entries:
             # Claiming first and checking second needs no lock. At worst, two who come together both move on.
             entry.users.append(self)
-            if entry.users.count(self) == len(entry.users) and _is_idle(entry.stream):
+            if entry.users.count(self) == len(entry.users) and is_idle(entry.stream):
                 return entry
             entry.users.remove(self)
         return None
@@ -76,7 +76,7 @@ class StreamOwner(ABC):
     def _claim_new(self, pool: list[_Entry], device: torch.device) -> _Entry:
         if len(pool) >= _MOST_STREAMS:
             return self._claim_free(pool) or self._claim_least_used(pool)
-        entry = _Entry(torch.Stream(device))
+        entry = _Entry(own_stream(device))
         entry.users.append(self)
         pool.append(entry)
         return entry
@@ -225,12 +225,4 @@ def can_borrow(stream: torch.Stream) -> bool:
     """
     pools = (each[stream.device] for each in (_shared_pools, _thread_pools, _reference_pools))
     known = stream.stream_id == 0 or any(entry.stream == stream for pool in pools for entry in pool)
-    return known and _is_idle(stream)
-
-
-def _is_idle(stream: torch.Stream) -> bool:
-    try:
-        return stream.query()
-    except RuntimeError as error:  # the device has failed, and whatever uses the stream will say how
-        note_if_fatal(error)
-        return True
+    return known and is_idle(stream)

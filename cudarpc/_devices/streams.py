@@ -1,5 +1,8 @@
-"""The two tools of stream safety: a guard that makes streams current, and a fence that orders them."""
+"""The tools of stream safety: a guard that makes streams current, and a fence that orders them."""
 
+import functools
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,14 +11,63 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._base.device_sets import Devices, describe
 from cudarpc._devices import cupy_arrays
+from cudarpc._devices.captures import is_captured, is_nvidia, tolerate
+from cudarpc._devices.cuda_runtime import new_stream
 from cudarpc._devices.discovery import find_device_use
-from cudarpc._devices.events import Event
+from cudarpc._devices.events import Event, native_stream
 from cudarpc._devices.lifetime import keep_for
+
+_TORCHS_POOL = 32
+"""How many streams torch hands out in turn, for each device and priority."""
+
+_ours: defaultdict[torch.device, list[torch.Stream]] = defaultdict(list)
+_copy_turns: defaultdict[torch.device, "itertools.count[int]"] = defaultdict(itertools.count)
+
+
+def own_stream(device: torch.device, priority: int = 0) -> torch.Stream:
+    """A new stream, which is never freed."""
+    _ours[device].append(stream := new_stream(device, priority))
+    return stream
 
 
 def copy_stream(device: torch.device) -> torch.Stream:
-    """A stream for transfers. Torch has a pool of its own for each priority, so no handler gets this one."""
-    return torch.Stream(device, priority=-1)
+    """A stream for transfers, which no handler gets. They come in turn, so that their number is bounded."""
+    return _copy_stream(device, next(_copy_turns[device]) % _TORCHS_POOL)
+
+
+@functools.cache
+def _copy_stream(device: torch.device, _turn: int) -> torch.Stream:
+    return own_stream(device, priority=-1)
+
+
+def wait_for_all_streams(device: torch.device) -> None:
+    """Block until torch's streams and ours on `device` have done the work that they have now.
+
+    Unlike synchronising the device, it invalidates no capture. A stream that is being captured is left out.
+    """
+    if not is_nvidia(device):
+        return torch.accelerator.synchronize(device)
+    events = []
+    with torch.accelerator.device_index(device.index):
+        for stream in (*_torchs_streams(device), *_ours[device]):
+            if not is_captured(handle := native_stream(stream).cuda_stream):
+                event = Event(stream, blocking=True)
+                if not is_captured(handle):  # if a capture has begun meanwhile, the event is part of it
+                    events.append(event)
+    for event in events:
+        event.synchronize()
+
+
+@functools.cache
+def _torchs_streams(device: torch.device) -> set[torch.Stream]:
+    least, greatest = torch.cuda.Stream.priority_range()
+    priorities = range(greatest, least + 1)
+    pools = {torch.Stream(device, priority=each) for each in priorities for _ in range(_TORCHS_POOL)}
+    return {*pools, default_stream(device)}
+
+
+def default_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(0, device.index, torch.accelerator.current_stream(device.index).device_type)
 
 
 class StreamGuard:
@@ -30,6 +82,8 @@ class StreamGuard:
         self._device_index = device_index
 
     def __enter__(self) -> None:
+        if self._streams:
+            tolerate(self._streams[0].device)
         self._outer_device = torch.accelerator.current_device_index()
         self._outer_streams = [torch.accelerator.current_stream(s.device_index) for s in self._streams]
         self._cupys = cupy_arrays.enter_streams(self._streams)

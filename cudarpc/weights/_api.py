@@ -11,6 +11,7 @@ import torch
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcError, RpcTimeoutError, describe
 from cudarpc._base.stored_error import StoredError
+from cudarpc._devices.streams import wait_for_all_streams
 from cudarpc._rpc.actors.pool import ActorPool
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.requests import seconds_of
@@ -136,7 +137,7 @@ def _serve_pull(source: RRef[Any], attribute: str | None, key: Key, timeout: flo
         if any(is_dtensor(weight.tensor) and weight.tensor.device_mesh.size() > 1 for weight in weights):  # type: ignore[attr-defined]
             raise ValueError("The source is sharded over several ranks. Have each of them call push")
         for device in devices_of(weights):
-            torch.accelerator.synchronize(device)  # its last step may have run on any stream
+            wait_for_all_streams(device)  # its last step may have run on any stream
         target = Target(call.peer, key, None, None)
         sending = Push(weights, Senders(key[0]), [target], timeout)
         label = history_of(value).label if isinstance(value, torch.nn.Module) else None

@@ -18,6 +18,7 @@ import torch
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import CallCancelledError, RpcError, WorkerLostError, describe
 from cudarpc._base.memory_files import MemoryFileAddress
+from cudarpc._devices.streams import wait_for_all_streams
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
@@ -161,7 +162,7 @@ class Update:
         self._held.callback(writing.release)
         self._module, self._weights = module, target_weights(module)
         for device in devices_of(self._weights):
-            torch.accelerator.synchronize(device)  # a graph or a stream of the module's own may read them
+            wait_for_all_streams(device)  # a graph or a stream of the module's own may read them
 
     def _commit(self, version: Version) -> None:
         assert self._module is not None

@@ -3,8 +3,8 @@
     python -m tests.emulator script.py
     python -m tests.emulator -m pytest tests/cuda
 
-Their allocators, streams, events, IPC, autograd threads and NCCL process group run as shipped. The functions
-here read and control the emulator of the calling process. docs/contributing.md says what it cannot show.
+Their allocators, streams, events, graphs, IPC, autograd threads and NCCL process group run as shipped. The
+functions here read and control the emulator of this process. docs/contributing.md says what it cannot show.
 
 Work runs as late as CUDA's rules allow: only when the host waits for it, or polls it. So a missing wait
 gives wrong bytes, and between two streams of one process it is also reported as a race. Work takes no time,
@@ -137,6 +137,11 @@ def refuse(call, error, times=1):
 def fail_nccl(error=6):
     """Give every communicator this asynchronous error, by default `ncclRemoteError`."""
     _call("fail_nccl", error)
+
+
+def hang_nccl_aborts(hang=True):
+    """Keep `ncclCommAbort` from returning, until this is called with False."""
+    _call("hang_nccl_aborts", hang)
 
 
 class Gate:

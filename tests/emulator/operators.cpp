@@ -171,13 +171,15 @@ struct Kernel {
   }
 };
 
+// A copy runs, since a graph may replay it.
 void queue(const std::shared_ptr<Kernel> &kernel, c10::Device device) {
   emulator::queue_kernel(current_stream(device), kernel->op.schema().name(), kernel->spans,
-                         [kernel] { kernel->run(); });
+                         [kernel] { Kernel(*kernel).run(); });
 }
 
 void queue_and_wait(const std::shared_ptr<Kernel> &kernel, c10::Device device) {
-  queue(kernel, device);
+  emulator::queue_kernel(current_stream(device), kernel->op.schema().name(), kernel->spans,
+                         [kernel] { kernel->run(); });
   c10::cuda::getCurrentCUDAStream(device.index()).synchronize();
   if (kernel->error) std::rethrow_exception(kernel->error);
 }

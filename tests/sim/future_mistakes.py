@@ -123,7 +123,7 @@ MISTAKES = {
     # Callbacks
     "no pool streams": Mistake(
         POOL,
-        "_Entry(torch.Stream(device))",
+        "_Entry(own_stream(device))",
         "_Entry(torch.accelerator.current_stream(device))",
         "a_callback_has_a_pool_stream_on_every_bounding_device",
     ),

@@ -65,6 +65,8 @@ inline void report_race(const Access &earlier, const Access &later) {
 inline void note_access(Stream &stream, const void *pointer, size_t size, bool writes, std::string by) {
   Block *block = block_at(pointer);
   if (!block || !size) return;
+  if (stream.capture)
+    return stream.capture->nodes.push_back([=](Stream &on) { note_access(on, pointer, size, writes, by); });
   stream.clock.join(host_clock);
   auto begin = static_cast<const char *>(pointer);
   Access later{begin, begin + size, writes, stream.id, ++stream.clock[stream.id], std::move(by)};

@@ -118,6 +118,8 @@ cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
 
 cudaError_t cudaDeviceSynchronize() {
   ENTER(context);
+  for (auto &capture : process.captures)  // in every mode
+    if (capture->origin->device == this_thread.device) return invalidate(*capture);
   return host_wait_for_device(lock, this_thread.device);
 }
 

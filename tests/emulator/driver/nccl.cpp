@@ -2,6 +2,9 @@
 //
 // An operation holds its stream until its peers have joined in, and a communicator's operations run in the
 // order of their calls. So a missing peer or a wrong order hangs here as it would on GPUs.
+//
+// NCCL's manual promises an abort only of a nonblocking communicator, and says that a blocking one may hang.
+// Here it does, for as long as one of its operations is unfinished.
 #include <nccl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -18,6 +21,7 @@ using namespace emulator;
 struct ncclComm {
   int rank;
   std::vector<int> outgoing, incoming;  // the two differ only for this rank itself
+  bool blocking;
   Mark last_operation;
   std::atomic<ncclResult_t> error = ncclSuccess;
 
@@ -43,6 +47,7 @@ struct Operation {
 thread_local int group_depth = 0;
 thread_local std::map<ncclComm *, Operation> grouped;
 std::atomic<ncclResult_t> injected_error = ncclSuccess;
+std::atomic<bool> aborts_hang = false;
 
 size_t size_of(ncclDataType_t type) {
   switch (type) {
@@ -171,6 +176,7 @@ int new_socket() { return socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0); }
 extern "C" {
 
 void emulator_fail_nccl(ncclResult_t error) { injected_error = error; }
+void emulator_hang_nccl_aborts(bool hang) { aborts_hang = hang; }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
   std::random_device random;
@@ -180,8 +186,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 }
 
 // Each rank dials every rank, itself too, and sends on the sockets that it dialled.
-ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int rank) {
-  auto communicator = new ncclComm{rank, std::vector<int>(size), std::vector<int>(size)};
+static ncclResult_t connect_all(ncclComm *communicator, ncclUniqueId id) {
+  int rank = communicator->rank, size = communicator->size();
   int listener = new_socket();
   sockaddr_un own = address_of(id, rank);
   if (bind(listener, reinterpret_cast<sockaddr *>(&own), sizeof own) || listen(listener, size))
@@ -203,13 +209,24 @@ ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int
   }
   close(listener);
   Lock lock;
-  process.counts[__func__]++;
-  *result = communicator;
+  process.counts["ncclCommInitRank"]++;
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t *result, int size, ncclUniqueId id, int rank, ncclConfig_t *) {
-  return ncclCommInitRank(result, size, id, rank);
+ncclResult_t ncclCommInitRankConfig(ncclComm_t *result, int size, ncclUniqueId id, int rank, ncclConfig_t *config) {
+  bool blocking = !config || config->blocking != 0;
+  auto communicator = *result = new ncclComm{rank, std::vector<int>(size, -1), std::vector<int>(size, -1), blocking};
+  if (blocking) return connect_all(communicator, id);
+  communicator->error = ncclInProgress;
+  std::thread([=] {
+    ncclResult_t connecting = ncclInProgress;
+    communicator->error.compare_exchange_strong(connecting, connect_all(communicator, id));
+  }).detach();
+  return ncclInProgress;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *result, int size, ncclUniqueId id, int rank) {
+  return ncclCommInitRankConfig(result, size, id, rank, nullptr);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *error) {
@@ -221,6 +238,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *error)
 // The communicator and its descriptors stay, since operations may still be queued.
 ncclResult_t ncclCommAbort(ncclComm_t communicator) {
   if (!communicator) return ncclSuccess;  // torch passes null for one that it has aborted before
+  while (aborts_hang) usleep(10000);
+  if (Lock lock; communicator->blocking) reach(lock, communicator->last_operation);
+  ncclResult_t connecting = ncclInProgress;
+  communicator->error.compare_exchange_strong(connecting, ncclSuccess);
   for (auto &sockets : {communicator->outgoing, communicator->incoming})
     for (int connection : sockets) shutdown(connection, SHUT_RDWR);
   return ncclSuccess;

@@ -10,7 +10,9 @@
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -29,6 +31,16 @@ inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
+// A stream capture. Its streams run nothing, and leave their work here as the nodes of a graph.
+struct Capture {
+  unsigned long long id;
+  cudaStreamCaptureMode mode;
+  pthread_t thread;
+  CUstream_st *origin;
+  bool invalidated = false;
+  std::vector<std::function<void(CUstream_st &)>> nodes;  // each queues itself on a stream
+};
+
 struct Process {
   std::recursive_mutex mutex;  // guards all of the emulator's state
   std::condition_variable_any changed;
@@ -37,6 +49,7 @@ struct Process {
   std::map<std::string, std::pair<cudaError_t, int>> refusals;  // a call's error, and how many more times
   std::map<std::string, long> counts;
   std::map<int, std::string> contexts;  // the call that made each device's
+  std::vector<std::shared_ptr<Capture>> captures;  // those under way
   std::vector<std::string> races;
   std::map<std::string, std::string> stand_ins;
 
@@ -64,6 +77,7 @@ struct Thread {
   int device = 0;
   bool has_context = false;
   cudaError_t last_error = cudaSuccess;
+  cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
   long launches = 0;
   long host_waits = 0;
 };
@@ -83,6 +97,34 @@ inline void make_context(int device, const char *call) {
     trace(call + (" makes a context on GPU " + std::to_string(device)));
 }
 
+inline cudaError_t invalidate(Capture &capture, cudaError_t error = cudaErrorStreamCaptureUnsupported) {
+  capture.invalidated = true;
+  trace("a capture is invalidated");
+  return failure(error);
+}
+
+// For a call that CUDA counts as potentially unsafe. The rule is under cudaThreadExchangeStreamCaptureMode.
+inline cudaError_t check_unsafe_call() {
+  cudaError_t error = cudaSuccess;
+  for (auto &capture : process.captures) {
+    bool prohibited = pthread_equal(capture->thread, pthread_self())
+                          ? capture->mode != cudaStreamCaptureModeRelaxed &&
+                                this_thread.capture_mode != cudaStreamCaptureModeRelaxed
+                          : capture->mode == cudaStreamCaptureModeGlobal &&
+                                this_thread.capture_mode == cudaStreamCaptureModeGlobal;
+    if (prohibited) error = invalidate(*capture);
+  }
+  return error;
+}
+
+inline bool is_unsafe_in_capture(const std::string &call) {
+  for (const char *unsafe : {"cudaEventQuery", "cudaEventSynchronize", "cudaStreamQuery", "cudaStreamSynchronize",
+                             "cudaMalloc", "cudaFree", "cudaHostAlloc", "cudaFreeHost", "cudaHostRegister",
+                             "cudaHostUnregister", "cudaIpcOpenMemHandle", "cudaIpcCloseMemHandle", "cudaMemcpy"})
+    if (call == unsafe) return true;
+  return false;
+}
+
 // Each level includes those before it.
 enum class Needs { driver, no_fault, context };
 
@@ -99,7 +141,7 @@ inline cudaError_t enter(const char *call, Needs needs) {
     make_context(this_thread.device, call);
     this_thread.has_context = true;
   }
-  return cudaSuccess;
+  return !process.captures.empty() && is_unsafe_in_capture(call) ? check_unsafe_call() : cudaSuccess;
 }
 
 }  // namespace emulator

@@ -37,6 +37,7 @@ struct Mark {
   long steps = 0;
   Clock clock;
   double due = 0;  // when the slow kernels before it end
+  std::shared_ptr<Capture> capture;  // which the stream was part of
 };
 
 // Keeps a stream busy until a time, which `release` brings forward.
@@ -58,9 +59,10 @@ struct CUstream_st {
   long finished = 0;
   emulator::Clock clock;
   double due = 0;
+  std::shared_ptr<emulator::Capture> capture;
 
   long queued() const { return finished + queue.size(); }
-  emulator::Mark mark() { return {this, queued(), clock, std::max(due, emulator::now())}; }
+  emulator::Mark mark() { return {this, queued(), clock, std::max(due, emulator::now()), capture}; }
 };
 
 namespace emulator {
@@ -92,11 +94,13 @@ inline Hold advance(Stream &stream, long steps) {
 }
 
 inline void enqueue(Stream &stream, Step step) {
+  if (stream.capture) return stream.capture->nodes.push_back([step](Stream &on) { enqueue(on, step); });
   stream.queue.push_back(std::move(step));
   if (stream.queue.size() > QUEUE_LIMIT) advance(stream, stream.queued() - QUEUE_LIMIT);
 }
 
 inline void order_after(Stream &stream, const Mark &mark) {
+  if (mark.capture || stream.capture) return;  // a graph's nodes run in the order of their capture
   stream.clock.join(mark.clock);
   stream.due = std::max(stream.due, mark.due);
   if (mark.stream && mark.stream != &stream && mark.stream->finished < mark.steps)
@@ -119,7 +123,10 @@ inline Stream &use_stream(cudaStream_t handle, int device = this_thread.device) 
   if (stream.blocking) order_after(stream, stream_of(nullptr, stream.device).mark());
   if (is_default(handle))
     for (Stream *other : streams)
-      if (other->blocking && other->device == device) order_after(stream, other->mark());
+      if (other->blocking && other->device == device) {
+        if (other->capture) invalidate(*other->capture, cudaErrorStreamCaptureImplicit);
+        order_after(stream, other->mark());
+      }
   return stream;
 }
 
@@ -146,6 +153,7 @@ inline cudaError_t reach(Lock &lock, Mark mark) {
 }
 
 inline cudaError_t host_wait(Lock &lock, Mark mark) {
+  if (mark.capture) return invalidate(*mark.capture);
   this_thread.host_waits++;
   cudaError_t error = reach(lock, mark);
   host_clock.join(mark.clock);
@@ -153,6 +161,7 @@ inline cudaError_t host_wait(Lock &lock, Mark mark) {
 }
 
 inline cudaError_t host_poll(const Mark &mark) {
+  if (mark.capture) return invalidate(*mark.capture);
   if (mark.stream && advance(*mark.stream, mark.steps)) return failure(cudaErrorNotReady);
   host_clock.join(mark.clock);
   return failure(process.fault);

@@ -63,9 +63,17 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return host_wait(lock, use_stream(stream).mark());
 }
 
-cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event, unsigned) {
   ENTER(context);
-  order_after(use_stream(stream), event->mark);
+  Stream &stream = use_stream(handle);
+  if (auto &capture = event->mark.capture) {  // the stream joins it
+    if (!std::ranges::count(process.captures, capture)) return failure(cudaErrorCapturedEvent);
+    if (is_default(handle)) return invalidate(*capture, cudaErrorStreamCaptureImplicit);
+    stream.capture = capture;
+  } else if (stream.capture && event->mark.stream) {
+    return invalidate(*stream.capture, cudaErrorStreamCaptureIsolation);
+  }
+  order_after(stream, event->mark);
   return cudaSuccess;
 }
 
@@ -86,22 +94,6 @@ cudaError_t cudaStreamAddCallback(cudaStream_t handle, cudaStreamCallback_t func
   auto call_once = [](void *call) { (*std::unique_ptr<Call>(static_cast<Call *>(call)))(); };
   return cudaLaunchHostFunc(handle, call_once, new Call([=] { function(handle, cudaSuccess, argument); }));
 }
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus *status) {
-  ENTER(driver);
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t, cudaStreamCaptureStatus *status, unsigned long long *,
-                                     cudaGraph_t *, const cudaGraphNode_t **, const cudaGraphEdgeData **,
-                                     size_t *) {
-  ENTER(driver);
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *) { return cudaSuccess; }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
   ENTER(context);
