@@ -91,7 +91,8 @@ lint: $(READY_TO_TEST)
 	$(BIN)/lint-imports
 	$(BIN)/python tools/generate_protos.py --check
 
-bench: $(READY_TO_TEST)
+MONARCH := build/monarch
+bench: $(READY_TO_TEST) $(MONARCH)/.ready
 	$(BIN)/python benchmarks/everything.py $(ARGS)
 
 # Needs root, iproute2 and nftables.
@@ -118,6 +119,12 @@ $(VENV)/.ready: constraints.txt pyproject.toml
 $(VENV)/.ready-to-test: $(VENV)/.ready tools/development.txt tools/protoc.txt
 	$(INSTALL) --requirement tools/development.txt
 	$(INSTALL) --no-deps --requirement tools/protoc.txt
+	@touch $@
+
+$(MONARCH)/.ready: tools/monarch.txt | $(READY_TO_TEST)
+	@echo "Installing Monarch into $(MONARCH), which takes 600 MB."
+	rm -rf $(MONARCH)
+	$(INSTALL) --no-warn-conflicts --target $(MONARCH) --requirement tools/monarch.txt
 	@touch $@
 
 # The .torch steps leave the checkout alone, so they can run beside the tests.

@@ -8,8 +8,9 @@ import functools
 import os
 import signal
 import statistics
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 import groups
@@ -37,23 +38,37 @@ class Ratio(NamedTuple):
 
 
 class Contest:
-    """One group of `size` workers for each contender. `configurations` maps its name to one of groups.py."""
+    """One group of `size` workers for each contender. `configurations` maps its name to one of groups.py.
+
+    For another framework, it has a function that starts a process which will `obey` the given pipe.
+    """
 
     def __init__(
         self,
-        configurations: Mapping[str, str],
+        configurations: Mapping[str, str | Callable[[Connection], BaseProcess]],
         size: int,
         options: Mapping[str, dict[str, Any]] | None = None,
     ) -> None:
         """`options` has more options for some of the contenders."""
-        self._groups = {}
+        self._processes: list[BaseProcess] = []
+        self._pids: dict[str, list[int]] = {}
+        self._pipes: dict[str, Connection] = {}
+        self._results: list[Connection] = []
         try:
             for name, configuration in configurations.items():
-                ours, theirs = groups.processes.Pipe()
-                more = (options or {}).get(name, {})
-                self._groups[name] = (*groups.start(configuration, size, _obey, theirs, **more), ours)
+                self._pipes[name], theirs = groups.processes.Pipe()
+                if isinstance(configuration, str):
+                    more = (options or {}).get(name, {})
+                    group, results = groups.start(configuration, size, obey, theirs, **more)
+                    self._results.append(results)
+                else:
+                    group = [configuration(theirs)]
                 theirs.close()
-                self.ask(name, _ready)
+                self._processes += group
+                self._pids[name] = [each.pid for each in group if each.pid]
+            for name, pipe in self._pipes.items():
+                self._pids[name] += groups.result_from(pipe, name)
+                self._signal(name, signal.SIGSTOP)
         except BaseException:
             self.__exit__()  # a frozen process would never hear the signal that ends it at exit
             raise
@@ -62,32 +77,40 @@ class Contest:
         return self
 
     def __exit__(self, *_error: object) -> None:
-        for processes, _, _ in self._groups.values():
-            for process in processes:
-                process.kill()
-                process.join()
+        for name in self._pids:
+            self._signal(name, signal.SIGKILL)
+        for process in self._processes:
+            process.join()
 
     def ask(self, name: str, function: Callable[..., Any], *args: object) -> Any:
         """`function(rpc, *args)` on that contender's "w0"."""
-        with self._thawed(name) as pipe:
-            pipe.send((function, args))
-            return groups.result_from(pipe, name)
+        self._signal(name, signal.SIGCONT)
+        self._pipes[name].send((function, args))
+        result = groups.result_from(self._pipes[name], name)
+        self._signal(name, signal.SIGSTOP)
+        return result
 
-    def time(self, rounds: int, function: Callable[..., float], *args: object) -> Timings:
-        """Each round asks every contender for `function(rpc, name, *args)`."""
-        timings: Timings = {name: [] for name in self._groups}
-        for name in [*self._groups] * rounds:
+    def time(
+        self, rounds: int, function: Callable[..., float], *args: object, among: Iterable[str] = ()
+    ) -> Timings:
+        """Each round asks every contender, or those `among`, for `function(rpc, name, *args)`."""
+        timings: Timings = {name: [] for name in among or self._pipes}
+        for name in [*timings] * rounds:
             timings[name].append(self.ask(name, function, name, *args))
         return timings
 
-    @contextlib.contextmanager
-    def _thawed(self, name: str) -> Iterator[Connection]:
-        processes, _, pipe = self._groups[name]
-        for process in processes:
-            os.kill(process.pid, signal.SIGCONT)
-        yield pipe
-        for process in processes:
-            os.kill(process.pid, signal.SIGSTOP)
+    def time_against_best(
+        self, rounds: int, rivals: Iterable[str], function: Callable[..., float], *args: object
+    ) -> Timings:
+        """As `time`, but of the `rivals` only the one that wins a trial goes on."""
+        trial = self.time(2, function, *args, among=rivals)
+        best = min(trial, key=lambda name: min(trial[name]))
+        return self.time(rounds, function, *args, among=[*(self._pipes.keys() - trial.keys()), best])
+
+    def _signal(self, name: str, number: int) -> None:
+        for pid in reversed(self._pids[name]):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
 
 @functools.cache
@@ -96,11 +119,9 @@ def prepared(prepare: Callable[..., Any], *args: Any) -> Any:
     return prepare(*args)
 
 
-def _obey(rpc: Any, pipe: Connection) -> None:
+def obey(rpc: Any, pipe: Connection, children: Iterable[int] = ()) -> None:
+    """What a contender's first process does. `children` are processes of its own, to be frozen with it."""
+    pipe.send(list(children))
     while True:
         function, args = pipe.recv()
         pipe.send(function(rpc, *args))
-
-
-def _ready(_rpc: Any) -> None:
-    return None

@@ -127,11 +127,13 @@ def alternate(
 
 def median_seconds(step: Callable[[], object], duration: float, pause: float = 0) -> float:
     """Each step comes after a `pause`, which is not timed."""
-    for _ in range(3):
-        step()
+    end = time.perf_counter() + duration
+    for _ in range(3):  # to warm up
+        if time.perf_counter() < end:
+            step()
     samples: list[float] = []
     end = time.perf_counter() + duration
-    while len(samples) < 3 or time.perf_counter() < end:
+    while (len(samples) < 3 and sum(samples) < 2 * duration) or time.perf_counter() < end:
         if pause:
             time.sleep(pause)
         start = time.perf_counter()

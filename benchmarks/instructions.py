@@ -5,7 +5,6 @@ space for the shared-memory lane, and torch's shared-memory transport spins.
 """
 
 import ctypes
-import json
 import re
 import shutil
 import subprocess
@@ -14,6 +13,7 @@ import tempfile
 from pathlib import Path
 
 import groups
+from report import Figure, show
 
 STEPS = {
     "empty call": 100,
@@ -31,13 +31,16 @@ void report(const char *name) { CALLGRIND_DUMP_STATS_AT(name); }
 """
 
 
-def described() -> dict[str, str]:
-    """For each row, our count and torch's. Empty without valgrind."""
+def figures(quick: bool = False) -> list[Figure]:
+    if quick:
+        return []
     if not shutil.which("valgrind"):
         print("Install valgrind to have instructions counted", file=sys.stderr)
-        return {}
+        return []
     ours, theirs = map(count, CONTENDERS)
-    return {name: f"{ours[name] / 1e3:,.0f} k; {theirs[name] / 1e3:,.0f} k" for name in STEPS}
+    group = "Instructions over TCP, times fewer than torch RPC's"
+    counts = {name: f"{ours[name] / 1e3:,.0f} k; {theirs[name] / 1e3:,.0f} k" for name in STEPS}
+    return [Figure(group, name, theirs[name] / ours[name], None, measured=counts[name]) for name in STEPS]
 
 
 def count(contender: str) -> dict[str, float]:
@@ -80,4 +83,4 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         _work(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])
     else:
-        print(json.dumps(described(), indent=1))
+        show(figures())

@@ -29,7 +29,6 @@ class Figure:
     """What the same work costs with no framework, in the same run."""
     spread: tuple[float, float] | None = None
     """The quartiles of `value` over the rounds."""
-    instructions: str = ""
 
     @property
     def met(self) -> bool:
@@ -49,9 +48,7 @@ def duration(seconds: float) -> str:
 
 
 def table_of(figures: list[Figure]) -> Table:
-    table = Table(
-        "", "result", "spread", "target", "", "measured", "floor", "instructions", box=None, pad_edge=False
-    )
+    table = Table("", "result", "spread", "target", "", "measured", "floor", box=None, pad_edge=False)
     group = None
     for figure in figures:
         if figure.group != group:
@@ -64,7 +61,7 @@ def table_of(figures: list[Figure]) -> Table:
         )
         spread = "{:.3g} to {:.3g}".format(*figure.spread) if figure.spread else ""
         cells = (f"  {figure.name}", f"{figure.value:.3g}{figure.unit}", spread, target)
-        details = (figure.measured, figure.floor, figure.instructions)
+        details = (figure.measured, figure.floor)
         table.add_row(*map(Text, cells), verdict, *map(Text, details))
     return table
 
