@@ -90,13 +90,15 @@ class Caveats(logging.Handler):
     text = ""
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.text = record.getMessage()
+        if "cannot send" in record.getMessage():
+            self.text = record.getMessage()
 
 
 def work(contender: str, rank: int, port: int, size: int, duration: float, results: Connection) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    logging.getLogger("cudarpc").addHandler(caveats := Caveats(logging.WARNING))
+    logging.getLogger("cudarpc").addHandler(caveats := Caveats())
+    logging.getLogger("cudarpc").setLevel(logging.INFO)
     device = own_device()
     rpc: Any = torch_rpc if contender == TORCH else cudarpc
     by_host = contender == TORCH and device.type != "cuda"
@@ -105,8 +107,8 @@ def work(contender: str, rank: int, port: int, size: int, duration: float, resul
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"tcp://127.0.0.1:{port}")
     if not by_host:
         options.set_device_map(NAMES[1 - rank], {0: 0})
-    if contender == IPC:
-        options.cuda_ipc = True
+    if contender != TORCH:
+        options.cuda_ipc = contender == IPC
     rpc.init_rpc(NAMES[rank], rank=rank, world_size=2, rpc_backend_options=options)
     if rank == 0:
         results.send((*time_calls(rpc, by_host, size, duration), caveats.text))

@@ -74,7 +74,7 @@ class RpcOptions:
         num_worker_threads: int = 16,
         devices: Iterable[DeviceLike] | None = None,
         device_maps: Mapping[str, Mapping[Any, DeviceLike]] | None = None,
-        cuda_ipc: bool = False,
+        cuda_ipc: bool = True,
         transport: Literal["auto", "tcp", "grpc", "nixl"] = "auto",
         bind_host: str | None = None,
         advertise_host: str | None = None,

@@ -87,13 +87,24 @@ def _call(device: torch.device, name: str, *arguments: object) -> None:
         raise RuntimeError(f"{device} is not an NVIDIA GPU, and only CUDA's runtime is supported")
     tolerate(device)
     torch.accelerator.set_device_index(device.index)
+    if code := getattr(ctypes.CDLL(None), name)(*arguments):
+        raise error_of(name, code)
+
+
+def error_of(what: str, code: int) -> RuntimeError:
+    """For a `cudaError_t`, with the attribute `error_code` that torch's own errors have."""
     runtime = ctypes.CDLL(None)
-    if code := getattr(runtime, name)(*arguments):
-        runtime.cudaGetLastError()  # or torch would blame this thread's next kernel
-        runtime.cudaGetErrorString.restype = ctypes.c_char_p
-        error = RuntimeError(f"{name} failed: {runtime.cudaGetErrorString(code).decode()}")
-        vars(error)["error_code"] = code  # as torch's errors have
-        raise error
+    runtime.cudaGetLastError()  # or torch would blame this thread's next kernel
+    runtime.cudaGetErrorString.restype = ctypes.c_char_p
+    error = RuntimeError(f"{what} failed: {runtime.cudaGetErrorString(code).decode()}")
+    vars(error)["error_code"] = code
+    return error
+
+
+def pump_calls() -> list[int]:
+    """The addresses of the functions that a `Pump` calls."""
+    runtime, names = ctypes.CDLL(None), ("cudaMemcpyAsync", "cudaEventRecord", "cudaEventSynchronize")
+    return [ctypes.cast(runtime[name], ctypes.c_void_p).value or 0 for name in names]
 
 
 def _release_with(

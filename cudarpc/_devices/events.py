@@ -69,6 +69,10 @@ class Event:
     def synchronize(self) -> None:
         outside_capture(self.stream, self._recorded().synchronize)
 
+    def handle(self) -> int:
+        """The back end's own name for the event, unless it is a blocking one. Valid while this lives."""
+        return self._recorded().event_id
+
     def _recorded(self) -> torch.Event:
         if self._fault is not None:
             raise self._fault.copy()

@@ -1,5 +1,6 @@
 """Device bytes on their way in: from the chunks that arrive, through slots, into buffers on the devices."""
 
+import contextlib
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,7 +16,8 @@ from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import transfer_error
-from cudarpc._devices.slots import BorrowedSlot, pinned_ring
+from cudarpc._devices.ring_ends import ReceivingEnd, take_bytes
+from cudarpc._devices.slots import pinned_ring
 from cudarpc._devices.unpacking import (
     DevicesAndSizes,
     OnDevices,
@@ -26,7 +28,22 @@ from cudarpc._devices.unpacking import (
     not_reached,
 )
 
-Chunk = bytes | bytearray | memoryview | BorrowedSlot
+
+class InRing(NamedTuple):
+    """Bytes that come through a shared ring. They must be taken out of it, come what may."""
+
+    ring: ReceivingEnd
+    size: int
+
+    def discard(self) -> None:
+        self.ring.submit(self._discard)
+
+    def _discard(self) -> None:
+        with contextlib.suppress(RpcError):  # its sender has failed too
+            self.ring.receive(self.size, [], None)
+
+
+Chunk = bytes | bytearray | memoryview | InRing
 """The next bytes of a transfer."""
 
 
@@ -43,20 +60,31 @@ class IncomingTransfer:
         self.packs: list[Pack] = []
         self.unfilled: deque[torch.Tensor] = deque()
         self.last_copies: dict[torch.device, Event] = {}
-        self.over = False
-        self._ended = ended
+        self.in_rings: list[None] = []
+        """An item for each chunk that a ring's thread has yet to copy."""
+        self.all_begun = self.over = False
+        self._ended = [ended]
+
+    def end_if_whole(self) -> None:
+        if self.all_begun and not self.in_rings:
+            self.end(OnDevices(self.worker, self.packs, [*self.last_copies.values()]))
 
     def end(self, outcome: Received | Exception) -> None:
+        """From any thread. The first outcome counts."""
+        try:
+            ended = self._ended.pop()
+        except IndexError:
+            return
         self.over, self.packs, self.unfilled, self.last_copies = True, [], deque(), {}
-        failed = isinstance(outcome, Exception)
-        self._ended(transfer_error(outcome, not_reached(self.worker)) if failed else outcome)  # type: ignore[arg-type]
+        ended(
+            transfer_error(outcome, not_reached(self.worker)) if isinstance(outcome, Exception) else outcome
+        )
 
 
 class _CopyFromSlot(NamedTuple):
     """A chunk on its way out of a slot."""
 
-    source: torch.Tensor  # a borrowed slot stays mapped while this lives
-    give_back: Callable[[], None]
+    slot: int
     done: list[Event]
 
 
@@ -66,15 +94,14 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
     def __init__(self) -> None:
         super().__init__()
         self._pinned = pinned_ring()
-        self._from_pinned: deque[_CopyFromSlot] = deque()
-        self._from_borrowed: deque[_CopyFromSlot] = deque()
+        self._copying: deque[_CopyFromSlot] = deque()
 
     def add(self, transfer: IncomingTransfer, chunk: Chunk | RpcError) -> bool:
         """Take what came next for `transfer`, or the error that ends it. Says whether that was its end."""
         if isinstance(chunk, RpcError):
             transfer.unreceived = 0
-        elif isinstance(chunk, BorrowedSlot):
-            transfer.unreceived -= len(chunk.data)
+        elif isinstance(chunk, InRing):
+            transfer.unreceived -= chunk.size
         elif len(chunk) == transfer.size <= slots.SMALL_SLOT_BYTES and not transfer.over:
             transfer.end(OnHost(transfer.worker, transfer.layout, chunk))
             return True
@@ -83,62 +110,63 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
         try:
             self._enqueue((transfer, chunk))
         except ThreadRefusedError as error:
-            if isinstance(chunk, BorrowedSlot):
-                chunk.give_back()
-            if not transfer.over:
-                transfer.end(chunk if isinstance(chunk, RpcError) else error)
+            if isinstance(chunk, InRing):
+                chunk.discard()
+            transfer.end(chunk if isinstance(chunk, RpcError) else error)
         return transfer.unreceived <= 0
 
+    def discard(self, chunk: InRing) -> None:
+        """Drop the bytes of a transfer that has failed, after those that came before them."""
+        unwanted = IncomingTransfer("", (), lambda _: None)
+        unwanted.over = True
+        self.add(unwanted, chunk)
+
     def _has_work(self) -> bool:
-        return bool(self._arrivals or self._from_borrowed)
+        return bool(self._arrivals)
 
     def _awaited(self) -> Iterator[Event]:
-        for copies in (self._from_borrowed, self._from_pinned if self._arrivals else ()):
-            if copies:
-                yield from copies[0].done
+        if self._copying:
+            yield from self._copying[0].done
 
     def _forget_work(self) -> None:
-        self._from_pinned.clear()
-        self._from_borrowed.clear()
+        self._copying.clear()
 
     def _step(self) -> bool:
-        progressed = _reclaim(self._from_borrowed)
-        if not self._arrivals or not (self._pinned.has_free() or _reclaim(self._from_pinned)):
-            return progressed
+        if not self._arrivals or not (self._pinned.has_free() or self._reclaim()):
+            return False
         transfer, chunk = self._arrivals.popleft()
-        if transfer.over:
-            if isinstance(chunk, BorrowedSlot):
-                chunk.give_back()
-        elif isinstance(chunk, RpcError):
+        if isinstance(chunk, RpcError):
             transfer.end(chunk)
-        else:
-            try:
+            return True
+        try:
+            if not transfer.over:
                 self._take(transfer, chunk)
-            except Exception as error:
-                transfer.end(error)
-            else:
-                if not transfer.unfilled:
-                    transfer.end(OnDevices(transfer.worker, transfer.packs, [*transfer.last_copies.values()]))
+                transfer.all_begun = not transfer.unfilled
+                transfer.end_if_whole()
+            elif isinstance(chunk, InRing):
+                chunk.discard()
+        except Exception as error:
+            transfer.end(error)
         return True
 
     def _take(self, transfer: IncomingTransfer, chunk: Chunk) -> None:
-        if isinstance(chunk, BorrowedSlot):
-            self._from_borrowed.append(copy := _CopyFromSlot(chunk.data, chunk.give_back, []))
-            self._allocate(transfer)
-            self._fill(transfer, copy.source, copy.done)
+        if isinstance(chunk, InRing):
+            try:
+                self._allocate(transfer)
+                runs = take_bytes(transfer.unfilled, chunk.size)
+                stream = self._streams[runs[0].device]  # which they were allocated on
+            except Exception:
+                chunk.discard()
+                raise
+            transfer.in_rings.append(None)
+            chunk.ring.submit(functools.partial(_receive_through, transfer, chunk, runs, stream))
             return
         self._allocate(transfer)
         if not transfer.devices:
             self._fill(transfer, torch.frombuffer(chunk, dtype=torch.uint8), [])
             return
-        slot = self._pinned.take()
-        give_back = functools.partial(self._pinned.give_back, slot)
-        try:
-            source = self._pinned.memory(slot)[: len(chunk)]
-        except Exception:
-            give_back()
-            raise
-        self._from_pinned.append(copy := _CopyFromSlot(source, give_back, []))
+        self._copying.append(copy := _CopyFromSlot(self._pinned.take(), []))
+        source = self._pinned.memory(copy.slot)[: len(chunk)]
         np.copyto(source.numpy(), np.frombuffer(chunk, np.uint8))
         self._fill(transfer, source, copy.done)
 
@@ -151,22 +179,29 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
 
     def _fill(self, transfer: IncomingTransfer, source: torch.Tensor, done: list[Event]) -> None:
         written, start = set(), 0
-        while start < len(source):
-            target = transfer.unfilled.popleft()
-            count = min(len(target), len(source) - start)
-            if count < len(target):
-                transfer.unfilled.appendleft(span(target, count, len(target) - count))
-            span(target, 0, count).copy_(span(source, start, count), non_blocking=True)
+        for target in take_bytes(transfer.unfilled, len(source)):
+            target.copy_(span(source, start, len(target)), non_blocking=True)
             written.add(target.device)
-            start += count
+            start += len(target)
         for device in written & transfer.devices:
             transfer.last_copies[device] = event = Event(self._streams[device])
             done.append(event)
 
+    def _reclaim(self) -> bool:
+        """Give back the slots whose copies have ended, and say whether there were any."""
+        while self._copying and all(event.ended() for event in self._copying[0].done):
+            self._pinned.give_back(self._copying.popleft().slot)
+        return self._pinned.has_free()
 
-def _reclaim(copies: deque[_CopyFromSlot]) -> bool:
-    """Give back the slots whose copies have ended, and say whether there were any."""
-    before = len(copies)
-    while copies and all(event.ended() for event in copies[0].done):
-        copies.popleft().give_back()
-    return len(copies) < before
+
+def _receive_through(
+    transfer: IncomingTransfer, chunk: InRing, runs: list[torch.Tensor], stream: torch.Stream
+) -> None:
+    """On the ring's thread."""
+    try:
+        chunk.ring.receive(chunk.size, runs, stream)
+    except Exception as error:
+        transfer.end(error)
+    else:
+        transfer.in_rings.pop()
+        transfer.end_if_whole()

@@ -9,20 +9,12 @@ from cudarpc._base.timed_queue import TimedQueue
 
 
 class Ring:
-    """`count` slots of `slot_bytes` each. Any thread may take a slot or give one back.
+    """`count` slots of `slot_bytes` each. Any thread may take a slot or give one back."""
 
-    A ring that two processes both see has an `id`. The sender fills a slot, sees the copy finish, and lends
-    it. The receiver copies it out, sees that copy finish, and gives it back. No device stream ever waits for
-    another process, so a death hangs none.
-    """
-
-    def __init__(
-        self, count: int, slot_bytes: int, new_slot: Callable[[int], torch.Tensor], ring_id: int = 0
-    ) -> None:
+    def __init__(self, count: int, slot_bytes: int, new_slot: Callable[[int], torch.Tensor]) -> None:
         """`new_slot(index)` gives the memory of a slot when it is first used."""
         self.count = count
         self.slot_bytes = slot_bytes
-        self.id = ring_id
         self.slots: dict[int, torch.Tensor] = {}
         """The memory of the slots that have been used."""
         self._new_slot = new_slot
@@ -32,10 +24,10 @@ class Ring:
             self._vacancies.put(None)
 
     @classmethod
-    def over(cls, memory: torch.Tensor, count: int, ring_id: int = 0) -> "Ring":
+    def over(cls, memory: torch.Tensor, count: int) -> "Ring":
         """A ring whose slots are equal parts of `memory`, which is a tensor of bytes."""
         slot_bytes = len(memory) // count
-        return cls(count, slot_bytes, memory.split(slot_bytes).__getitem__, ring_id)
+        return cls(count, slot_bytes, memory.split(slot_bytes).__getitem__)
 
     def memory(self, index: int) -> torch.Tensor:
         if index not in self.slots:

@@ -1,9 +1,10 @@
 """Device bytes on their way out: from a snapshot, through slots, to whoever sends them."""
 
+import functools
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,14 +12,17 @@ import torch
 from cudarpc._base.device_sets import Devices
 from cudarpc._base.errors import describe
 from cudarpc._devices import snapshot
+from cudarpc._devices.captures import outside_capture
 from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import note_if_fatal
-from cudarpc._devices.ring import Ring
-from cudarpc._devices.slots import LentSlot, pinned_ring
+from cudarpc._devices.ring_ends import RingPiece, SendingEnd, take_bytes
+from cudarpc._devices.slots import pinned_ring
 
-Emit = Callable[[memoryview | LentSlot | str], None]
+Emit = Callable[[memoryview | RingPiece | str], None]
+RingFor = Callable[[torch.device, int], SendingEnd | None]
+"""The ring that the receiver shares, if any, for so many bytes on a device."""
 
 _numbers = itertools.count()
 
@@ -27,19 +31,19 @@ class OutgoingTransfer:
     """The bytes of dense tensors, as they are in the order of the current streams.
 
     `emit` gets them in chunks (one empty chunk if there are none), or an error's text. Nothing is emitted
-    before the work now queued on those streams, and on those of `also_after`, has finished. Bytes on a
-    device that has one of `rings` go through that, unless the whole transfer is small.
+    before the work now queued on those streams, and on those of `also_after`, has finished. Bytes that
+    have no shared ring are staged, in this process's own pinned memory.
     """
 
     def __init__(
         self,
         tensors: Sequence[torch.Tensor],
         also_after: Devices,
-        rings: Mapping[torch.device, Ring],
+        ring_for: RingFor,
         emit: Emit,
         wanted: Callable[[], bool],
     ) -> None:
-        self.rings = rings
+        self.ring_for = ring_for
         self.emit = emit
         self.number = next(_numbers)
         self._wanted = wanted
@@ -47,6 +51,8 @@ class OutgoingTransfer:
         self._size = sum(tensor.nbytes for tensor in tensors)
         self._small = snapshot.in_small_slot(tensors, self._size)
         self.unsent = deque(() if self._small else snapshot.on_device(tensors))
+        self.staged: deque[torch.Tensor] = deque()
+        """The bytes that are in line for staging. Those still `unsent` come after them."""
         written = {tensor.device for tensor in tensors if tensor.numel() and not tensor.is_cpu}
         streams = [torch.accelerator.current_stream(device.index) for device in written.union(also_after)]
         self._events = [
@@ -70,12 +76,15 @@ class OutgoingTransfer:
         slot, self._small = self._small, None
         self.emit(slot.memory.numpy().data[: self._size] if slot else memoryview(b""))
 
-    def next_chunk(self, most: int) -> torch.Tensor:
-        run = self.unsent.popleft()
-        if len(run) <= most:
-            return run
-        self.unsent.appendleft(span(run, most, len(run) - most))
-        return span(run, 0, most)
+    def route(self) -> tuple[SendingEnd, list[torch.Tensor]] | None:
+        """Take the next bytes off `unsent`. They are returned with their ring, or else are `staged`."""
+        while self.unsent:
+            device = self.unsent[0].device
+            size = sum(map(len, itertools.takewhile(lambda run: run.device == device, self.unsent)))  # noqa: B023
+            if ring := self.ring_for(device, size):
+                return None if self.staged else (ring, take_bytes(self.unsent, size))
+            self.staged += take_bytes(self.unsent, size)
+        return None
 
     def fail(self, error: Exception) -> None:
         if not self._failed:
@@ -85,7 +94,7 @@ class OutgoingTransfer:
 
 
 def _busy(stream: torch.Stream) -> bool:
-    return not stream.query()
+    return not outside_capture(stream, stream.query)
 
 
 class _CopyIntoSlot(NamedTuple):
@@ -93,9 +102,9 @@ class _CopyIntoSlot(NamedTuple):
 
     transfer: OutgoingTransfer
     chunk: torch.Tensor  # its memory must not be reused before the copy has read it
-    ring: Ring
     slot: int
     done: Event | None
+    is_last_staged: bool
 
 
 class _Waiter(NamedTuple):
@@ -114,7 +123,7 @@ class Sender(CopyThread[OutgoingTransfer]):
         self._pinned = pinned_ring()
         self._waiting: dict[torch.Stream, list[_Waiter]] = {}
         """A heap for each stream. Thousands may wait, and only the first of each is polled."""
-        self._ready: dict[Ring, deque[OutgoingTransfer]] = {}
+        self._ready: deque[OutgoingTransfer] = deque()
         self._copying: deque[_CopyIntoSlot] = deque()
         self._review_due = False
 
@@ -160,12 +169,9 @@ class Sender(CopyThread[OutgoingTransfer]):
         progressed = bool(self._arrivals)
         while self._arrivals:
             self._admit(self._arrivals.popleft())
-        for ring, line in list(self._ready.items()):
-            while line and (ring.has_free() or not line[0].wanted()):
-                self._start_copy(line.popleft(), ring)
-                progressed = True
-            if not line:
-                del self._ready[ring]
+        while self._ready and (self._pinned.has_free() or not self._ready[0].wanted()):
+            self._start_copy(self._ready.popleft())
+            progressed = True
         return self._finish_copy() or progressed
 
     def _admit(self, transfer: OutgoingTransfer) -> None:
@@ -177,49 +183,58 @@ class Sender(CopyThread[OutgoingTransfer]):
             elif event := transfer.unfinished():
                 heap = self._waiting.setdefault(event.stream, [])
                 heapq.heappush(heap, _Waiter(transfer.number, transfer, event))
-            elif transfer.unsent:
-                self._get_in_line(transfer)
-            else:
+            elif not transfer.unsent:
                 transfer.emit_whole()
+            elif routed := transfer.route():
+                routed[0].submit(functools.partial(self._send_through, transfer, *routed))
+            else:
+                self._ready.append(transfer)
         except Exception as error:
             transfer.fail(error)
 
-    def _get_in_line(self, transfer: OutgoingTransfer) -> None:
-        ring = transfer.rings.get(transfer.unsent[0].device, self._pinned)
-        self._ready.setdefault(ring, deque()).append(transfer)
+    def _send_through(self, transfer: OutgoingTransfer, ring: SendingEnd, runs: list[torch.Tensor]) -> None:
+        """On the ring's thread."""
+        try:
+            if not ring.usable:
+                ring.await_answer()
+                transfer.unsent.extendleft(reversed(runs))
+            elif transfer.wanted():
+                ring.send(runs, self._streams[runs[0].device], transfer.emit)
+            if transfer.unsent:
+                self._enqueue(transfer)
+        except Exception as error:
+            transfer.fail(error)
 
-    def _start_copy(self, transfer: OutgoingTransfer, ring: Ring) -> None:
+    def _start_copy(self, transfer: OutgoingTransfer) -> None:
         if not transfer.wanted():
             return
-        chunk, slot, done = transfer.next_chunk(ring.slot_bytes), ring.take(), None
+        (chunk,) = take_bytes(transfer.staged, min(len(transfer.staged[0]), self._pinned.slot_bytes))
+        slot, done = self._pinned.take(), None
         try:
             if not chunk.is_cpu:
-                span(ring.memory(slot), 0, len(chunk)).copy_(chunk, non_blocking=True)
+                span(self._pinned.memory(slot), 0, len(chunk)).copy_(chunk, non_blocking=True)
                 done = Event(self._streams[chunk.device])
         except Exception as error:
             transfer.fail(error)
-        self._copying.append(_CopyIntoSlot(transfer, chunk, ring, slot, done))
-        if transfer.unsent:
-            self._get_in_line(transfer)  # at the back, so a small message is not stuck behind a large one
+        self._copying.append(_CopyIntoSlot(transfer, chunk, slot, done, not transfer.staged))
+        if transfer.staged:
+            self._ready.append(transfer)  # at the back, so a small message is not stuck behind a large one
 
     def _finish_copy(self) -> bool:
         if not self._copying:
             return False
-        transfer, chunk, ring, slot, done = self._copying[0]
-        lent = False
+        transfer, chunk, slot, done, is_last_staged = self._copying[0]
         try:
             if done is not None and not done.query():
                 return False
-            if not transfer.wanted():
-                pass
-            elif ring is not self._pinned:
-                transfer.emit(LentSlot(ring.id, slot, len(chunk)))
-                lent = True
-            else:
-                transfer.emit((chunk if chunk.is_cpu else ring.memory(slot)).numpy().data[: len(chunk)])
+            if transfer.wanted():
+                transfer.emit(
+                    (chunk if chunk.is_cpu else self._pinned.memory(slot)).numpy().data[: len(chunk)]
+                )
         except Exception as error:
             transfer.fail(error)
         self._copying.popleft()
-        if not lent:
-            ring.give_back(slot)
+        self._pinned.give_back(slot)
+        if is_last_staged and transfer.unsent:
+            self._arrivals.append(transfer)
         return True

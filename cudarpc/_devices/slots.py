@@ -1,23 +1,22 @@
 """The slots that device bytes pass through: their sizes, their pinned memory, and when one is reused."""
 
 import weakref
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
 from cudarpc._base.leases import Leases
+from cudarpc._devices.captures import tolerate
 from cudarpc._devices.events import Event
 from cudarpc._devices.faults import never_free
 from cudarpc._devices.ring import Ring
 
 SMALL_SLOT_BYTES, SMALL_SLOTS = 64 << 10, 64
 PINNED_SLOT_BYTES, PINNED_SLOTS = 2 << 20, 8
-SHARED_SLOT_BYTES, IPC_SLOT_BYTES, SHARED_SLOTS = 4 << 20, 16 << 20, 4
 
 
 def free_bytes(device: torch.device) -> int:
     """The memory of `device` that no process has taken. 0 if its back end does not say."""
+    tolerate(device)
     ask = getattr(torch.get_device_module(device.type), "mem_get_info", None)
     return int(ask(device)[0]) if ask else 0
 
@@ -31,11 +30,22 @@ def _pinned(size: int) -> torch.Tensor:
 
 
 _spare_pinned: list[torch.Tensor] = []
-"""The slots of workers that have shut down, for the next one in this process."""
+"""The slots that no ring has, such as those of a worker that has shut down."""
+_all_pinned = False
+
+
+def pin_all() -> None:
+    """Pin the small slots and those of a worker's two rings, once in this process."""
+    global _all_pinned
+    _make_small_slots()
+    if not _all_pinned:
+        with torch.inference_mode(False):
+            _spare_pinned.extend(_pinned(2 * PINNED_SLOTS * PINNED_SLOT_BYTES).split(PINNED_SLOT_BYTES))
+        _all_pinned = True
 
 
 def pinned_ring() -> Ring:
-    """A ring in this process's own pinned memory. Each slot is pinned on first use."""
+    """A ring in this process's own pinned memory."""
     ring = Ring(PINNED_SLOTS, PINNED_SLOT_BYTES, _pinned_slot)
     weakref.finalize(ring, _spare_pinned.extend, ring.slots.values()).atexit = False
     return ring
@@ -46,21 +56,6 @@ def _pinned_slot(_index: int) -> torch.Tensor:
         return _spare_pinned.pop()
     except IndexError:
         return _pinned(PINNED_SLOT_BYTES)
-
-
-class LentSlot(NamedTuple):
-    """A slot of a shared ring as its sender tells of it: the next `size` bytes are there."""
-
-    ring_id: int
-    slot: int
-    size: int
-
-
-class BorrowedSlot(NamedTuple):
-    """A slot of a shared ring as its receiver sees it. `give_back` is owed, come what may."""
-
-    data: torch.Tensor
-    give_back: Callable[[], None]
 
 
 _small_slots: Leases[tuple[torch.Tensor, list[Event]]] = Leases()

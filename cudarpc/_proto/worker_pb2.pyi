@@ -454,13 +454,14 @@ class Chunk(_message.Message):
     def __init__(self, transfer_id: _Optional[int] = ..., error: _Optional[str] = ..., lent: _Optional[_Union[RingSlot, _Mapping]] = ...) -> None: ...
 
 class RingOffer(_message.Message):
-    __slots__ = ("ring_id", "ipc_handle", "probe", "size", "shared_offset", "device", "nixl_block")
+    __slots__ = ("ring_id", "ipc_handle", "probe", "size", "shared_offset", "device", "progress_offset", "nixl_block")
     RING_ID_FIELD_NUMBER: _ClassVar[int]
     IPC_HANDLE_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     SHARED_OFFSET_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_OFFSET_FIELD_NUMBER: _ClassVar[int]
     NIXL_BLOCK_FIELD_NUMBER: _ClassVar[int]
     ring_id: int
     ipc_handle: bytes
@@ -468,8 +469,9 @@ class RingOffer(_message.Message):
     size: int
     shared_offset: int
     device: str
+    progress_offset: int
     nixl_block: NixlBlock
-    def __init__(self, ring_id: _Optional[int] = ..., ipc_handle: _Optional[bytes] = ..., probe: _Optional[bytes] = ..., size: _Optional[int] = ..., shared_offset: _Optional[int] = ..., device: _Optional[str] = ..., nixl_block: _Optional[_Union[NixlBlock, _Mapping]] = ...) -> None: ...
+    def __init__(self, ring_id: _Optional[int] = ..., ipc_handle: _Optional[bytes] = ..., probe: _Optional[bytes] = ..., size: _Optional[int] = ..., shared_offset: _Optional[int] = ..., device: _Optional[str] = ..., progress_offset: _Optional[int] = ..., nixl_block: _Optional[_Union[NixlBlock, _Mapping]] = ...) -> None: ...
 
 class RingAnswer(_message.Message):
     __slots__ = ("ring_id", "refusal")

@@ -13,7 +13,7 @@ from tests.puppets import eventually, together
 
 @pytest.fixture(scope="module")
 def pair():
-    with workers() as group:
+    with workers(cuda_ipc=False) as group:
         yield group
 
 

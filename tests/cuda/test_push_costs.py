@@ -24,7 +24,7 @@ def equals(reference, seed):
 
 @pytest.fixture(scope="module")
 def group():
-    with workers(["caller", "callee", "third"], cuda_ipc=True) as started:
+    with workers(["caller", "callee", "third"]) as started:
         started[0].run(
             lambda: puppets.state.update(
                 targets=[cudarpc.remote(to, model, (0,)) for to in ("callee", "third")]

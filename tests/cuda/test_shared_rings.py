@@ -1,15 +1,19 @@
 """CUDA IPC and pinned shared memory, through the runtime's own calls."""
 
+import ctypes
 import os
+import re
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
 
 import cudarpc
 from tests import emulator, puppets
-from tests.cuda.workers import MIB, echo_checked, join, workers
+from tests.cuda.workers import MIB, echo, echo_checked, join, prepare, workers
+from tests.internals import traffic
 from tests.puppets import eventually, together
 
 both_rings = pytest.mark.parametrize("cuda_ipc", [False, True], ids=["host", "ipc"])
@@ -48,12 +52,13 @@ def test_a_peer_that_restarts_leaves_nothing_behind(stage, cuda_ipc):
 def test_ipc_bytes_stay_on_the_devices():
     def counted_echo():
         tensor = torch.arange(5 * MIB, device="cuda")
+        cudarpc.rpc_sync("callee", torch.neg, (tensor,))  # the first has the rings' probes too
         with emulator.counting() as counts:
             received = cudarpc.rpc_sync("callee", torch.neg, (tensor,))
         assert received.neg().equal(tensor)
         return counts
 
-    with workers(cuda_ipc=True) as pair:
+    with workers() as pair:
         counts = pair[0].run(counted_echo)
     assert counts.copies == counts["copy device>device"] > 0
     assert not counts["interprocess event"]
@@ -61,23 +66,126 @@ def test_ipc_bytes_stay_on_the_devices():
 
 def test_if_the_runtime_refuses_a_ring_bytes_are_staged(stage):
     caller, callee = pair = [stage.puppet(), stage.puppet()]
+    together(pair, prepare, {})
     for call in ("cudaIpcGetMemHandle", "cudaIpcOpenMemHandle", "cudaHostRegister"):
         caller.run(emulator.refuse, call, emulator.NOT_SUPPORTED, 100)
-    stage.joining("caller", 0, 2, caller, devices=["cuda:0"], cuda_ipc=True)
-    stage.joined("callee", 1, 2, callee, devices=["cuda:0"], cuda_ipc=True)
+    stage.joining("caller", 0, 2, caller, devices=["cuda:0"])
+    stage.joined("callee", 1, 2, callee, devices=["cuda:0"])
     caller.result()
     for _ in range(2):
         caller.run(echo_checked, 2 * MIB)
     for puppet, call in zip(pair, ("cudaIpcGetMemHandle", "cudaIpcOpenMemHandle"), strict=True):
-        assert f"by staging, because CUDA IPC failed: RuntimeError: {call} failed" in puppet.log()[0]
+        by_ipc, by_pinned_memory = (line for line in puppet.log() if "cannot send" in line)
+        assert f"by CUDA IPC: RuntimeError: {call} failed" in by_ipc
+        assert "by pinned shared memory: RuntimeError: cudaHostRegister failed" in by_pinned_memory
     eventually(lambda: [each[:2] for each in together(pair, held)] == [(0, 0)] * 2)
+
+
+def copies_of_a_request(size):
+    """The copies, besides the snapshot, and the messages with which this worker sends `size` bytes."""
+    tensor, send, chunks = torch.zeros(size, dtype=torch.uint8, device="cuda"), traffic._send_chunk, []
+    traffic._send_chunk = lambda *args: (chunks.append(None), send(*args))
+    for _ in range(2):  # the first sets the ring up
+        chunks.clear()
+        with emulator.counting() as counts:
+            assert cudarpc.rpc_sync("callee", len, (tensor,)) == size
+    traffic._send_chunk = send
+    return counts["copy device>device"] + counts["copy device>pinned"] - 1, len(chunks)
+
+
+def ring_bytes():
+    return emulator.device_bytes(0) - torch.cuda.memory_reserved()
+
+
+LARGE = {"memory_mib": 8192, "largest_work_mib": 1}
+
+
+@pytest.mark.parametrize(("cuda_ipc", "pieces", "ring_mib"), [(True, 32, 8 + 32), (False, 128, 0)])
+def test_pieces_grow_with_the_message_and_a_message_is_one_chunk(cuda_ipc, pieces, ring_mib):
+    with workers(settings=LARGE, cuda_ipc=cuda_ipc) as (caller, _):
+        assert caller.run(copies_of_a_request, 6 * MIB) == (3, 1)
+        assert caller.run(ring_bytes) == 8 * MIB * cuda_ipc
+        assert caller.run(copies_of_a_request, 40 * MIB) == (5, 1)
+        assert caller.run(ring_bytes) == ring_mib * MIB
+        assert caller.run(copies_of_a_request, 1024 * MIB) == (pieces, 1)
+        assert caller.run(copies_of_a_request, 6 * MIB) == (3, 1)
+
+
+def test_rings_keep_to_their_share_of_free_memory():
+    with workers(settings=LARGE | {"memory_mib": 1536}) as (caller, _):
+        assert caller.run(copies_of_a_request, 256 * MIB) == (32, 1)
+        assert caller.run(ring_bytes) == (8 + 32) * MIB
+        assert "in pieces of 32 MiB by CUDA IPC: MemoryError: rings may take only 1/16" in caller.log()[-1]
+
+
+@both_rings
+def test_pieces_move_while_another_thread_keeps_the_gil(cuda_ipc):
+    def keep_the_gil_once_copying(pieces):
+        """`PyDLL` does not release it."""
+        counts = ctypes.PyDLL(None).emulator_counts
+        counts.restype = ctypes.c_char_p
+
+        def waits():
+            return int(re.search(rb"cudaEventSynchronize\t(\d+)", counts())[1])
+
+        first, deadline = waits(), time.monotonic() + 60
+        while waits() < first + 2:
+            time.sleep(0.001)
+        sys.setswitchinterval(1000)
+        begun_with = waits()
+        while waits() < first + pieces and time.monotonic() < deadline:
+            ctypes.PyDLL(None).usleep(1000)
+        ended_with = waits()
+        sys.setswitchinterval(0.005)
+        return begun_with - first, ended_with - first
+
+    def scenario():
+        tensor = torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda")
+        cudarpc.rpc_sync("callee", len, (tensor,))
+        emulator.configure(copy_seconds=0.02)
+        keeping = cudarpc.rpc_async("callee", keep_the_gil_once_copying, (32,))
+        time.sleep(0.1)
+        cudarpc.rpc_sync("callee", len, (tensor[: (1024 if cuda_ipc else 256) * MIB],))
+        begun_with, ended_with = keeping.wait()
+        assert begun_with < 32 <= ended_with
+
+    with workers(settings=LARGE, cuda_ipc=cuda_ipc) as pair:
+        pair[0].run(scenario)
+
+
+def test_a_worker_sends_to_itself_through_device_memory():
+    def counted_echo():
+        sent = torch.arange(3 * MIB, dtype=torch.int32).cuda()
+        cudarpc.rpc_sync("caller", len, (sent,))
+        with emulator.counting() as counts:
+            received = cudarpc.rpc_sync("caller", torch.neg, (sent,))
+        assert received.neg().equal(sent)
+        assert counts.copies == counts["copy device>device"] > 0
+
+    with workers(["caller"]) as (caller,):
+        caller.run(counted_echo)
+
+
+def test_the_first_calls_pin_no_memory_and_load_no_kernel():
+    def first_calls():
+        halves = torch.ones(600, 8, dtype=torch.bfloat16).cuda()
+        values = [halves, halves[:, ::2], [halves[0], halves[1:3]], [halves[0, :3], halves[1, :5]]]
+        for value in [*values, torch.ones(5 * MIB).cuda()]:
+            cudarpc.rpc_sync("callee", echo, (value,))
+
+    with workers(transport="tcp") as pair:
+        before = together(pair, emulator.counts)
+        pair[0].run(first_calls)
+        for early, late in zip(before, together(pair, emulator.counts), strict=True):
+            assert late["kernel"] > early["kernel"]
+            assert not (late - early).keys() & {"cudaHostAlloc", "cudaHostRegister", "kernel load"}
 
 
 SCRIPT = """
 import torch, cudarpc
 
 if __name__ == "__main__":
-    with cudarpc.local_cluster(["gpu"], cudarpc.RpcOptions(devices=["cuda:0"], cuda_ipc=True)):
+    with cudarpc.local_cluster(["gpu"], cudarpc.RpcOptions(devices=["cuda:0"])):
         result = cudarpc.rpc_sync("gpu", torch.neg, (torch.ones(1 << 20, device="cuda"),))
     print(result.sum().item())
 """

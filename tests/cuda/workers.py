@@ -6,7 +6,7 @@ import logging
 import torch
 
 import cudarpc
-from tests import emulator
+from tests import emulator, internals
 from tests.puppets import Stage, together
 
 MIB = 1 << 20
@@ -20,6 +20,7 @@ def echo(value):
 def prepare(settings):
     logging.getLogger("cudarpc").setLevel(logging.INFO)
     emulator.configure(**settings)
+    internals.set_limit("_devices.ring_ends", "_ANSWER_SECONDS", 60)  # or the load would choose the route
 
 
 def join(stage, name, rank, world_size, settings=None, **options):

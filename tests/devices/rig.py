@@ -11,7 +11,7 @@ import sys
 import torch
 
 from tests import emulator, puppets
-from tests.internals import slots
+from tests.internals import ring_ends, shared_rings, slots
 from tests.sim.streams import on
 
 WORKERS = ["caller", "callee", "third"]
@@ -39,8 +39,9 @@ def prepare(kind, name, settings=None):
     global sim, first, second
     logging.getLogger("cudarpc").setLevel(logging.INFO)
     # So that small tensors go round the rings.
-    slots.PINNED_SLOT_BYTES = slots.SHARED_SLOT_BYTES = SLOT_BYTES
-    slots.IPC_SLOT_BYTES = SLOT_BYTES
+    slots.PINNED_SLOT_BYTES = SLOT_BYTES
+    shared_rings.SLOT_BYTES = dict.fromkeys(shared_rings.SLOT_BYTES, (SLOT_BYTES // 4, SLOT_BYTES))
+    ring_ends._ANSWER_SECONDS = 60  # a loaded machine must not change the route
     slots.SMALL_SLOT_BYTES = 128
     if kind == "sim":
         from tests import simdev as sim

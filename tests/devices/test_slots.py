@@ -6,16 +6,18 @@ import pytest
 import torch
 
 from cudarpc import RpcOptions
-from tests.internals import SHARED_SLOTS, Ring, cuda_runtime
+from tests.internals import Ring, cuda_runtime
+
+SLOTS = 4
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_lent_slot_is_not_written_until_it_is_given_back(seed):
-    generator, memory = random.Random(seed), torch.zeros(SHARED_SLOTS * 8, dtype=torch.uint8)
-    sender, receiver = Ring.over(memory, SHARED_SLOTS), Ring.over(memory, SHARED_SLOTS)
+    generator, memory = random.Random(seed), torch.zeros(SLOTS * 8, dtype=torch.uint8)
+    sender, receiver = Ring.over(memory, SLOTS), Ring.over(memory, SLOTS)
     lent = {}
     for number in range(200):
-        assert (sender.has_free(), sender.in_use()) == (len(lent) < SHARED_SLOTS, bool(lent))
+        assert (sender.has_free(), sender.in_use()) == (len(lent) < SLOTS, bool(lent))
         if sender.has_free() and generator.random() < 0.6:
             slot = sender.take()
             sender.memory(slot).fill_(number)
@@ -27,14 +29,14 @@ def test_a_lent_slot_is_not_written_until_it_is_given_back(seed):
 
 
 def test_a_slot_is_given_back_once():
-    ring = Ring.over(torch.zeros(SHARED_SLOTS, dtype=torch.uint8), SHARED_SLOTS)
+    ring = Ring.over(torch.zeros(SLOTS, dtype=torch.uint8), SLOTS)
     ring.give_back(slot := ring.take())
     with pytest.raises(ValueError, match="not taken"):
         ring.give_back(slot)
 
 
-def test_ipc_is_off_unless_asked_for():
-    assert RpcOptions().cuda_ipc is False
+def test_ipc_is_on_by_default():
+    assert RpcOptions().cuda_ipc is True
     with pytest.raises(TypeError, match="cuda_ipc must be True or False"):
         RpcOptions(cuda_ipc="no")
 

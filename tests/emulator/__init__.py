@@ -36,6 +36,7 @@ SETTINGS = {
     "sm": "The architecture: 80 by default. With 90, torch sizes cuBLAS's workspaces as for an H100.",
     "peer_access": "Whether one GPU can read another's memory: true by default.",
     "copy_seconds": "How long each copy keeps its stream busy: 0 by default.",
+    "largest_work_mib": "Larger copies and kernels are counted but not run, to measure host time.",
     "cudnn": "Let torch use cuDNN, for float32 RNNs in one direction and batch norm. See `stand_ins`.",
     "fused_attention": "Let torch use flash and memory-efficient attention. See `stand_ins`.",
     "trace": "Print the Python stack that makes each context and each race.",
@@ -63,8 +64,9 @@ def configure(**settings):
 class Counts(collections.Counter):
     """How often each thing happened, on any thread.
 
-    The keys are the runtime's and NCCL's functions, such as "cudaEventRecord"; "kernel"; and copies between
-    "device", "pinned" and "pageable" memory, as in "copy pinned>device" and "copy pinned>device bytes".
+    The keys are the runtime's and NCCL's functions, such as "cudaEventRecord"; "kernel" and, for its first
+    launch, "kernel load"; and copies between "device", "pinned" and "pageable" memory, as in "copy
+    pinned>device" and "copy pinned>device bytes".
     """
 
     @property

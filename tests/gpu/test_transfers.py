@@ -2,23 +2,25 @@
 
 import pytest
 
+import cudarpc
 from tests import puppets
-from tests.devices import scenarios
+from tests.devices import rig, scenarios
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(300)]
 
 
 def ipc_is_in_use():
+    cudarpc.rpc_sync("callee", len, (rig.filled(1, size=1000),))
     assert any(line.endswith("by CUDA IPC") for line in puppets.log_records), puppets.log_records
 
 
 def test_ipc_passes_its_probe(play):
-    play(ipc_is_in_use, cuda_ipc=True)
+    play(ipc_is_in_use)
 
 
 @pytest.mark.parametrize("name", scenarios.TRANSFERS)
-def test_transfer_by_ipc(play, name):
-    play(scenarios.TRANSFERS[name], cuda_ipc=True)
+def test_transfer_through_host_memory(play, name):
+    play(scenarios.TRANSFERS[name], cuda_ipc=False)
 
 
 @pytest.mark.parametrize("transport", ["tcp", "grpc"])

@@ -71,7 +71,8 @@ def test_every_released_name_takes_every_call_that_it_took():
 
 
 def test_every_released_option_keeps_its_default():
-    assert option_defaults().items() >= RELEASED["options"].items()
+    changed = {"cuda_ipc": "True"}  # as CHANGELOG.md says
+    assert option_defaults().items() >= (RELEASED["options"] | changed).items()
 
 
 def test_every_released_flag_is_taken():

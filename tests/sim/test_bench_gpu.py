@@ -29,7 +29,7 @@ def test_the_benchmark_measures_every_contender(simulated):
     )
     for name in ("cudarpc, staging", "cudarpc, CUDA IPC", "torch RPC", "bare pinned copy"):
         assert re.search(rf"{name} .* GB/s .*%", output), output
-    assert "CUDA IPC failed" not in output
+    assert "cannot send from" not in output
 
 
 def test_the_example_chains_onto_the_second_device(simulated):

@@ -11,13 +11,13 @@ from tests import internals
 from tests.devices import rig
 from tests.devices.scenarios.calls import LONG
 from tests.devices.scenarios.common import echo
-from tests.internals import cuda_runtime, slots, traffic
+from tests.internals import cuda_runtime, ring_ends, slots, traffic
 from tests.puppets import eventually, together
 
 PAIR = rig.WORKERS[:2]
 NOT_SMALL = rig.SLOT_BYTES // 4
 """Elements that fill one slot of a ring."""
-both_ways = pytest.mark.parametrize("cuda_ipc", [False, True], ids=["staging", "ipc"])
+both_ways = pytest.mark.parametrize("transport", ["tcp", "auto"], ids=["staging", "ring"])
 
 
 def echo_long(to="callee"):
@@ -32,6 +32,7 @@ def all_memory_is_freed():
     eventually(lambda: rig.sim.device_bytes() == 0, "that no device memory is held")
 
 
+@pytest.mark.parametrize("transport", ["tcp", "grpc"])
 def test_pinned_memory_is_bounded_and_copies_overlap_sending(stage, transport):
     def scenario():
         send, copies_at_each_send = traffic._send_chunk, []
@@ -43,40 +44,67 @@ def test_pinned_memory_is_bounded_and_copies_overlap_sending(stage, transport):
         traffic._send_chunk = count_copies
         for future in [cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),)) for _ in range(3)]:
             rig.check(future.wait(), 1)
-        # On one host, the shared ring comes into use meanwhile.
-        assert slots.PINNED_SLOTS <= max(copies_at_each_send) <= slots.PINNED_SLOTS + slots.SHARED_SLOTS
+        assert max(copies_at_each_send) == slots.PINNED_SLOTS
 
     group = rig.start(stage, "sim", PAIR, transport=transport)
+    at_first = together(group, peak_pinned)
     rig.play(group, scenario)
-    for peak in together(group, peak_pinned):
-        assert 0 < peak <= 2 * slots.PINNED_SLOTS * rig.SLOT_BYTES
+    assert (
+        together(group, peak_pinned) == at_first == [2 * slots.PINNED_SLOTS * rig.SLOT_BYTES + 64 * 128] * 2
+    )
     together(group, all_memory_is_freed)
 
 
-def test_ipc_pins_nothing(stage):
-    group = rig.start(stage, "sim", PAIR, cuda_ipc=True)
-    rig.play(group, echo_long)
-    assert together(group, peak_pinned) == [0, 0]
+def chunks_of_a_long_echo():
+    send, chunks = traffic._send_chunk, []
+    traffic._send_chunk = lambda *args: (chunks.append(type(args[-1]).__name__), send(*args))
+    echo_long()
+    traffic._send_chunk = send
+    return chunks
+
+
+def test_by_default_even_the_first_transfer_is_one_chunk_that_goes_by_ipc(stage):
+    def scenario():
+        assert chunks_of_a_long_echo() == ["RingPiece"]
+
+    group = rig.start(stage, "sim", PAIR)
+    rig.play(group, scenario)
+    assert [puppet.log()[-1].endswith("by CUDA IPC") for puppet in group] == [True, True]
 
 
 def test_the_ipc_probe_does_not_queue_behind_a_busy_default_stream(stage):
     def stall():
         rig.state["resume"] = rig.stall(rig.first)
 
-    group = [stage.puppet() for _ in PAIR]
-    for rank, (puppet, name) in enumerate(zip(group, PAIR, strict=True)):
-        devices = puppet.run(rig.prepare, "sim", name)
-        puppet.run(stall)
-        stage.joining(name, rank, len(PAIR), puppet, devices=devices, cuda_ipc=True)
-    for puppet in group:
-        puppet.result()
+    def scenario():
+        with rig.side_streams():
+            assert chunks_of_a_long_echo() == ["RingPiece"]
+
+    group = rig.start(stage, "sim", PAIR)
+    together(group, stall)
+    group[0].run(scenario)
     together(group, lambda: rig.state.pop("resume")())
     rig.play(group, echo_long)
-    assert together(group, peak_pinned) == [0, 0]
+
+
+def test_a_ring_that_is_slow_to_set_up_holds_up_no_transfer(stage):
+    def hold_mapping():
+        mapped, rig.state["go"] = cuda_runtime.import_memory, threading.Event()
+        cuda_runtime.import_memory = lambda *args: rig.state["go"].wait() and mapped(*args)
+
+    def scenario():
+        assert set(chunks_of_a_long_echo()) == {"memoryview"}
+        cudarpc.rpc_sync("callee", lambda: rig.state["go"].set())
+        eventually(lambda: chunks_of_a_long_echo() == ["RingPiece"])
+
+    group = rig.start(stage, "sim", PAIR)
+    together(group, internals.set_limit, "_devices.ring_ends", "_ANSWER_SECONDS", 0.05)
+    group[1].run(hold_mapping)
+    rig.play(group, scenario)
 
 
 @pytest.mark.parametrize("fault", ["cannot share", "cannot open", "opens other memory", "option is off"])
-def test_ipc_falls_back_to_staging(stage, fault):
+def test_ipc_falls_back_to_host_memory(stage, fault):
     def prepare():
         def refuse(*_):
             raise RuntimeError("not in this container")
@@ -86,7 +114,7 @@ def test_ipc_falls_back_to_staging(stage, fault):
             cuda_runtime.export_memory = refuse
         elif fault != "option is off":
             cuda_runtime.import_memory = (
-                refuse if fault == "cannot open" else lambda *_: torch.zeros(64).byte()
+                refuse if fault == "cannot open" else lambda *_: torch.zeros(rig.SLOT_BYTES).byte()
             )
 
     caller, callee = group = [stage.puppet(), stage.puppet()]
@@ -96,9 +124,9 @@ def test_ipc_falls_back_to_staging(stage, fault):
     stage.joined("callee", 1, 2, callee, devices=[2], cuda_ipc=fault != "option is off")
     caller.result()
     rig.play(group, echo_long)
-    assert caller.run(peak_pinned) > 0
-    warnings = [line for puppet in group for line in puppet.log() if "by staging, because CUDA IPC" in line]
-    assert len(warnings) == (fault != "option is off")
+    lines = [line for puppet in group for line in puppet.log()]
+    assert sum("by CUDA IPC: " in line for line in lines) == (fault != "option is off")
+    assert sum(line.endswith("by pinned shared memory") for line in lines) == 1 + (fault == "option is off")
 
 
 def test_a_call_is_not_given_a_stream_that_another_has_made_busy(stage):
@@ -118,7 +146,7 @@ def test_a_call_is_not_given_a_stream_that_another_has_made_busy(stage):
 
 
 @both_ways
-def test_calls_that_end_early_leave_nothing_behind(stage, cuda_ipc):
+def test_calls_that_end_early_leave_nothing_behind(stage, transport):
     def stalled_result():
         rig.state["resume"] = rig.stall(rig.first)
         return rig.filled(1, size=LONG)
@@ -135,14 +163,14 @@ def test_calls_that_end_early_leave_nothing_behind(stage, cuda_ipc):
         cudarpc.rpc_sync("callee", lambda: rig.state["resume"]())
         echo_long()
 
-    group = rig.start(stage, "sim", PAIR, cuda_ipc=cuda_ipc)
+    group = rig.start(stage, "sim", PAIR, transport=transport)
     rig.play(group, scenario)
     together(group, all_memory_is_freed)
     together(group, cudarpc.shutdown, timeout=20)
 
 
 @both_ways
-def test_the_receiver_runs_out_of_memory(stage, cuda_ipc):
+def test_the_receiver_runs_out_of_memory(stage, transport):
     def scenario():
         cudarpc.rpc_sync("callee", lambda: rig.sim.limit_allocations(LONG))
         for _ in range(2):
@@ -154,7 +182,7 @@ def test_the_receiver_runs_out_of_memory(stage, cuda_ipc):
         with pytest.raises(cudarpc.RpcError, match="did not reach worker 'caller': OutOfMemoryError"):
             cudarpc.rpc_sync("callee", lambda: rig.filled(1, size=LONG))
 
-    group = rig.start(stage, "sim", PAIR, cuda_ipc=cuda_ipc)
+    group = rig.start(stage, "sim", PAIR, transport=transport)
     rig.play(group, scenario)
     together(group, all_memory_is_freed)
 
@@ -189,16 +217,16 @@ def stop_sending_after(count):
     numbers = iter(range(count))
 
     def send_some(*args):
-        if next(numbers, None) is None:
+        send(*args)
+        if next(numbers, None) is None or isinstance(args[-1], ring_ends.RingPiece):
             rig.state["held"].set()
             threading.Event().wait()
-        send(*args)
 
     traffic._send_chunk = send_some
 
 
 @both_ways
-def test_the_callee_dies_in_the_middle_of_a_reply(stage, cuda_ipc):
+def test_the_callee_dies_in_the_middle_of_a_reply(stage, transport):
     def call():
         rig.state["future"] = cudarpc.rpc_async("callee", lambda: rig.filled(1, size=LONG))
 
@@ -208,7 +236,7 @@ def test_the_callee_dies_in_the_middle_of_a_reply(stage, cuda_ipc):
         echo_long("third")
         all_memory_is_freed()
 
-    caller, callee, third = rig.start(stage, "sim", cuda_ipc=cuda_ipc)
+    caller, callee, third = rig.start(stage, "sim", transport=transport)
     callee.run(stop_sending_after, 3)
     caller.run(call)
     assert callee.run(lambda: rig.state["held"].wait(30))
@@ -217,12 +245,12 @@ def test_the_callee_dies_in_the_middle_of_a_reply(stage, cuda_ipc):
 
 
 @both_ways
-def test_the_caller_dies_in_the_middle_of_a_request(stage, cuda_ipc):
+def test_the_caller_dies_in_the_middle_of_a_request(stage, transport):
     def call():
         cudarpc.rpc_async("callee", lambda _: rig.state.update(ran=True), (rig.filled(1, size=LONG),))
         return rig.state["held"].wait(30)
 
-    caller, *survivors = rig.start(stage, "sim", cuda_ipc=cuda_ipc)
+    caller, *survivors = rig.start(stage, "sim", transport=transport)
     caller.run(stop_sending_after, 3)
     assert caller.run(call)
     caller.kill()
@@ -233,7 +261,7 @@ def test_the_caller_dies_in_the_middle_of_a_request(stage, cuda_ipc):
 
 
 @both_ways
-def test_the_receiver_dies_while_slots_are_lent(stage, cuda_ipc):
+def test_the_receiver_dies_while_slots_are_lent(stage, transport):
     def call():
         rig.state["future"] = cudarpc.rpc_async("callee", echo, (rig.filled(1, size=LONG),))
 
@@ -243,7 +271,8 @@ def test_the_receiver_dies_while_slots_are_lent(stage, cuda_ipc):
         echo_long("third")
         all_memory_is_freed()
 
-    caller, callee, third = rig.start(stage, "sim", cuda_ipc=cuda_ipc)
+    caller, callee, third = rig.start(stage, "sim", transport=transport)
+    caller.run(echo_long)
     callee.signal(signal.SIGSTOP)
     caller.run(call)
     caller.run(echo_long, "third")
@@ -251,7 +280,8 @@ def test_the_receiver_dies_while_slots_are_lent(stage, cuda_ipc):
     rig.play([caller, third], scenario)
 
 
-def test_a_reply_that_has_arrived_outlives_its_sender(stage):
+@both_ways
+def test_a_reply_that_has_arrived_outlives_its_sender(stage, transport):
     def call():
         receiver = internals.agent().devices._receiver
         step, rig.state["go"] = receiver._step, threading.Event()
@@ -264,8 +294,11 @@ def test_a_reply_that_has_arrived_outlives_its_sender(stage):
         rig.state["go"].set()
         rig.check(rig.state["future"].wait(), 1)
 
-    caller, callee = rig.start(stage, "sim", PAIR)
+    caller, callee = rig.start(stage, "sim", PAIR, transport=transport)
     caller.run(call)
+    callee.run(
+        eventually, lambda: not any(end._unfinished for end in internals.agent().devices._rings._ends())
+    )
     callee.kill()
     rig.play([caller], scenario)
 
@@ -281,7 +314,24 @@ def test_stopping_waits_for_copies_in_flight(stage):
         cudarpc.shutdown(graceful=False)
         all_memory_is_freed()
 
-    rig.play(rig.start(stage, "sim", PAIR), scenario)
+    rig.play(rig.start(stage, "sim", PAIR, transport="tcp"), scenario)
+
+
+@pytest.mark.parametrize("failing", PAIR)
+def test_a_copy_that_fails_in_a_ring_fails_its_call(stage, failing):
+    def fail_before_moving():
+        move = ring_ends.RingEnd._move
+        ring_ends.RingEnd._move = lambda *args: (rig.sim.fail(), move(*args))
+
+    def scenario():
+        echo_long()
+        cudarpc.rpc_sync(failing, fail_before_moving)
+        with pytest.raises(cudarpc.RpcError, match=r"did not reach worker 'callee'.* simulated error 700"):
+            cudarpc.rpc_sync("callee", len, (rig.filled(1, size=LONG),))
+
+    group = rig.start(stage, "sim", PAIR)
+    group[0].run(scenario)
+    together(group, cudarpc.shutdown, timeout=20)
 
 
 def test_graceful_shutdown_waits_for_transfers(stage):

@@ -5,8 +5,10 @@ import pytest
 from tests.devices import rig, scenarios
 
 
-def sent_by_ipc(puppet):
-    return [line for line in puppet.log() if line.endswith("by CUDA IPC")]
+def ways_used(puppet):
+    return {
+        line.partition("' by ")[2] for line in puppet.log() if "sends from" in line and "'callee'" in line
+    }
 
 
 @pytest.mark.parametrize("name", scenarios.TORCH)
@@ -20,10 +22,10 @@ def test_training_scenario(play, name):
 
 
 @pytest.mark.parametrize(
-    "options", [{"transport": "tcp"}, {"transport": "grpc"}, {"cuda_ipc": True}], ids=["tcp", "grpc", "ipc"]
+    "options", [{"transport": "tcp"}, {"transport": "grpc"}, {"cuda_ipc": False}], ids=["tcp", "grpc", "host"]
 )
 def test_transfers_by_the_other_ways(stage, options):
     group = rig.start(stage, "sim", **options)
-    assert len(sent_by_ipc(group[0])) == (4 if "cuda_ipc" in options else 0)
     for scenario in scenarios.TRANSFERS.values():
         rig.play(group, scenario)
+    assert ways_used(group[0]) == ({"pinned shared memory"} if "cuda_ipc" in options else set())

@@ -29,4 +29,8 @@ peak_pinned_bytes = _function("peak_pinned_bytes", c_int64)
 close_gate = _function("close_gate", c_int64, c_int, c_int64, c_double)
 open_gate = _function("open_gate", None, c_int64)
 wait_until_gate_blocks = _function("wait_until_gate_blocks", c_bool, c_int64, c_double)
+pump_calls = [
+    ctypes.cast(_library[f"simdev_{name}"], c_void_p).value
+    for name in ("memcpy_async", "event_record", "event_synchronize")
+]
 reset = _function("reset", None)

@@ -18,7 +18,8 @@ _pinned = []  # for good, so never unmapped
 
 def install() -> None:
     cuda_runtime.export_memory, cuda_runtime.import_memory = export_memory, import_memory
-    cuda_runtime.pin = pin
+    cuda_runtime.pin, cuda_runtime.pump_calls = pin, _library.pump_calls.copy
+    cuda_runtime.error_of = lambda what, code: RuntimeError(f"{what} failed with the simulated error {code}")
 
 
 def export_memory(device, size):

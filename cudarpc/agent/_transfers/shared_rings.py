@@ -1,64 +1,82 @@
-"""The rings of slots that two workers on one host both map, and the handshake that sets one up.
+"""The rings through which device bytes go straight to a peer, and the handshake that sets one up.
 
-A ring is in the sender's device memory (CUDA IPC), or else in a block of the shared-memory lane that both
-have pinned. The sender offers it with a few random bytes written at its start. Until the receiver has read
-those through its own mapping, and if it cannot, bytes go by staging.
+A ring is for one pair of devices. On one host it is in the sender's device memory, which the receiver maps
+(CUDA IPC), or else in a block of the shared-memory lane that both have pinned. Between hosts it is in device
+memory from which the NIXL lane reads each piece into a ring of the receiver's.
 
-On the NIXL lane, a ring in device memory serves between hosts too. The receiver has a ring of its own in
-place of a mapping, and the lane reads each lent slot into that.
+The first transfer that could use a ring offers one, with a random pattern written at its start, and waits a
+moment until the receiver has read that. Without a ring, bytes go by staging. Larger rings are added for
+larger messages, and each message keeps to the ring of its size.
 """
 
 import functools
 import itertools
 import logging
 import secrets
-import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
 from cudarpc._base.errors import RpcError, describe
-from cudarpc._base.reentry import reentered, tracked_lock
+from cudarpc._base.reentry import tracked_lock
+from cudarpc._base.sizes import format_size
 from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices import cuda_runtime, slots
-from cudarpc._devices.ring import Ring
-from cudarpc._devices.slots import BorrowedSlot
-from cudarpc._devices.streams import StreamGuard, copy_stream
+from cudarpc._devices.ring_ends import PROGRESS_BYTES, SLOTS, ReceivingEnd, RingEnd, SendingEnd
+from cudarpc._devices.warming import on_setup_stream
 from cudarpc._proto.worker_pb2 import Envelope, RingAnswer, RingOffer, RingSlot
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
+from cudarpc.agent._group.roster import Roster
 from cudarpc.agent._runtime.deferred import Deferred
 from cudarpc.agent._transport.nixl.lane import NixlLane
 
-DevicePair = tuple[torch.device, torch.device]
-"""A device of the sender, and the device of the receiver on which its tensors land."""
-
-_PROBE_BYTES = 16
-_IPC, _PINNED, _NIXL = "CUDA IPC", "pinned shared memory", "NIXL"
+_IPC, _OWN, _PINNED, _NIXL = "CUDA IPC", "its own device memory", "pinned shared memory", "NIXL"
+SLOT_BYTES = {
+    _IPC: (2 << 20, 8 << 20, 32 << 20),
+    _OWN: (2 << 20, 8 << 20, 32 << 20),
+    _PINNED: (2 << 20, 8 << 20),
+    _NIXL: (2 << 20, 16 << 20, 128 << 20),  # its pieces cost most, since its bindings need the GIL
+}
+"""The sizes of slot for each way. A message takes the largest ring that it can fill, or else the first."""
+_FREE_MEMORY_SHARE = 16
+"""All of a worker's rings on a device take at most one such part of the memory that would be free."""
+_PROBE_BYTES = 4096
 _log = logging.getLogger("cudarpc")
 
 
+class _RingKind(NamedTuple):
+    """A worker has at most one ring of a kind towards each peer."""
+
+    source: torch.device
+    target: torch.device
+    way: str
+    slot_bytes: int
+
+
 class _PeerRings:
-    """The rings between this worker and one peer. The pair None stands for the ring in host memory."""
+    """The rings between this worker and one peer."""
 
     def __init__(self) -> None:
-        self.unanswered: dict[int, tuple[DevicePair | None, str]] = {}
-        self.offered: set[tuple[DevicePair | None, str]] = set()
-        self.ours: dict[int, Ring] = {}
-        self.accepted: dict[DevicePair | None, Ring] = {}
-        self.theirs: dict[int, Ring] = {}
+        self.kinds: dict[int, _RingKind] = {}
+        self.ours: dict[_RingKind, SendingEnd] = {}
+        """With those that were refused, so that they are not offered again."""
+        self.theirs: dict[int, ReceivingEnd] = {}
+
+    def ends(self) -> list[RingEnd]:
+        return [*list(self.ours.values()), *list(self.theirs.values())]
 
 
 class SharedRings:
-    """The shared rings of the worker `name`. `slot_returned` is called when a peer gives a slot back."""
+    """A worker's rings, to and from all its peers."""
 
-    def __init__(self, name: str, slot_returned: Callable[[], None]) -> None:
-        self._name = name
-        self._slot_returned = slot_returned
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
         self._ids = itertools.count(1)
         self._peers: dict[bytes, _PeerRings] = {}
-        self._changed = threading.Condition(tracked_lock())
+        self._lock = tracked_lock()
         # Mapping and probing wait for the device, which a thread that serves sockets must not.
         self._prober: Deferred | None = None
         self._stopped = False
@@ -68,158 +86,187 @@ class SharedRings:
             "ring_return": self._on_return,
         }
 
-    def offer_device_rings(self, peer: Peer, pairs: Iterable[DevicePair]) -> None:
-        for pair in pairs:
-            self._start_offer(peer, _IPC, pair)
+    def for_sending(
+        self, peer: Peer, targets: Mapping[torch.device, torch.device], source: torch.device, size: int
+    ) -> SendingEnd | None:
+        """The ring for `size` bytes on `source`, which may be one that has just been offered."""
+        if size <= slots.SMALL_SLOT_BYTES or "cpu" in (source.type, targets[source].type):
+            return None
+        for way in self._ways_to(peer):
+            first, *larger = (_RingKind(source, targets[source], way, each) for each in SLOT_BYTES[way])
+            kinds = [kind for kind in reversed(larger) if SLOTS * kind.slot_bytes <= size]
+            smallest = self._offered(peer, first)
+            usable = smallest if smallest and smallest.usable else None
+            for kind in [*kinds, first] if usable else [first]:
+                ring = self._offered(peer, kind)
+                if ring and (ring.is_worth_waiting_for() or ring.usable):
+                    return ring
+                if ring is None or ring.is_unanswered():  # another offer would be held up too
+                    return usable
+        return None
 
-    def await_answers(self, timeout: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not any(each.unanswered for each in self._peers.values()), timeout)
-
-    def for_transfer(
-        self, peer: Peer, targets: Mapping[torch.device, torch.device], size: int
-    ) -> dict[torch.device, Ring]:
-        """The ring for each source of `targets` that has one. The first large transfer asks for one."""
+    def for_receiving(self, peer: Peer, ring_id: int) -> ReceivingEnd | None:
+        """None if another thread has found the peer lost."""
         rings = self._peers.get(peer.incarnation)
-        found = {}
-        for pair in targets.items():
-            if any(device.type == "cpu" for device in pair):
-                continue
-            if ring := rings and (rings.accepted.get(pair) or rings.accepted.get(None)):
-                found[pair[0]] = ring
-            elif size >= slots.SHARED_SLOT_BYTES and peer.lane.shares_memory and not reentered():
-                self._start_offer(peer, _PINNED, pair)
-            elif (
-                size >= slots.SHARED_SLOT_BYTES // 16 and isinstance(peer.lane, NixlLane) and not reentered()
-            ):
-                self._start_offer(peer, _NIXL, pair)
-        return found
-
-    def borrow(self, peer: Peer, lent: RingSlot) -> BorrowedSlot | RpcError:
-        if (rings := self._peers.get(peer.incarnation)) is None:
-            return RpcError(f"worker {peer.name!r} is gone")
-        memory = rings.theirs[lent.ring_id].memory(lent.slot)
-        give_back = functools.partial(peer.lane.send, Envelope(ring_return=lent))
-        return BorrowedSlot(memory[: lent.size], give_back)
+        return rings.theirs[ring_id] if rings else None
 
     def busy(self) -> bool:
-        return any(ring.in_use() for each in list(self._peers.values()) for ring in list(each.ours.values()))
+        return any(end.busy() for end in self._ends())
 
     def forget(self, peer: Peer) -> None:
-        with self._changed:
-            self._peers.pop(peer.incarnation, None)
-            self._changed.notify_all()
+        with self._lock:
+            rings = self._peers.pop(peer.incarnation, None)
+        for end in rings.ends() if rings else ():
+            end.stop()
 
     def stop(self) -> None:
-        with self._changed:
+        with self._lock:
             self._stopped = True
         if self._prober is not None:
             self._prober.stop()
-        self._peers = {}
+        ends, self._peers = self._ends(), {}
+        for end in ends:
+            end.stop()
+        for end in ends:
+            end.join()
+
+    def _ends(self) -> list[RingEnd]:
+        return [end for rings in list(self._peers.values()) for end in rings.ends()]
+
+    def _ways_to(self, peer: Peer) -> Iterator[str]:
+        by_ipc = self._roster.ipc_host and peer.profile.ipc_host == self._roster.ipc_host
+        if isinstance(peer.lane, NixlLane):
+            yield _NIXL
+        elif peer.lane.shares_memory:
+            yield from (_IPC, _PINNED) if by_ipc else (_PINNED,)
+        elif by_ipc and peer.name == self._roster.me.name:
+            yield _OWN
 
     def _submit(self, work: Callable[..., None], *args: object) -> None:
         """Queue work for the probing thread, with the lock held. Raises `ThreadRefusedError`."""
         self._prober = self._prober or Deferred("cudarpc-rings")
         self._prober.submit(lambda: None if self._stopped else work(*args))
 
-    def _start_offer(self, peer: Peer, way: str, pair: DevicePair) -> None:
-        with self._changed:
+    def _offered(self, peer: Peer, kind: _RingKind) -> SendingEnd | None:
+        with self._lock:
             if peer.departure is not None or self._stopped:
-                return
+                return None
             rings = self._peers.setdefault(peer.incarnation, _PeerRings())
-            key = None if way == _PINNED else pair, way
-            if key in rings.offered:
-                return
-            rings.offered.add(key)
-            rings.unanswered[ring_id := next(self._ids)] = key
-            try:
-                self._submit(self._offer, peer, rings, ring_id, pair)
-            except ThreadRefusedError as error:
-                self._conclude(peer, rings, ring_id, describe(error))
+            if kind not in rings.ours:
+                try:
+                    end = SendingEnd(next(self._ids), kind.slot_bytes, remote=kind.way == _NIXL)
+                    self._submit(self._offer, peer, kind, end)
+                except ThreadRefusedError:  # the next transfer tries again
+                    return None
+                rings.kinds[end.id], rings.ours[kind] = kind, end
+            return rings.ours[kind]
 
-    def _offer(self, peer: Peer, rings: _PeerRings, ring_id: int, pair: DevicePair) -> None:
-        source, target = pair
-        offer = RingOffer(ring_id=ring_id, device=str(target), probe=secrets.token_bytes(_PROBE_BYTES))
+    def _claim_memory(self, end: RingEnd, device: torch.device) -> None:
+        size = SLOTS * end.slot_bytes
+        held = sum(each.device_bytes.get(device, 0) for each in self._ends())
+        if (held + size) * _FREE_MEMORY_SHARE > held + slots.free_bytes(device):
+            raise MemoryError(f"rings may take only 1/{_FREE_MEMORY_SHARE} of what is free on {device}")
+        end.device_bytes = {device: size}
+
+    def _offer(self, peer: Peer, kind: _RingKind, end: SendingEnd) -> None:
+        source, size, progress = kind.source, SLOTS * kind.slot_bytes, None
+        pattern = secrets.token_bytes(min(_PROBE_BYTES, kind.slot_bytes))
+        offer = RingOffer(ring_id=end.id, device=str(kind.target), probe=pattern, size=size)
         try:
-            _, way = rings.unanswered[ring_id]
-            if way == _NIXL and isinstance(peer.lane, NixlLane):
-                offer.size = slots.SHARED_SLOTS * slots.SHARED_SLOT_BYTES
-                memory, nixl_block = peer.lane.lend_device_ring(source, offer.size)
-                offer.nixl_block.CopyFrom(nixl_block)
-            elif way == _PINNED:
-                offer.size = slots.SHARED_SLOTS * slots.SHARED_SLOT_BYTES
-                offer.shared_offset, block = peer.lane.lend_block(offer.size)
-                memory = cuda_runtime.pin(source, block)
-            else:
-                offer.size = slots.SHARED_SLOTS * slots.IPC_SLOT_BYTES
-                memory, offer.ipc_handle = cuda_runtime.export_memory(source, offer.size)
-            with _own_stream(source):
-                probe = torch.frombuffer(bytearray(offer.probe), dtype=torch.uint8).to(source)
-                memory[:_PROBE_BYTES].copy_(probe)
+            with on_setup_stream(source):
+                if kind.way == _PINNED:
+                    offer.shared_offset, block = peer.lane.lend_block(size)
+                    memory = cuda_runtime.pin(source, block)
+                else:
+                    self._claim_memory(end, source)
+                    if isinstance(peer.lane, NixlLane):
+                        memory, nixl_block = peer.lane.lend_device_ring(source, size)
+                        offer.nixl_block.CopyFrom(nixl_block)
+                    else:
+                        memory, offer.ipc_handle = cuda_runtime.export_memory(source, size)
+                if peer.lane.shares_memory:
+                    offer.progress_offset, progress = peer.lane.lend_block(PROGRESS_BYTES)
+                    progress[:] = bytes(PROGRESS_BYTES)
+                elif kind.way == _OWN:
+                    progress = memoryview(bytearray(PROGRESS_BYTES))
+                memory[: len(pattern)].copy_(
+                    torch.frombuffer(bytearray(pattern), dtype=torch.uint8).to(source)
+                )
                 torch.accelerator.current_stream(source).synchronize()
+            end.open(memory, progress)
         except Exception as error:
-            self._conclude(peer, rings, ring_id, describe(error))
+            self._conclude(peer, end.id, describe(error))
             return
-        rings.ours[ring_id] = Ring.over(memory, slots.SHARED_SLOTS, ring_id)
-        peer.lane.send(Envelope(ring_offer=offer))
+        if kind.way == _OWN:  # a process cannot map its own memory
+            self._probe(peer, offer, memory, progress)
+        else:
+            peer.lane.send(Envelope(ring_offer=offer))
 
     def _on_offer(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        offer = envelope.ring_offer
-        on_device = offer.ipc_handle or offer.HasField("nixl_block")
-        block = None if on_device else peer.lane.open_block(offer.shared_offset, offer.size)
+        offer, block, progress = envelope.ring_offer, None, None
+        if not offer.HasField("nixl_block"):
+            progress = peer.lane.open_block(offer.progress_offset, PROGRESS_BYTES)
+            block = None if offer.ipc_handle else peer.lane.open_block(offer.shared_offset, offer.size)
         try:
-            with self._changed:
-                if peer.departure is None and not self._stopped:
-                    rings = self._peers.setdefault(peer.incarnation, _PeerRings())
-                    self._submit(self._probe, peer, rings, offer, block)
+            with self._lock:
+                if not self._stopped:
+                    self._submit(self._probe, peer, offer, block, progress)
         except ThreadRefusedError as error:
             peer.lane.send(Envelope(ring_answer=RingAnswer(ring_id=offer.ring_id, refusal=describe(error))))
 
-    def _probe(self, peer: Peer, rings: _PeerRings, offer: RingOffer, block: memoryview | None) -> None:
-        answer = RingAnswer(ring_id=offer.ring_id)
+    def _probe(
+        self,
+        peer: Peer,
+        offer: RingOffer,
+        block: memoryview | torch.Tensor | None,
+        progress: memoryview | None,
+    ) -> None:
+        answer, lane = RingAnswer(ring_id=offer.ring_id), peer.session_lane
+        returned = Envelope(ring_return=RingSlot(ring_id=offer.ring_id))
         try:
             device = torch.device(offer.device)
-            if offer.HasField("nixl_block") and isinstance(peer.session_lane, NixlLane):
-                memory = peer.session_lane.mirror_device_ring(
-                    offer.ring_id, offer.nixl_block, device, slots.SHARED_SLOTS
-                )
-            elif block is None:
-                memory = cuda_runtime.import_memory(device, offer.ipc_handle, offer.size)
-            else:
-                memory = cuda_runtime.pin(device, block)
-            with _own_stream(device):
-                if bytes(memory[:_PROBE_BYTES].to(device, copy=True).tolist()) != offer.probe:
-                    raise RuntimeError("the mapped memory does not hold what the sender wrote")
-            rings.theirs[offer.ring_id] = Ring.over(memory, slots.SHARED_SLOTS, offer.ring_id)
+            give_back = functools.partial(lane.send, returned) if isinstance(lane, NixlLane) else None
+            end = ReceivingEnd(offer.ring_id, offer.size // SLOTS, give_back)
+            with on_setup_stream(device):
+                if isinstance(lane, NixlLane):
+                    self._claim_memory(end, device)
+                    memory = lane.mirror_device_ring(offer, device, end.slot_bytes)
+                elif block is None:
+                    memory = cuda_runtime.import_memory(device, offer.ipc_handle, offer.size)
+                else:
+                    memory = block if isinstance(block, torch.Tensor) else cuda_runtime.pin(device, block)
+                if memory[: len(offer.probe)].to(device, copy=True).cpu().numpy().tobytes() != offer.probe:
+                    raise RpcError("the mapped memory does not hold what the sender wrote")
+            end.open(memory, progress)
+            with self._lock:
+                if peer.departure is None:
+                    self._peers.setdefault(peer.incarnation, _PeerRings()).theirs[end.id] = end
         except Exception as error:
             answer.refusal = printable(describe(error))
         peer.lane.send(Envelope(ring_answer=answer))
 
     def _on_answer(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        answer = envelope.ring_answer
-        if rings := self._peers.get(peer.incarnation):  # another thread may have found the peer lost
-            self._conclude(peer, rings, answer.ring_id, answer.refusal)
+        self._conclude(peer, envelope.ring_answer.ring_id, envelope.ring_answer.refusal)
 
-    def _conclude(self, peer: Peer, rings: _PeerRings, ring_id: int, refusal: str) -> None:
-        with self._changed:
-            pair, way = rings.unanswered.pop(ring_id)
-            route = f"Worker {self._name!r} sends {f'from {pair[0]} ' if pair else ''}to {peer.name!r}"
-            if refusal:
-                rings.ours.pop(ring_id, None)
-                level = logging.WARNING if pair else logging.INFO  # only these were asked for
-                _log.log(level, "%s by staging, because %s failed: %s", route, way, refusal)
-            else:
-                rings.accepted[pair] = rings.ours[ring_id]
-                _log.info("%s by %s", route, way)
-            self._changed.notify_all()
+    def _conclude(self, peer: Peer, ring_id: int, refusal: str) -> None:
+        with self._lock:
+            if (rings := self._peers.get(peer.incarnation)) is None:  # another thread has found it lost
+                return
+            kind = rings.kinds[ring_id]
+        first = kind.slot_bytes == SLOT_BYTES[kind.way][0]
+        route = f"from {kind.source} to {peer.name!r}"
+        route += "" if first else f" in pieces of {format_size(kind.slot_bytes)}"
+        if refusal:
+            level = logging.WARNING if first and kind.way == _NIXL else logging.INFO  # only that is asked for
+            _log.log(
+                level, "Worker %r cannot send %s by %s: %s", self._roster.me.name, route, kind.way, refusal
+            )
+        else:
+            level = logging.INFO if first else logging.DEBUG
+            _log.log(level, "Worker %r sends %s by %s", self._roster.me.name, route, kind.way)
+        rings.ours[kind].answer(accepted=not refusal)
 
     def _on_return(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        returned = envelope.ring_return
-        if rings := self._peers.get(peer.incarnation):
-            rings.ours[returned.ring_id].give_back(returned.slot)
-            self._slot_returned()
-
-
-def _own_stream(device: torch.device) -> StreamGuard:
-    """Make a copy stream current, so that a probe does not queue behind the user's kernels."""
-    return StreamGuard([copy_stream(device)], device.index)
+        rings = self._peers.get(peer.incarnation)
+        if rings and (pump := rings.ours[rings.kinds[envelope.ring_return.ring_id]].pump):
+            pump.count_for_peer()

@@ -11,11 +11,12 @@ from cudarpc._base.errors import RpcError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.options import RpcOptions
 from cudarpc._devices.faults import note_if_fatal, transfer_error
-from cudarpc._devices.receiving import IncomingTransfer, Receiver
+from cudarpc._devices.receiving import IncomingTransfer, InRing, Receiver
+from cudarpc._devices.ring_ends import RingPiece
 from cudarpc._devices.sending import OutgoingTransfer, Sender
-from cudarpc._devices.slots import LentSlot
 from cudarpc._devices.stream_pool import PoolStreams, StreamOwner, can_borrow
 from cudarpc._devices.unpacking import Received
+from cudarpc._devices.warming import warm_up
 from cudarpc._native.core import LostParts
 from cudarpc._proto.worker_pb2 import Chunk, Envelope, RingSlot
 from cudarpc._wire.exceptions import printable
@@ -29,8 +30,6 @@ from cudarpc.futures._promise import Promise
 
 Transfer = OutgoingTransfer
 
-_PROBE_SECONDS = 30
-
 
 class DeviceTraffic(DeviceRoutes):
     """A worker's transfers of device tensors, to and from all its peers."""
@@ -40,19 +39,17 @@ class DeviceTraffic(DeviceRoutes):
         self._ids = itertools.count(1)
         self._sender = Sender()
         self._receiver = Receiver()
-        self._rings = SharedRings(roster.me.name, self._sender.wake)
+        self._rings = SharedRings(roster)
         self._expected: dict[tuple[bytes, int], IncomingTransfer] = {}
         self._device_failed = False
         self._begun_after_failure: set[tuple[bytes, int]] = set()
         """Calls that have no device work to lose, since any that they try to queue raises at once."""
         self.receivers = {"chunk": self._on_chunk, **self._rings.receivers}
         roster.on_loss.append(self._on_loss)
-        if options.cuda_ipc:
-            roster.on_join.append(self._offer_device_rings)
 
     def finish_joining(self) -> None:
         self.check_maps()
-        self._rings.await_answers(_PROBE_SECONDS)
+        warm_up(self.bounds)
 
     def handler_streams(self, peer: Peer, call_id: int, owner: StreamOwner | None) -> PoolStreams:
         """The streams on which to open and run a request, on a worker that has devices."""
@@ -93,14 +90,14 @@ class DeviceTraffic(DeviceRoutes):
         names = {source: str(target) for source, target in targets.items()}
         for tensor, source in zip(tensors, sources, strict=True):
             envelope.device_tensors.add(device=names[source], size=tensor.nbytes)
-        rings = self._rings.for_transfer(peer, targets, sum(tensor.nbytes for tensor in tensors))
+        ring_for = functools.partial(self._rings.for_sending, peer, targets)
         transfer_id = next(self._ids)
         emit = functools.partial(_send_chunk, peer, transfer_id)
         try:
             also_after = () if request else self.bounds
             # Ctrl-C between a copy and its event would let the copy's slot be reused too early.
             transfer = uninterrupted(
-                OutgoingTransfer, tensors, also_after, rings, emit, lambda: peer.departure is None
+                OutgoingTransfer, tensors, also_after, ring_for, emit, lambda: peer.departure is None
             )
             if not tensors and transfer.unfinished() is None:
                 return None
@@ -135,27 +132,22 @@ class DeviceTraffic(DeviceRoutes):
         self._receiver.stop()
         self._rings.stop()
 
-    def _offer_device_rings(self, peer: Peer) -> None:
-        # A process cannot map its own memory.
-        if peer.profile.ipc_host == self._roster.ipc_host and peer.name != self._roster.me.name:
-            self._rings.offer_device_rings(peer, self.device_pairs(peer))
-
     def _on_chunk(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         chunk = envelope.chunk
         key = (peer.incarnation, chunk.transfer_id)
+        content: Buffer | InRing | RpcError
+        if chunk.error:
+            content = RpcError(chunk.error)
+        elif chunk.HasField("lent"):
+            ring = self._rings.for_receiving(peer, chunk.lent.ring_id)
+            content = InRing(ring, chunk.lent.size) if ring else RpcError(f"worker {peer.name!r} is gone")
+        else:
+            content = parts.error() if isinstance(parts, LostParts) else parts[0] if parts else b""
         if transfer := self._expected.get(key):
-            if chunk.error:
-                ended = self._receiver.add(transfer, RpcError(chunk.error))
-            elif isinstance(parts, LostParts):
-                ended = self._receiver.add(transfer, parts.error())
-            elif chunk.HasField("lent"):
-                ended = self._receiver.add(transfer, self._rings.borrow(peer, chunk.lent))
-            else:
-                ended = self._receiver.add(transfer, parts[0] if parts else b"")
-            if ended:
+            if self._receiver.add(transfer, content):
                 self._expected.pop(key, None)
-        elif chunk.HasField("lent"):  # an earlier chunk was lost
-            peer.lane.send(Envelope(ring_return=chunk.lent))
+        elif isinstance(content, InRing):  # an earlier chunk was lost
+            self._receiver.discard(content)
 
     def _on_loss(self, peer: Peer) -> None:
         self._rings.forget(peer)
@@ -172,10 +164,10 @@ def _complete(promise: Promise[Received], outcome: Received | RpcError) -> None:
         promise.set_result(outcome)
 
 
-def _send_chunk(peer: Peer, transfer_id: int, content: memoryview | LentSlot | str) -> None:
+def _send_chunk(peer: Peer, transfer_id: int, content: memoryview | RingPiece | str) -> None:
     if isinstance(content, str):
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, error=printable(content))))
-    elif isinstance(content, LentSlot):
+    elif isinstance(content, RingPiece):
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, lent=RingSlot(**content._asdict()))))
     else:
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id)), [content] if content else ())

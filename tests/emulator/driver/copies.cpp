@@ -33,7 +33,7 @@ cudaError_t queue_copy(Lock &lock, void *target, const void *source, size_t size
   bool staged = !from && size <= STAGED_BYTES;
   if (staged)
     enqueue(stream, {[out, bytes = std::string(in, size)] { bytes.copy(out, bytes.size()); }});
-  else
+  else if (size <= largest_work())
     enqueue(stream, {[=] { std::memmove(out, in, size); }});
 
   bool within_devices = from && from->on_device() && to && to->on_device();

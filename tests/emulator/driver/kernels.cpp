@@ -17,7 +17,8 @@ void queue_kernel(StreamHandle on, const std::string &name, const std::vector<Sp
   Lock lock;
   Stream &stream = use_stream(on.handle, on.device);
   for (const Span &span : spans) note_access(stream, span.address, span.size, span.written, name);
-  enqueue(stream, {std::move(run)});
+  auto is_too_large = [most = largest_work()](const Span &span) { return span.size > most; };
+  if (std::ranges::none_of(spans, is_too_large)) enqueue(stream, {std::move(run)});
 }
 
 void order_streams(StreamHandle later, StreamHandle earlier) {

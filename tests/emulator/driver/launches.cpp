@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <set>
 
 #include "queues.h"
 
@@ -24,6 +25,8 @@ cudaError_t launch(const void *function, void **arguments, cudaStream_t handle) 
   if (cudaError_t error = enter("kernel", Needs::context)) return error;
   if (stream_of(handle).device != this_thread.device) return failure(cudaErrorInvalidResourceHandle);
   this_thread.launches++;
+  static auto &loaded = *new std::set<std::pair<int, const void *>>;
+  if (loaded.emplace(this_thread.device, function).second) process.counts["kernel load"]++;
   if (function == sleep_kernel)
     keep_busy(use_stream(handle), *static_cast<int64_t *>(arguments[0]) / CYCLES_PER_SECOND);
   return cudaSuccess;

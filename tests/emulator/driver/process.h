@@ -26,6 +26,7 @@ inline double setting(const std::string &name, double otherwise) {
 }
 inline int device_count() { return setting("GPUS", 2); }
 inline size_t device_capacity() { return size_t(setting("MEMORY_MIB", 4096)) << 20; }
+inline double largest_work() { return setting("LARGEST_WORK_MIB", 1e12) * (1 << 20); }
 
 inline double now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();

@@ -105,6 +105,14 @@ void note_record_stream(const c10::DataPtr& memory, StreamKey stream) {
   sim.log("record_stream " + stream.name() + " " + std::to_string(block.size) + " bytes");
 }
 
+Region region_at(const char* address, size_t size) {
+  auto after = blocks.upper_bound(address);
+  if (after == blocks.begin()) return {};
+  const auto& [start, block] = *std::prev(after);
+  const size_t begin = address - static_cast<const char*>(start);
+  return begin + size <= block.size ? Region{start, begin, begin + size} : Region{};
+}
+
 int64_t device_bytes(int device) {
   int64_t total = 0;
   for (const auto& [address, block] : blocks) {

@@ -23,6 +23,7 @@ c10::Allocator* device_allocator();
 // Call these with the lock held.
 void note_access(Region region, Use use, Work work, const std::string& op);
 void note_record_stream(const c10::DataPtr& memory, StreamKey stream);
+Region region_at(const char* address, size_t size);  // its block is null if that is not device memory
 int64_t device_bytes(int device);
 
 }  // namespace simdev

@@ -1,6 +1,8 @@
 // Registration with torch, and the functions that Python calls through ctypes.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
+#include <cstring>
+
 #include "device_memory.h"
 #include "generator.h"
 #include "pinned_memory.h"
@@ -39,6 +41,12 @@ const char* take(std::string& text) {
   return taken.c_str();
 }
 
+// Two values of cudaError_t.
+constexpr int kInvalidValue = 1, kIllegalAddress = 700;
+
+// _device_module.py makes these handles.
+StreamKey stream_named(intptr_t handle) { return {static_cast<int>(handle % 16), handle / 16}; }
+
 }  // namespace
 
 extern "C" {
@@ -71,6 +79,35 @@ void simdev_fail() { sim.failed = true; }
 void simdev_register_as_pinned(char* address, int64_t size) {
   std::lock_guard lock(sim.mutex);
   register_as_pinned(address, size);
+}
+
+// These three stand for CUDA's calls of the same shape. A copy is between a device and a ring.
+int simdev_memcpy_async(char* target, char* source, size_t size, int /*kind*/, intptr_t stream) {
+  if (sim.failed) return kIllegalAddress;
+  std::lock_guard lock(sim.mutex);
+  const bool to_host = is_pinned(target);
+  char* slot = to_host ? target : source;
+  const Region region = region_at(to_host ? source : target, size);
+  if (!region.block || !is_pinned(slot + size - 1)) return kInvalidValue;
+  const Transfer transfer{slot, size, to_host ? Direction::kToHost : Direction::kToDevice,
+                          sim.timeline.enqueue(stream_named(stream))};
+  note_access(region, to_host ? Use::kRead : Use::kWrite, transfer.work, "a ring's copy");
+  make_way_for(transfer);
+  std::memcpy(target, source, size);
+  keep_in_flight(transfer);
+  return 0;
+}
+
+int simdev_event_record(void* event, intptr_t stream) {
+  const StreamKey key = stream_named(stream);
+  Streams().record(&event, c10::Stream(c10::Stream::UNSAFE, c10::Device(kSim, key.device), key.id), -1, {});
+  return 0;
+}
+
+int simdev_event_synchronize(void* event) {
+  if (sim.failed) return kIllegalAddress;
+  Streams().synchronizeEvent(event);
+  return 0;
 }
 
 int64_t simdev_device_bytes(int device) {

@@ -25,7 +25,7 @@ from cudarpc._base.errors import describe
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.ring import Ring
 from cudarpc._native.core import STALL_SECONDS, FramingError, LostParts, cut, total_size, yield_cpu
-from cudarpc._proto.worker_pb2 import Envelope, NixlBlock, NixlPiece
+from cudarpc._proto.worker_pb2 import Envelope, NixlBlock, NixlPiece, RingOffer
 from cudarpc._wire.memory import LARGE_PART, Buffer, copy_into
 from cudarpc.agent._transport.lane import Deliver, Lane
 from cudarpc.agent._transport.nixl.channel import CPU, Channel, MirroredBlock
@@ -139,21 +139,19 @@ class NixlLane(Lane):
         """Registered memory on `device`, and the offer with which the peer can read it."""
         return self._channel.lend(device, size)
 
-    def mirror_device_ring(
-        self, ring_id: int, offer: NixlBlock, device: torch.device, slots: int
-    ) -> torch.Tensor:
+    def mirror_device_ring(self, offer: RingOffer, device: torch.device, slot_bytes: int) -> torch.Tensor:
         """Memory on `device` into which each slot that the peer lends is read, before its chunk arrives.
 
-        This blocks until it has read the first slot.
+        This blocks until it has read the offer's probe.
         """
-        mirror = self._channel.mirror(offer, device)
+        mirror = self._channel.mirror(offer.nixl_block, device)
         outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._channel.read(mirror, 0, offer.size // slots, outcome.put)
+        self._channel.read(mirror, 0, len(offer.probe), outcome.put)
         while outcome.empty() and self._open:
             time.sleep(0.002)
         if failure := outcome.get() if self._open else "the lane has closed":
             raise ConnectionError(failure)
-        self._their_device_rings[ring_id] = mirror, offer.size // slots
+        self._their_device_rings[offer.ring_id] = mirror, slot_bytes
         return mirror.block.memory
 
     def _send_piece(self, message_id: int, piece: NixlPiece, run: list[Buffer]) -> None:
