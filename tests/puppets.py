@@ -12,10 +12,12 @@ import socket
 import time
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import cloudpickle
 
 import cudarpc
+from tests import internals
 
 TIMEOUT = float(os.environ.get("CUDARPC_TEST_TIMEOUT", 60))
 TOKEN = "the tests' token, which is long and so quick to derive keys from"
@@ -120,7 +122,12 @@ def _log():
 
 
 def join(name, rank, world_size, options):
-    cudarpc.init_rpc(name, None, rank, world_size, cudarpc.RpcOptions(**options))
+    """With NIXL, the worker shares no memory, as if it were on a host of its own."""
+    with contextlib.ExitStack() as stack:
+        if options.get("transport") == "nixl":
+            lanes = internals.module("agent._transport.connecting.direct").DirectLanes
+            stack.enter_context(mock.patch.object(lanes, "listen_unix"))
+        cudarpc.init_rpc(name, None, rank, world_size, cudarpc.RpcOptions(**options))
 
 
 class Stage:

@@ -21,6 +21,7 @@ from cudarpc.agent import nixl
 
 _NVIDIA_DRIVER = "/proc/driver/nvidia/version"
 _ENOUGH_FILES = 1024
+_ENOUGH_LOCKED_BYTES = 1 << 30  # 16 MiB for each peer, and UCX's own buffers
 
 
 def check_machine(credentials: Credentials) -> Iterator[Finding]:
@@ -135,6 +136,11 @@ def _rdma() -> Finding:
             "rdma", "No active RDMA port" + (", so transport='nixl' would use TCP" if installed else "")
         )
     text = f"Active ports: {', '.join(ports)}"
+    lockable = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    if installed and lockable != resource.RLIM_INFINITY and lockable < _ENOUGH_LOCKED_BYTES:
+        text += f", but a process may lock only {format_size(lockable)}, so NIXL may fall back to TCP"
+        advice = "Run `ulimit -l unlimited`, or give the container `--ulimit memlock=-1`"
+        return Finding("rdma", text, "warning", "little-locked-memory", advice)
     if installed:
         return Finding("rdma", f"{text}. Workers use them with transport='nixl'")
     return Finding(

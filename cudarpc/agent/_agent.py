@@ -136,7 +136,7 @@ class Agent:
                     f"cannot be encrypted. {TRUST_ADVICE}"
                 )
             self.direct.start_nixl()
-        if options.transport == "auto" and not options.exposed_only:
+        if options.transport in ("auto", "nixl") and not options.exposed_only:
             self.direct.listen_unix()
         if options.exposed_only and self.security.listening_tls and not options.tls:  # it is for `status`
             bound_socket(host, options.data_port, me.name, "data_port").close()

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -177,6 +178,50 @@ def test_if_nixl_cannot_connect_tensors_come_by_tcp(stage):
     ]
 
 
+@pytest.mark.parametrize("refused", [0, 1], ids=["by the sender", "by the receiver"])
+def test_if_memory_cannot_be_registered_tensors_go_by_tcp(stage, refused):
+    def refuse_registration():
+        def refuse(*_):
+            raise RuntimeError("NIXL_ERR_BACKEND")  # as under a low `ulimit -l`
+
+        internals.module("agent._transport.nixl.endpoint").Endpoint._register = refuse
+
+    def echoes():
+        return [
+            torch.equal(cudarpc.rpc_sync("receiver", torch.sum, (numbers(5),)), numbers(5).sum())
+            for _ in "ab"
+        ]
+
+    group = stage.group(["sender", "receiver"], transport="nixl")
+    group[refused].run(refuse_registration)
+    assert group[0].run(echoes) == [True, True]
+    (warning,) = group[refused].log()
+    assert "by TCP" in warning and "NIXL_ERR_BACKEND" in warning
+
+
+def test_workers_on_one_host_keep_their_shared_memory(stage):
+    options, pair = cudarpc.RpcOptions(transport="nixl", **stage.options), [stage.puppet(), stage.puppet()]
+    for rank, puppet in enumerate(pair):
+        puppet.start(cudarpc.init_rpc, "ab"[rank], None, rank, 2, options)
+    for puppet in pair:
+        puppet.result()
+    assert pair[0].run(internals.lane_name, "b") == "shm"
+
+
+def test_a_lost_wake_up_of_ucx_would_cost_only_milliseconds(stage):
+    def most_wake_ups_of_a_thread():
+        def wake_ups():
+            return {each: psutil.Process(each).num_ctx_switches().voluntary for each in threads}
+
+        threads = [each.id for each in psutil.Process().threads()]
+        before = wake_ups()
+        time.sleep(0.5)
+        return max(count - before[each] for each, count in wake_ups().items())
+
+    alone = stage.joined("alone", 0, 1, transport="nixl")
+    eventually(lambda: alone.run(most_wake_ups_of_a_thread) > 25)
+
+
 def footprint():
     with open("/proc/self/status") as status:
         caught = next(int(line.split()[1], 16) for line in status if line.startswith("SigCgt"))
@@ -254,6 +299,9 @@ def test_the_doctor_says_whether_rdma_is_there(tmp_path, monkeypatch):
     for port, state in [("mlx5_0/ports/1", "4: ACTIVE\n"), ("mlx5_1/ports/1", "1: DOWN\n")]:
         (tmp_path / port).mkdir(parents=True)
         (tmp_path / port / "state").write_text(state)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (8 * MIB, 8 * MIB))
+    assert (check().code, "8 MiB" in check().text) == ("little-locked-memory", True)
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (resource.RLIM_INFINITY,) * 2)
     assert check().text.startswith("Active ports: mlx5_0:1. ")
     assert library._network_for("127.0.0.1")["UCX_NET_DEVICES"] == "lo"
     assert library._network_for("0.0.0.0")["UCX_NET_DEVICES"].endswith(",mlx5_0:1")

@@ -5,7 +5,7 @@ which captures it, and names the slot over TCP. The receiver reads the slot, and
 comes back in time the piece itself goes over TCP, so a slow peer never holds up a sender.
 
 The receiver starts with all the slots, and gives them up once it has read the ring. So where UCX cannot
-connect, as to a worker behind NAT, everything stays on TCP.
+connect, as to a worker behind NAT, or cannot register memory, everything stays on TCP.
 
 A message that has arrived waits for its pieces, or for the slot of device memory that it names. Those after
 it wait too, which keeps the order.
@@ -36,6 +36,7 @@ _log = logging.getLogger("cudarpc")
 
 SLOT_BYTES, SLOTS = 2 << 20, 4
 _PROBE_BYTES = 8
+_NOT_REGISTERED = "Tensors go to %r by TCP, because NIXL cannot register memory: %s. Look at `ulimit -l`"
 _LAST_READS_SECONDS = 0.5
 """How long the reads that are under way may take once the connection has ended."""
 
@@ -92,7 +93,7 @@ class NixlLane(Lane):
         self._max_message_bytes = max_message_bytes
         self._ids = itertools.count(1)
         self._ring: Ring | None = None
-        self._ring_is_read = False
+        self._ring_is_read = self._ring_is_refused = False
         self._lending = tracked_lock()
         self._stalled = False
         self._their_ring: MirroredBlock | None = None
@@ -167,15 +168,16 @@ class NixlLane(Lane):
         yield_cpu()
 
     def _own_ring(self) -> Ring | None:
-        """Our ring, which is offered to the peer on first use. None if there is no memory for it now."""
+        """Our ring, which is offered to the peer on first use. None if it has no registered memory."""
         with self._lending:
-            if self._ring is None:
+            if self._ring is None and not self._ring_is_refused:
                 try:
                     memory, offer = self._channel.lend(CPU, SLOTS * SLOT_BYTES)
-                except (OSError, MemoryError):
+                except (OSError, MemoryError):  # the next message tries again
                     return None
                 except Exception as error:
-                    self.close(f"NIXL could not register memory for it ({describe(error)})")
+                    self._ring_is_refused = True
+                    _log.warning(_NOT_REGISTERED, self._peer_name, describe(error))
                     return None
                 self._ring = ring = Ring.over(memory, SLOTS)
                 for _ in range(SLOTS):  # the receiver starts with them all
@@ -214,7 +216,7 @@ class NixlLane(Lane):
     def _on_ring(self, offer: NixlBlock) -> None:
         try:
             self._their_ring = self._channel.mirror(offer, CPU)
-        except (OSError, MemoryError) as error:
+        except Exception as error:
             self._on_probed(describe(error))
         else:
             self._channel.read(self._their_ring, 0, _PROBE_BYTES, self._on_probed)
