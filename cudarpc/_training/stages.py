@@ -110,10 +110,12 @@ def run_stages(
     modes: Modes,
     operations: int,
     collect: Callable[[Any], Any] = lambda reply: reply,
+    meanwhile: Callable[[CUDAFuture[Any]], None] | None = None,
 ) -> list[Any]:
     """Returns what `collect` makes of the first stage's reply for each of `activations`, as they come.
 
     The tasks run under `modes`. The run may take `rpc_timeout` for each of `operations` that come in a row.
+    `meanwhile` is given each reply that is still to come, and may use this thread until that is done.
     """
     run = _RunFacts(uuid.uuid4().bytes, len(activations), modes, get_rpc_timeout() * operations)
     unsent, results = iter(activations), []
@@ -123,8 +125,10 @@ def run_stages(
                 with modes.applied():
                     if operation == "F":
                         first.send(next(unsent))
-                    else:
-                        results.append(collect(first.receive()))
+                        continue
+                    if meanwhile is not None:
+                        meanwhile(first.calls[0])
+                    results.append(collect(first.receive()))
     except BaseException as error:
         _stop_everywhere(run, tasks, wait=isinstance(error, Exception))
         raise

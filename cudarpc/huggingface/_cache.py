@@ -1,8 +1,9 @@
 """Keeps each layer of a KV cache on the worker whose block fills it.
 
 The `Cache` object itself travels with a call and comes back. In place of a layer that is kept elsewhere it
-has a mirror: the same object with meta tensors, which answers questions such as the length so far. What is
+has a mirror: the same object without its values, which answers questions such as the length so far. What is
 done to a mirror, such as reordering beams, is logged, and is done to the real layer by the next call.
+A mirror's tensors are fetched if their values are read.
 """
 
 import contextlib
@@ -19,15 +20,16 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import Cache
 
-from cudarpc._base import _torch
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import ATOMS, Opaque, map_tensors, tensors_in
-from cudarpc._training.placement import Placement
+from cudarpc._tensors import ATOMS, Opaque, map_tensors, plain, tensors_in
+from cudarpc._training.placement import Placement, for_caller
+from cudarpc.huggingface._copies import Cached, refuse_change
 
 # Which methods run on the mirror and which are refused. The rest are logged. A wrong guess ends in an error,
 # since a mirror refuses every change, and a logged method may have no result.
 _QUESTIONS = ("get_", "is_", "has_")
 _WRITES = ("update", "lazy_initialization")
+_META = torch.device("meta")
 
 _stores: "weakref.WeakValueDictionary[bytes, Store]" = weakref.WeakValueDictionary()
 """The caller's references keep them alive. Calls name them by id, since a reference costs messages."""
@@ -46,25 +48,59 @@ class _Place(NamedTuple):
 class Store:
     """On a worker, layers that one call began to fill."""
 
-    def __init__(self, layers: dict[int, tuple[int, Any]]) -> None:
+    def __init__(self, layers: dict[int, tuple[int, Any]], placement: Placement) -> None:
         self.id = uuid.uuid4().bytes
+        self.placement = placement
         self.layers = layers
         """By index, with their turns."""
         _stores[self.id] = self
 
     def duplicate(self) -> tuple[bytes, "RRef[Store]"]:
-        twin = Store(copy.deepcopy(self.layers))
+        twin = Store(copy.deepcopy(self.layers), self.placement)
         return twin.id, RRef(twin)
+
+    def read(self, place: _Place, log: tuple[bytes, ...], name: str, index: int) -> torch.Tensor:
+        """One of the tensors in a layer's attribute, as it is after the methods in `log`."""
+        layer = _layer_at(place)
+        with torch.enable_grad():
+            if log:
+                layer = copy.copy(map_tensors(torch.clone, layer))
+                _replay(log, layer, self.placement)
+            return for_caller(plain(tensors_in(vars(layer)[name])[index], "cpu"))  # type: ignore[no-any-return]
 
 
 class _MirrorState:
-    """A mirror's own state. `reference` is set only on the caller."""
+    """A mirror's own state. `reference` and `device` are set only on the caller."""
 
     def __init__(self, kind: type, place: _Place, shadow: bytes, log: tuple[bytes, ...]) -> None:
         self.kind, self.place, self.shadow, self.log = kind, place, shadow, log
         self.unpacked: bytes | None = None
         """Once `shadow` is in the mirror's attributes, what `_changeable` found there."""
         self.reference: RRef[Store] | None = None
+        self.device = _META
+
+    def unpack(self, name: str, value: Any) -> Any:
+        """An attribute of `shadow`, with tensors that can fetch their values."""
+        if isinstance(value, torch.device):
+            return self.device
+        indices = {id(each): index for index, each in enumerate(tensors_in(value))}
+
+        def cached(tensor: torch.Tensor) -> torch.Tensor:
+            if not tensor.is_meta:
+                return tensor
+            where = self.place, self.log, name, indices[id(tensor)]
+            return Cached.like(
+                tensor, self.device, functools.partial(_fetch, self.reference, where, self.device)
+            )
+
+        return map_tensors(cached, value, (torch.Tensor,)) if indices else value
+
+
+def _fetch(store: RRef[Store] | None, where: tuple[Any, ...], device: torch.device) -> torch.Tensor:
+    if store is None:
+        _refuse_write()
+    with torch.inference_mode(False), torch.enable_grad():  # it is kept for any later use
+        return store.rpc_sync(timeout=0).read(*where).to(device)  # type: ignore[no-any-return]
 
 
 class LayerMirror(Opaque):
@@ -75,7 +111,7 @@ class LayerMirror(Opaque):
     def __getattribute__(self, name: str) -> Any:
         if name not in ("_link", "__class__", "__reduce_ex__") and (link := self._link).unpacked is None:
             state = object.__getattribute__(self, "__dict__")
-            state.update(map_tensors(_Absent.unless_real, pickle.loads(link.shadow), (torch.Tensor,)))
+            state.update({name: link.unpack(name, each) for name, each in pickle.loads(link.shadow).items()})
             link.unpacked = _changeable(self)
         return object.__getattribute__(self, name)
 
@@ -98,39 +134,8 @@ class LayerMirror(Opaque):
             memo[link.place.store] = link.reference.rpc_sync().duplicate()
         store, reference = memo[link.place.store]
         twin = _mirror(link.kind, link.place._replace(store=store), link.shadow, link.log)
-        twin._link.reference = reference
+        twin._link.reference, twin._link.device = reference, link.device
         return twin
-
-
-class _Absent(torch.Tensor):
-    """A mirror's tensor. It has only a shape, and refuses the writes that a meta tensor would lose."""
-
-    __torch_function__ = _torch.no_torch_function_override
-
-    @classmethod
-    def unless_real(cls, tensor: torch.Tensor) -> torch.Tensor:
-        if not tensor.is_meta:
-            return tensor
-        with torch.inference_mode(False):
-            return _torch.make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device="meta")  # type: ignore[no-any-return]
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if _torch.schema_of(func).is_mutable:
-            _refuse_change()
-        args, kwargs = map_tensors(
-            lambda each: _meta_tensor(each.shape, each.dtype), (args, kwargs or {}), (cls,)
-        )
-        return map_tensors(cls.unless_real, func(*args, **kwargs), (torch.Tensor,))
-
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        _refuse_change()
-
-
-def _refuse_change() -> NoReturn:
-    raise RuntimeError(
-        "This layer of the cache is on another worker, so only its methods, such as crop(), can change it"
-    )
 
 
 def _changeable(mirror: LayerMirror) -> bytes:
@@ -140,12 +145,12 @@ def _changeable(mirror: LayerMirror) -> bytes:
     return _dumps(_Shapes, found) if found else b""
 
 
-_UNCHANGEABLE = ATOMS | {_Absent, _MirrorState, torch.dtype, torch.device}
+_UNCHANGEABLE = ATOMS | {Cached, _MirrorState, torch.dtype, torch.device}
 
 
 def _unchanged(mirror: LayerMirror) -> _MirrorState:
     if mirror._link.unpacked is not None and mirror._link.unpacked != _changeable(mirror):
-        _refuse_change()
+        refuse_change()
     return mirror._link
 
 
@@ -161,10 +166,10 @@ def stores_in(caches: list[Any]) -> dict[bytes, RRef[Store] | None]:
     return {link.place.store: link.reference for link in _links(caches)}
 
 
-def hold_stores(caches: list[Any], stores: dict[bytes, RRef[Store] | None]) -> None:
+def hold_stores(caches: list[Any], stores: dict[bytes, RRef[Store] | None], device: torch.device) -> None:
     """The layers are freed with their last mirror, or when this worker dies."""
     for link in _links(caches):
-        link.reference = stores.get(link.place.store)
+        link.reference, link.device, link.unpacked = stores.get(link.place.store), device, None
 
 
 @contextlib.contextmanager
@@ -181,7 +186,7 @@ def real_layers(caches: list[Any], stage: bytes, placement: Placement) -> Iterat
                 places[id(cache.layers[index])] = place
     made: dict[bytes, RRef[Store]] = {}
     yield made
-    store = Store({})
+    store = Store({}, placement)
     for cache in caches:
         for index, layer in enumerate(cache.layers):
             if id(layer) not in places:
@@ -194,23 +199,31 @@ def real_layers(caches: list[Any], stage: bytes, placement: Placement) -> Iterat
         made[store.id] = RRef(store)
 
 
-def _take(link: _MirrorState, placement: Placement) -> tuple[Any, _Place]:
-    place, store = link.place, _stores.get(link.place.store)
+def _layer_at(place: _Place) -> Any:
+    store = _stores.get(place.store)
     if store is None or store.layers[place.number][0] != place.turn:
         raise RuntimeError(
-            "This cache is out of date: a forward that used it has failed, or another copy of it has been "
-            "used since. Start a new one. Only copy.deepcopy makes a cache that can be used apart"
+            "This cache is out of date: a forward that used it has failed, or it has been used since this "
+            "copy or tensor of it was taken. Only copy.deepcopy, or a tensor's clone(), can be used apart"
         )
-    layer = store.layers[place.number][1]
-    store.layers[place.number] = place.turn + 1, layer
+    return store.layers[place.number][1]
+
+
+def _replay(log: tuple[bytes, ...], layer: Any, placement: Placement) -> None:
+    for name, args, kwargs in map(pickle.loads, log):
+        with placement.mixing():
+            getattr(layer, name)(*args, **kwargs)
+
+
+def _take(link: _MirrorState, placement: Placement) -> tuple[Any, _Place]:
+    place, layer = link.place, _layer_at(link.place)
+    _stores[place.store].layers[place.number] = place.turn + 1, layer
     if placement.device.type != "cpu" and not placement.is_remat:  # remat orders streams itself
         stream = torch.accelerator.current_stream(placement.device)
         for tensor in tensors_in(layer):
             if tensor.device.type != "cpu":
                 tensor.record_stream(stream)  # an earlier call made it, and this one will free it
-    for name, args, kwargs in map(pickle.loads, link.log):
-        with placement.mixing():
-            getattr(layer, name)(*args, **kwargs)
+    _replay(link.log, layer, placement)
     return layer, place._replace(turn=place.turn + 1)
 
 
@@ -237,10 +250,10 @@ def _mirror_class(kind: type) -> type:
     return type(kind.__name__, (LayerMirror, kind), members)
 
 
-def _refuse_write(self: LayerMirror, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse_write(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "This layer of the cache is on another worker. A cache serves only the model that began it, and a "
-        "model whose blocks write to each other's layers can be split only with use_cache=False"
+        "model whose blocks use each other's layers can be split only with use_cache=False"
     )
 
 
@@ -254,8 +267,9 @@ def _logged(name: str) -> Callable[..., None]:
                 raise RuntimeError(
                     f"This layer of the cache is on another worker, so {name}() has no result here"
                 )
-            link.shadow, link.unpacked = _shadow_of(twin), None
+            link.shadow = _shadow_of(twin)
         link.log += (_dumps(_SmallValues, (name, args, kwargs)),)
+        link.unpacked = None
 
     return method
 

@@ -8,8 +8,11 @@ The loop can read a real tensor unnoticed. So a call with a real activation is n
 been seen to leave its activation alone.
 """
 
+import contextlib
 import contextvars
 import enum
+import functools
+import itertools
 import weakref
 from collections import UserList
 from collections.abc import Callable, Mapping, Sequence
@@ -19,18 +22,25 @@ import torch
 from transformers import Cache, PreTrainedConfig
 
 from cudarpc._base import _torch
-from cudarpc._tensors import ATOMS, map_tensors, take_apart
+from cudarpc._tensors import ATOMS, map_tensors, take_apart, tensors_in
+from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.placement import Modes
 from cudarpc._training.stages import run_stages
+from cudarpc.huggingface import _random, _transformers
 from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
+from cudarpc.huggingface._environment import require_no_observer
+from cudarpc.huggingface._hooks import Session
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._snapshot import fingerprint
-from cudarpc.huggingface._stage import BlocksTask, ResultChangedError
+from cudarpc.huggingface._stage import BlocksTask, Outcome, Request, ResultChangedError
 
 Form = bool | tuple[bool, ...]
 """Of a block's result: True for a tensor, or for a tuple which of its items are tensors and not None."""
 
+Noted = tuple[RemoteStage, BlockCall]
+
+_LOOP_DRAWS = "the loop draws"
 _UNCHANGING = (enum.Enum, slice, torch.Size, torch.dtype, torch.device, PreTrainedConfig)
 
 open_batch: "contextvars.ContextVar[Batch | None]" = contextvars.ContextVar("open_batch", default=None)
@@ -81,15 +91,19 @@ def settle(*values: Any) -> None:
 class Batch:
     """The calls of blocks that one forward has noted."""
 
-    def __init__(self, device: torch.device, forms: dict[Any, Form | None]) -> None:
-        self.device = device
+    def __init__(self, stages: Sequence[RemoteStage], forms: dict[Any, Form | None]) -> None:
+        self.device = stages[0].local_device
         self.forms = forms
+        self._stages = stages
+        self._random: _random.States | None = None
+        """This process's generators after the latest call, if its block may draw."""
         self._written: set[int] = set()
         """The ids of the tensors that the latest run has written."""
         self._start()
 
     def call(self, stage: RemoteStage, block: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the block returns, with pending tensors if its form is known from an earlier call."""
+        require_no_observer()
         modes = Modes.current(stage.device)
         if not stage.is_current(block):
             self.run()
@@ -101,6 +115,8 @@ class Batch:
                 settle(each)
         if any(map(_may_change, (*args, *kwargs.values()))):
             self.run()  # only so does the loop see what the block did to it, and the block what the loop did
+            return self._call_now(stage, block, modes, args, kwargs)
+        if block in stage.calling_back or (stage.draws.get(block, True) and self._may_draw_between()):
             return self._call_now(stage, block, modes, args, kwargs)
         module = stage.blocks[block]
         flags = module.training, *(name for name, each in kwargs.items() if each is True)
@@ -130,12 +146,10 @@ class Batch:
 
     def run(self) -> Any:
         """Send what was noted. Returns the last result if its form was not known."""
-        tasks = BlocksTask.in_a_row([(stage.worker, stage.id, calls) for stage, calls in self._runs])
-        stages = {stage.id: stage for stage, _ in self._runs}
-        values, pending, modes = self._values, self._results, self._modes
+        noted, values, pending, modes = self._noted, self._values, self._results, self._modes
         keys, fingerprints, unwritten = self._keys, self._fingerprints, self._unwritten
         self.drop()
-        if not tasks or modes is None:
+        if not noted or modes is None:
             return None
         if any(fingerprint(values[number]) != before for number, before in fingerprints.items()):
             raise RuntimeError(
@@ -144,12 +158,13 @@ class Batch:
         # Strong references in place of the weak ones, with which torch would not swap a tensor.
         alive = dict(pending.items())
         pending.clear()
-        objects = {number: each for number, each in values.items() if not isinstance(each, torch.Tensor)}
-        stores = stores_in(caches_in(objects.values()))
+        if self._random is not None:
+            self._watch_draws()
+        self._written = set()
         try:
-            (outcome,) = run_stages(tasks, [(values, {*alive, *objects, ANYTHING.number})], modes, len(tasks))
-            written = fingerprints.keys() & outcome.values.keys()
-            self._written = {id(values[number]) for number in written}
+            # What the model still holds may be asked for its gradient, so the graph must go through it.
+            for calls, read_later in _cut_after(noted, set(alive) if modes.grad else set()):
+                result = self._send(calls, values, alive, read_later, modes)
             if not unwritten.isdisjoint(self._written):
                 raise ResultChangedError(
                     "A block wrote to its input, unlike in such a call before, and the model may have read "
@@ -158,21 +173,84 @@ class Batch:
         except ResultChangedError:
             self.forms.update(dict.fromkeys(keys))
             raise
+        return result
+
+    def _send(
+        self,
+        calls: list[Noted],
+        values: dict[int, Any],
+        alive: dict[int, Pending],
+        later: set[int],
+        modes: Modes,
+    ) -> Any:
+        """Run `calls`, and add to `values` those of their results that are `alive` or are read `later`."""
+        given = {number: values[number] for _, call in calls for number in call.reads if number in values}
+        objects = {number: each for number, each in given.items() if not isinstance(each, torch.Tensor)}
+        made = {number for _, call in calls for number in call.writes()} & {*alive, *later, ANYTHING.number}
+        stores = stores_in(caches_in(objects.values()))
+        session, outcome = self._exchange(
+            calls, given, made | objects.keys(), modes, is_decoding=bool(stores)
+        )
         with modes.applied():
+            if modes.grad:
+                session.attach(tensors_in(outcome.values))
+            found = outcome.values
             if self.device.type != "cpu":
-                outcome = map_tensors(lambda tensor: tensor.to(self.device), outcome)
-            for number in written:  # a block's activation
-                values[number].copy_(outcome.values[number])
-            for number, tensor in alive.items():
-                _become(tensor, outcome.values[number].clone())
-        originals = {id(outcome.values[number]): each for number, each in objects.items()}
-        for number, each in objects.items():
-            _restore(each, outcome.values[number])
-        hold_stores(caches_in(objects.values()), stores | outcome.stores)
-        for seen in outcome.observations:
-            stages[seen.stage].call_hooks(seen)
-        result = outcome.values.get(ANYTHING.number)
+                found = map_tensors(lambda tensor: tensor.to(self.device), found)
+            for number in (given.keys() - objects.keys()) & found.keys():  # a block's activation
+                values[number].copy_(found[number])
+                self._written.add(id(values[number]))
+            for number in made:
+                values[number] = (
+                    _become(alive[number], found[number].clone()) if number in alive else found[number]
+                )
+            for number, each in objects.items():
+                _restore(each, found[number])
+            hold_stores(caches_in(objects.values()), stores | outcome.stores, self.device)
+            for record in outcome.records:
+                session.record(*record)
+        originals = {id(found[number]): each for number, each in objects.items()}
+        result = found.get(ANYTHING.number)
         return tuple(originals.get(id(each), each) for each in result) if type(result) is tuple else result
+
+    def _exchange(
+        self, calls: list[Noted], values: dict[int, Any], wanted: set[int], modes: Modes, is_decoding: bool
+    ) -> tuple[Session, Outcome]:
+        if any(map(_has_tangent, values.values())):
+            raise RuntimeError("Forward-mode AD cannot follow a split model's blocks to their workers")
+        runs = [
+            (stage, [call for _, call in run])
+            for stage, run in itertools.groupby(calls, lambda each: each[0])
+        ]
+        tasks = BlocksTask.in_a_row([(stage.worker, stage.id, run) for stage, run in runs])
+        before_backward = functools.partial(_before_backward, [weakref.ref(stage) for stage, _ in runs])
+        session = Session(self.device, before_backward, [stage.hooks_for_backward() for stage, _ in runs])
+        calls_back = calls[-1][1].block in calls[-1][0].calling_back  # such a block ends its run
+        may_draw = calls_back or any(stage.draws.get(call.block, True) for stage, call in calls)
+        send_local_writes()
+        with (
+            _random.lent(self.device) if may_draw or not is_decoding else contextlib.nullcontext() as random,
+            session.serving() if calls_back else contextlib.nullcontext(),
+        ):
+            request = Request(values, wanted, random, session.number, _transformers.is_recording())
+            meanwhile = session.serve_until if calls_back else None
+            (outcome,) = run_stages(tasks, [request], modes, len(tasks), meanwhile=meanwhile)
+            if random is not None:
+                for stage, call in calls:
+                    stage.draws[call.block] = stage.draws.get(call.block) or outcome.random != random
+                random |= outcome.random
+        self._random = _random.states_of(self.device) if may_draw else None
+        return session, outcome
+
+    def _may_draw_between(self) -> bool:
+        """Whether this process may draw between two blocks, as for LayerDrop, and so must wait for each."""
+        self._watch_draws()
+        return bool(self.forms.get(_LOOP_DRAWS)) or any(stage.has_outer_hooks for stage in self._stages)
+
+    def _watch_draws(self) -> None:
+        if self._random not in (None, now := _random.states_of(self.device)):
+            self.forms[_LOOP_DRAWS] = True
+        self._random = now
 
     def drop(self) -> None:
         """Forget what was noted."""
@@ -182,7 +260,7 @@ class Batch:
 
     def _start(self) -> None:
         self._modes: Modes | None = None
-        self._runs: list[tuple[RemoteStage, list[BlockCall]]] = []
+        self._noted: list[Noted] = []
         self._keys: set[Any] = set()
         self._unwritten: set[int] = set()
         """The ids of real activations that the noted calls are expected to leave alone."""
@@ -213,9 +291,7 @@ class Batch:
             self._encoded(args, reads),
             {name: self._encoded(each, reads) for name, each in kwargs.items()},
         )
-        if not self._runs or self._runs[-1][0] is not stage:
-            self._runs.append((stage, []))
-        self._runs[-1][1].append(BlockCall(block, args, kwargs, reads, result, stage.watched(block)))
+        self._noted.append((stage, BlockCall(block, args, kwargs, reads, result)))
         self._modes = modes
 
     def _encoded(self, value: Any, reads: list[int]) -> Any:
@@ -268,7 +344,33 @@ class _GuardedLayers(UserList[Any]):
         return self.data[index]
 
 
-def _become(pending: Pending, real: torch.Tensor) -> None:
+def _cut_after(noted: list[Noted], slots: set[int]) -> list[tuple[list[Noted], set[int]]]:
+    """Runs of calls, with the slots that later runs read. A run ends where it makes such a one of `slots`."""
+    if not slots:
+        return [(noted, set())]
+    runs: list[tuple[list[Noted], set[int]]] = []
+    read_later = set[int]()
+    for stage, call in reversed(noted):
+        if not runs or not (slots & read_later).isdisjoint(call.writes()):
+            runs.append(([], set(read_later)))
+        runs[-1][0].insert(0, (stage, call))
+        read_later.update(call.reads)
+    return runs[::-1]
+
+
+def _before_backward(stages: list["weakref.ref[RemoteStage]"]) -> None:
+    for reference in stages:
+        if (stage := reference()) is not None:
+            stage.before_backward()
+
+
+def _has_tangent(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    )
+
+
+def _become(pending: Pending, real: torch.Tensor) -> torch.Tensor:
     try:
         torch.utils.swap_tensors(pending, real)
     except RuntimeError as error:
@@ -276,6 +378,7 @@ def _become(pending: Pending, real: torch.Tensor) -> None:
             "A block's result was given to an autograd.Function, or weakly referenced, before the block had "
             "run on its worker. Use `result.clone()` there, which runs it"
         ) from error
+    return pending
 
 
 def _may_change(value: Any) -> bool:

@@ -103,6 +103,15 @@ class _Methods:
             split.update()
         return [p.remote.reference if isinstance(p, RemoteTensor) else RRef(p) for p in self.parameters()]  # type: ignore[misc]
 
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """As transformers', for a model on one device."""
+        if "_split" in vars(self):
+            raise NotImplementedError(
+                "A split model has no continuous batching, and so no generate_batch. Call generate, from "
+                "several threads if the workers should overlap"
+            )
+        return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
+
     def save_pretrained(
         self: Any,
         save_directory: str | os.PathLike[str],

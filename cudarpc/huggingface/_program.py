@@ -19,19 +19,10 @@ class BlockCall(NamedTuple):
     reads: list[int]
     result: ValueSlot | tuple[ValueSlot | None, ...]
     """A slot for each tensor that it is expected to return."""
-    watched: list[tuple[str, bool]]
-    """Its modules that have forward hooks on the caller, and whether those take keywords."""
 
-
-class Observation(NamedTuple):
-    """One call of a watched module."""
-
-    stage: bytes
-    block: int
-    module: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    output: Any
+    def writes(self) -> list[int]:
+        slots = (self.result,) if isinstance(self.result, ValueSlot) else self.result
+        return [slot.number for slot in slots if slot is not None]
 
 
 ANYTHING = ValueSlot(-1)

@@ -2,23 +2,32 @@
 
 import io
 import threading
+from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
 import torch
 
+from cudarpc._base import _torch
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import split_device
+from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.placement import parse_remote_device
 from cudarpc._training.remote_tensor import RemoteTensor, become_stand_in
 from cudarpc.huggingface import _stage, _transformers
-from cudarpc.huggingface._program import Observation
+from cudarpc.huggingface._environment import Settings, current_settings
+from cudarpc.huggingface._hook_proxies import CallBack
+from cudarpc.huggingface._hooks import Hook, Session, hooks_in, proxy_tables
+from cudarpc.huggingface._patches import Binding, Code, sources_of
 from cudarpc.huggingface._snapshot import Snapshot
 
-_HOOKS = [name for name, value in vars(torch.nn.Module()).items() if "hook" in name and value is not None]
-_HOOKS_THAT_CANNOT_RUN = ("_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_TABLES = [
+    name
+    for name, value in vars(torch.nn.Module()).items()
+    if "hook" in name and value is not None and name not in _torch.HOOK_OPTIONS
+]
 
 
 class RemoteStage:
@@ -33,55 +42,96 @@ class RemoteStage:
         )
         self.local_device = local_device
         self.blocks: Sequence[torch.nn.Module] = ()
+        self.draws: dict[int, bool] = {}
+        """Whether each block that has run since the last change may have drawn random numbers."""
+        self.calling_back: set[int] = set()
+        """The blocks that have hooks inside them which must run here while the block waits."""
+        self.recording: set[int] = set()
+        self.has_outer_hooks = False
+        """Whether the user's code runs between two of its blocks."""
         self._snapshots: list[Snapshot] = []
-        self._hooked: list[dict[str, torch.nn.Module]] = []
+        self._hooks: dict[tuple[int, str, int], Hook] = {}
+        self._backward_session = Session(local_device, lambda: None, [])
+        self._backward = -1
+        self._code: Code | None = None
+        self._bindings: list[Binding] = []
+        self._settings: Settings = []
         self._lock = threading.Lock()
 
     def is_current(self, block: int) -> bool:
         snapshots = self._snapshots
-        return bool(snapshots) and snapshots[block].holds()
+        return bool(snapshots) and snapshots[block].holds() and self._has_current_environment()
 
     def update(self) -> None:
-        """Send the blocks if they have changed. Weights that were added to them move to the worker."""
+        """Send the blocks, their patches and torch's settings, if those have changed."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
-            if all(map(self.is_current, range(len(self.blocks)))):
-                return
-            hooked = [_hooked_modules(block) for block in self.blocks]
-            weights = {id(each): each for b in self.blocks for each in b.state_dict(keep_vars=True).values()}
-            for weight in weights.values():
-                if isinstance(weight, torch.Tensor):
-                    self._adopt(weight)
-            snapshots = [Snapshot(block) for block in self.blocks]
-            pickler = _BlockPickler(file := io.BytesIO(), self.blocks, self.worker)
-            pickler.dump(list(self.blocks))
-            self.reference.rpc_sync(timeout=0).install(
-                file.getvalue(), pickler.weights, list(map(list, hooked))
-            )
-            self._hooked, self._snapshots = hooked, snapshots
+            is_changed = not self._snapshots or not all(each.holds() for each in self._snapshots)
+            is_patched = self._code is None or not self._code.holds()
+            if is_patched or (
+                is_changed and self._code and self._code.sources != sources_of(self._modules())
+            ):
+                # The blocks are sent too, since a script's own classes are copied with them.
+                self._snapshots, self._settings, is_changed = [], [], True
+                self._code = Code(self._modules())
+                self._bindings = self._code.bindings()
+            if (settings := current_settings()) != self._settings:
+                self.reference.rpc_sync(timeout=0).set_environment(settings, self._bindings)
+                self._settings = settings
+            if is_changed:
+                self._install()
 
-    def watched(self, block: int) -> list[tuple[str, bool]]:
-        """The modules inside a block whose forward hooks want to hear of this call."""
-        return [
-            (name, bool(vars(module)["_forward_hooks_with_kwargs"]))
-            for name, module in self._hooked[block].items()
-            if not all(map(_transformers.is_idle_recorder, vars(module)["_forward_hooks"].values()))
-        ]
+    def before_backward(self) -> None:
+        """A backward heeds `requires_grad` and the settings of its own time, not the latest forward's."""
+        if self._backward != (backward := _torch.current_backward_id()):
+            self.update()
+            send_local_writes()
+            self._backward = backward
 
-    def call_hooks(self, seen: Observation) -> None:
-        module = self._hooked[seen.block][seen.module]
-        for key, hook in list(vars(module)["_forward_hooks"].items()):
-            keywords = [seen.kwargs] if key in vars(module)["_forward_hooks_with_kwargs"] else []
-            result = hook(module, seen.args, *keywords, seen.output)
-            if result is not None and result is not seen.output:
-                raise RuntimeError(
-                    f"A forward hook on {seen.module!r} returned a value, but that module has already run on "
-                    f"worker {self.worker!r}. Only a hook on a whole block can change an output"
+    def hooks_for_backward(self) -> list[Hook]:
+        """Called for each forward, whose graph must keep them."""
+        self._backward_session.kept.clear()
+        return [each for each in self._hooks.values() if each.table in _torch.BACKWARD_HOOKS]
+
+    def _has_current_environment(self) -> bool:
+        return self._code is not None and self._code.holds() and self._settings == current_settings()
+
+    def _modules(self) -> list[torch.nn.Module]:
+        return [each for block in self.blocks for each in block.modules()]
+
+    def _install(self) -> None:
+        """Weights that were added to the blocks move to the worker."""
+        weights = {id(each): each for b in self.blocks for each in b.state_dict(keep_vars=True).values()}
+        for weight in weights.values():
+            if isinstance(weight, torch.Tensor):
+                self._adopt(weight)
+        snapshots = [Snapshot(block) for block in self.blocks]
+        hooks, calling_back, recording = {}, set[int](), set[int]()
+        for index, block in enumerate(self.blocks):
+            for name, table, key in hooks_in(block):
+                place = id(block.get_submodule(name)), table, key
+                hook = hooks[place] = self._hooks.get(place) or Hook(
+                    block, name, table, key, self._backward_session
                 )
+                if _transformers.is_recorder(hook.function):
+                    recording.add(index)
+                elif table in _torch.FORWARD_HOOKS and isinstance(hook.proxy(), CallBack):
+                    calling_back.add(index)
+        pickler = _BlockPickler(file := io.BytesIO(), self.blocks, self.worker, proxy_tables(hooks.values()))
+        pickler.dump(list(self.blocks))
+        self.reference.rpc_sync(timeout=0).install(file.getvalue(), pickler.weights)
+        outer = [
+            hook for b in self.blocks for table in _torch.FORWARD_HOOKS for hook in vars(b)[table].values()
+        ]
+        self.has_outer_hooks = not all(map(_transformers.is_recorder, outer))
+        self._hooks, self.calling_back, self.recording, self.draws = hooks, calling_back, recording, {}
+        self._snapshots = snapshots
 
     def _adopt(self, weight: torch.Tensor) -> None:
         if not isinstance(weight, RemoteTensor):
             if weight.is_meta:
                 raise ValueError("A block has been given a weight on the meta device, which has no values")
+            if weight.grad_fn is not None:
+                raise ValueError("A block has been given a computed weight, whose graph cannot be moved")
             is_parameter = isinstance(weight, torch.nn.Parameter)
             remote = self.reference.rpc_sync(timeout=0).adopt(weight.detach().cpu(), is_parameter)
             become_stand_in(weight, remote, self.local_device)
@@ -90,32 +140,29 @@ class RemoteStage:
 
 
 class _BlockPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Leaves out the weights, which the worker has, and the hooks, which stay with the caller."""
+    """Leaves out the weights, which the worker has, and puts `proxies` in place of the tables of hooks."""
 
-    def __init__(self, file: io.BytesIO, blocks: Sequence[torch.nn.Module], worker: str) -> None:
+    def __init__(
+        self, file: io.BytesIO, blocks: Sequence[torch.nn.Module], worker: str, proxies: dict[int, Any]
+    ) -> None:
         super().__init__(file)
         self.weights: list[tuple[RRef[torch.Tensor], bool]] = []
         self._worker = worker
-        self._left_out = {id(vars(each)[name]) for b in blocks for each in b.modules() for name in _HOOKS}
-        self._left_out |= {id(vars(block)["forward"]) for block in blocks}
+        tables = [vars(each)[name] for block in blocks for each in block.modules() for name in _TABLES]
+        forwards = [vars(block).get("forward", self) for block in blocks]
+        self._replacements = {id(each): OrderedDict[int, Any]() for each in (*tables, *forwards)} | proxies
 
-    def persistent_id(self, value: Any) -> int | None:
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.requires_grad:
+            return _stage.cut_off, (value.detach(),)
+        return super().reducer_override(value)
+
+    def persistent_id(self, value: Any) -> Any:
         if type(value) is not RemoteTensor:
-            return -1 if id(value) in self._left_out else None
+            return self._replacements.get(id(value))
         if (owner := value.remote.reference.owner_name()) != self._worker:
             raise ValueError(
                 f"A block on worker {self._worker!r} has been given a weight that is on {owner!r}"
             )
         self.weights.append((value.remote.reference, value.requires_grad))
         return len(self.weights) - 1
-
-
-def _hooked_modules(block: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    inner = {name: module for name, module in block.named_modules() if name}
-    for name, module in inner.items():
-        if any(vars(module)[table] for table in _HOOKS_THAT_CANNOT_RUN):
-            raise RuntimeError(
-                f"{name!r} runs on another worker, so it cannot have a forward pre-hook or a backward hook. "
-                f"Put the hook on the whole {type(block).__name__}"
-            )
-    return {name: module for name, module in inner.items() if vars(module)["_forward_hooks"]}

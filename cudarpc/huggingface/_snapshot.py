@@ -1,6 +1,8 @@
 """Tells quickly whether anything about a module has changed, but for the values of its weights."""
 
 from collections.abc import Iterable
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,22 +31,22 @@ class Snapshot:
     def __init__(self, module: torch.nn.Module, weights: Iterable[torch.Tensor] = ()) -> None:
         self._weights = set(map(id, weights))
         self._now = {name: vars(each) for name, each in module.named_modules()}
-        values = [value for attributes in self._now.values() for value in attributes.values()]
-        configs = {id(value): vars(value) for value in values if isinstance(value, PreTrainedConfig)}
-        self._now |= {f"config{index or ''}": each for index, each in enumerate(configs.values())}
+        self._now |= {
+            f"config{index or ''}": each for index, each in enumerate(_records_in(self._now.values()))
+        }
         self._then: dict[str, Any] = self._frozen(self._now)
 
     def holds(self) -> bool:
         return _equal(self._then, self._now)
 
-    def change(self) -> str:
-        """The name of an attribute that has changed."""
-        return next(
-            f"{path}.{name}".lstrip(".")
+    def changes(self) -> list[tuple[str, str]]:
+        """The attributes that have changed, each with the name of its module."""
+        return [
+            (path, name)
             for path, then in self._then.items()
             for name in {*then, *self._now[path]}
             if not _equal([then.get(name, self)], [self._now[path].get(name, self)])
-        )
+        ]
 
     def _frozen(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -54,6 +56,18 @@ class Snapshot:
         if isinstance(value, torch.Tensor) and id(value) not in self._weights:
             return _SameState(value)
         return _Same(value) if isinstance(value, torch.Tensor | np.ndarray) else value
+
+
+def _records_in(tables: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The attributes of the configurations and dataclasses that these hold, at any depth."""
+    pending, found = list(tables), {}
+    for table in pending:
+        for value in table.values():
+            is_record = isinstance(value, PreTrainedConfig | SimpleNamespace) or is_dataclass(type(value))
+            if is_record and id(value) not in found and hasattr(value, "__dict__"):
+                found[id(value)] = vars(value)
+                pending.append(vars(value))
+    return list(found.values())
 
 
 class _Same:

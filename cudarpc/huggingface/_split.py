@@ -2,14 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.futures import CUDAFuture
+from cudarpc.huggingface import _transformers
 from cudarpc.huggingface._deferring import Batch, Form, open_batch, settle
 from cudarpc.huggingface._layout import ModelBlock
 from cudarpc.huggingface._loading import Loader
@@ -38,8 +38,7 @@ class ModelSplit:
                 child.register_forward_pre_hook(_settle_arguments)
 
     def batch(self) -> Batch:
-        send_local_writes()
-        return Batch(self.stages[0].local_device, self.forms)
+        return Batch(self.stages, self.forms)
 
     def update(self) -> None:
         for stage in self.stages:
@@ -65,6 +64,10 @@ def start_loading(
     return stage.reference.rpc_async(timeout=0).load(source, is_parameter).then(stand_ins)  # type: ignore[no-any-return]
 
 
+def _not_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compiler.disable(function, reason="A split model's blocks run on other workers")  # type: ignore[no-any-return, no-untyped-call]
+
+
 class _Forward:
     """Set on a module in place of its class's `forward`. With no cycle, `del model` frees the workers."""
 
@@ -82,6 +85,7 @@ class _OwnerForward(_Forward):
         # For `inspect.signature`, by which `generate` learns what a model takes.
         functools.update_wrapper(self, functools.partial(type(owner).forward, None), updated=())
 
+    @_not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner, batch = self._owner(), self._split.batch()
         assert owner is not None
@@ -101,6 +105,7 @@ class _BlockForward(_Forward):
     def __init__(self, split: ModelSplit, stage: int, index: int, is_last: bool) -> None:
         self._split, self._stage, self._index, self._is_last = weakref.ref(split), stage, index, is_last
 
+    @_not_compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if (split := self._split()) is None:
             raise RuntimeError("This block's weights were freed with the model that it was taken from")
@@ -109,7 +114,7 @@ class _BlockForward(_Forward):
         batch = split.batch() if batch is None or is_alone else batch
         result = batch.call(stage, self._index, args, kwargs)
         # After the last block, hooks must run while the model still collects outputs.
-        if is_alone or (self._is_last and stage.watched(self._index)):
+        if is_alone or (self._is_last and self._index in stage.recording and _transformers.is_recording()):
             batch.run()
         return result
 

@@ -1,39 +1,49 @@
 """A split model's side on a worker: some blocks and their weights."""
 
-import contextvars
 import dataclasses
-import functools
 import io
 import pickle
-from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from transformers import Cache
 
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import budget_of, map_tensors, to_device
+from cudarpc._tensors import budget_of, tensors_in, to_device
 from cudarpc._training.placement import Placement, repeatable
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.stages import Stage, Task
+from cudarpc.huggingface import _random
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
+from cudarpc.huggingface._environment import Environment, Settings, environment_for, held, hold_in_backward
+from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, Serving, serving
 from cudarpc.huggingface._loading import Loader
-from cudarpc.huggingface._program import ANYTHING, BlockCall, Observation, ValueSlot, filled
+from cudarpc.huggingface._patches import Binding
+from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot, filled
 from cudarpc.huggingface._snapshot import Snapshot, fingerprint
 from cudarpc.huggingface._source import Source
 
-_watching: contextvars.ContextVar[tuple[dict[str, bool], list[tuple[Any, ...]]] | None] = (
-    contextvars.ContextVar("watching", default=None)
-)
+
+class Request(NamedTuple):
+    """What a run of blocks is sent, and passes on to the next stage."""
+
+    values: dict[int, Any]
+    """By slot."""
+    wanted: set[int]
+    random: _random.States | None
+    session: int | None
+    """The caller's, if it is ready to run hooks."""
+    is_recording: bool
 
 
 class Outcome(NamedTuple):
     """What a run of blocks sends back."""
 
     values: dict[int, Any]
-    observations: list[Observation]
+    records: list[tuple[int, HookArguments]]
+    """The calls of transformers' recorders, each with the number of its hook."""
     stores: dict[bytes, RRef[Store]]
+    random: _random.States | None
 
 
 class BlockStage(Stage):
@@ -43,6 +53,7 @@ class BlockStage(Stage):
         super().__init__(torch.nn.ModuleList(), Placement(device))
         self._offload = offload
         self._blocks: list[tuple[torch.nn.Module, Snapshot]] = []
+        self._environment = _Latest()
 
     def load(self, source: Source, parameters: dict[str, bool]) -> list[TensorRef]:
         """Read the named weights. Those that are not `parameters` are buffers."""
@@ -54,40 +65,41 @@ class BlockStage(Stage):
         """Keep a weight that the caller has added to a block, such as an adapter's."""
         return _weight(to_device(value, self.placement.name, self._offload), is_parameter)
 
-    def install(
-        self, pickled: bytes, weights: list[tuple[RRef[Any], bool]], watched: list[list[str]]
-    ) -> None:
+    def set_environment(self, settings: Settings, bindings: list[Binding]) -> None:
+        self._environment.value = environment_for(settings, bindings)
+
+    def install(self, pickled: bytes, weights: list[tuple[RRef[Any], bool]]) -> None:
         """Take the blocks as they are now. Each weight comes with its `requires_grad`."""
         unpickler = _BlockUnpickler(io.BytesIO(pickled))
         unpickler.weights = [each.local_value().requires_grad_(wanted) for each, wanted in weights]
+        unpickler.placement, unpickler.environment = self.placement, self._environment
         blocks = torch.nn.ModuleList(unpickler.load())
-        for block, names in zip(blocks, watched, strict=True):
-            del block.forward  # the caller's way to get here
-            for name in names:
-                block.get_submodule(name).register_forward_hook(
-                    functools.partial(_observe, name), with_kwargs=True
-                )
+        for block in blocks:
+            vars(block).pop("forward", None)  # the caller's way to get here
         self.placement.move(blocks, self._offload)
         self.module = blocks
         shared = blocks.state_dict(keep_vars=True).values()
         self._blocks = [(block, Snapshot(block, shared)) for block in blocks]
 
-    def compute(
-        self, calls: list[BlockCall], values: dict[int, Any], needed: set[int]
-    ) -> tuple[Outcome, set[int]]:
-        """Run `calls` on `values`. The outcome has those that are `needed` or that the blocks have written.
+    def compute(self, calls: list[BlockCall], request: Request, needed: set[int]) -> tuple[Outcome, set[int]]:
+        """Run `calls`. The outcome has the values that are `needed` or that the blocks have written.
 
         Also returns the numbers of the latter.
         """
-        blocks, observations = self._blocks, []
+        blocks, values, random, device = self._blocks, request.values, request.random, self.placement.device
+        run = Serving(request.session, request.is_recording)
         last_use = {number: call for call in calls for number in call.reads}
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
         caches = caches_in(own.values())
-        with self.placement.current(), repeatable(), real_layers(caches, self.id, self.placement) as stores:
+        with (
+            self.placement.current(),
+            held(self._environment()),
+            real_layers(caches, self.id, self.placement) as stores,
+        ):
             for call in calls:
-                seen = _run(*blocks[call.block], call, own)
-                observations += [Observation(self.id, call.block, *each) for each in seen]
+                with _random.borrowed(random, device) if random else repeatable():
+                    _run(*blocks[call.block], call, own, run)
                 for number in set(call.reads) - needed:
                     if last_use[number] is call:
                         del own[number]
@@ -102,7 +114,20 @@ class BlockStage(Stage):
         # A tensor that came from the caller goes on as it came, with no second way through this device.
         merged = own | {number: each for number, each in values.items() if isinstance(each, torch.Tensor)}
         kept = {number: each for number, each in (values | merged).items() if number in needed}
-        return Outcome(kept | written, observations, stores), set(written)
+        if torch.is_grad_enabled():
+            made = [each for number, each in own.items() if number not in values or number in written]
+            recorded = [arguments.tensors for _, arguments in run.records]
+            hold_in_backward(tensors_in((made, recorded)), self._environment)
+        return Outcome(kept | written, run.records, stores, random), set(written)
+
+
+class _Latest:
+    """Gives a stage's latest environment to the graphs that it has made, which must not keep the stage."""
+
+    value = Environment([], {})
+
+    def __call__(self) -> Environment:
+        return self.value
 
 
 def start(device: str, offload: bool) -> tuple[RRef[BlockStage], bytes, int | None]:
@@ -113,7 +138,7 @@ def start(device: str, offload: bool) -> tuple[RRef[BlockStage], bytes, int | No
 
 @dataclasses.dataclass
 class BlocksTask(Task):
-    """Calls of one stage's blocks. An activation is the values by slot, and the slots that are wanted."""
+    """Calls of one stage's blocks. An activation is a `Request`."""
 
     calls: bytes
     """Pickled, so that the workers before this stage's pass them on unread."""
@@ -128,44 +153,44 @@ class BlocksTask(Task):
             read_later = read_later.union(*(call.reads for call in calls))
         return tasks[::-1]
 
-    def forward(self, stage: BlockStage, activation: Any) -> tuple[Any, Outcome]:  # type: ignore[override]
-        values, wanted = activation
-        outcome, written = stage.compute(pickle.loads(self.calls), values, wanted | self.read_later)
+    def forward(self, stage: BlockStage, request: Request) -> tuple[Request, Outcome]:  # type: ignore[override]
+        wanted = request.wanted
+        outcome, written = stage.compute(pickle.loads(self.calls), request, wanted | self.read_later)
         passed_on = {number: each for number, each in outcome.values.items() if number in self.read_later}
         # Any other value, such as a cache, must come back from the last stage that has changed it.
         done = {number for number, each in outcome.values.items() if isinstance(each, torch.Tensor)}
         own = {
             number: each for number, each in outcome.values.items() if number in wanted or number in written
         }
-        return (passed_on, wanted - done), outcome._replace(values=own)
+        return request._replace(values=passed_on, wanted=wanted - done), outcome._replace(values=own)
 
     def backward(self, stage: Stage, kept: Outcome, reply: Outcome | None) -> Outcome:
         if reply is None:
             return kept
         return Outcome(
-            kept.values | reply.values, kept.observations + reply.observations, kept.stores | reply.stores
+            kept.values | reply.values, kept.records + reply.records, kept.stores | reply.stores, reply.random
         )
 
 
 def _run(
-    block: torch.nn.Module, snapshot: Snapshot, call: BlockCall, values: dict[int, Any]
-) -> list[tuple[Any, ...]]:
-    """Returns what its watched modules were given and gave."""
+    block: torch.nn.Module, snapshot: Snapshot, call: BlockCall, values: dict[int, Any], run: Serving
+) -> None:
     kwargs = {name: filled(each, values) for name, each in call.kwargs.items()}
-    seen: list[tuple[Any, ...]] = []
-    token = _watching.set((dict(call.watched), seen))
+    token = serving.set(run)
     try:
         result = block(*filled(call.args, values), **kwargs)
     finally:
-        _watching.reset(token)
+        serving.reset(token)
+        run.undo_hooks()  # the caller sends those changes before it next calls this block
     if not snapshot.holds():
+        changed = ".".join(snapshot.changes()[0]).lstrip(".")
         raise RuntimeError(
-            f"This model cannot be split: a {type(block).__name__} sets its own {snapshot.change()!r} while "
+            f"This model cannot be split: a {type(block).__name__} sets its own {changed!r} while "
             "it runs, which the rest of the model would not see. One local device needs no split"
         )
     if call.result == ANYTHING:
         values[ANYTHING.number] = result
-        return seen
+        return
     slots, found = (
         ((call.result,), (result,)) if isinstance(call.result, ValueSlot) else (call.result, result)
     )
@@ -175,7 +200,6 @@ def _run(
             "Call the model again, with a new cache, and it will wait for each block"
         )
     values.update({slot.number: each for slot, each in zip(slots, found, strict=True) if slot is not None})
-    return seen
 
 
 class ResultChangedError(RuntimeError):
@@ -186,18 +210,31 @@ class _BlockUnpickler(pickle.Unpickler):
     """Reads the caller's blocks, and gives them this worker's weights."""
 
     weights: list[torch.Tensor]
+    placement: Placement
+    environment: _Latest
 
-    def persistent_load(self, number: int) -> Any:
-        """A weight, or an empty table of hooks."""
-        return self.weights[number] if number >= 0 else OrderedDict()
+    def persistent_load(self, found: Any) -> Any:
+        """A weight by its number, or a table of hooks."""
+        if isinstance(found, int):
+            return self.weights[found]
+        for hook in found.values():
+            if isinstance(hook, CallBack):
+                hook.placement, hook.environment = self.placement, self.environment
+        return found
+
+
+def cut_off(tensor: torch.Tensor) -> torch.Tensor:
+    """The copy of a block's attribute that requires grad and is no weight, as a hook may set."""
+    tensor.requires_grad_().register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
+    return tensor
+
+
+def _refuse_gradient(_gradient: torch.Tensor) -> NoReturn:
+    raise RuntimeError(
+        "A remote block uses a tensor that requires grad and is not among its parameters, so the gradient "
+        "has no way back. Make it a parameter of the block, or use it in a hook"
+    )
 
 
 def _weight(value: torch.Tensor, is_parameter: bool) -> TensorRef:
     return TensorRef.to(torch.nn.Parameter(value, requires_grad=False) if is_parameter else value)
-
-
-def _observe(name: str, module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-    watched, seen = _watching.get() or ({}, [])
-    if name in watched:
-        found = args, kwargs if watched[name] else {}, output
-        seen.append((name, *map_tensors(lambda cache: None, found, (Cache,))))

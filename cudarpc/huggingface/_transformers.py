@@ -1,5 +1,6 @@
 """Every private name of transformers' that this package leans on, each with its reason."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -81,10 +82,20 @@ def set_conversions(model: PreTrainedModel, conversions: list[Any]) -> None:
     vars(model)["_weight_conversions"] = conversions
 
 
-def is_idle_recorder(hook: Callable[..., Any]) -> bool:
-    """Whether this is a hook for `output_attentions` and its kin, and the running forward asked for none.
+def is_recorder(hook: Callable[..., Any]) -> bool:
+    """Whether this is a hook for `output_attentions` and its kin, which stays once it has been used."""
+    return getattr(hook, "__module__", None) == output_capturing.__name__
 
-    Transformers leaves those hooks in place after their first use.
-    """
-    is_recorder = getattr(hook, "__module__", None) == output_capturing.__name__
-    return is_recorder and not output_capturing._active_collector.get()
+
+def only_adds_keywords(hook: Callable[..., Any]) -> bool:
+    """Whether this is PEFT's hook for `adapter_names` or `alora_offsets`, which any process can run."""
+    function = hook.func if type(hook) is functools.partial else None
+    return getattr(function, "__module__", "").startswith("peft.") and getattr(function, "__name__", "") in (
+        "_adapter_names_pre_forward_hook",
+        "_alora_offsets_pre_forward_hook",
+    )
+
+
+def is_recording() -> bool:
+    """Whether the running forward has asked for something that recorders collect."""
+    return bool(output_capturing._active_collector.get())

@@ -25,6 +25,7 @@ CONFIGS = {
     "qwen2": _LLAMA | {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 2},
     "mixtral": _LLAMA | {"num_local_experts": 4, "intermediate_size": 32},
     "bloom": _SIZES,  # its blocks return tuples
+    "opt": _SIZES | {"ffn_dim": 32, "word_embed_proj_dim": 32, "layerdrop": 0.1},  # its loop draws
     "mamba": _ANY | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},  # its cache has no keys
 }
 
@@ -73,3 +74,14 @@ def assert_train_alike(split, local, **options):
 
 def references_owned():
     return [cudarpc.stats(worker).references_owned for worker in "ab"]
+
+
+def calls_made(work):
+    """By this worker, which sends a whole run of blocks in one."""
+
+    def count():
+        return cudarpc.stats().peers["a"].calls_made + cudarpc.stats().peers["b"].calls_made
+
+    before = count()
+    work()
+    return count() - before

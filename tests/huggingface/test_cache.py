@@ -88,7 +88,7 @@ def test_a_cache_that_cannot_be_right_is_refused(twins):
         lambda layer: layer.values[:, :, :2].fill_(0),
         lambda layer: layer.keys.data.mul_(2),
         lambda layer: setattr(layer.keys, "data", torch.zeros(layer.keys.shape, device="meta")),
-        lambda layer: torch.zeros(layer.keys.shape).add_(layer.keys),
+        lambda layer: torch.mul(layer.values, 2, out=layer.keys),
         lambda layer: delattr(layer, "keys"),
     ],
 )

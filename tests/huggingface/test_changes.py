@@ -116,11 +116,6 @@ def test_hidden_states_attentions_and_hooks(twins):
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        (
-            lambda m: m.model.layers[0].mlp.register_forward_hook(lambda *given: given[2] * 2),
-            "returned a value",
-        ),
-        (lambda m: m.model.layers[0].mlp.register_forward_pre_hook(print), "cannot have a forward pre-hook"),
         (copy.deepcopy, "cannot be copied"),
         (
             lambda m: m.model.layers[1].register_forward_hook(lambda *given: Doubled.apply(given[2])),

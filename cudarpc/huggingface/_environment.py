@@ -1,0 +1,151 @@
+"""Gives a worker the caller's kernel settings and patches while it runs a split model's forward or backward.
+
+All threads share those. So work that needs other ones waits its turn, and the worker has its own in between.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from cudarpc._base import _torch
+from cudarpc._base.errors import RpcTimeoutError
+from cudarpc._rpc.api import get_rpc_timeout, get_worker_info
+from cudarpc._tensors import is_instance
+from cudarpc.futures._blocking import block
+from cudarpc.huggingface._patches import Binding, Name, patches_for
+
+Settings = list[Any]
+"""A value for each of `_SETTINGS`. None leaves one as it is."""
+
+_SETTINGS = _torch.process_settings() | {
+    "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "anomaly": (
+        lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+        lambda value: torch.set_anomaly_enabled(*value),
+    ),
+}
+_GETTERS = [get for get, _ in _SETTINGS.values()]
+_ORDER = list(_SETTINGS).index("sdp_priority_order")
+_FIRST_ORDER = _GETTERS[_ORDER]()
+
+
+def current_settings() -> Settings:
+    settings = _read()
+    if settings[_ORDER] == _FIRST_ORDER:  # torch chooses an order for each kind of GPU
+        settings[_ORDER] = None
+    return settings
+
+
+def require_no_observer() -> None:
+    """On the caller, refuse what expects to see all of a forward."""
+    modes = [_torch.dispatch_mode_at(index) for index in range(_torch.dispatch_mode_count())]
+    modes += [_torch.function_mode_at(index) for index in range(_torch.function_mode_count())]
+    found = [
+        type(mode).__name__
+        for mode in modes
+        if not (
+            type(mode).__module__.startswith("cudarpc.") or is_instance(mode, *_torch.DEFAULT_DEVICE_MODE)
+        )
+    ]
+    if _torch.has_global_module_hooks():
+        found.append("A hook for all modules")
+    if _torch.transforms_are_active():
+        found.append("A transform of torch.func")
+    if _torch.is_tracing() or torch.compiler.is_exporting():
+        found.append("Tracing")
+    if found:
+        raise RuntimeError(f"{found[0]} cannot follow a split model's blocks to their workers")
+
+
+class Environment(NamedTuple):
+    """What a stage needs its process to be like."""
+
+    settings: Settings
+    patches: dict[Name, Any]
+
+
+_changed = threading.Condition()
+_users = 0
+_held = _own = Environment([], {})
+"""What the users need, and what that has replaced."""
+
+
+def environment_for(settings: Settings, bindings: Iterable[Binding]) -> Environment:
+    def own(name: Name) -> Any:
+        with _changed:
+            return _own.patches[name] if _users and name in _own.patches else name.get()
+
+    return Environment(settings, patches_for(bindings, own, get_worker_info().name))
+
+
+@contextlib.contextmanager
+def held(environment: Environment) -> Iterator[None]:
+    global _users
+
+    def enter(_blocking: bool, timeout: float) -> bool:
+        global _users, _held, _own
+        with _changed:
+            if not _changed.wait_for(lambda: not _users or _held == environment, timeout):
+                return False
+            if not _users:
+                _held, _own = environment, _exchange(environment)
+            _users += 1
+            return True
+
+    if not enter(True, 0) and not block(enter, get_rpc_timeout() or None):
+        raise RpcTimeoutError(
+            f"Worker {get_worker_info().name!r} is still running a split model under other settings of "
+            "torch's, or with other patches"
+        )
+    try:
+        yield
+    finally:
+        with _changed:
+            _users -= 1
+            if not _users:
+                _exchange(_own)
+                _changed.notify_all()
+
+
+def hold_in_backward(tensors: Iterable[torch.Tensor], environment: Callable[[], Environment]) -> None:
+    """A backward that reaches one of `tensors` holds the environment from there to its end."""
+
+    def enter(_gradients: object) -> None:
+        stack = contextlib.ExitStack()
+        stack.enter_context(held(environment()))
+        _torch.call_after_backward(stack.close)  # a failed backward drops this, which also ends the block
+
+    for node in {tensor.grad_fn for tensor in tensors}:
+        if node is not None:
+            node.register_prehook(enter)
+
+
+def _exchange(wanted: Environment) -> Environment:
+    """Returns what undoes it."""
+    before = _read() if wanted.settings else []
+    is_equal = all(new is None or new == old for new, old in zip(wanted.settings, before, strict=True))
+    if not is_equal:
+        for (get, put), value in zip(_SETTINGS.values(), wanted.settings, strict=True):
+            if value is not None and value != _value_of(get):
+                put(value)
+    replaced = {name: name.get() for name in wanted.patches}
+    for name, value in wanted.patches.items():
+        name.set(value)
+    return Environment([] if is_equal else before, replaced)
+
+
+def _read() -> Settings:
+    try:
+        return [get() for get in _GETTERS]
+    except RuntimeError:
+        return list(map(_value_of, _GETTERS))
+
+
+def _value_of(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:  # an older switch for TF32 has no value once the newer ones disagree with it
+        return None
