@@ -15,6 +15,7 @@ from cudarpc._rpc.api import get_worker_info, rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import beside, is_dense, is_wrapper, map_tensors, plain, tensors_in
 from cudarpc._training.placement import for_caller, sendable
+from cudarpc._training.refusals import StandInError
 from cudarpc.huggingface._snapshot import fingerprint
 
 _numbers = itertools.count()
@@ -50,6 +51,8 @@ class Observed(torch.Tensor):
                 "This is a copy of a tensor inside a remote block, so it cannot be among the inputs of "
                 "autograd.grad or backward. Call its retain_grad(), and read its .grad after a backward"
             )
+        if getattr(func, "__self__", None) is torch.Tensor.grad_fn and args[0]._is_a_copy():
+            return _RemoteNode()
         if set(types) - {cls, torch.Tensor}:  # the other class must have its turn
             args, kwargs = map_tensors(_as_plain, (args, kwargs), (cls,))
             return func(*args, **kwargs)
@@ -80,7 +83,7 @@ class Observed(torch.Tensor):
 
     def _is_a_copy(self) -> bool:
         """After a write in place, the graph goes through this tensor itself."""
-        return self.grad_fn is self._original[2]
+        return node_of(self) is self._original[2]
 
     def _hooks(self) -> "_GradientHooks":
         if "_gradient_hooks" not in vars(self):
@@ -90,6 +93,19 @@ class Observed(torch.Tensor):
             rpc_sync(originals.owner_name(), _send_gradients, arguments, timeout=0)
             self._gradient_hooks = hooks
         return self._gradient_hooks
+
+
+class _RemoteNode:
+    """The `grad_fn` of a copy. The node that it has here would miss the block's own gradient."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise StandInError("The grad_fn of this tensor is inside a remote block, on another worker")
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """Its `grad_fn` in this process."""
+    with _torch.DisableTorchFunctionSubclass():
+        return tensor.grad_fn
 
 
 def _as_plain(tensor: torch.Tensor) -> torch.Tensor:
@@ -157,14 +173,16 @@ class Cached(torch.Tensor):
     """
 
     _load: Callable[[], torch.Tensor]
-    _values: torch.Tensor | None
+    _copy: torch.Tensor | None
+    _sources: Sequence["Cached"] = ()
+    """Those of which it may be a view."""
 
     @classmethod
     def like(cls, tensor: torch.Tensor, device: torch.device, load: Callable[[], torch.Tensor]) -> "Cached":
         with torch.inference_mode(False):
             made: Cached = _torch.make_wrapper_subclass(cls, tensor.shape, dtype=tensor.dtype, device=device)
         _torch.forbid_raw_access(made)
-        vars(made).update(_load=load, _values=None)
+        vars(made).update(_load=load, _copy=None)
         return made
 
     @classmethod
@@ -181,6 +199,8 @@ class Cached(torch.Tensor):
         if name in _FREE:
             with _torch.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if name == "grad_fn":
+            return _RemoteNode() if args[0].requires_grad else None
         is_in_place = name.endswith("_") and not name.endswith("__")
         if args and type(args[0]) is cls and (is_in_place or name in _REFUSED):
             refuse_change()
@@ -193,7 +213,7 @@ class Cached(torch.Tensor):
         result = func(*args, **kwargs)
         if before != [fingerprint(each) for each in values.values()]:
             for each in given:
-                vars(each)["_values"] = None
+                each._forget()
             refuse_change()
         if isinstance(result, np.ndarray):
             result.flags.writeable = False
@@ -201,7 +221,10 @@ class Cached(torch.Tensor):
 
         def guarded(tensor: torch.Tensor) -> torch.Tensor:
             is_view = is_dense(tensor) and not is_wrapper(tensor) and id(tensor.untyped_storage()) in memory
-            return cls.like(tensor, tensor.device, lambda: tensor) if is_view else tensor
+            if not is_view:
+                return tensor
+            vars(view := cls.like(tensor, tensor.device, lambda: tensor))["_sources"] = given
+            return view
 
         return map_tensors(guarded, result, (torch.Tensor,))
 
@@ -215,10 +238,18 @@ class Cached(torch.Tensor):
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return self._fetched().__reduce_ex__(protocol)
 
+    def __copy__(self) -> torch.Tensor:
+        return self.view_as(self)
+
+    def _forget(self) -> None:
+        vars(self)["_copy"] = None
+        for each in self._sources:
+            each._forget()
+
     def _fetched(self) -> torch.Tensor:
-        if self._values is None:
-            vars(self)["_values"] = self._load()
-        return self._values  # type: ignore[return-value]
+        if self._copy is None:
+            vars(self)["_copy"] = self._load()
+        return self._copy  # type: ignore[return-value]
 
 
 def refuse_change() -> NoReturn:

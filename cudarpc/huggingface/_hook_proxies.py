@@ -118,7 +118,9 @@ class CallBack:
             # A checkpoint that repeats the forward has set this process's generators to what they were then.
             is_repeat = run is None and self.table in _torch.FORWARD_HOOKS
             states = _random.states_of(device) if is_repeat else random
-            call = HookCall(self.hook, run and run.session, arguments, output, Modes.current(), states)
+            call = HookCall(
+                self.hook, run.session if run else None, arguments, output, Modes.current(), states
+            )
             reply: HookReply = self.placement.place(rpc_sync(self.caller, self.run_there, (call,), timeout=0))
             if states is not None and reply.random is not None:
                 states |= reply.random

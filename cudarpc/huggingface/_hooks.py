@@ -21,7 +21,7 @@ from cudarpc._training.placement import for_caller
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.huggingface import _random, _transformers
-from cudarpc.huggingface._copies import Observed
+from cudarpc.huggingface._copies import Observed, node_of
 from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, HookCall, HookReply, Recorder
 from cudarpc.huggingface._program import ValueSlot
 from cudarpc.huggingface._snapshot import Snapshot, fingerprint
@@ -223,7 +223,7 @@ def _unchanged(call: HookCall) -> HookReply:
 
 
 def _state_of(tensor: torch.Tensor) -> tuple[object, object, object]:
-    return (tensor.shape, tensor.dtype), (tensor.grad_fn, tensor.requires_grad), fingerprint(tensor)
+    return (tensor.shape, tensor.dtype), (node_of(tensor), tensor.requires_grad), fingerprint(tensor)
 
 
 def _ordinary(tensor: torch.Tensor) -> torch.Tensor:

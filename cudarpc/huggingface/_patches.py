@@ -124,7 +124,7 @@ class Code:
 
 def sources_of(modules: Iterable[torch.nn.Module]) -> tuple[set[type], set[str]]:
     """Their classes, and the words in their configurations, by which registries are searched."""
-    kinds, configs = set(), {}
+    kinds, configs = set(), dict[int, PreTrainedConfig]()
     for module in modules:
         kinds.add(type(module))
         configs |= {id(each): each for each in vars(module).values() if isinstance(each, PreTrainedConfig)}

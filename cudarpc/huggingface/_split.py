@@ -65,7 +65,7 @@ def start_loading(
 
 
 def _not_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compiler.disable(function, reason="A split model's blocks run on other workers")  # type: ignore[no-any-return, no-untyped-call]
+    return torch.compiler.disable(function, reason="A split model's blocks run on other workers")  # type: ignore[no-any-return]
 
 
 class _Forward:

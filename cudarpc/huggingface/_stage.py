@@ -225,7 +225,7 @@ class _BlockUnpickler(pickle.Unpickler):
 
 def cut_off(tensor: torch.Tensor) -> torch.Tensor:
     """The copy of a block's attribute that requires grad and is no weight, as a hook may set."""
-    tensor.requires_grad_().register_hook(_refuse_gradient)  # type: ignore[no-untyped-call]
+    tensor.requires_grad_().register_hook(_refuse_gradient)
     return tensor
 
 

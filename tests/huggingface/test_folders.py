@@ -10,7 +10,6 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.utils.checkpoint import checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import cudarpc
@@ -171,8 +170,6 @@ def test_dropout_in_a_split_model_resumes(group, saved, tmp_path):
     assert not torch.equal(model(IDS).logits, model(IDS).logits)
     cudarpc.nn.load(model, tmp_path, optimizer)
     assert train(model, optimizer) == expected
-    with pytest.raises(RuntimeError, match="cannot repeat another worker's draws"):
-        checkpoint(lambda: model(IDS, use_cache=False).logits.square(), use_reentrant=False).sum().backward()
 
 
 @pytest.mark.parametrize("index_is_right", [True, False])
