@@ -1,5 +1,6 @@
 """Finds the code that blocks run, so that a worker runs what the caller has patched in, or refuses to."""
 
+import contextlib
 import dataclasses
 import itertools
 import operator
@@ -104,7 +105,7 @@ class Code:
         if module is None or (kind is None and module.__name__.partition(".")[0] == "torch"):
             return
         for cell in function.__closure__ or ():  # a decorator's
-            if cell != types.CellType():
+            with contextlib.suppress(ValueError):  # it is not assigned yet
                 self._visit(cell.cell_contents, kind)
         names = set(_names_in(function.__code__))
         for name in names if kind else ():

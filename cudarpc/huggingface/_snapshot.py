@@ -1,8 +1,10 @@
 """Tells quickly whether anything about a module has changed, but for the values of its weights."""
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from dataclasses import is_dataclass
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from transformers import PreTrainedConfig
 from cudarpc._base import _torch
 from cudarpc._tensors import checksum, is_dense, is_remat, is_wrapper
 from cudarpc._training.remote_tensor import RemoteTensor
+from cudarpc._wire.copying.bytecode import is_importable, uses_of
 
 
 def fingerprint(tensor: torch.Tensor) -> tuple[int | None, int | None]:
@@ -22,7 +25,9 @@ def fingerprint(tensor: torch.Tensor) -> tuple[int | None, int | None]:
 
 
 class Snapshot:
-    """The attributes of a module, its descendants and their configurations.
+    """The classes and attributes of a module, its descendants and their configurations.
+
+    That includes the variables of those of their functions that are copied when they are pickled.
 
     A tensor has also changed if it was frozen or unfrozen, or was written. Only stand-ins and the given
     `weights` may be written, since the caller and the worker share those.
@@ -30,14 +35,20 @@ class Snapshot:
 
     def __init__(self, module: torch.nn.Module, weights: Iterable[torch.Tensor] = ()) -> None:
         self._weights = set(map(id, weights))
-        self._now = {name: vars(each) for name, each in module.named_modules()}
+        modules = dict(module.named_modules())
+        self._now: dict[str, Any] = {name: vars(each) for name, each in modules.items()}
         self._now |= {
             f"config{index or ''}": each for index, each in enumerate(_records_in(self._now.values()))
         }
+        self._modules = list(modules.values())
+        self._classes = list(map(type, self._modules))
+        self._functions = _copied_functions(self._modules)
+        self._read_variables()
         self._then: dict[str, Any] = self._frozen(self._now)
 
     def holds(self) -> bool:
-        return _equal(self._then, self._now)
+        self._read_variables()
+        return _equal(self._then, self._now) and self._classes == list(map(type, self._modules))
 
     def changes(self) -> list[tuple[str, str]]:
         """The attributes that have changed, each with the name of its module."""
@@ -46,7 +57,11 @@ class Snapshot:
             for path, then in self._then.items()
             for name in {*then, *self._now[path]}
             if not _equal([then.get(name, self)], [self._now[path].get(name, self)])
-        ]
+        ] or [("", "__class__")]
+
+    def _read_variables(self) -> None:
+        for path, function in self._functions.items():
+            self._now[path] = _variables_of(function)
 
     def _frozen(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -56,6 +71,31 @@ class Snapshot:
         if isinstance(value, torch.Tensor) and id(value) not in self._weights:
             return _SameState(value)
         return _Same(value) if isinstance(value, torch.Tensor | np.ndarray) else value
+
+
+def _copied_functions(modules: list[torch.nn.Module]) -> dict[str, FunctionType]:
+    """Those that are set on these modules, or belong to a script's own classes, and those that they use."""
+    classes = {kind for each in modules for kind in type(each).__mro__ if not is_importable(kind)}
+    pending = [value for owner in (*modules[1:], *classes) for value in vars(owner).values()]
+    pending += [value for name, value in vars(modules[0]).items() if name != "forward"]  # which stays behind
+    found: dict[FunctionType, None] = {}
+    for value in pending:
+        if type(value) in (MethodType, functools.partial):
+            pending.append(value.__func__ if type(value) is MethodType else value.func)
+        elif type(value) is FunctionType and value not in found and not is_importable(value):
+            found[value] = None
+            pending += _variables_of(value).values()
+    return {f"{each.__name__}#{index}": each for index, each in enumerate(found)}
+
+
+def _variables_of(function: FunctionType) -> dict[str, Any]:
+    code, scope = function.__code__, function.__globals__
+    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+    variables = {name: scope[name] for name in uses_of(code).globals if name in scope}
+    for name, cell in cells:
+        with contextlib.suppress(ValueError):  # it is not assigned yet
+            variables[name] = cell.cell_contents
+    return variables
 
 
 def _records_in(tables: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -223,6 +223,7 @@ def odd(tmp_path_factory):
     model = OddModel(
         AutoConfig.for_model("llama", **CONFIGS["llama"] | {"tie_word_embeddings": False}, oddity=None)
     )
+    model.model.layers[3].load_state_dict(model.model.layers[0].state_dict())  # so that they can be tied
     model.save_pretrained(folder := tmp_path_factory.mktemp("odd"))
     return folder
 

@@ -202,6 +202,24 @@ def test_a_patch_applies_while_it_is_in_place(load, monkeypatch):
     assert_same(program, load())
 
 
+class HalvedMLP(modeling_llama.LlamaMLP):
+    forward = halved
+
+
+def test_a_patch_of_one_module_follows_its_variables(load):
+    def program(model):
+        mlp, factors = model.model.layers[1].mlp, [2]
+        yield loss_of(model)
+        model.model.layers[2].mlp.__class__ = HalvedMLP
+        yield loss_of(model)
+        mlp.forward = lambda x: halved(mlp, x) * factors[0]
+        yield loss_of(model)
+        factors[0] = 3
+        yield loss_of(model)
+
+    assert_same(program, load())
+
+
 def scale_the_mlp(factor):
     def forward(self, x):
         return original(self, x) * factor
@@ -319,7 +337,17 @@ def with_a_loose_tensor(model):
     loss_of(model).backward()
 
 
+def with_a_patch_that_records(model):
+    seen = []
+    model.model.layers[3].mlp.forward = lambda x: seen.append(x) or x
+    try:
+        loss_of(model)
+    finally:
+        del model.model.layers[3].mlp.forward
+
+
 REFUSED = {
+    "sets its own '<lambda>#0.seen'": with_a_patch_that_records,
     "FlopCounterMode cannot follow": inside(lambda _: FlopCounterMode(display=False)),
     "for all modules": inside(
         lambda _: torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
