@@ -1,6 +1,5 @@
 """Tells quickly whether anything about a module has changed, but for the values of its weights."""
 
-import contextlib
 import functools
 from collections.abc import Iterable
 from dataclasses import is_dataclass
@@ -14,7 +13,7 @@ from transformers import PreTrainedConfig
 from cudarpc._base import _torch
 from cudarpc._tensors import checksum, is_dense, is_remat, is_wrapper
 from cudarpc._training.remote_tensor import RemoteTensor
-from cudarpc._wire.copying.bytecode import is_importable, uses_of
+from cudarpc._wire.copying.bytecode import is_importable, variables_of
 
 
 def fingerprint(tensor: torch.Tensor) -> tuple[int | None, int | None]:
@@ -37,13 +36,12 @@ class Snapshot:
         self._weights = set(map(id, weights))
         modules = dict(module.named_modules())
         self._now: dict[str, Any] = {name: vars(each) for name, each in modules.items()}
-        self._now |= {
-            f"config{index or ''}": each for index, each in enumerate(_records_in(self._now.values()))
-        }
         self._modules = list(modules.values())
         self._classes = list(map(type, self._modules))
         self._functions = _copied_functions(self._modules)
         self._read_variables()
+        records = _records_in(self._now.values())
+        self._now |= {f"config{index or ''}": each for index, each in enumerate(records)}
         self._then: dict[str, Any] = self._frozen(self._now)
 
     def holds(self) -> bool:
@@ -89,13 +87,9 @@ def _copied_functions(modules: list[torch.nn.Module]) -> dict[str, FunctionType]
 
 
 def _variables_of(function: FunctionType) -> dict[str, Any]:
-    code, scope = function.__code__, function.__globals__
-    cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-    variables = {name: scope[name] for name in uses_of(code).globals if name in scope}
-    for name, cell in cells:
-        with contextlib.suppress(ValueError):  # it is not assigned yet
-            variables[name] = cell.cell_contents
-    return variables
+    cells = function.__code__.co_freevars
+    found = variables_of(function).items()
+    return {cells[name] if kind == "cell" else str(name): value for (kind, name), value in found}
 
 
 def _records_in(tables: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -153,14 +153,14 @@ def of_the_cache(model, pending):
 
 @pytest.mark.parametrize(
     ("subject", "shape", "most_refused"),
-    [(of_blocks, (1, 2, 32), 2), (of_attentions, (1, 4, 2, 2), 1), (of_the_cache, (1, 2, 2, 8), 220)],
+    [(of_blocks, (1, 2, 32), 1), (of_attentions, (1, 4, 2, 2), 1), (of_the_cache, (1, 2, 2, 8), 200)],
 )
 def test_every_use_of_a_tensor_is_right_or_raises(twins, subject, shape, most_refused):
+    """The cache refuses the methods that work in place, and the write to each view."""
     ours, theirs = (subject(model, dict(uses(shape))) for model in twins)
     works = [name for name, each in theirs.items() if not isinstance(each, Exception)]
     refused = {name: ours[name] for name in works if isinstance(ours[name], Exception)}
     assert [name for name in works if name not in refused and ours[name] != theirs[name]] == []
-    print(len(refused), {k: v for k, v in refused.items() if not k.endswith("_")})
     assert len(refused) <= most_refused, refused
 
 
