@@ -88,7 +88,7 @@ def blocks_in_use(name):
     lane, pool = peer(name).lane, agent()._pool
     lane.trim()
     pool.trim()
-    return len(pool._leases._leases) + (len(lane._outgoing._lent) if lane.shares_memory else 0)
+    return pool.lent + (len(lane._outgoing._lent) if lane.shares_memory else 0)
 
 
 def lane_name(name):

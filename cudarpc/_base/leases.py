@@ -6,7 +6,7 @@ No Python code runs, which could need a lock or swallow a Ctrl-C.
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -44,11 +44,6 @@ class Leases(Generic[_Item]):
         self.lend(item, token := np.empty(0))
         return token
 
-    def view(self, item: _Item, memory: Any, offset: int, size: int) -> memoryview:
-        """A view of `memory`, which holds `item` until the view and everything made from it is gone."""
-        self.lend(item, holder := np.frombuffer(memory, np.uint8, size, offset))
-        return holder.data
-
     def redeem(self, lease: Lease[_Item]) -> _Item:
         return self._leases.pop(id(lease)).item
 
@@ -62,10 +57,6 @@ class Leases(Generic[_Item]):
             return self.redeem(self._ended.popleft())
         except IndexError:
             return None
-
-    def take_all(self) -> Iterator[_Item]:
-        while self._ended and (item := self.take()) is not None:
-            yield item
 
     def clear(self) -> None:
         """Forget every lease."""

@@ -96,19 +96,14 @@ cdef Claim claim(storage):
     return made
 
 
-cdef storage_over(buffer):
-    """A storage on the memory of `buffer`. Unlike that of `torch.frombuffer`, it can be resized."""
-    wrapped = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
-    if not knows_fields():
-        return wrapped
-    storage = empty_on_cpu((0,), (1,), torch.uint8).untyped_storage()
-    cdef StorageFields *full = <StorageFields *><uintptr_t>storage_address(wrapped)
-    cdef StorageFields *empty = <StorageFields *><uintptr_t>storage_address(storage)
-    full.data, empty.data = empty.data, full.data
-    full.deleter, empty.deleter = empty.deleter, full.deleter
-    full.allocation, empty.allocation = empty.allocation, full.allocation
-    full.size, empty.size = empty.size, full.size
-    return storage
+cdef swap_memory(storage, other):
+    """Only for new storages, which no other thread has."""
+    cdef StorageFields *one = <StorageFields *><uintptr_t>storage_address(storage)
+    cdef StorageFields *two = <StorageFields *><uintptr_t>storage_address(other)
+    one.data, two.data = two.data, one.data
+    one.deleter, two.deleter = two.deleter, one.deleter
+    one.allocation, two.allocation = two.allocation, one.allocation
+    one.size, two.size = two.size, one.size
 
 
 cdef Py_ssize_t offset_in(uintptr_t start, Py_ssize_t length, uintptr_t address, Py_ssize_t size) except -1:

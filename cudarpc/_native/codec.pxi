@@ -2,6 +2,7 @@
 
 cdef enum:
     INLINE_PICKLE = 32 << 10
+    FEW_PARTS = 1024
 
 cdef object REQUEST = Envelope.KIND_REQUEST, RESULT = Envelope.KIND_RESULT, ERROR = Envelope.KIND_ERROR
 cdef object new_envelope = Envelope
@@ -14,7 +15,10 @@ cdef object opening_ticket = ContextVar("ticket")
 
 cpdef arrive(tensor, edge):
     """Give a tensor of the message that is being opened the place in autograd that `Gradients.attach` chose."""
-    return opening_ticket.get()(tensor, edge) if edge > OWN_LEAF else tensor.requires_grad_(edge == OWN_LEAF)
+    if edge > OWN_LEAF:
+        return opening_ticket.get()(tensor, edge)
+    tensor.requires_grad = edge == OWN_LEAF  # a lazy parameter refuses the method
+    return tensor
 
 
 @cython.final
@@ -103,7 +107,7 @@ cdef class CodecBase:
     # Supplied by the subclass, in agent/_calls/codec.py.
 
     def _check(self, peer, size, parts, encoded):
-        """Raise if a message that is large, or has references, cannot be sent."""
+        """Raise if a message that is large, or has many parts or any attachments, cannot be sent."""
         raise NotImplementedError
 
     def pack_error(self, peer, envelope, error):
@@ -146,7 +150,7 @@ cdef class CodecBase:
         size += total_size(parts)
         for tensor in encoded.device_tensors:
             size += tensor.nbytes
-        if size > peer.max_message_bytes or size > INLINE_PICKLE or encoded.references:
+        if size > peer.max_message_bytes or len(parts) > FEW_PARTS or encoded.device_tensors or encoded.references:
             self._check(peer, size, parts, encoded)
         cdef OutgoingMessage message = outgoing(envelope, encoded, parts, size)
         if encoded.device_tensors or (not is_request and self.devices.bounds):

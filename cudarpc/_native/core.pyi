@@ -1,8 +1,10 @@
 """The compiled core, as Python sees it. The .pxi files beside this one have the explanations."""
 
 import contextvars
+import mmap
+import weakref
 from abc import abstractmethod
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, final
@@ -39,7 +41,7 @@ _Job = Callable[[], object]
 LARGE_PART: int
 
 def bytes_at(address: int, size: int) -> memoryview: ...
-def copy_into(target: memoryview, sources: list[Buffer]) -> None: ...
+def copy_into(target: memoryview, sources: list[Buffer], offset: int = 0) -> None: ...
 def rewrite_pages(memory: Any) -> None: ...
 def total_size(buffers: Iterable[Buffer]) -> int: ...
 def yield_cpu() -> None: ...
@@ -60,6 +62,38 @@ class Pump:
     def in_use(self) -> bool: ...
     def count_for_peer(self) -> None: ...
     def stop(self) -> None: ...
+
+# blocks.pxi
+
+class BufferPoolBase:
+    lent: int
+    def take(self, size: int, leave_headroom: bool = False) -> memoryview: ...
+    def trim(self) -> None: ...
+    def clear(self) -> None: ...
+
+class SendArenaBase:
+    def __init__(self, memory: mmap.mmap) -> None: ...
+    def store(self, regions: list[list[Buffer]]) -> list[int] | None: ...
+    def lend(self, size: int) -> tuple[int, memoryview]: ...
+    def trim(self) -> None: ...
+
+@final
+class HeldBlock:
+    capacity: int
+    holder: weakref.ref[Any]
+    stays_shared: bool
+    private: bool
+    refused: bool
+
+class ReceiveArenaBase:
+    _memory: mmap.mmap
+    _freed: deque[int]
+    _held: dict[int, HeldBlock]
+    _ring: OffsetRing
+    _pid: int
+    _sender_gone: bool
+    def __init__(self, memory: mmap.mmap) -> None: ...
+    def _open(self, offset: int, size: int, stays_shared: bool) -> memoryview: ...
 
 # held.pxi
 

@@ -19,12 +19,15 @@ from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.pythread cimport PyThread_get_thread_ident
 from cpython.unicode cimport PyUnicode_AsEncodedString, PyUnicode_DecodeUTF8
+from cpython.weakref cimport PyWeakref_NewRef
 from libc.errno cimport EAGAIN, EINTR, EPROTO, errno
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memcpy, memmove, memset
+from posix.stdlib cimport posix_memalign
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, nanosleep, timespec
 from posix.uio cimport iovec
+from posix.unistd cimport getpid
 
 import sys
 
@@ -35,6 +38,7 @@ if hasattr(sys, "_is_gil_enabled") and not sys._is_gil_enabled():
         "Start it without PYTHON_GIL=0 and -X gil=0, or use a build that is not free-threaded"
     )
 
+import functools
 import gc
 import mmap
 import os
@@ -52,7 +56,7 @@ from cudarpc._base.errors import MessageTooLargeError, RpcError, describe, log_e
 from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
 from cudarpc._proto.worker_pb2 import Cancel, Credit, Envelope, Piece
 from cudarpc._base.reentry import collect_early, held_here, reentered, service, tracked_lock
-from cudarpc._base.sizes import format_size
+from cudarpc._base.sizes import format_size, size_class
 
 include "system.pxi"
 include "memory.pxi"
@@ -68,6 +72,8 @@ include "socket_writer.pxi"
 include "socket_lane.pxi"
 include "borrowing.pxi"
 include "pump.pxi"
+include "spare_memory.pxi"
+include "blocks.pxi"
 include "cursors.pxi"
 include "tensors.pxi"
 include "tensor_table.pxi"

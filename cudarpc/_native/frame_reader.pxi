@@ -3,6 +3,7 @@
 
 cdef enum:
     INBOX_BYTES = 128 << 10
+    READ_AHEAD = 20 << 10  # what is read past an envelope may be a part's, and is then copied once more
     ENVELOPE_LIMIT = 64 << 20
 
 MAX_ENVELOPE_BYTES = ENVELOPE_LIMIT
@@ -87,14 +88,14 @@ cdef class FrameReader:
         keep_envelope_room()
 
     def space(self):
-        return self.unfilled[0][self.filled :] if self.unfilled else memoryview(self.inbox)[self.end :]
+        return self.unfilled[0][self.filled :] if self.unfilled else memoryview(self.inbox)[self.end :][:READ_AHEAD]
 
     cdef Py_ssize_t find_space(self, char **place) except -1:
         """The place and size of the room for the next bytes. It is never empty, and lasts until `advance`."""
         cdef Py_buffer *view
         if not self.unfilled:
             place[0] = self.inbox_bytes + self.end
-            return INBOX_BYTES - self.end
+            return INBOX_BYTES - self.end if self.unwanted else min(INBOX_BYTES - self.end, <Py_ssize_t>READ_AHEAD)
         first = self.unfilled[0]
         view = PyMemoryView_GET_BUFFER(first)
         place[0] = <char *>view.buf + self.filled

@@ -15,16 +15,15 @@ def bytes_at(uintptr_t address, Py_ssize_t size):
     return PyMemoryView_FromMemory(<char *>address, size, PyBUF_WRITE) if size else memoryview(bytearray())
 
 
-cpdef copy_into(target, list sources):
-    """Copy `sources` end to end. Large copies let other threads run."""
+cpdef copy_into(target, list sources, Py_ssize_t offset=0):
+    """Copy `sources` end to end, from `offset` on. Large copies let other threads run."""
     cdef Py_buffer whole, source
-    cdef Py_ssize_t offset = 0
     PyObject_GetBuffer(target, &whole, PyBUF_WRITABLE)
     try:
         for each in sources:
             PyObject_GetBuffer(each, &source, PyBUF_SIMPLE)
             try:
-                if source.len > whole.len - offset:
+                if offset < 0 or source.len > whole.len - offset:
                     raise ValueError("the bytes do not fit")
                 copy_bytes(<char *>whole.buf + offset, source.buf, source.len)
                 offset += source.len
@@ -78,11 +77,11 @@ cdef class OffsetRing:
         self.entries = <uint64_t *>PyMemoryView_GET_BUFFER(self.memory).buf
         self.count = len(self.memory)
 
-    def put(self, uint64_t offset):
+    cpdef put(self, uint64_t offset):
         store_release(&self.entries[self.position], offset)
         self.position = (self.position + 1) % self.count
 
-    def take(self):
+    cpdef uint64_t take(self):
         """The next offset, or 0 if there is none."""
         cdef uint64_t offset = load_acquire(&self.entries[self.position])
         if offset:

@@ -47,7 +47,9 @@ cdef extern from * nogil:
     #define rewrite_byte(place) __atomic_fetch_or((volatile char *)(place), 0, __ATOMIC_RELAXED)
     #define fail_with(number) (errno = (number), -1)
     #define product_overflows(a, b, product) __builtin_mul_overflow(a, b, product)
+    #define add_atomically(place, value) __atomic_add_fetch(place, value, __ATOMIC_RELAXED)
     """
+    int64_t add_atomically(int64_t *place, int64_t value)
     bint product_overflows(int64_t a, int64_t b, int64_t *product)
     int fail_with(int number)
     uint64_t load_acquire(const uint64_t *place)

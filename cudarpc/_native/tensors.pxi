@@ -162,6 +162,8 @@ cdef class Layout:
     cdef copy_of(self, const char *data):
         cdef DLTensor described
         tensor = empty_on_cpu(*self.arguments)
+        if INLINE_BYTES < self.size < LARGE:
+            use_spare_memory(tensor, self.size)
         if self.size:
             describe_tensor(tensor, &described)
             copy_bytes(described.data, data, self.size)
@@ -169,7 +171,12 @@ cdef class Layout:
 
     cdef over(self, buffer):
         shape, strides, dtype = self.arguments
-        return empty_on_cpu((0,), (1,), dtype).set_(storage_over(buffer), 0, shape, strides)
+        tensor = empty_on_cpu((0,), (1,), dtype)
+        wrapped = torch.frombuffer(buffer, dtype=torch.uint8).untyped_storage()
+        if not knows_fields():
+            return tensor.set_(wrapped, 0, shape, strides)
+        swap_memory(tensor.untyped_storage(), wrapped)  # since that of `frombuffer` cannot be resized
+        return tensor.as_strided_(shape, strides)
 
 
 cdef Layout layout_described(bytes description):

@@ -193,7 +193,6 @@ def test_a_shared_block_is_reused_only_after_its_last_view_has_gone(arenas):
     assert sender.store([[b"2" * LARGE_PART]]) != [first]
     assert view == b"11111"
     del view
-    receiver.return_freed()
     assert sender.store(data) == [first]
 
 
@@ -203,7 +202,6 @@ def test_a_full_arena_says_so_and_recovers(arenas):
     held = [receiver.open(*sender.store([[b"x"]]), 1) for _ in range(2)]
     assert sender.store([[b"x"]]) is None
     held.pop()
-    receiver.return_freed()
     assert sender.store([[b"x"], [b"y"]]) is None
     assert sender.store([[b"x"]]) is not None
 

@@ -19,7 +19,7 @@ from tests.tensors import random_tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-REFUSALS = (ValueError, TypeError, IndexError, OverflowError, RuntimeError)
+REFUSALS = (ValueError, TypeError, LookupError, OverflowError, RuntimeError)
 INLINE, IN_PART, ALIAS = 1, 2, 3
 FIRST_TENSOR = b"\0\7\0"  # the end of the table, and a value that is its first entry
 

@@ -30,7 +30,7 @@ def _workers():
 
 def count_tensor_bytes():
     """Counts every tensor that this worker sends, as its message enters a lane."""
-    state["sent"] = []
+    state["sent"] = None
     for name in ["main", *THREE]:
         lane = internals.peer(name).lane
         lane.send = functools.partial(count_and_send, lane.send)
@@ -38,13 +38,17 @@ def count_tensor_bytes():
 
 def count_and_send(send, envelope, parts=(), more=False):
     payload = parts[0] if envelope.pickle_parts else envelope.pickle
-    if payload[:1] in (CORE.PLAIN, CORE.TABLE):
+    if state["sent"] is not None and payload[:1] in (CORE.PLAIN, CORE.TABLE):
         state["sent"] += [each.nbytes for each in CORE.open_table(payload, parts[envelope.pickle_parts :])[0]]
     send(envelope, parts, more)
 
 
+def start_count():
+    state["sent"] = []
+
+
 def take_count():
-    sent, state["sent"] = state["sent"], []
+    sent, state["sent"] = state["sent"], None
     return sum(sent)
 
 
@@ -52,7 +56,7 @@ def take_count():
 def traffic():
     """Afterwards, the tensor bytes that each worker sent in the block."""
     sent = {}
-    cudarpc.futures.wait_all([cudarpc.rpc_async(name, take_count) for name in ["main", *THREE]])
+    cudarpc.futures.wait_all([cudarpc.rpc_async(name, start_count) for name in ["main", *THREE]])
     yield sent
     sent.update({name: cudarpc.rpc_sync(name, take_count) for name in ["main", *THREE]})
 

@@ -16,22 +16,16 @@ import mmap
 import os
 import threading
 import weakref
-from collections import defaultdict
 from typing import Any
 
 from cudarpc._base.interrupts import uninterrupted
-from cudarpc._base.leases import Leases
 from cudarpc._base.memory_files import free_pages, map_again, new_memory_file
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._base.sizes import format_size, size_class
-from cudarpc._native.core import FramingError, OffsetRing, cut, rewrite_pages, total_size, yield_cpu
-from cudarpc._wire.memory import Buffer, copy_into
-from cudarpc.agent._transport.pool import IdleBlocks
+from cudarpc._base.sizes import format_size
+from cudarpc._native.core import HeldBlock, ReceiveArenaBase, SendArenaBase, rewrite_pages
 
 ARENA_BYTES = 128 << 30  # address space, not memory
 _COPY_AT_ONCE = 8 << 20
-_RING_ENTRIES = 1 << 16
-_RING_BYTES = _RING_ENTRIES * 8
 
 
 def new_arena_file() -> int:
@@ -49,124 +43,35 @@ def _leave_out_of_core_dumps(memory: mmap.mmap, offset: int, size: int) -> None:
         memory.madvise(mmap.MADV_DONTDUMP, offset, size)  # a dump would read all 128 GiB
 
 
-class SendArena:
-    """The sender's side: it owns the file, and lends its blocks."""
+class SendArena(SendArenaBase):
+    """The sender's side: it owns the file, and the base class lends its blocks."""
 
     def __init__(self, fd: int) -> None:
         self._memory = _map(fd)
-        self._view = memoryview(self._memory)
-        self._ring = OffsetRing(self._view[:_RING_BYTES])
-        self._lock = tracked_lock()
-        self._lent: dict[int, int] = {}
-        self._idle: IdleBlocks[int] = IdleBlocks()
-        self._without_pages: defaultdict[int, list[int]] = defaultdict(list)
-        self._unused_from = _RING_BYTES
+        super().__init__(self._memory)
 
-    def store(self, regions: list[list[Buffer]]) -> list[int] | None:
-        """Copy each region into a block and return the offsets, or None if the arena is full."""
-        sizes = list(map(total_size, regions))
-        capacities = [size_class(size) for size in sizes]
-        with self._lock:
-            self._collect_returns()
-            offsets = [offset for offset in map(self._lend, capacities) if offset is not None]
-            if len(offsets) < len(regions):
-                for offset in offsets:
-                    self._take_back(offset)
-                return None
-        for offset, size, region in zip(offsets, sizes, regions, strict=True):
-            block = self._view[offset : offset + size]
-            if size <= _COPY_AT_ONCE:
-                copy_into(block, region)
-                continue
-            for index, run in enumerate(cut(region, _COPY_AT_ONCE)):
-                copy_into(block[index * _COPY_AT_ONCE :], run)
-                yield_cpu()
-        return offsets
-
-    def lend(self, size: int) -> tuple[int, memoryview]:
-        """The offset and the memory of a block for the sender to fill in place."""
-        with self._lock:
-            offset = self._lend(size_class(size))
-        if offset is None:
-            raise MemoryError("the lane's shared memory is full")
-        return offset, self._view[offset : offset + size]
-
-    def trim(self) -> None:
-        with self._lock:
-            self._collect_returns()
-            for capacity, offset in self._idle.take_stale():
-                self._discard(offset, capacity)
-
-    def _lend(self, capacity: int) -> int | None:
-        if len(self._lent) >= _RING_ENTRIES:
-            return None
-        offset = self._idle.take(capacity)
-        if offset is None and self._without_pages[capacity]:
-            offset = self._without_pages[capacity].pop()
-        if offset is None:
-            if self._unused_from + capacity > ARENA_BYTES:
-                return None
-            offset = self._unused_from
-            self._unused_from += capacity
-        self._lent[offset] = capacity
-        return offset
-
-    def _collect_returns(self) -> None:
-        while offset := self._ring.take():
-            self._take_back(offset)
-
-    def _take_back(self, offset: int) -> None:
-        capacity = self._lent.pop(offset, 0)
-        if capacity and not self._idle.put(capacity, offset):
-            self._discard(offset, capacity)
-
-    def _discard(self, offset: int, capacity: int) -> None:
+    def _free_pages(self, offset: int, capacity: int) -> None:
         with contextlib.suppress(OSError):  # some sandboxes cannot punch holes
             self._memory.madvise(mmap.MADV_REMOVE, offset, capacity)
-        self._without_pages[capacity].append(offset)
 
 
-class _HeldBlock:
-    """A block that the receiver has open."""
-
-    __slots__ = ("capacity", "holder", "private", "refused", "stays_shared")
-
-    def __init__(self, capacity: int, holder: object, stays_shared: bool) -> None:
-        self.capacity = capacity
-        self.holder = weakref.ref(holder)
-        self.stays_shared = stays_shared
-        self.private = self.refused = False
-
-
-class ReceiveArena:
-    """The receiver's side: it wraps the blocks that messages name, and gives them back."""
+class ReceiveArena(ReceiveArenaBase):
+    """The receiver's side. The base class gives a block back, unless there has been a fork or a death."""
 
     def __init__(self, fd: int) -> None:
-        self._memory = _map(fd)
-        self._ring = OffsetRing(memoryview(self._memory)[:_RING_BYTES])
-        self._held: dict[int, _HeldBlock] = {}
-        self._leases: Leases[int] = Leases()
+        super().__init__(_map(fd))
         self._unsharing = tracked_lock()
-        self._sender_gone = False
-        self._pid = os.getpid()
         self._fd = os.dup(fd)
         weakref.finalize(self, os.close, self._fd).atexit = False
         _receive_arenas.add(self)
 
     def open(self, offset: int, size: int, stays_shared: bool = False) -> memoryview:
         """`stays_shared` is for a block that the sender goes on writing to."""
-        self.return_freed()
-        if (
-            offset < _RING_BYTES
-            or offset % mmap.PAGESIZE
-            or offset + size > ARENA_BYTES
-            or offset in self._held
-        ):
-            raise FramingError(f"a shared block at {offset} that cannot be")
-        view = self._leases.view(offset, self._memory, offset, size)
-        self._held[offset] = block = _HeldBlock(size_class(size), view.obj, stays_shared)
+        if self._freed:
+            self.return_freed()
+        view = self._open(offset, size, stays_shared)
         if _forking:
-            self._unshare(offset, block)
+            self._unshare(offset, self._held[offset])
         return view
 
     def close(self) -> None:
@@ -183,9 +88,10 @@ class ReceiveArena:
         free_pages(self._fd, start, ARENA_BYTES - start)
 
     def return_freed(self) -> None:
-        """Give the sender the blocks that have been freed."""
-        for offset in self._leases.take_all():
-            self._release(offset)
+        """Release the blocks that the base class has left."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self._release(self._freed.popleft())
 
     def unshare_all(self) -> None:
         for offset, block in self._held.copy().items():
@@ -199,7 +105,7 @@ class ReceiveArena:
             if block.refused and block.holder() is not None
         )
 
-    def _unshare(self, offset: int, block: _HeldBlock) -> None:
+    def _unshare(self, offset: int, block: HeldBlock) -> None:
         """The kernel copies each page as it is written to, so other threads may use the block meanwhile."""
         with self._unsharing:
             holder: Any = block.holder()
@@ -212,11 +118,12 @@ class ReceiveArena:
                 self._share(offset, block)
                 return
             block.private, block.refused = True, False
-            for start in range(0, len(holder), _COPY_AT_ONCE):
-                rewrite_pages(holder[start : start + _COPY_AT_ONCE])
+            view = memoryview(holder)
+            for start in range(0, len(view), _COPY_AT_ONCE):
+                rewrite_pages(view[start : start + _COPY_AT_ONCE])
                 free_pages(self._fd, offset + start, min(_COPY_AT_ONCE, block.capacity - start))
 
-    def _share(self, offset: int, block: _HeldBlock) -> None:
+    def _share(self, offset: int, block: HeldBlock) -> None:
         map_again(self._memory, self._fd, offset, block.capacity, mmap.MAP_SHARED)
         _leave_out_of_core_dumps(self._memory, offset, block.capacity)
 

@@ -84,8 +84,6 @@ class SharedMemoryLane(SocketLane):
 
     def _send_parts(self, envelope: Envelope, regions: list[list[Buffer]]) -> None:
         outgoing = self._outgoing
-        if incoming := self._incoming:
-            incoming.return_freed()
         offsets = (
             outgoing.store(regions) if outgoing and sum(map(total_size, regions)) >= _SHARE_FROM else None
         )
