@@ -1,12 +1,13 @@
 """Stops a backward that its caller has given up on, so that it adds to no gradient after that."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from typing import Self
 
 from cudarpc._rpc.abandoned import ModelWork
 from cudarpc.autograd._graph import Graph
-from cudarpc.autograd._links import LEAF_NODE
+from cudarpc.autograd._links import LEAF_NODE, Node
+
+_GUARDED = "cudarpc guard"
 
 
 class _ThreadsWork(threading.local):
@@ -18,31 +19,35 @@ class _ThreadsWork(threading.local):
 _running = _ThreadsWork()
 
 
-def require_wanted() -> None:
+def require_wanted(_gradients: object = None) -> None:
     """Raise if this thread runs a backward for a call that has been cancelled."""
-    if _running.work is not None:
-        _running.work.require_wanted()
+    if (work := _running.work) is not None and work.is_abandoned():
+        work.require_wanted()
 
 
-@contextlib.contextmanager
-def while_wanted(graph: Graph) -> Iterator[None]:
+class WhileWanted(ModelWork):
     """For a handler that runs the backward of `graph` on its own thread.
 
-    Torch's engine cannot be cancelled. So each leaf raises, just before its gradient would be added, if the
-    handler's call has been.
+    Torch's engine cannot be cancelled. So if the backward `adds` to `.grad`, each leaf raises just before
+    that, if the handler's call has been.
     """
-    leaves = [node for node in graph.leaves if type(node) is LEAF_NODE]
-    leaves += [node for _, node in graph.sinks.values() if type(node) is LEAF_NODE]
-    with ModelWork(lambda: [node.variable for node in leaves]) as work:
-        hooks = [node.register_prehook(_before_adding) for node in leaves]
-        outer, _running.work = _running.work, work
-        try:
-            yield
-        finally:
-            _running.work = outer
-            for hook in hooks:
-                hook.remove()
+
+    def __init__(self, graph: Graph, adds: bool) -> None:
+        super().__init__(lambda: [node.variable for node in _leaves_of(graph)])
+        self._outer = _running.work
+        for node in _leaves_of(graph) if adds else ():
+            if _GUARDED not in node.metadata:  # a node outlives the step if the last loss is still held
+                node.metadata[_GUARDED] = node.register_prehook(require_wanted)
+
+    def __enter__(self) -> Self:
+        super().__enter__()
+        _running.work = self
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _running.work = self._outer
+        super().__exit__()
 
 
-def _before_adding(_gradients: object) -> None:
-    require_wanted()
+def _leaves_of(graph: Graph) -> list[Node]:
+    return [*graph.leaves, *(node for _, node in graph.sinks.values() if type(node) is LEAF_NODE)]

@@ -1,14 +1,13 @@
 """The public functions."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc.agent import opened_context, result_or_cancel
-from cudarpc.autograd._abandoning import while_wanted
+from cudarpc.autograd._abandoning import WhileWanted
 from cudarpc.autograd._engine import current_engine
 from cudarpc.autograd._links import link_of, node_of
 from cudarpc.autograd._part import Job
@@ -63,15 +62,19 @@ def is_available() -> bool:
     return True
 
 
-@contextlib.contextmanager
-def in_context(context_id: int | None) -> Iterator[None]:
+class in_context:
     """Make this thread's calls in that context, which another thread may have opened."""
-    chosen = opened_context.get() if context_id is None else current_engine().contexts.find(context_id)
-    token = opened_context.set(chosen)
-    try:
-        yield
-    finally:
-        opened_context.reset(token)
+
+    def __init__(self, context_id: int | None) -> None:
+        self._chosen = (
+            opened_context.get() if context_id is None else current_engine().contexts.find(context_id)
+        )
+
+    def __enter__(self) -> None:
+        self._token = opened_context.set(self._chosen)
+
+    def __exit__(self, *exc_info: object) -> None:
+        opened_context.reset(self._token)
 
 
 def backward_from(reference: RRef[Any], context_id: int, retain_graph: bool) -> None:
@@ -91,7 +94,7 @@ def _backward_for_caller(reference: RRef[Any], context_id: int, retain_graph: bo
     roots = [root] if isinstance(root, torch.Tensor) else []
     refuse_stranded_gradients(roots)
     graph = explore(roots, selective=False)
-    with while_wanted(graph), torch.autograd.set_multithreading_enabled(False):
+    with WhileWanted(graph, context_id == -1), torch.autograd.set_multithreading_enabled(False):
         _backward_on_owner(reference, context_id, retain_graph)
 
 

@@ -10,6 +10,7 @@ from cudarpc._base.errors import OwnerLostError
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._native.core import DETACHED, OWN_LEAF
 from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._wire.copying.kept import unclaimed_leaves
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent import Core, Peer, running_call
 from cudarpc.autograd._contexts import Contexts
@@ -30,7 +31,7 @@ class Export(NamedTuple):
     tokens: list[torch.Tensor]
     """The output of each tensor's `Send`, where backward starts on this worker."""
     graphs: list[Graph]
-    """Each tensor's, if the ticket says where they lead."""
+    """Each tensor's, if they were walked as the message was sent."""
 
 
 class Attacher:
@@ -121,18 +122,19 @@ class Attacher:
 
 
 def _trace(tokens: list[torch.Tensor], receiver: Peer, envelope: Envelope) -> list[Graph]:
-    """If the graphs are small and lead to no worker but `receiver`, say where, and return them."""
-    graphs, dependencies = [], []
+    """Returns the graphs if they are small. If they lead to no worker but `receiver`, say where."""
+    graphs, dependencies, is_traced = [], [], True
     for slot, token in enumerate(tokens):
         graphs.append(graph := Graph(selective=False))
         for worker, time, theirs in graph.explore([token.grad_fn], _MOST_TRACED_NODES):
-            if worker != receiver.incarnation:
-                return []
+            is_traced &= worker == receiver.incarnation
             dependencies += slot, time, theirs
-        if not graph.is_settled:
+        # A later call may link the copy of a function's global.
+        has_copies = unclaimed_leaves and any(id(node.variable) in unclaimed_leaves for node in graph.leaves)
+        if has_copies or not graph.is_settled:
             return []
-    envelope.is_traced = True
-    if dependencies:
+    if is_traced:
+        envelope.is_traced = True
         envelope.dependencies.extend(dependencies)
     return graphs
 

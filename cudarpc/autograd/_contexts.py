@@ -8,11 +8,13 @@ from typing import Protocol
 
 import torch
 
+from cudarpc._base import _torch
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._devices.streams import Fence
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent import Core, Peer, Releases
+from cudarpc.autograd._links import Node
 
 _RANK_SHIFT = 48  # as in torch
 
@@ -44,41 +46,37 @@ class Context:
         self._callees: set[Peer] = set()
         self._gradients: dict[torch.Tensor, torch.Tensor] = {}
         self._fences: dict[torch.Tensor, Fence] = {}
-        self._lock = threading.Lock()
         self._adding = threading.Lock()
 
     def reached(self, peer: Peer) -> None:
-        with self._lock:
-            if not self._ended:
-                self._callees.add(peer)
-                return
-        self._tell([peer])
+        self._callees.add(peer)
+        if self._ended:  # which is set before the callees are read, so one of the two tells it
+            self._tell([peer])
 
     def end(self) -> None:
-        with self._lock:
-            if self._ended:
-                return
+        if not self._ended:
             self._ended = True
-        self._table.pop(self.id, None)
-        self._gradients, self._fences, self.held = {}, {}, []
-        self._tell(self._callees)
+            self._table.pop(self.id, None)
+            self._gradients, self._fences, self.held = {}, {}, []
+            self._tell(tuple(self._callees))
 
-    def add(self, leaf: torch.Tensor, gradient: torch.Tensor, exclusive: bool = False) -> None:
-        """Nobody else has an `exclusive` gradient, so it need not be copied."""
+    def add(self, pending: list[tuple[Node, torch.Tensor | None]]) -> None:
+        """Take gradients out of the list, each with its leaf's node, so that each is freed once copied."""
         with self._adding:
-            earlier = self._gradients.get(leaf)
-            if self._fences and (fence := self._fences.get(leaf)):
-                fence.order_current_streams()
-            if earlier is not None:
-                total = gradient + earlier if earlier.is_sparse else earlier + gradient
-            elif exclusive:
-                total = gradient
-            elif gradient.layout is torch.strided and leaf.layout is torch.strided:
-                # Autograd may give several leaves one tensor, and optimizers write to theirs.
-                total = torch.empty_like(leaf).copy_(gradient)
-            else:
-                total = gradient.clone()
-            self._keep(leaf, total)
+            while pending:
+                node, gradient = pending.pop()
+                if gradient is None:
+                    continue
+                leaf, gradient = node.variable, gradient.detach()
+                if (earlier := self._gradients.get(leaf)) is not None:
+                    if fence := self._fences.get(leaf):
+                        fence.order_current_streams()
+                    gradient = gradient + earlier if earlier.is_sparse else earlier + gradient
+                elif not (gradient.layout is leaf.layout is torch.strided):
+                    gradient = gradient.clone()
+                elif not _can_keep(gradient, leaf):  # autograd may give several leaves one tensor
+                    gradient = torch.empty_like(leaf).copy_(gradient)
+                self._keep(leaf, gradient)
 
     def replace(self, leaf: torch.Tensor, gradient: torch.Tensor) -> None:
         with self._adding:
@@ -99,6 +97,15 @@ class Context:
     def _tell(self, peers: Iterable[Peer]) -> None:
         for peer in peers:
             uninterrupted(self._releases.post, peer, Envelope(context_end=self.id))
+
+
+def _can_keep(gradient: torch.Tensor, leaf: torch.Tensor) -> bool:
+    """Whether it is a plain tensor with the leaf's strides, and has all of its storage to itself."""
+    if type(gradient) is not torch.Tensor or gradient.is_nested or gradient.is_conj() or gradient.is_neg():
+        return False
+    storage = gradient.untyped_storage()  # which is one more user
+    is_alone = _torch.storage_use_count(_torch.storage_address(storage)) == 2
+    return is_alone and gradient.stride() == leaf.stride() and storage.nbytes() == gradient.nbytes
 
 
 class Contexts:

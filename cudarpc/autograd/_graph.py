@@ -30,32 +30,36 @@ class Graph:
         """Add all that `starts` lead to, and return the sinks that are new."""
         found = []
         nodes, parents = self._nodes, self._parents
-        stack = list(starts)
-        while stack:
-            if (node := stack.pop()) in nodes:
-                continue
-            nodes.add(node)
-            if type(node) is LEAF_NODE or type(node) is RECEIVE_NODE:
-                if (link := link_of(node)) is not None and link.is_open:
-                    self.sinks[link.address] = link, node
-                    found.append(link.address)
-                else:
-                    self.leaves[node] = None
-                    self.is_settled &= link is None
-            elif len(nodes) > most_nodes:
-                self.is_settled = False
-                break
-            else:
-                for child, _ in node.next_functions:
-                    stack.append(child)
+        stack = [node for node in dict.fromkeys(starts) if node not in nodes]
+        nodes.update(stack)
+        for node in stack:  # which grows
+            if (edges := node.next_functions) and type(node) is not RECEIVE_NODE:
+                for child, _ in edges:
+                    if child not in nodes:
+                        nodes.add(child)
+                        stack.append(child)
                     if parents is not None:
                         parents[child].append(node)
+                if len(stack) > most_nodes:
+                    self.is_settled = False
+                    break
+            elif edges or type(node) is LEAF_NODE:
+                if (link := link_of(node)) is None:
+                    self.leaves[node] = None
+                elif link.is_open:
+                    self.sinks[link.address] = link, node
+                    found.append(link.address)
+                else:  # only a leaf's link can be closed
+                    self.leaves[node], self.is_settled = None, False
         return found
 
-    def add(self, other: "Graph") -> None:
+    def add(self, other: "Graph") -> list[Address]:
+        """As `explore`, for starts that have been explored in `other`."""
+        found = [address for address in other.sinks if address not in self.sinks]
         self._nodes |= other._nodes
         self.sinks |= other.sinks
         self.leaves |= other.leaves
+        return found
 
     def leading_to(self, ends: Iterable[Node]) -> list[Node]:
         """The nodes from which any of `ends` is reached, but for those returned before."""

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from cudarpc._base import _torch
 from cudarpc.agent import Peer
-from cudarpc.autograd._abandoning import require_wanted, while_wanted
+from cudarpc.autograd._abandoning import WhileWanted, require_wanted
 from cudarpc.autograd._attaching import Export
 from cudarpc.autograd._contexts import Context, context_listeners
 from cudarpc.autograd._exchange import Exchange
@@ -58,7 +57,7 @@ def run_locally(
     """Run torch's engine, from `tokens` too. If not all gradients are wanted, those of `more_inputs` are."""
     inputs = [*job.inputs, *more_inputs]
     if job.context is not None:
-        inputs = [*(GradientEdge(leaf, 0) for leaf in graph.leaves), *inputs]
+        inputs = [GradientEdge(leaf, 0) for leaf in graph.leaves] + inputs
         if not inputs:
             return ()
     results: Results = _torch.run_backward(
@@ -75,34 +74,11 @@ def run_locally(
         require_wanted()
         pending = list(zip(graph.leaves, results, strict=False))
         results = ()
-        with torch.no_grad():
-            _move_into(job.context, pending)
-            for listener in list(context_listeners) if context_listeners else ():
+        job.context.add(pending)
+        for listener in list(context_listeners) if context_listeners else ():
+            with torch.no_grad():
                 listener.on_context_backward(job.context, (leaf.variable for leaf in graph.leaves))
     return results[: len(job.inputs)] if results else ()
-
-
-def _move_into(context: Context, pending: list[tuple[Node, torch.Tensor | None]]) -> None:
-    """As torch does for `.grad`, keep a gradient that fits its leaf and that nobody else holds."""
-    kept: set[int] = set()
-    while pending:  # so that each is freed once it has been copied
-        node, gradient = pending.pop()
-        if gradient is None:
-            continue
-        leaf, original, gradient = node.variable, weakref.ref(gradient), gradient.detach()
-        exclusive = original() is None and _is_like(gradient, leaf) and gradient.data_ptr() not in kept
-        if exclusive:
-            kept.add(gradient.data_ptr())
-        context.add(leaf, gradient, exclusive)
-
-
-def _is_like(gradient: torch.Tensor, leaf: torch.Tensor) -> bool:
-    """Whether it is a plain tensor with the leaf's strides, and all of its storage."""
-    if type(gradient) is not torch.Tensor or gradient.is_nested or gradient.is_conj() or gradient.is_neg():
-        return False
-    if not (gradient.layout is leaf.layout is torch.strided and gradient.stride() == leaf.stride()):
-        return False
-    return gradient.untyped_storage().nbytes() == gradient.nbytes
 
 
 class Part:
@@ -125,6 +101,8 @@ class Part:
             raise RuntimeError("The backward has reached two attempts of one task, and cannot follow both")
         self._tokens[send] = token
         self.senders[address.time] = export.receiver
+        if export.graphs and not self._selective:
+            return self.graph.add(export.graphs[address.slot])
         return self.graph.explore([send])
 
     def want(self, sinks: Sequence[Address], inputs: Sequence[Any] = ()) -> list[Address]:
@@ -157,7 +135,7 @@ class Part:
                         GradientEdge(node if type(node) is LEAF_NODE else node.next_functions[0][0], 0)
                     )
             # A part with no roots serves another worker, which may be interrupted and go on without it.
-            work = contextlib.nullcontext() if job.roots else while_wanted(graph)
+            work = contextlib.nullcontext() if job.roots else WhileWanted(graph, job.context is None)
             # On this thread alone. A device's one autograd thread must never wait for another worker.
             with work, torch.autograd.set_multithreading_enabled(False):
                 return run_locally(job, graph, tokens, ends)

@@ -101,8 +101,8 @@ class _Pass(Mailbox):
             return None
         if (listed := sink[0].ticket.dependencies) is None or (earlier and earlier[0].time != address.time):
             return None
-        triples = zip(listed[::3], listed[1::3], listed[2::3], strict=True)
-        return [Address(self._engine.me, time, slot) for own, time, slot in triples if own == address.slot]
+        places = range(0, len(listed), 3)
+        return [Address(self._engine.me, *listed[i + 1 : i + 3]) for i in places if listed[i] == address.slot]
 
     def _select(self) -> None:
         wanted = self.part.want([], self._job.inputs)
@@ -219,7 +219,6 @@ def _run_whole_part(time: int, gradients: Gradients, options: BackwardOptions) -
     engine, part = current_engine(), Part(Graph(selective=False))
     export, exchange = engine.attacher.export_at(time), Exchange(engine.agent, part.sends)
     for slot in gradients:
-        part.graph.add(export.graphs[slot])
         part.explore(Address(engine.me, time, slot), export)
     exchange.arrived[time] = gradients
     part.run(engine.job_for(options), exchange)

@@ -7,6 +7,8 @@ from tests.puppets import TIMEOUT, eventually
 
 
 class FakePeer:
+    departure = None
+
     def __init__(self):
         self.has_heard = threading.Event()
         self.lane = types.SimpleNamespace(send=lambda envelope: self.has_heard.set())

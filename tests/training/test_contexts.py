@@ -181,3 +181,14 @@ def test_a_contexts_gradients_share_memory_with_nothing():
     for gradient in gradients:
         gradient.add_(1)
     assert [each.unique().tolist() for each in gradients + seen] == [[3], [3], [3], [3], [2]]
+
+
+def test_a_context_copies_a_gradient_only_if_its_memory_has_another_user():
+    layer, addresses, aliases = torch.nn.Linear(3, 2), [], []
+    layer.weight.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    layer.bias.register_hook(lambda gradient: aliases.append(gradient.detach()))
+    with dist_autograd.context() as context_id:
+        dist_autograd.backward(context_id, [layer(torch.ones(4, 3)).sum()])
+        gradients = dist_autograd.get_gradients(context_id)
+    aliases[0].zero_()
+    assert (gradients[layer.weight].data_ptr(), gradients[layer.bias].tolist()) == (addresses[0], [4, 4])

@@ -25,17 +25,16 @@ class Releases(Deferred):
     """Actions and control messages that wait a little for the next message. Any thread may do the actions."""
 
     def __init__(self) -> None:
-        self._posted: deque[tuple[Peer, Envelope]] = deque()
         self.flush_scheduled = False
         """Whether the thread is pausing before its next flush. Meanwhile, senders take releases along."""
         self._sending = threading.Lock()  # held until releases are in the lane, which keeps them in order
-        self._unsent: dict[Peer, deque[Envelope]] = {}
+        self._unsent: dict[Peer, deque[Envelope]] = {}  # a peer's stays until it has gone
         self._traffic = False
         super().__init__("cudarpc-releases")
 
     def post(self, peer: Peer, envelope: Envelope) -> None:
         """Send a control message soon. Those to one peer stay in order."""
-        self._posted.append((peer, envelope))
+        self._unsent.setdefault(peer, deque()).append(envelope)
         self._traffic = True
         if not self.flush_scheduled:
             self._wake()
@@ -58,13 +57,11 @@ class Releases(Deferred):
     def send_piggybacked(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer], more: bool) -> None:
         """As `Lane.send`, but the message also carries the releases that are waiting for `peer`."""
         self.catch_up()
-        if not ((self._posted or self._unsent) and self._sending.acquire(False)):
+        if not ((waiting := self._unsent.get(peer)) and self._sending.acquire(False)):
             peer.lane.send(envelope, parts, more)
             return
         try:
-            self._sort()
-            if peer in self._unsent:
-                envelope.piggybacked.extend(self._take(peer))
+            envelope.piggybacked.extend(_take(waiting))
             peer.lane.send(envelope, parts, more)
         finally:
             self._sending.release()
@@ -91,22 +88,15 @@ class Releases(Deferred):
             self._traffic = True  # to try again
             return
         try:
-            self._sort()
-            for peer in list(self._unsent):
-                while taken := self._take(peer):
+            for peer, waiting in list(self._unsent.items()):
+                if peer.departure is not None:
+                    del self._unsent[peer]
+                while taken := _take(waiting):
                     taken[-1].piggybacked.extend(taken[:-1])
                     self._do(functools.partial(peer.lane.send, taken[-1]))
         finally:
             self._sending.release()
 
-    def _sort(self) -> None:
-        while self._posted:
-            peer, envelope = self._posted.popleft()
-            self._unsent.setdefault(peer, deque()).append(envelope)
 
-    def _take(self, peer: Peer) -> list[Envelope]:
-        waiting = self._unsent.get(peer, deque())
-        if len(waiting) > _MOST_PIGGYBACKED:
-            return [waiting.popleft() for _ in range(_MOST_PIGGYBACKED)]
-        self._unsent.pop(peer, None)
-        return list(waiting)
+def _take(waiting: deque[Envelope]) -> list[Envelope]:
+    return [waiting.popleft() for _ in range(min(len(waiting), _MOST_PIGGYBACKED))]
