@@ -239,7 +239,7 @@ cdef class CalleeBase:
         cdef WorkerCall call = WorkerCall.__new__(WorkerCall)
         target = envelope.target
         call.begin(self, message, "a function")
-        call.peer, call.source, call.size = peer, self.sources[peer], message.size
+        call.peer, call.source, call.size = peer, state_of(peer, self.sources), message.size
         call.id, call.depth, call.no_grad = envelope.call_id, envelope.depth, envelope.no_grad
         timeout = envelope.timeout
         call.deadline = now() + timeout if timeout else None

@@ -41,6 +41,7 @@ cdef class PendingCall:
     cdef set siblings
     cdef unsigned long collector  # the thread that is reading the lane for this call's answer
     cdef bint collected  # whether that thread has read it, so that the pool will not hear of it
+    cdef bint looked_for  # whether a thread has tried to
     cdef IncomingMessageBase answer
 
     def __str__(self):
@@ -55,16 +56,25 @@ cdef class PendingCall:
         if self.id in self.to.unanswered:
             self.caller.notify(self.peer, Envelope(cancel=Cancel(call_id=self.id, timed_out=timed_out)))
 
-    def collect(self):
+    cpdef collect(self):
         """Read the answer on this thread, if it is about to arrive."""
         self.caller.require_enabled()
-        # With more calls in flight, or torch in a mode that would shape the result, leave it to the pool.
-        if len(self.to.unanswered) > 1 or in_inference_mode() or dispatch_modes() or function_modes():
+        # In a burst, or with torch in a mode that would shape the result, leave it to the pool.
+        if len(self.to.unanswered) > REQUEST_BURST:
             return
-        if not (self.collector or self.answer is not None or reentered()):
-            uninterrupted(self._collect)
+        if in_inference_mode() or dispatch_modes() or function_modes() or reentered():
+            return
+        if self.looked_for or self.answer is not None:
+            return
+        self.looked_for = True
+        held = running_slot == NULL and hold()
+        try:
+            self.read_answer()
+        finally:
+            if held:
+                release(held)
 
-    def _collect(self):
+    cdef read_answer(self):
         self.collector = PyThread_get_thread_ident()
         try:
             try:
@@ -165,11 +175,28 @@ cdef class CallerBase:
 
         If the request has been `encoded` already, `request` only gives the call its name.
         """
+        return self.call_held(peer, request, timeout, envelope, encoded, False)
+
+    def call_sync(self, peer, tuple request, double timeout, envelope=None):
+        """As `result_or_cancel` of a `call`."""
+        future = self.call_held(peer, request, timeout, envelope, None, True)
+        try:
+            if not future._done:
+                (<PendingCall>future._call).collect()
+            if not future._done or future._failure is not None or future._fence is not None:
+                future.wait()
+        except BaseException as error:
+            if not is_refusal_to_wait(error):
+                future.cancel()
+            raise
+        return future._value
+
+    cdef call_held(self, peer, tuple request, double timeout, envelope, Encoded encoded, bint private):
         collect_early()
         held = running_slot == NULL and hold()
         future = None
         try:
-            future = self.start(peer, request, timeout, envelope, encoded)
+            future = self.start(peer, request, timeout, envelope, encoded, private)
         finally:
             if held:
                 try:
@@ -184,14 +211,14 @@ cdef class CallerBase:
         if self._disabled:
             raise RpcError(self._disabled)
 
-    cdef start(self, peer, tuple request, double timeout, envelope, Encoded encoded):
+    cdef start(self, peer, tuple request, double timeout, envelope, Encoded encoded, bint private):
         """Signals are held, but for the pickling and the wait for credit, at which nothing has been taken."""
         self.require_enabled()
         cdef PendingCall call = PendingCall.__new__(PendingCall)
         cdef double deadline = now() + timeout
         self.started += 1
         call.id, call.caller, call.peer, call.timeout = self.started, self, peer, timeout
-        call.to, call.name = self.destinations[peer], name_of(request[0])
+        call.to, call.name = state_of(peer, self.destinations), name_of(request[0])
         probe = self.probe
         if probe is not None:
             probe(self.events.CALLED, peer, call.id, call.name)
@@ -215,7 +242,7 @@ cdef class CallerBase:
             raise self._unpackable(call, error) from error
         if probe is not None:
             probe(self.events.REQUEST_PACKED, peer, call.id, message.size - OVERHEAD)
-        cdef PromiseBase promise = self.promise_type(bounds, call)
+        cdef PromiseBase promise = self.promise_type(bounds, call, private)
         if reentered():
             self._send_later(call, promise, message, deadline, context)
             return promise.future
@@ -283,7 +310,7 @@ cdef class CallerBase:
         if self.probe is not None:
             self.probe(self.events.ANSWER_ARRIVED, peer, call_id, None)
         cdef IncomingMessageBase message = self.codec.accept(peer, envelope, parts)
-        cdef PendingCall call = (<Destination?>self.destinations[peer]).unanswered.get(call_id)
+        cdef PendingCall call = (<Destination?>state_of(peer, self.destinations)).unanswered.get(call_id)
         if call is None:
             return
         if message.device_bytes is None:
@@ -294,11 +321,27 @@ cdef class CallerBase:
     cpdef _queue_answer(self, PendingCall call, IncomingMessageBase message):
         if call.promise is not None:
             call.answer, call.collected = message, call.collector == PyThread_get_thread_ident()
-            if not call.collected:
+            if call.collected:
+                pass
+            elif self.can_complete_here(call, message):
+                self.complete(call)
+            else:
                 self._executor.submit(self._executor.replies, call._complete)
         if call.on_late_answer is not None:
             call.on_late_answer()
         call.to.unanswered.pop(call.id, None)  # last, so that this worker never looks idle in between
+
+    cdef bint can_complete_here(self, PendingCall call, IncomingMessageBase message) except -1:
+        """Whether the thread that has read an answer may open it too, which costs less than a job.
+
+        That must be quick, and run none of the user's code. Torch is in no mode on a pool's thread as it reads.
+        """
+        if self.devices.bounds or call.promise.future._watchers or message.envelope.kind != RESULT:
+            return False
+        if message.size == OVERHEAD:
+            return True
+        is_plain = message.pickle and message.pickle[0] == PLAIN_FORM
+        return is_plain and not message.parts and message.ticket is None and self._executor.is_reading_here()
 
     cdef complete(self, PendingCall call):
         """The call keeps its answer only if a signal's handler cuts this short."""

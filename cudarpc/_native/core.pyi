@@ -26,7 +26,7 @@ from cudarpc.agent._calls.counters import CallCounters
 from cudarpc.agent._calls.credit import CreditQueue
 from cudarpc.agent._calls.gradients import AutogradContext, Gradients, LeafArguments
 from cudarpc.agent._calls.probe import CallEvent, Probe
-from cudarpc.agent._group.peer import Peer, PerPeer
+from cudarpc.agent._group.peer import Peer, PerPeer, Receiver
 from cudarpc.agent._transfers.routes import DeviceRoutes
 from cudarpc.agent._transfers.traffic import DeviceTraffic, Transfer
 from cudarpc.agent._transport.lane import Deliver
@@ -310,7 +310,9 @@ def add_unless_done(future: CUDAFuture[Any], name: str, item: object) -> bool: .
 
 class PromiseBase:
     future: CUDAFuture[Any]
-    def __init__(self, devices: Devices = (), call: RemoteCall | None = None) -> None: ...
+    def __init__(
+        self, devices: Devices = (), call: RemoteCall | None = None, private: bool = False
+    ) -> None: ...
     def settle_result(self, result: Any) -> bool: ...
     def has_callbacks(self) -> bool: ...
     def run_callbacks(self) -> None: ...
@@ -392,6 +394,18 @@ class CodecBase:
     def pack(self, peer: Peer, envelope: Envelope, value: object) -> OutgoingMessage: ...
     def ship(self, peer: Peer, message: OutgoingMessage, more: bool = False) -> None: ...
     def accept(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> IncomingMessage: ...
+
+# dispatcher.pxi and proxy.pxi
+
+@final
+class Dispatcher:
+    receivers: dict[int | str | None, Receiver]
+    def register(self, receivers: Mapping[Any, Receiver]) -> None: ...
+    def dispatch(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None: ...
+
+@final
+class Proxy:
+    def __init__(self, send: Callable[..., Any], *options: object) -> None: ...
 
 # callee.pxi
 
@@ -597,6 +611,9 @@ class CallerBase:
         envelope: Envelope | None = None,
         encoded: Encoded | None = None,
     ) -> CUDAFuture[Any]: ...
+    def call_sync(
+        self, peer: Peer, request: Request, timeout: float, envelope: Envelope | None = None
+    ) -> Any: ...
     def _send(
         self, call: PendingCall, message: OutgoingMessage, deadline: float, context: AutogradContext | None
     ) -> None: ...

@@ -14,7 +14,7 @@ from cpython.buffer cimport PyBuffer_FillInfo, PyBuffer_Release, PyObject_GetBuf
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.memoryview cimport PyMemoryView_FromMemory, PyMemoryView_GET_BUFFER
-from cpython.object cimport PyObject
+from cpython.object cimport PyObject, PyObject_GenericGetAttr
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.pythread cimport PyThread_get_thread_ident
@@ -55,8 +55,8 @@ from cudarpc._base import _torch
 from cudarpc._base.errors import MessageTooLargeError, RpcError, describe, log_exception
 from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
 from cudarpc._proto.worker_pb2 import Cancel, Credit, Envelope, Piece
-from cudarpc._base.reentry import collect_early, held_here, reentered, service, tracked_lock
 from cudarpc._base.sizes import format_size, size_class
+from cudarpc._base.reentry import collect_early, held_here, is_refusal_to_wait, reentered, service, tracked_lock
 
 include "system.pxi"
 include "memory.pxi"
@@ -82,6 +82,8 @@ include "plain.pxi"
 include "promise.pxi"
 include "flow.pxi"
 include "codec.pxi"
+include "dispatcher.pxi"
 include "callee.pxi"
 include "turns.pxi"
 include "caller.pxi"
+include "proxy.pxi"

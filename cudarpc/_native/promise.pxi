@@ -49,6 +49,8 @@ cpdef complete_base(future):
 
     The garbage collector cannot see what the base holds, so it gets nothing that could lead back to the future.
     """
+    if not future._has_base:
+        return
     value = future._value
     if type(value) is Tensor:
         value = value.data  # the same memory, without the attributes and the graph
@@ -75,10 +77,14 @@ cdef class PromiseBase:
 
     cdef readonly object future
 
-    def __init__(self, tuple devices=(), call=None):
+    def __init__(self, tuple devices=(), call=None, bint private=False):
+        """A `private` future reaches neither the user nor torch, and so does without its C++ base."""
         future_type = self.future_type
         self.future = future_type.__new__(future_type)
-        begin_future(self.future)
+        if private:
+            self.future._has_base = False
+        else:
+            begin_future(self.future)
         self.future._call = call
         if devices:
             self.future._devices = devices

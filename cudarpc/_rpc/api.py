@@ -14,7 +14,6 @@ from cudarpc.agent import (
     Request,
     WorkerInfo,
     check_name,
-    result_or_cancel,
     running_call,
 )
 from cudarpc.futures import CUDAFuture
@@ -42,7 +41,9 @@ def rpc_sync(
     to: To, func: Callable[..., Any], args: Args = None, kwargs: Kwargs = None, timeout: float | None = -1
 ) -> Any:
     """Run `func(*args, **kwargs)` on worker `to`, and return its result or raise its exception."""
-    return result_or_cancel(rpc_async(to, func, args, kwargs, timeout))
+    agent = current_worker().agent
+    seconds = seconds_of(timeout, agent.options.rpc_timeout)
+    return agent.caller.call_sync(agent.roster.find(to), request_of(func, args, kwargs), seconds)
 
 
 def rpc_stream(

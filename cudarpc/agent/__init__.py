@@ -4,12 +4,12 @@ The layers above use only the names below, and what an `Agent` leads to. The age
 they register their messages with its dispatcher, and references and autograd are passed to its constructor.
 """
 
+from cudarpc._native.core import Dispatcher
 from cudarpc.agent._agent import Agent, new_member
 from cudarpc.agent._calls.callee import CallContext, IncomingCall, WorkerCall, running_call
 from cudarpc.agent._calls.caller import current_context, current_depth, nesting_depth, result_or_cancel
 from cudarpc.agent._calls.codec import IncomingMessage, Request, explain
 from cudarpc.agent._calls.core import Core
-from cudarpc.agent._calls.dispatcher import Dispatcher
 from cudarpc.agent._calls.gradients import opened_context
 from cudarpc.agent._calls.probe import CallEvent
 from cudarpc.agent._calls.releases import Releases

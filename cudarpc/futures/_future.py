@@ -42,6 +42,7 @@ class CUDAFuture(torch.futures.Future[T]):
     """
 
     _devices: Devices = ()
+    _has_base = True
     _done = False
     _cancelled = False
     _value: Any = None

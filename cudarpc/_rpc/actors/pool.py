@@ -8,9 +8,10 @@ from cudarpc._base import pauses
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import CallCancelledError, RpcTimeoutError
 from cudarpc._base.interrupts import uninterrupted
+from cudarpc._native.core import Proxy
 from cudarpc._rpc.actors.members import PoolMembers
 from cudarpc._rpc.refs.requests import count_of, names_of, request_of, seconds_of
-from cudarpc._rpc.refs.rref import Proxy, RRef
+from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.tasks.queue import TaskQueue, weakly
 from cudarpc._rpc.tasks.task import QueuedTask, Runner
 from cudarpc.agent import Bucket, Peer, Request, WorkerInfo

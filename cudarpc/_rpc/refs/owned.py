@@ -100,8 +100,10 @@ class Owned:
         self.turns.admit(call)
 
     def _bind(self, method: str | Opener | None) -> Any:
-        value = self.wait()
+        value = self.wait() if self._devices.bounds or self.copy_of else self._future.value()
         running_turns.set(self.turns)
+        if type(method) is str:
+            return getattr(value, method)
         if isinstance(method, Opener):
             return method.bound_to(value)
         return functools.partial(_identity, value) if method is None else getattr(value, method)

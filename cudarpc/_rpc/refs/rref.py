@@ -1,12 +1,13 @@
 """RRef and its proxies."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
 from cudarpc._base import pauses
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._base.interrupts import hold, release
+from cudarpc._native.core import Proxy
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._rpc.refs.ledger import WORKER_ID_BYTES
 from cudarpc._rpc.refs.owned import Owned
@@ -14,7 +15,7 @@ from cudarpc._rpc.refs.requests import count_of, seconds_of
 from cudarpc._rpc.refs.table import HeldFork, ReferenceTable
 from cudarpc._rpc.streams.call_stream import CallStream
 from cudarpc._wire.objects import ENCODED, Reference
-from cudarpc.agent import Peer, Request, WorkerInfo, result_or_cancel
+from cudarpc.agent import Peer, Request, WorkerInfo
 from cudarpc.futures import CUDAFuture
 from cudarpc.futures._inspection import has_failed
 
@@ -58,7 +59,7 @@ class RRef(Reference, Generic[T]):
     def to_here(self, timeout: float | None = -1) -> T:
         """A copy of the value, or on the owner the value itself. Raises what making it raised."""
         if (local := self._local()) is None:
-            return result_or_cancel(self._call((None, (), None), timeout))  # type: ignore[no-any-return]
+            return self._call((None, (), None), timeout, True)  # type: ignore[no-any-return]
         seconds = self._seconds(timeout)
         if not pauses.wait_through_pauses(local.done, seconds):
             raise RpcTimeoutError(
@@ -69,7 +70,7 @@ class RRef(Reference, Generic[T]):
     def to_here_async(self, timeout: float | None = -1) -> CUDAFuture[T]:
         """A future for what `to_here` returns."""
         if (local := self._local()) is None:
-            return self._call((None, (), None), timeout)
+            return self._call((None, (), None), timeout)  # type: ignore[no-any-return]
         return local.as_future(self._seconds(timeout), self._fork.table.core, self.owner_name())
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -78,11 +79,11 @@ class RRef(Reference, Generic[T]):
 
     def rpc_sync(self, timeout: float | None = -1) -> Any:
         """A proxy: `rref.rpc_sync().method(x)` runs the value's method on the owner, and waits."""
-        return Proxy(lambda request: result_or_cancel(self._call(request, timeout)))
+        return Proxy(self._call, timeout, True)
 
     def rpc_async(self, timeout: float | None = -1) -> Any:
         """A proxy whose methods return a `CUDAFuture`."""
-        return Proxy(lambda request: self._call(request, timeout))
+        return Proxy(self._call, timeout)
 
     def rpc_stream(self, timeout: float | None = -1, window: int = 16) -> Any:
         """A proxy whose methods return a `CallStream` of what the value's method yields."""
@@ -142,27 +143,12 @@ class RRef(Reference, Generic[T]):
     def _seconds(self, timeout: float | None) -> float:
         return seconds_of(timeout, self._fork.table.core.options.rpc_timeout)
 
-    def _call(self, request: Request, timeout: float | None) -> CUDAFuture[Any]:
-        references = self._fork.table
-        owner = references.owner_of(self._fork)
-        return current_worker().agent.caller.call(
-            owner, request, self._seconds(timeout), Envelope(target=self._fork.ref_id)
-        )
-
-
-class Proxy:
-    """What `RRef.rpc_sync()` and its kin return: its methods send a request for the value's method."""
-
-    __slots__ = ("__send",)
-
-    def __init__(self, send: Callable[[Request], Any]) -> None:
-        self.__send = send
-
-    def __getattr__(self, method: str) -> Callable[..., Any]:
-        return lambda *args, **kwargs: self.__send((method, args, kwargs))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__send(("__call__", args, kwargs))
+    def _call(self, request: Request, timeout: float | None, sync: bool = False) -> Any:
+        """The call's future, or if `sync` its result."""
+        fork, envelope = self._fork, Envelope()
+        owner, agent = fork.table.owner_of(fork), current_worker().agent
+        envelope.target, seconds = fork.ref_id, seconds_of(timeout, agent.options.rpc_timeout)
+        return (agent.caller.call_sync if sync else agent.caller.call)(owner, request, seconds, envelope)
 
 
 def wrap(fork: HeldFork, creation: CUDAFuture[None] | None = None) -> RRef[Any]:

@@ -53,10 +53,6 @@ class ReferenceTable:
         self._ledger = Ledger(self._me.incarnation)
         self.owned: dict[bytes, Owned] = {}
         self._stopped = False
-        self._kept: dict[bytes, object] = {}
-        self._no_value = Owned(core.devices)
-        """The entry of all that is only kept, which nobody fetches or calls."""
-        self._no_value.created = True
         core.dispatcher.register({"fork_notes": self._on_notes})
         core.roster.on_join.append(self._on_join)
         core.roster.on_loss.append(self._on_loss)
@@ -67,8 +63,6 @@ class ReferenceTable:
         with self._lock:
             owned = self.owned.copy()
             self.owned.clear()
-            kept, self._kept = self._kept, {}
-        kept.clear()
         for entry in owned.values():
             entry.complete(None, ReferenceLostError(f"Worker {self._me.name!r} has shut down"), seen=True)
 
@@ -86,15 +80,10 @@ class ReferenceTable:
     def own(self, value: object, mark: bytes = b"") -> HeldFork:
         return uninterrupted(self._own, value, mark)
 
-    def keep(self, value: object) -> HeldFork:
-        """A fork that only keeps `value` alive. Any thread may free it, so that must run no user's code."""
-        return uninterrupted(self._keep, value)
-
     def drop(self, fork_id: bytes) -> None:
         with self._lock:
             self._ledger.drop(fork_id)
-            freed = self._flush()
-        freed.clear()
+            self._flush()
 
     def _own(self, value: object, mark: bytes) -> HeldFork:
         ref_id = self.new_id() + mark
@@ -105,13 +94,6 @@ class ReferenceTable:
         owned.complete(value, None)
         return self.fork_of_created(ref_id, self._me)
 
-    def _keep(self, value: object) -> HeldFork:
-        ref_id = self.new_id()
-        with self._lock:
-            self._ledger.create(ref_id)
-            self.owned[ref_id], self._kept[ref_id] = self._no_value, value
-            return self._hold(ref_id, ref_id, self._me)
-
     def fork_of_created(self, ref_id: bytes, owner: Member) -> HeldFork:
         """The maker's fork, once the owner has been told to create `ref_id`."""
         with self._lock:
@@ -119,9 +101,12 @@ class ReferenceTable:
 
     def owner_of(self, fork: HeldFork) -> Peer:
         """The owner as a peer, which may be gone. Raises if it is known only by name."""
-        self.check([fork])
+        if fork.table is not self or self._stopped:
+            self.check([fork])
         owner, roster = fork.owner, self.core.roster
-        peer = roster.peers.get(owner.incarnation) or roster.latest.get(owner.name)
+        if (peer := roster.peers.get(owner.incarnation)) is not None:
+            return peer
+        peer = roster.latest.get(owner.name)
         if peer is None:
             raise OwnerLostError(f"Worker {owner.name!r}, which owned this RRef, is gone")
         if peer.incarnation != owner.incarnation:
@@ -204,8 +189,7 @@ class ReferenceTable:
                 elif note.kind == Note.KIND_POLL:
                     answer = self._ledger.inquiries.answer
                     self._answer_in_time(functools.partial(answer, peer.incarnation, note.number))
-            freed = self._flush()
-        freed.clear()
+            self._flush()
 
     def _answer_in_time(self, answer: Callable[[], None]) -> None:
         """If only the asker has lost a worker, it must not wait for ever for us to lose it too."""
@@ -237,26 +221,16 @@ class ReferenceTable:
                     self._abandon(self.owned.pop(ref_id))
             self._flush()
 
-    def _flush(self) -> list[object]:
-        """Post the ledger's notes, under the lock so that they stay in order, and free what it has freed.
-
-        Returns what was only kept, for a caller that would rather drop a large graph outside the lock.
-        """
+    def _flush(self) -> None:
+        """Post the ledger's notes, under the lock so that they stay in order, and free what it has freed."""
         ledger = self._ledger
         if ledger.outbox:
             self._post_notes()
-        kept: list[object] = []
-        others: list[Owned | None] = []
+        freed: list[Owned | None] = []
         while ledger.freed:
-            ref_id = ledger.freed.pop()
-            if ref_id in self._kept:
-                self.owned.pop(ref_id, None)
-                kept.append(self._kept.pop(ref_id))
-            else:
-                others.append(self.owned.pop(ref_id, None))
-        if others:  # in the pool, because a value's finalizer is user code
-            self.core.executor.submit(self.core.executor.replies, others.clear)
-        return kept
+            freed.append(self.owned.pop(ledger.freed.pop(), None))
+        if freed:  # in the pool, because a value's finalizer is user code
+            self.core.executor.submit(self.core.executor.replies, freed.clear)
 
     def _post_notes(self) -> None:
         notes: defaultdict[bytes, list[Note]] = defaultdict(list)

@@ -4,9 +4,9 @@ import collections
 import contextlib
 
 from cudarpc._base.options import RpcOptions
+from cudarpc._native.core import Dispatcher
 from cudarpc._proto.worker_pb2 import Member
 from cudarpc.agent._calls.counters import CallCounters, CountersByName
-from cudarpc.agent._calls.dispatcher import Dispatcher
 from cudarpc.agent._calls.releases import Releases
 from cudarpc.agent._group.roster import Roster
 from cudarpc.agent._runtime.deferred import Deferred

@@ -79,11 +79,11 @@ class PerPeer(Generic[_State]):
 
     def __init__(self, make: Callable[[Peer], _State]) -> None:
         self._make = make
-        self._states: dict[int, _State] = {}
+        self.states: dict[int, _State] = {}
 
     def __getitem__(self, peer: Peer) -> _State:
         key = id(peer)
-        if key not in self._states:
-            self._states.setdefault(key, self._make(peer))
-            weakref.finalize(peer, self._states.pop, key, None).atexit = False
-        return self._states[key]
+        if key not in self.states:
+            self.states.setdefault(key, self._make(peer))
+            weakref.finalize(peer, self.states.pop, key, None).atexit = False
+        return self.states[key]
