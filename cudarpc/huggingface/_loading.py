@@ -73,8 +73,17 @@ class Loader:
                 del ties[name]
         self._state = self._model.state_dict(keep_vars=True)
         self.names = _names_by_id(self._state)
+
+    def require_equal_ties(self) -> None:
+        """Refuse different values for a weight that the model's own code shares, which cannot be untied."""
         for names in self.names.values():
-            self._require_equal([keys[name] for name in names if name in keys])
+            keys = [key for key in map(self._origins.get, names) if isinstance(key, str)]
+            for key in keys[1:]:
+                if not self._stored(keys[0]).equals(self._stored(key)):
+                    raise ValueError(
+                        f"{keys[0]!r} and {key!r} are one weight in {type(self._model).__name__}, but "
+                        f"{self._source.name} has different values for them"
+                    )
 
     def stored_name(self, weight: torch.Tensor) -> str | None:
         """One of its names that the checkpoint fills."""
@@ -149,14 +158,6 @@ class Loader:
             raise ValueError(
                 f"{self._source.name} has {name!r} of shape {tuple(shape)}, but the model's is {wanted}"
             )
-
-    def _require_equal(self, keys: list[str]) -> None:
-        for key in keys[1:]:
-            if not self._stored(keys[0]).equals(self._stored(key)):
-                raise ValueError(
-                    f"{keys[0]!r} and {key!r} are one weight in {type(self._model).__name__}, but "
-                    f"{self._source.name} has different values for them"
-                )
 
 
 def _names_by_id(state: dict[str, torch.Tensor]) -> dict[int, list[str]]:

@@ -73,6 +73,7 @@ def _load(
         stages = [RemoteStage(device, offload, local.device) for device in remote_devices]
         runs = share_out(blocks, [stage.budget for stage in stages]) if stages else []
         require_separate(model, runs)
+        loader.require_equal_ties()
         loading = [start_loading(stage, run, source, loader) for stage, run in zip(stages, runs, strict=True)]
         try:
             _initialize_the_rest(model, loader)
