@@ -18,8 +18,14 @@ BATCH = 32
 WIDTHS = (64, 1024)
 WARM_UP_STEPS = 10
 ROUND_SECONDS = 0.2
-SAME_PROGRAM, OVER_TCP, PLAIN_BACKWARD = "the same program", "the same over TCP", "loss.backward()"
-TARGETS = {SAME_PROGRAM: 1.5, OVER_TCP: 1.3, PLAIN_BACKWARD: 1.5}
+TARGET = 2
+RIVALS = {"auto": ["default", "uv+basic"], "tcp": ["uv+basic"]}
+PROGRAMS = {
+    "the same program": "auto",
+    "the same over TCP": "tcp",
+    "loss.backward()": "auto",
+    "loss.backward() over TCP": "tcp",
+}
 
 
 def layers(width: int, seed: int) -> torch.nn.Module:
@@ -53,7 +59,7 @@ def training_step(contender: str, width: int) -> Callable[[], float]:
         optimizer.step()
         return loss.item()
 
-    return plain if contender == PLAIN_BACKWARD else in_context
+    return plain if contender.startswith("loss.backward()") else in_context
 
 
 def loss_after_warming_up(_rpc: Any, contender: str, width: int) -> float:
@@ -73,8 +79,7 @@ def time_steps(_rpc: Any, contender: str, width: int) -> float:
 
 
 def figures(quick: bool = False) -> list[Figure]:
-    contenders = {"default": "default", SAME_PROGRAM: "auto", "uv+basic": "uv+basic", OVER_TCP: "tcp"}
-    contenders[PLAIN_BACKWARD] = "auto"
+    contenders = {"default": "default", "uv+basic": "uv+basic", **PROGRAMS}
     found = []
     with Contest(contenders, 3) as contest:
         for width in WIDTHS:
@@ -82,10 +87,10 @@ def figures(quick: bool = False) -> list[Figure]:
             if not all(math.isclose(loss, losses[0], rel_tol=1e-5) for loss in losses):
                 raise SystemExit(f"The losses differ: {losses}")
             timings = contest.time(2 if quick else 9, time_steps, width)
-            for kind, target in TARGETS.items():
-                ratio = Ratio.of(timings, kind, ["uv+basic"] if kind == OVER_TCP else ["default", "uv+basic"])
+            for kind, transport in PROGRAMS.items():
+                ratio = Ratio.of(timings, kind, RIVALS[transport])
                 group, name = "A training step over two stages, times as fast", f"width {width}, {kind}"
-                found.append(versus(group, name, ratio, target if width == WIDTHS[0] else None))
+                found.append(versus(group, name, ratio, TARGET if width == WIDTHS[0] else None))
     return found
 
 

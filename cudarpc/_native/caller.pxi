@@ -170,12 +170,13 @@ cdef class CallerBase:
         """The error for a result that could not be unpickled."""
         raise NotImplementedError
 
-    def call(self, peer, tuple request, double timeout, envelope=None, Encoded encoded=None):
+    def call(self, peer, tuple request, double timeout, envelope=None, Encoded encoded=None, bint private=False):
         """Send (function, args, kwargs). Raises if it cannot be sent, unless the peer is gone.
 
-        If the request has been `encoded` already, `request` only gives the call its name.
+        If the request has been `encoded` already, `request` only gives the call its name. `private` is as for
+        a promise.
         """
-        return self.call_held(peer, request, timeout, envelope, encoded, False)
+        return self.call_held(peer, request, timeout, envelope, encoded, private)
 
     def call_sync(self, peer, tuple request, double timeout, envelope=None):
         """As `result_or_cancel` of a `call`."""

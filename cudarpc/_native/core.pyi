@@ -610,6 +610,7 @@ class CallerBase:
         timeout: float,
         envelope: Envelope | None = None,
         encoded: Encoded | None = None,
+        private: bool = False,
     ) -> CUDAFuture[Any]: ...
     def call_sync(
         self, peer: Peer, request: Request, timeout: float, envelope: Envelope | None = None

@@ -71,9 +71,9 @@ class WorkerStats:
     handlers_running: int
     """Calls that have started and are not yet answered. Those that wait for a future hold no slot."""
     references_owned: int
-    """Values that it keeps for RRefs."""
+    """Values that it keeps for RRefs, and autograd graphs that it keeps for other workers."""
     references_held: int
-    """RRefs that it has, whoever owns their values."""
+    """RRefs that it has, whoever owns their values, and its holds on other workers' autograd graphs."""
     streams_reading: int
     """Streams that it has opened and that have not ended."""
     streams_producing: int

@@ -65,6 +65,7 @@ class StatsCollector:
         peers = sorted(used, key=lambda peer: peer.info.id)
         serving = [call for peer in peers for call in self._agent.callee.serving(peer)]
         owned, held = self._references.counts()
+        issued, tickets = self._agent.codec.gradients.counts()
         queued = sum(1 for call in serving if call.unopened)
         clients = self._clients
         return WorkerStats(
@@ -76,8 +77,8 @@ class StatsCollector:
             handler_slots=self._agent.options.num_worker_threads,
             handlers_queued=queued + len(clients.queued),
             handlers_running=len(serving) - queued + len(clients.running),
-            references_owned=owned,
-            references_held=held,
+            references_owned=owned + issued,
+            references_held=held + tickets,
             streams_reading=len(self._streams.readers),
             streams_producing=len(self._streams.producers) + clients.streams,
             items_received=self._streams.counters.items_received,

@@ -101,6 +101,8 @@ def map_tensors(
 
     What occurs twice stays one object, and what holds no replaced tensor is not copied.
     """
+    if type(value) in kinds:
+        return function(value)
     rewrite = _Rewrite(function, kinds)
     mapped = rewrite.visit(value)
     # A copy that is built from the inside out would still point back at the original.

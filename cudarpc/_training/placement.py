@@ -86,6 +86,10 @@ class Placement:
         """`value` with its tensors on the device."""
         return map_tensors(self._place, value)
 
+    def has(self, value: Any) -> bool:
+        """Whether `value` is a tensor that is in its place already."""
+        return type(value) is torch.Tensor and not self.is_remat and value.device == self.device
+
     def move(self, module: torch.nn.Module, offload: bool) -> None:
         """Put the weights of `module` on the device. `offload` counts only under remat."""
         if self.is_remat:
@@ -104,7 +108,7 @@ class Placement:
         return allow_mixing(self.name)
 
     def _place(self, tensor: Any) -> Any:
-        if type(tensor) is torch.Tensor and not self.is_remat and tensor.device == self.device:
+        if self.has(tensor):
             return tensor
         return to_device(tensor, self.name if self.is_remat else self.device)
 
@@ -140,6 +144,8 @@ def sendable(value: Any, worker: str, *, request: bool) -> Any:
 
 def for_caller(result: Any) -> Any:
     """`sendable`, for the result of the running call."""
+    if type(result) is torch.Tensor and result.is_cpu and not (result.requires_grad and result.is_leaf):
+        return result
     caller = current_call().caller
     assert caller is not None
     return sendable(result, caller.name, request=False)

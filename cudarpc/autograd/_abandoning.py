@@ -1,27 +1,17 @@
 """Stops a backward that its caller has given up on, so that it adds to no gradient after that."""
 
-import threading
 from typing import Self
 
 from cudarpc._rpc.abandoned import ModelWork
 from cudarpc.autograd._graph import Graph
-from cudarpc.autograd._links import LEAF_NODE, Node
+from cudarpc.autograd._links import LEAF_NODE, Node, running
 
 _GUARDED = "cudarpc guard"
 
 
-class _ThreadsWork(threading.local):
-    """The work that this thread does for another worker."""
-
-    work: ModelWork | None = None
-
-
-_running = _ThreadsWork()
-
-
 def require_wanted(_gradients: object = None) -> None:
     """Raise if this thread runs a backward for a call that has been cancelled."""
-    if (work := _running.work) is not None and work.is_abandoned():
+    if (work := running.work) is not None and work.is_abandoned():
         work.require_wanted()
 
 
@@ -34,18 +24,18 @@ class WhileWanted(ModelWork):
 
     def __init__(self, graph: Graph, adds: bool) -> None:
         super().__init__(lambda: [node.variable for node in _leaves_of(graph)])
-        self._outer = _running.work
+        self._outer = running.work
         for node in _leaves_of(graph) if adds else ():
             if _GUARDED not in node.metadata:  # a node outlives the step if the last loss is still held
                 node.metadata[_GUARDED] = node.register_prehook(require_wanted)
 
     def __enter__(self) -> Self:
         super().__enter__()
-        _running.work = self
+        running.work = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        _running.work = self._outer
+        running.work = self._outer
         super().__exit__()
 
 

@@ -16,7 +16,7 @@ from cudarpc.agent import Core, Peer, running_call
 from cudarpc.autograd._contexts import Contexts
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._leaf_links import LeafLinks
-from cudarpc.autograd._links import Link, Send, Ticket, attach, attach_leaf, record
+from cudarpc.autograd._links import Link, Send, Ticket, attach, attach_leaf, live_tickets, record
 
 PART_LOST = "The backward failed: a worker that had part of the graph is gone"
 # A result's graphs are walked as it is sent, if they are few and small. Beside the backward of larger ones,
@@ -84,6 +84,9 @@ class Attacher:
         if (kind is tuple or kind is list) and any(map(_is_computed, result)):
             return kind(map(_without_graph, result))
         return _without_graph(result)
+
+    def counts(self) -> tuple[int, int]:
+        return len(self.exports), len(live_tickets)
 
     def export_at(self, time: int) -> Export:
         if (export := self.exports.get(time)) is None:  # only the death of its holder frees one in use

@@ -57,7 +57,7 @@ class DistributedEngine:
         self, peer: Peer, function: Callable[..., Any], *args: object, timeout: float | None = None
     ) -> CUDAFuture[Any]:
         seconds = self.agent.options.rpc_timeout if timeout is None else timeout
-        return self.agent.caller.call(peer, (function, args, None), seconds)
+        return self.agent.caller.call(peer, (function, args, None), seconds, private=True)
 
     def _on_note(self, peer: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         message = self.agent.codec.accept(peer, envelope, parts)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._rpc.abandoned import ModelWork
 from cudarpc.agent import Peer
 
 Node = Any
@@ -63,9 +64,10 @@ class NodeExchange(Protocol):
 
 
 class _Running(threading.local):
-    """The exchange of the backward that this thread is running."""
+    """The backward that this thread is running."""
 
     exchange: NodeExchange | None = None
+    work: ModelWork | None = None  # if it is for another worker
 
 
 running = _Running()

@@ -97,9 +97,8 @@ class Part:
     def explore(self, address: Address, export: Export) -> list[Address]:
         """A gradient will come for `address`. Returns the other exports that this makes us owe one."""
         token = export.tokens[address.slot]
-        if self.sends.setdefault(send := token.grad_fn, address) != address:
-            raise RuntimeError("The backward has reached two attempts of one task, and cannot follow both")
-        self._tokens[send] = token
+        send = token.grad_fn
+        self.sends[send], self._tokens[send] = address, token
         self.senders[address.time] = export.receiver
         if export.graphs and not self._selective:
             return self.graph.add(export.graphs[address.slot])

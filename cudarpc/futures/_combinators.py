@@ -18,6 +18,7 @@ from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of
 
 FUTURE_TYPES = (_torch.Future, concurrent.futures.Future)
+_FEW = 4
 F = TypeVar("F", bound="torch.futures.Future[Any] | concurrent.futures.Future[Any]")
 
 
@@ -87,6 +88,9 @@ def wait_all(futures: Iterable[F], timeout: float | None = None) -> list[Any]:
     listed = _checked(futures)
     check_timeout(timeout)
     if timeout is None and {CUDAFuture}.issuperset(map(type, listed)):
+        for future in listed if len(listed) <= _FEW else ():
+            if not future._done and future._call is not None:
+                future._call.collect()  # as `wait` does, which saves waking two threads
         # The last is usually the last to complete, so this sleeps once and not once for each.
         for future in reversed(listed):
             if not future._done:

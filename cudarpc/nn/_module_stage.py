@@ -53,7 +53,9 @@ class ModuleStage(Stage):
     def forward(self, modes: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`modes` comes as a plain tuple, since a class would cost a lookup on each side."""
         with ModelWork(self.touched), Modes(*modes).applied():
-            return for_caller(self.compute(*self.placement.place((args, kwargs))))
+            if kwargs or not all(map(self.placement.has, args)):
+                args, kwargs = self.placement.place((args, kwargs))
+            return for_caller(self.compute(args, kwargs))
 
     def compute(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call the module, within a turn, on arguments that are on its device."""

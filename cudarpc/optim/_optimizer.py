@@ -181,10 +181,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """The settings that have changed here. The rest are not sent, since they may be a worker's state."""
         if [len(group["params"]) for group in self.param_groups] != self._workers.group_sizes:
             raise ValueError("The parameters in param_groups were changed. Only add_param_group can add some")
-        changes = [
-            {name: value for name, value in settings_of(group).items() if _differs(value, sent, name)}
-            for group, sent in zip(self.param_groups, self._sent, strict=True)
-        ]
+        changes = list(map(_changes, map(settings_of, self.param_groups), self._sent))
         yield changes
         for sent, changed in zip(self._sent, changes, strict=True):
             if changed:
@@ -217,8 +214,14 @@ def _groups_of(params_rref: Any) -> list[Group]:
     return groups
 
 
-def _differs(value: Any, sent: Mapping[str, Any], name: str) -> bool:
+def _changes(settings: dict[str, Any], sent: dict[str, Any]) -> dict[str, Any]:
+    if not _differ(settings, sent):
+        return {}
+    return {name: value for name, value in settings.items() if name not in sent or _differ(value, sent[name])}
+
+
+def _differ(one: Any, other: Any) -> bool:
     try:
-        return name not in sent or bool(value != sent[name])
+        return bool(one != other)
     except (RuntimeError, ValueError):  # a tensor or an array of several numbers
         return True

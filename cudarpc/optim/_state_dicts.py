@@ -23,7 +23,10 @@ Group = dict[str, Any]
 
 def settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     """A group's entries other than its parameters."""
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
+    settings = dict(group)
+    settings.pop("params", None)
+    settings.pop("param_names", None)
+    return settings
 
 
 def renamed(state_dict: Mapping[str, Any], keys: Mapping[Any, Any]) -> StateDict:

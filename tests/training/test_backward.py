@@ -124,6 +124,37 @@ def test_an_unused_result_is_not_waited_for_and_its_graph_stays_whole():
     assert x.grad.tolist() == [2, 4] and also_unused.requires_grad
 
 
+def test_only_a_worker_whose_ticket_does_not_tell_all_is_asked_where_its_graph_leads():
+    def calls_made():
+        return [cudarpc.stats().peers[name].calls_made for name in "abc"]
+
+    y = x = leaf()
+    for worker in "babc":
+        y = rpc_sync(worker, double, (y,))
+    before = calls_made()
+    y.sum().backward()
+    assert x.grad.tolist() == [16, 16]
+    assert [now - then for now, then in zip(calls_made(), before, strict=True)] == [1, 2, 1]
+
+
+def test_the_ticket_of_a_request_that_cannot_be_opened_comes_back():
+    class Unopenable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    with pytest.raises(cudarpc.SerializationError):
+        rpc_sync("a", print, (Unopenable(), leaf() * 2))
+    eventually(nothing_remains)
+
+
+def test_stats_count_a_graph_on_both_sides(stage):
+    def counts():
+        y = rpc_sync("two", lambda: leaf() * 2)
+        return y.requires_grad, cudarpc.stats("two").references_owned, cudarpc.stats().references_held
+
+    assert stage.group(["one", "two"])[0].run(counts) == (True, 1, 1)
+
+
 def test_a_ladder_of_shared_results_takes_linear_time():
     x = leaf(1.0)
     left = right = x

@@ -45,8 +45,41 @@ def relay(worker, *args):
     return cudarpc.rpc_sync(worker, step, args)
 
 
+def pair(number, operation, home, x, y):
+    """Two results with a common part, the second of which also leads to `y`."""
+    common = step(number, operation, home, x, x)
+    return common.cos(), step(number + 0.5, 0, home, common, y)
+
+
+def streamed(*args):
+    yield from pair(*args)
+
+
+def build_star(seed, spread):
+    """Few calls, and all from here, so that tickets tell of some workers or of all where they lead."""
+    rng = random.Random(seed)
+    inputs = [leaf(10), leaf(11), leaf(12)]
+    values = [*inputs, counted(inputs[0].exp(), "exp")]
+    for number, home in enumerate([*rng.sample(WORKERS[1:], 3), *rng.choices(WORKERS, k=rng.randrange(3))]):
+        args, way = (
+            (number, rng.randrange(len(OPERATIONS)), home, *rng.choices(values[-4:], k=2)),
+            rng.random(),
+        )
+        if not spread:
+            values += pair(*args)
+        elif way < 0.7:
+            values += cudarpc.rpc_sync(home, pair, args)
+        elif way < 0.85:
+            values += cudarpc.remote(home, pair, args).to_here()
+        else:
+            values += cudarpc.rpc_stream(home, streamed, args)
+    return sum(each.pow(2).sum() for each in rng.sample(values[4:], 3)), inputs
+
+
 def build(seed, spread):
     """Returns the loss and the inputs. Steps share operands at will, and many results go unused."""
+    if seed % 2:
+        return build_star(seed, spread)
     rng = random.Random(seed)
     inputs = [leaf(10), leaf(11), leaf(12)]
     values = list(inputs)
@@ -118,12 +151,12 @@ def to_second_order(seed, spread):
 
 @pytest.mark.parametrize("run", [by_backward, by_grad, by_backward_to_one_input, twice, to_second_order])
 def test_gradients_and_hook_counts_equal_those_of_one_process(run):
-    for seed in range(30):
+    for seed in range(50):
         torch.testing.assert_close(run(seed, True), run(seed, False), msg=lambda m, s=seed: f"seed {s}: {m}")
 
 
 def test_a_context_gets_the_same_gradients():
-    for seed in range(30):
+    for seed in range(50):
         with dist_autograd.context() as context_id:
             loss, inputs = build(seed, True)
             dist_autograd.backward(context_id, [loss])

@@ -41,6 +41,9 @@ class Gradients(Protocol):
     def accept_ticket(self, peer: Peer, envelope: Envelope) -> Callable[[torch.Tensor, int], torch.Tensor]:
         """Called as a message with a ticket arrives. What it returns attaches a tensor by its edge."""
 
+    def counts(self) -> tuple[int, int]:
+        """How many tickets this worker has issued and not got back, and how many it holds."""
+
     def detached(self, result: object) -> object:
         """What to keep of the result of a `remote` call that was made with gradients turned off."""
 
