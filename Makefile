@@ -92,7 +92,7 @@ lint: $(READY_TO_TEST)
 	$(BIN)/python tools/generate_protos.py --check
 
 MONARCH := build/monarch
-bench: $(READY_TO_TEST) $(MONARCH)/.ready
+bench: $(READY_TO_TEST) $(MONARCH)/.ready emulator
 	$(BIN)/python benchmarks/everything.py $(ARGS)
 
 # Needs root, iproute2 and nftables.

@@ -22,6 +22,7 @@ SUITES = (
     "streams",
     "tasks",
     "weights",
+    "ceilings",
     "training",
     "pipeline",
     "ddp",

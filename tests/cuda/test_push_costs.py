@@ -1,7 +1,10 @@
 """What a push of weights on a GPU costs on one host. The emulator has no clock, so these are counts."""
 
+import os
+
 import pytest
 import torch
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import cudarpc
 from cudarpc import weights
@@ -55,14 +58,46 @@ def counted_push(group, seed):
     return sides, last_call - first_call
 
 
+def assert_on_devices(counts):
+    sizes = {name: size for name, size in counts.items() if name.endswith(" bytes")}
+    on_devices = sizes.pop("copy device>device bytes")
+    assert sum(sizes.values()) < on_devices / 100  # the checksums
+
+
 def test_a_push_is_one_bucket_that_stays_on_the_devices(group):
     sides, calls = counted_push(group, 1)
     assert calls == 3  # to hold, to write and to finish
     for side in sides:
-        sizes = {name: size for name, size in side.items() if name.endswith(" bytes")}
-        on_devices = sizes.pop("copy device>device bytes")
-        assert sum(sizes.values()) < on_devices / 100  # the checksums
+        assert_on_devices(side)
         assert side["kernel"] <= LAYERS
+
+
+def test_each_rank_of_a_sharded_source_sends_one_bucket_that_stays_on_the_devices(group, tmp_path):
+    def shard(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        mesh, whole = init_device_mesh("cuda", (2,)), model(4).state_dict()
+        puppets.state["shards"] = {
+            name: distribute_tensor(each, mesh, [Shard(0)], src_data_rank=None)
+            for name, each in whole.items()
+        }
+        puppets.state["target"] = cudarpc.rpc_sync("third", lambda: puppets.state["own"])
+
+    def push():
+        weights.push(puppets.state["shards"], [puppets.state["target"]])
+
+    *ranks, target = group
+    target.run(lambda: puppets.state.update(own=cudarpc.RRef(model(0))))
+    for rank, puppet in enumerate(ranks):
+        puppet.start(shard, rank)
+    for puppet in ranks:
+        puppet.result()
+    before, first_call = target.run(lambda: (emulator.counts(), cudarpc.stats().calls_received))
+    together(ranks, push)
+    after, last_call = target.run(lambda: (emulator.counts(), cudarpc.stats().calls_received))
+    assert last_call - first_call == 2 * 3
+    assert_on_devices(after - before)
+    assert target.run(lambda: equals(puppets.state["own"], 4))
 
 
 def test_a_target_with_little_room_gets_smaller_buckets(group):

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import cudarpc
-from tests import emulator, puppets
+from tests import emulator, internals, puppets
 from tests.cuda.workers import MIB, echo, echo_checked, join, prepare, workers
-from tests.internals import traffic
+from tests.internals import ring_ends, traffic
 from tests.puppets import eventually, together
 
 both_rings = pytest.mark.parametrize("cuda_ipc", [False, True], ids=["host", "ipc"])
@@ -119,38 +119,44 @@ def test_rings_keep_to_their_share_of_free_memory():
 
 
 @both_rings
-def test_pieces_move_while_another_thread_keeps_the_gil(cuda_ipc):
-    def keep_the_gil_once_copying(pieces):
-        """`PyDLL` does not release it."""
-        counts = ctypes.PyDLL(None).emulator_counts
-        counts.restype = ctypes.c_char_p
+def test_pieces_move_while_both_workers_keep_the_gil(cuda_ipc, tmp_path):
+    size, pieces, flag = (1024 if cuda_ipc else 256) * MIB, 32, bytes(tmp_path / "the receiver has the GIL")
 
-        def waits():
-            return int(re.search(rb"cudaEventSynchronize\t(\d+)", counts())[1])
+    def copies():
+        (counts := ctypes.PyDLL(None).emulator_counts).restype = ctypes.c_char_p
+        return int(re.search(rb"cudaMemcpyAsync\t(\d+)", counts())[1])
 
-        first, deadline = waits(), time.monotonic() + 60
-        while waits() < first + 2:
-            time.sleep(0.001)
+    def note_moves():
+        move = ring_ends.RingEnd._move
+        ring_ends.RingEnd._move = lambda *args: (puppets.state.update(first=copies()), move(*args))
         sys.setswitchinterval(1000)
-        begun_with = waits()
-        while waits() < first + pieces and time.monotonic() < deadline:
-            ctypes.PyDLL(None).usleep(1000)
-        ended_with = waits()
-        sys.setswitchinterval(0.005)
-        return begun_with - first, ended_with - first
 
-    def scenario():
-        tensor = torch.empty(1024 * MIB, dtype=torch.uint8, device="cuda")
-        cudarpc.rpc_sync("callee", len, (tensor,))
-        emulator.configure(copy_seconds=0.02)
-        keeping = cudarpc.rpc_async("callee", keep_the_gil_once_copying, (32,))
-        time.sleep(0.1)
-        cudarpc.rpc_sync("callee", len, (tensor[: (1024 if cuda_ipc else 256) * MIB],))
-        begun_with, ended_with = keeping.wait()
-        assert begun_with < 32 <= ended_with
+    def begin():
+        (stream,) = internals.agent().devices._sender._streams.values()
+        puppets.state["gate"] = emulator.Gate(internals.module("_devices.events").native_stream(stream))
+        tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+        puppets.state["call"] = cudarpc.rpc_async("callee", len, (tensor,))
+
+    def keep_the_gil():
+        """No call through `PyDLL` releases it. Returns the copies that were made meanwhile."""
+        keeping, deadline = ctypes.PyDLL(None), time.monotonic() + 30
+        eventually(lambda: "first" in puppets.state)
+        if gate := puppets.state.get("gate"):
+            while keeping.access(flag, os.F_OK):
+                keeping.usleep(1000)
+            keeping.emulator_open_gate(ctypes.c_long(gate._id))
+        else:
+            keeping.creat(flag, 0o600)
+        while copies() < puppets.state["first"] + pieces and time.monotonic() < deadline:
+            keeping.usleep(1000)
+        return copies() - puppets.state["first"]
 
     with workers(settings=LARGE, cuda_ipc=cuda_ipc) as pair:
-        pair[0].run(scenario)
+        pair[0].run(copies_of_a_request, size)
+        together(pair, note_moves)
+        pair[0].run(begin)
+        assert together(pair, keep_the_gil) == [pieces] * 2
+        assert pair[0].run(lambda: puppets.state["call"].wait()) == size
 
 
 def test_a_worker_sends_to_itself_through_device_memory():

@@ -13,6 +13,7 @@ import functools
 import itertools
 import logging
 import secrets
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -76,6 +77,8 @@ class SharedRings:
         self._roster = roster
         self._ids = itertools.count(1)
         self._peers: dict[bytes, _PeerRings] = {}
+        self._in_use: weakref.WeakSet[RingEnd] = weakref.WeakSet()
+        """With the ends of lost peers whose threads are still at work."""
         self._lock = tracked_lock()
         # Mapping and probing wait for the device, which a thread that serves sockets must not.
         self._prober: Deferred | None = None
@@ -124,7 +127,7 @@ class SharedRings:
             self._stopped = True
         if self._prober is not None:
             self._prober.stop()
-        ends, self._peers = self._ends(), {}
+        ends, self._peers = list(self._in_use), {}
         for end in ends:
             end.stop()
         for end in ends:
@@ -159,6 +162,7 @@ class SharedRings:
                 except ThreadRefusedError:  # the next transfer tries again
                     return None
                 rings.kinds[end.id], rings.ours[kind] = kind, end
+                self._in_use.add(end)
             return rings.ours[kind]
 
     def _claim_memory(self, end: RingEnd, device: torch.device) -> None:
@@ -241,6 +245,7 @@ class SharedRings:
             with self._lock:
                 if peer.departure is None:
                     self._peers.setdefault(peer.incarnation, _PeerRings()).theirs[end.id] = end
+                    self._in_use.add(end)
         except Exception as error:
             answer.refusal = printable(describe(error))
         peer.lane.send(Envelope(ring_answer=answer))

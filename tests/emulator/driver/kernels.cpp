@@ -18,7 +18,10 @@ void queue_kernel(StreamHandle on, const std::string &name, const std::vector<Sp
   Stream &stream = use_stream(on.handle, on.device);
   for (const Span &span : spans) note_access(stream, span.address, span.size, span.written, name);
   auto is_too_large = [most = largest_work()](const Span &span) { return span.size > most; };
-  if (std::ranges::none_of(spans, is_too_large)) enqueue(stream, {std::move(run)});
+  if (std::ranges::none_of(spans, is_too_large)) return enqueue(stream, {std::move(run)});
+  for (const Span &span : spans)  // so that a reduction gives the same each time
+    if (span.written && !is_too_large(span))
+      enqueue(stream, {[out = bytes_at(span.address), size = span.size] { std::fill_n(out, size, 0); }});
 }
 
 void order_streams(StreamHandle later, StreamHandle earlier) {
