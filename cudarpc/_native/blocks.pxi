@@ -151,10 +151,11 @@ cdef class SendArenaBase:
     def store(self, list regions):
         """Copy each region into a block and return the offsets, or None if the arena is full."""
         cdef list offsets = []
-        cdef Py_ssize_t offset, size
+        cdef Py_ssize_t offset, size, total = 0
         self.collect_returns()
         for region in regions:
-            offset = self.reserve(total_size(region))
+            size = total_size(region)
+            offset, total = self.reserve(size), total + size
             if not offset:
                 for offset in offsets:
                     self.reclaim(offset)
@@ -163,7 +164,7 @@ cdef class SendArenaBase:
         for index, region in enumerate(regions):
             offset, size = offsets[index], total_size(region)
             for run in cut(region, COPY_AT_ONCE) if size > COPY_AT_ONCE else (region,):
-                copy_into(self.view, run, offset)
+                copy_into(self.view, run, offset, total >= UNCACHED_BYTES)
                 offset += COPY_AT_ONCE
                 if size > COPY_AT_ONCE:
                     yield_cpu()

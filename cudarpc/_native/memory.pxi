@@ -6,8 +6,37 @@ cdef enum:
     LARGE = 256 << 10
     # To copy less than this takes no longer than to let another thread have the GIL and get it back.
     QUICK_BYTES = 64 << 10
+    # The start of so large a message would have left the caches before its end was written.
+    UNCACHED_BYTES = 24 << 20
 
 LARGE_PART = LARGE
+
+cdef extern from * nogil:
+    """
+    /* An ordinary store first reads the line that it overwrites, which nearly halves the speed of a copy that no
+       cache can hold. `memcpy` avoids that only if one call is so large, and a message is many tensors. */
+    #if defined(__x86_64__)
+    #include <immintrin.h>
+    __attribute__((target("avx"))) static void stream_lines(char *target, const char *source, size_t size) {
+        for (size_t at = 0; at < size; at += 32)
+            _mm256_stream_si256((__m256i *)(target + at), _mm256_loadu_si256((const __m256i *)(source + at)));
+        _mm_sfence();
+    }
+    static void copy_past_caches(char *target, const char *source, size_t size) {
+        size_t head = -(uintptr_t)target % 64, body = size > head ? (size - head) / 64 * 64 : 0;
+        if (!body || !__builtin_cpu_supports("avx")) {
+            memcpy(target, source, size);
+            return;
+        }
+        memcpy(target, source, head);
+        stream_lines(target + head, source + head, body);
+        memcpy(target + head + body, source + head + body, size - head - body);
+    }
+    #else
+    #define copy_past_caches memcpy
+    #endif
+    """
+    void copy_past_caches(char *target, const char *source, size_t size)
 
 
 def bytes_at(uintptr_t address, Py_ssize_t size):
@@ -15,7 +44,7 @@ def bytes_at(uintptr_t address, Py_ssize_t size):
     return PyMemoryView_FromMemory(<char *>address, size, PyBUF_WRITE) if size else memoryview(bytearray())
 
 
-cpdef copy_into(target, list sources, Py_ssize_t offset=0):
+cpdef copy_into(target, list sources, Py_ssize_t offset=0, bint past_caches=False):
     """Copy `sources` end to end, from `offset` on. Large copies let other threads run."""
     cdef Py_buffer whole, source
     PyObject_GetBuffer(target, &whole, PyBUF_WRITABLE)
@@ -25,7 +54,11 @@ cpdef copy_into(target, list sources, Py_ssize_t offset=0):
             try:
                 if offset < 0 or source.len > whole.len - offset:
                     raise ValueError("the bytes do not fit")
-                copy_bytes(<char *>whole.buf + offset, source.buf, source.len)
+                if past_caches and source.len >= LARGE:
+                    with nogil:
+                        copy_past_caches(<char *>whole.buf + offset, <char *>source.buf, source.len)
+                else:
+                    copy_bytes(<char *>whole.buf + offset, source.buf, source.len)
                 offset += source.len
             finally:
                 PyBuffer_Release(&source)

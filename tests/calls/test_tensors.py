@@ -292,3 +292,10 @@ def test_large_plain_values(size):
     data = random.Random(size).randbytes(size)
     sent = [data, bytearray(data), data.hex(), list(range(size // 100)), torch.ones(1000)]
     assert round_trip(sent)[:4] == sent[:4]
+
+
+def test_a_message_too_large_for_the_caches_arrives_whole_at_any_alignment():
+    source = torch.randint(256, (5 << 20,), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    sent = [source.clone()[start : len(source) - 13 * start] for start in (0, 1, 7, 32, 63)]
+    sent += [source[:size].clone() for size in (5000, (256 << 10) + 1, (256 << 10) + 63)]
+    assert all(map(torch.equal, rpc_sync("a", echo, (sent,)), sent))
