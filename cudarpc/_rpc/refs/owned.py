@@ -23,7 +23,7 @@ class Owned:
         self.created = False
         self.copy_of: Callable[[Any], Any] | None = None
         """For a value of `put`: makes the copy that each use gets."""
-        self._promise: Promise[Any] = Promise()
+        self._promise: Promise[Any] = Promise(private=True)
         self._future = self._promise.future
         self._devices = devices
 

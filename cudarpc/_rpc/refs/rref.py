@@ -97,13 +97,7 @@ class RRef(Reference, Generic[T]):
 
     def remote(self, timeout: float | None = -1) -> Any:
         """A proxy whose methods return an `RRef` to their result."""
-        fork = self._fork
-
-        def send(request: Request) -> RRef[Any]:
-            envelope = Envelope(target=fork.ref_id)
-            return create(fork.table, fork.table.owner_of(fork), request, self._seconds(timeout), envelope)
-
-        return Proxy(send)
+        return Proxy(self._create, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """Run backward from the value, a scalar tensor. Gradients go to the context, or else to `.grad`."""
@@ -143,6 +137,11 @@ class RRef(Reference, Generic[T]):
     def _seconds(self, timeout: float | None) -> float:
         return seconds_of(timeout, self._fork.table.core.options.rpc_timeout)
 
+    def _create(self, request: Request, timeout: float | None) -> "RRef[Any]":
+        fork, envelope = self._fork, Envelope()
+        envelope.target = fork.ref_id
+        return create(fork.table, fork.table.owner_of(fork), request, self._seconds(timeout), envelope)
+
     def _call(self, request: Request, timeout: float | None, sync: bool = False) -> Any:
         """The call's future, or if `sync` its result."""
         fork, envelope = self._fork, Envelope()
@@ -164,7 +163,7 @@ def create(
     envelope.creates = references.new_id()
     held = hold()  # or Ctrl-C could leave the owner with a value that nobody will drop
     try:
-        creation = current_worker().agent.caller.call(owner, request, timeout, envelope)
+        creation = current_worker().agent.caller.call(owner, request, timeout, envelope, private=True)
         return wrap(references.fork_of_created(envelope.creates, owner.member), creation)
     finally:
         release(held)
