@@ -170,6 +170,8 @@ _MODELS = "A model over several workers"
 unscale_gradients = _name("torch._amp_foreach_non_finite_check_and_unscale_", "GradScaler")
 # Counts the writes to a tensor, so that a change is seen without reading it.
 version_of = _attribute("_version", _MODELS)
+# `swap_tensors` refuses a tensor that has another holder.
+use_count_of = _attribute("_use_count", _MODELS)
 # A tensor with no memory of its own that sees only operators, and which arguments each of them writes.
 make_wrapper_subclass = _name("torch.Tensor._make_wrapper_subclass", _MODELS)
 no_torch_function_override = _name("torch._C._disabled_torch_function_impl", _MODELS)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 
@@ -9,10 +10,14 @@ from cudarpc._base import _torch
 
 
 class StandIn(torch.Tensor):
-    """The base of tensors whose values are in another process. A copy of one is an ordinary tensor."""
+    """The base of tensors whose values are in another process. `plain` makes an ordinary tensor of one."""
 
     def identity(self) -> Hashable:
         """What `identity_of` returns for this tensor."""
+        raise NotImplementedError
+
+    def leaf_elsewhere(self) -> Any:
+        """A reference to the real tensor, if the graphs of its own worker lead to that."""
         raise NotImplementedError
 
 

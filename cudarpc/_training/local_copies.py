@@ -16,6 +16,7 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._tensors import StandIn, checksum, is_wrapper, plain
 from cudarpc._training import tensor_owner
+from cudarpc._training.operator_queue import finish_queues, live_queues
 
 _lock = threading.RLock()
 _all: "weakref.WeakSet[LocalCopy]" = weakref.WeakSet()
@@ -87,13 +88,17 @@ class LocalCopy:
 
 
 def send_local_writes(copies: Iterable[LocalCopy] | None = None) -> None:
-    """Call this before a worker uses its tensors. The default is all copies."""
+    """Call this before a worker uses its tensors. The default is all copies, and all queued operators."""
     if _all:
         with _lock:
             if copies is None:
                 _end_unused()
             for each in list(_all if copies is None else copies):
                 each.send()
+    if copies is None:
+        for queue in live_queues():
+            queue.give_up_lease()
+        finish_queues()
 
 
 def fetch_remote_writes(copies: Iterable[LocalCopy] | None = None) -> None:

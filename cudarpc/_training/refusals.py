@@ -26,8 +26,10 @@ class StandInError(RuntimeError, AttributeError):
     """A stand-in refuses a member. It is an `AttributeError` too, so that `hasattr` and `inspect` work."""
 
 
-def refuse(what: str, tensor: object) -> NoReturn:
-    raise StandInError(f"{what} is not supported on {tensor!r}. clone() gives a copy in this process")
+def refuse(what: str, tensor: Any) -> NoReturn:
+    raise StandInError(
+        f"{what} is not supported on {tensor.describe()}. to('cpu', copy=True) gives a copy here"
+    )
 
 
 @functools.cache

@@ -1,235 +1,169 @@
 """A tensor whose values are on another worker, so that code written for one process can still handle it.
 
-A view is made on that worker. Any other operator fetches the values, runs here, and sends back what it wrote.
-Whatever is not an operator is overridden here, or else refused.
+`remote_operators` runs its operators there. Whatever is not an operator is overridden here, or else refused.
 """
 
 import functools
 import operator
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, SupportsIndex
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from cudarpc._base import _torch
-from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import (
-    StandIn,
-    checksum,
-    identity_of,
-    is_dense,
-    is_wrapper,
-    map_tensors,
-    plain,
-    tensors_in,
-)
+from cudarpc._tensors import checksum, identity_of, is_dense, is_remat, is_wrapper, plain
 from cudarpc._training import tensor_owner
 from cudarpc._training.contexts import open_context_id
-from cudarpc._training.local_copies import LocalCopy, fetch_remote_writes, send_local_writes
-from cudarpc._training.refusals import refuse, refuse_unknown_members
-from cudarpc._training.remote_hooks import GradientHooks
+from cudarpc._training.local_copies import LocalCopy, send_local_writes
+from cudarpc._training.operator_queue import TensorHandle, finish_queues, queue_for
+from cudarpc._training.refusals import refuse
+from cudarpc._training.remote_gradients import WeightGradient
+from cudarpc._training.remote_operators import RemoteMemory, RemoteOperand
+from cudarpc._training.tensor_owner import TensorLayout, flattened
+from cudarpc.autograd._pass import before_pass
 
-_aten = torch.ops.aten
-_ABOUT_MEMORY = frozenset({_aten.is_set_to, _aten.record_stream})
-"""Operators whose answer or effect would be that of the fetched copy."""
 _local_gradient: Any = torch.Tensor.grad  # the descriptor that the stand-in's property hides
+_MAX_PRINTED = 1000
 
 
 class TensorRef(NamedTuple):
     """A reference to a tensor, with its description."""
 
     reference: RRef[torch.Tensor]
-    identity: tuple[str, int]
-    """Equal for all references to one tensor."""
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
+    identity: Hashable
+    """Equal for all references to one tensor. For a weight, its worker and its `id` there."""
+    layout: TensorLayout
 
     @classmethod
     def to(cls, tensor: torch.Tensor) -> "TensorRef":
         if isinstance(tensor, RemoteTensor):
             return tensor.remote
         reference = RRef(tensor)
-        return cls(
-            reference,
-            (reference.owner_name(), id(tensor)),
-            tensor.shape,
-            tensor.stride(),
-            int(tensor.storage_offset()),
-            tensor.dtype,
-        )
+        return cls(reference, (reference.owner_name(), id(tensor)), TensorLayout.of(tensor))
 
     def tensor(self) -> torch.Tensor:
         """On its owner the tensor itself, and elsewhere a stand-in."""
-        return self.reference.local_value() if self.reference.is_owner() else RemoteTensor(self)
+        if self.reference.is_owner():
+            return self.reference.local_value()
+        return self._stand_in(torch.device("cpu"), is_shared=True)
+
+    def _stand_in(self, device: torch.device, is_shared: bool) -> "RemoteTensor":
+        handle = TensorHandle(queue_for(self.reference.owner_name()), self.layout, self.reference)
+        tensor = RemoteTensor(handle, device, RemoteMemory(is_shared))
+        tensor._tie, tensor._is_weight = [self.identity], True
+        return tensor
 
 
-class _CurrentMemory:
-    """The memory that a stand-in has now. Its aliases share this, and so keep it when its `.data` is set."""
-
-    def __init__(self, remote: TensorRef, copies: list[LocalCopy] | None = None) -> None:
-        self.remote = remote
-        self.copies = [] if copies is None else copies
-        """One list for all the views of that memory."""
+def _as_number(convert: Callable[[Any], Any]) -> Any:
+    return lambda tensor: convert(tensor.fetch())
 
 
-class RemoteTensor(StandIn):
-    """It has no memory here, and says that it is on `device`, where its values arrive.
+class RemoteTensor(RemoteOperand):
+    """It stands for one tensor on a worker, and has no memory here."""
 
-    It stands for one tensor on the worker. An alias, as `detach` and `.data` make, stands only for that
-    tensor's memory, and costs no message until it needs a tensor of its own there.
-    """
-
-    _remote: TensorRef | None
-    _memory: _CurrentMemory
-    _hooks: GradientHooks | None = None
+    _gradient: WeightGradient | None = None
     """Set once the gradients that this gets here go to the real tensor."""
-    _gradient_copies: list[LocalCopy] | None = None
     _has_address = True
 
-    __torch_function__ = _torch.no_torch_function_override
-
-    def __new__(
-        cls, remote: TensorRef, device: torch.device | str = "cpu", copies: list[LocalCopy] | None = None
-    ) -> "RemoteTensor":
-        refuse_unknown_members(cls)
-        with torch.inference_mode(False):
-            tensor: RemoteTensor = _torch.make_wrapper_subclass(
-                cls,
-                remote.shape,
-                strides=remote.stride,
-                storage_offset=remote.offset,
-                dtype=remote.dtype,
-                device=device,
-            )
-        _torch.forbid_raw_access(tensor)
-        tensor._remote, tensor._memory = remote, _CurrentMemory(remote, copies)
-        return tensor
+    @property
+    def worker(self) -> str:
+        return self._handle.queue.worker
 
     @property
     def remote(self) -> TensorRef:
-        """The tensor that this stands for."""
-        if self._remote is None:
-            self._remote = self._call(_by_reference, torch.Tensor.detach)
-            self._memory = _CurrentMemory(self._remote, self._memory.copies)
-        return self._remote
+        """The tensor that this stands for, for any use. So no write to it is deferred from now on."""
+        self._memory.is_shared = True
+        if self._gradient is not None:
+            self._gradient.share()
+        return self.settled()
+
+    def settled(self) -> TensorRef:
+        """As `remote`, for a model that calls `send_local_writes` before each use."""
+        if self.grad_fn is not None:
+            refuse("Using a result that requires grad as a weight", self)
+        if self.requires_grad:
+            self.send_gradients()
+        self._handle.queue.finish()
+        return TensorRef(self._handle.settled(), self._tie[0], self._handle.layout)
 
     def identity(self) -> Hashable:
-        remote = self._memory.remote
-        is_here = remote.reference.is_owner()
-        return identity_of(remote.reference.local_value()) if is_here else remote.identity
+        reference = self._handle.reference
+        is_here = reference is not None and reference.is_owner()
+        return identity_of(self._handle.settled().local_value()) if is_here else self._tie[0]
 
-    def weight_id(self) -> tuple[str, int]:
-        """The worker of the tensor that this stands for or is an alias of, and its `id` there."""
-        return self._memory.remote.identity
+    def weight_id(self) -> Hashable:
+        """The `TensorRef.identity` of the weight that this stands for or is an alias of."""
+        return self._tie[0]
 
-    def fetch(self) -> torch.Tensor:
-        """A plain copy on the CPU."""
-        return self._call(tensor_owner.read)  # type: ignore[no-any-return]
+    def leaf_elsewhere(self) -> RRef[torch.Tensor] | None:
+        return None if self._gradient is None else self.settled().reference
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: Any,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is _aten.detach.default or func is _aten.alias.default:
-            return args[0]._alias()
-        if func is _aten.copy_.default and isinstance(args[0], RemoteTensor):
-            args[0]._write(args[1])
-            return args[0]
-        if (composed := func.decompose(*args, **kwargs)) is not NotImplemented:  # as in inference mode
-            return composed
-        # Another library's operator may keep the copy and write to it later, as a collective does.
-        is_known = func.namespace == "aten" and func.overloadpacket not in _ABOUT_MEMORY
-        if not is_known or torch.Tag.inplace_view in func.tags:
-            refuse(str(func), tensors_in((args, kwargs), (RemoteTensor,))[0])
-        if func.is_view:
-            views = args[0]._call(_by_reference, tensor_owner.view, str(func), args[1:], kwargs)
-            device, copies = args[0].device, args[0]._memory.copies
-            return map_tensors(lambda view: RemoteTensor(view, device, copies), views, (TensorRef,))
-        return _run_here(func, args, kwargs)
+    def describe(self) -> str:
+        return f"<a tensor of {list(self.shape)} and {self.dtype} on worker {self.worker!r}>"
 
     @property
     def data(self) -> torch.Tensor:
-        alias = self._alias()
+        alias = self._alias(counts_writes=False)
         alias._has_address = False  # whoever asks for it is about to write there
         return alias
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        self.require_fit(value.shape, value.dtype, value.device)
-        if isinstance(value, RemoteTensor) and value._memory is self._memory:
+        if self._is_weight or value.device != self.device:
+            self.require_fit(value.shape, value.dtype, value.device)
+        new, is_shared = self._sharing(value), self._memory.is_shared
+        if new._memory is self._memory and new._handle.layout == self._handle.layout:
             return
-        own = self.remote
-        shared = (
-            value._memory if isinstance(value, RemoteTensor) and value._place() == self._place() else None
-        )
-        new = _sendable(value) if shared is None else shared.remote.reference
-        self._memory.remote = self._call(_by_reference, tensor_owner.rebind, new)
-        self._memory = _CurrentMemory(own, None if shared is None else shared.copies)
-        if shared is None:
-            self._keep_equal(value)
+        self._handle.queue.defer(tensor_owner.set_attribute, self._handle, "data", new._handle)
+        self._take_layout(new._handle.layout)
+        tie, self._tie, self._memory = self._tie, [object()], new._memory
+        if self._is_weight:
+            self._tie[0], tie[0] = tie[0], self._tie[0]
+        self._memory.is_shared |= is_shared
+        self._after_write()
 
     @property
     def grad(self) -> torch.Tensor | None:
-        if self._hooks is None:
-            return _local_gradient.__get__(self)  # type: ignore[no-any-return]
-        gradient = self._call(_by_reference, tensor_owner.gradient)
-        return None if gradient is None else RemoteTensor(gradient, self.device, self._gradient_copies)
+        return _local_gradient.__get__(self) if self._gradient is None else self._gradient.get()  # type: ignore[no-any-return]
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
-        if self._hooks is None:
-            _local_gradient.__set__(self, gradient)
-            return
-        is_its_own = (  # as after `weight.grad *= 2`
-            isinstance(gradient, RemoteTensor)
-            and (now := self._call(_by_reference, tensor_owner.gradient)) is not None
-            and now.identity == gradient.weight_id()
-        )
-        if is_its_own:
-            return
-        self._call(tensor_owner.set_gradient, None if gradient is None else _sendable(gradient))
-        self._gradient_copies = []
-        if gradient is not None and is_dense(gradient):
-            self.grad._keep_equal(gradient)  # type: ignore[union-attr]
+        _local_gradient.__set__(self, gradient)  # which checks it
+        if self._gradient is not None:
+            _local_gradient.__set__(self, None)
+            self._gradient.set(None if gradient is None else self._sharing(gradient))
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
 
     def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
-        if self._hooks is None or not self.requires_grad:
+        if self._gradient is None or not self.requires_grad:
             return super().register_hook(hook)  # type: ignore[no-any-return, no-untyped-call]
-        handle = self._hooks.add(hook)
-        self._hooks.connect(self._call)
-        return handle
+        return self._gradient.add_hook(hook, after=False)
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+        if self._gradient is None or not self.requires_grad:
+            return super().register_post_accumulate_grad_hook(hook)  # type: ignore[no-any-return, no-untyped-call]
+        self._gradient.weight = weakref.ref(self)
+        return self._gradient.add_hook(hook, after=True)
 
     def require_fit(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
         """Raise unless a value of this kind can be written into it."""
         if (shape, dtype, device) != (self.shape, self.dtype, self.device):
             raise ValueError(
-                f"A weight on worker {self._worker()!r} cannot change its shape, dtype or device. "
+                f"A weight on worker {self.worker!r} cannot change its shape, dtype or device. "
                 "Give the dtype and the devices when you load the model"
             )
 
     def send_gradients(self) -> None:
         """From now on, this leaf's `.grad` and hooks are the real one's, which also gets what this does."""
-        if self._hooks is not None or not (self.is_floating_point() or self.is_complex()):
-            return
-        self._remote = self.remote
-        self._hooks, wanted = GradientHooks(self.device, OrderedDict()), self.requires_grad
-        torch.Tensor.register_hook(self.requires_grad_(), _refuse_context)  # type: ignore[no-untyped-call]
-        torch.Tensor.register_post_accumulate_grad_hook(self, _send_gradient)  # type: ignore[no-untyped-call]
-        self.requires_grad_(wanted)
+        if self._gradient is None and (self.is_floating_point() or self.is_complex()):
+            self._take_over(*_leaf_state(self))
 
     def tolist(self) -> Any:
         return self.fetch().tolist()
@@ -245,147 +179,116 @@ class RemoteTensor(StandIn):
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._exposed().untyped_storage()
 
+    # `torch.tensor(norms)` calls these with the dispatcher's way to us turned off.
+    __bool__ = _as_number(bool)
+    __int__ = _as_number(int)
+    __index__ = _as_number(operator.index)
+    __float__ = _as_number(float)
+    __complex__ = _as_number(complex)
+
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return f"<a tensor of {list(self.shape)} and {self.dtype} on worker {self._worker()!r}>"
+        return self.describe() if self._is_weight or self.numel() > _MAX_PRINTED else repr(self.fetch())
 
     def __format__(self, spec: str) -> str:
         return super().__format__(spec) if self.dim() else format(self.item(), spec)  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        copy = self.__deepcopy__({})
+        copy = self.__deepcopy__({}) if self.is_leaf else plain(self)
         if int(protocol) <= torch.serialization.DEFAULT_PROTOCOL:  # torch.load allows only its own functions
             return copy.__reduce_ex__(protocol)
         return operator.getitem, ((copy,), 0)
 
     def __copy__(self) -> torch.Tensor:
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(self, self.requires_grad) if is_parameter else self._alias()
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(self, self.requires_grad)
+        return self._alias().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        copy = self.fetch().to(self.device)
+        copy = self.fetch().to(self.device).requires_grad_(self.requires_grad)
         return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy
 
-    def _alias(self) -> "RemoteTensor":
-        alias = RemoteTensor(self._memory.remote, self.device)
-        alias._remote, alias._memory = None, self._memory
-        return alias
+    def _take_over(self, gradient: torch.Tensor | None, tables: list[Any]) -> None:
+        """Send this leaf's gradients to the real one, which gets the gradient and hooks that it had here."""
+        _install_hooks()
+        self._gradient, self._is_weight, wanted = WeightGradient(self), True, self.requires_grad
+        torch.Tensor.register_hook(self.requires_grad_(), _refuse_context)  # type: ignore[no-untyped-call]
+        torch.Tensor.register_post_accumulate_grad_hook(self, _send_gradient)  # type: ignore[no-untyped-call]
+        self.requires_grad_(wanted)
+        if gradient is not None:
+            self.grad = gradient
+        if any(tables):  # the very tables from which their handles remove them
+            pairs = zip(tables, self._gradient.hooks, strict=True)
+            self._gradient.hooks = tuple(table or empty for table, empty in pairs)
+            if tables[1]:
+                self._gradient.weight = weakref.ref(self)
+            for after in (False, True):
+                self._gradient.connect(after)
+
+    def _sharing(self, other: torch.Tensor) -> "RemoteTensor":
+        """`other` if it is on this tensor's worker and device, or else a copy there that is kept equal."""
+        if self._is_with(other):
+            return other
+        if not is_dense(other):
+            refuse("A sparse value", self)
+        copy = self._beside(other)
+        copy._keep_equal(other)
+        return copy
 
     def _exposed(self) -> torch.Tensor:
         """A copy at a fixed address, for libraries such as safetensors that save a state dict by pointer."""
         if isinstance(self, torch.nn.Parameter) or not self._has_address:
-            raise RuntimeError(f"{self!r} has no address in this process")
+            raise RuntimeError(f"{self.describe()} has no address in this process")
         now = self.fetch().to(self.device)
         copy, link = vars(self).get("_copy", (now, None))
         if link is None or link.has_ended:
             vars(self)["_copy"] = copy, self._keep_equal(copy.copy_(now), follows=False)
         else:
-            link.take(now, self._call(checksum))
+            link.take(now, self._handle.queue.call(checksum, self._handle))
         return copy  # type: ignore[no-any-return]
 
     def _keep_equal(self, other: torch.Tensor, follows: bool = True) -> LocalCopy:
         """`other` has the same values now, and one process would have them in the same memory."""
         holder = None
         if isinstance(other, RemoteTensor):
-            holder = other._memory
-            other = RemoteTensor(other._call(_by_reference, torch.Tensor.detach), other.device)
-        memory = self._call(_by_reference, torch.Tensor.detach).reference
-        copy = LocalCopy(other, functools.partial(_on_owner, memory), follows, holder)
+            holder, other = other._memory, RemoteTensor(other._alias()._handle, other.device)
+        copy = LocalCopy(other, functools.partial(_call, self._alias()._handle), follows, holder)
         self._memory.copies[:] = [*(each for each in self._memory.copies if not each.has_ended), copy]
         return copy
 
-    def _write(self, values: torch.Tensor) -> None:
-        self._call(tensor_owner.write, _sendable(values))
-        fetch_remote_writes(self._memory.copies)
 
-    def _place(self) -> object:
-        """Equal for stand-ins that can be given one memory."""
-        return self._worker(), self.stride(), self.storage_offset()
-
-    def _worker(self) -> str:
-        return self._memory.remote.identity[0]
-
-    def _call(self, function: Callable[..., Any], *args: Any) -> Any:
-        """`function(real tensor, *args)`, on its worker."""
-        if self._memory.copies and function is not _by_reference:  # which reads no values
-            send_local_writes(self._memory.copies)
-        return _on_owner(self._memory.remote.reference, function, *args)
-
-
-def _on_owner(reference: RRef[torch.Tensor], function: Callable[..., Any], *args: Any) -> Any:
-    if reference.is_owner():
-        return tensor_owner.serve(function, reference, *args)
-    return rpc_sync(reference.owner_name(), tensor_owner.serve, (function, reference, *args), timeout=0)
+def _call(handle: TensorHandle, function: Callable[..., Any], *args: Any) -> Any:
+    return handle.queue.call(function, handle, *args)
 
 
 def stand_in(remote: TensorRef, like: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """A `RemoteTensor` that is a parameter if `like` is one."""
-    tensor: Any = RemoteTensor(remote, device)
+    """A `RemoteTensor` that is a parameter if `like` is one. `remote` is not used in any other way."""
+    tensor = remote._stand_in(device, is_shared=False)
     if isinstance(like, torch.nn.Parameter):
-        tensor = torch.nn.Parameter(tensor, like.requires_grad)
-        tensor._remote = remote  # and not an alias of it
-    return tensor  # type: ignore[no-any-return]
+        setattr(tensor.requires_grad_(like.requires_grad), _torch.IS_PARAMETER, True)
+    return tensor
 
 
 def become_stand_in(weight: Any, remote: TensorRef, device: torch.device) -> None:
     """Turn a local weight into the stand-in for its copy `remote`, for whoever holds it already."""
-    hooks, later_hooks = (getattr(weight, name) for name in _torch.TENSOR_HOOKS)
-    if later_hooks:
-        raise RuntimeError("A weight that moves to another worker cannot have a post-accumulate-grad hook")
-    gradient, attributes = weight.grad, _user_attributes(weight)
-    for name in _torch.TENSOR_HOOKS:
-        setattr(weight, name, None)
-    torch.utils.swap_tensors(weight, stand_in(remote, weight, device))
-    vars(weight).update(attributes)
-    if isinstance(weight, torch.nn.Parameter):
-        parameter: Any = weight
-        parameter.send_gradients()
-        if gradient is not None:
-            parameter.grad = gradient
-        if hooks:
-            parameter._hooks.table = hooks  # the very table from which their handles remove them
-            parameter._hooks.connect(parameter._call)
+    state = _leaf_state(weight)
+    _swap(weight, stand_in(remote, weight, device))
+    if isinstance(weight, torch.nn.Parameter) and (weight.is_floating_point() or weight.is_complex()):
+        weight._take_over(*state)  # type: ignore[attr-defined]
 
 
-def _user_attributes(weight: torch.Tensor) -> dict[str, Any]:
-    return {} if is_wrapper(weight) else dict(vars(weight))  # a wrapper's are its machinery
+def _leaf_state(weight: torch.Tensor) -> tuple[torch.Tensor | None, list[Any]]:
+    """Takes its gradient and its tables of hooks from it."""
+    state = weight.grad, [getattr(weight, name) for name in _torch.TENSOR_HOOKS]
+    for name, table in zip(_torch.TENSOR_HOOKS, state[1], strict=True):
+        if table is not None:
+            setattr(weight, name, None)
+    return state
 
 
-def _sendable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.fetch() if isinstance(tensor, RemoteTensor) else plain(tensor.detach(), "cpu")
-
-
-def _by_reference(real: torch.Tensor, function: Callable[..., Any], *args: Any) -> Any:
-    """Runs on the owner of `real`, and keeps the tensors that `function` returns there."""
-    return map_tensors(TensorRef.to, function(real, *args))
-
-
-def _run_here(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    remotes = tensors_in((args, kwargs), (RemoteTensor,))
-    if any(isinstance(each, list) and len(tensors_in(each, (RemoteTensor,))) > 4 for each in args):
-        raise RuntimeError(
-            f"{func} would bring {len(remotes)} tensors of other workers here at once. "
-            "Train them with DistributedOptimizer(optimizer_class, model.remote_parameters())"
-        )
-    copies = {id(each): each.fetch().to(each.device) for each in remotes}
-    # The schema does not tell all that an operator writes: a batch norm's running statistics, for one.
-    before = {key: checksum(copy) for key, copy in copies.items() if is_dense(copy)}
-    own_args, own_kwargs = map_tensors(lambda each: copies[id(each)], (args, kwargs), (RemoteTensor,))
-    result = func(*own_args, **own_kwargs)
-    originals = {id(copies[id(each)]): each for each in remotes}
-    for each in tensors_in(result):
-        if id(each) not in originals and any(_shares_memory(each, copy) for copy in copies.values()):
-            refuse(f"{func}, which makes a view behind autograd's back,", remotes[0])
-    for each in remotes:
-        copy = copies[id(each)]
-        if id(each) not in before or checksum(copy) != before[id(each)]:
-            each.require_fit(copy.shape, copy.dtype, copy.device)
-            each._write(copy)
-    return map_tensors(lambda each: originals.get(id(each), each), result)
-
-
-def _shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
-    have_memory = all(is_dense(each) and not is_wrapper(each) for each in (one, other))
-    return have_memory and one.untyped_storage() is other.untyped_storage()
+def _swap(local: torch.Tensor, remote: torch.Tensor) -> None:
+    attributes = {} if is_wrapper(local) else dict(vars(local))  # a wrapper's are its machinery
+    torch.utils.swap_tensors(local, remote)
+    vars(local).update(attributes)
 
 
 def _refuse_context(gradient: torch.Tensor) -> None:
@@ -394,8 +297,47 @@ def _refuse_context(gradient: torch.Tensor) -> None:
 
 
 def _send_gradient(parameter: RemoteTensor) -> None:
-    gradient = _local_gradient.__get__(parameter)
+    part, gradient = _local_gradient.__get__(parameter), parameter._gradient
     _local_gradient.__set__(parameter, None)
-    if parameter._hooks is not None and parameter._hooks.table:  # they would see the gradient in two parts
+    assert gradient is not None
+    if any(gradient.hooks):  # they would see the gradient in two parts
         raise RuntimeError("Another worker's weight that has a hook can be used only by its module")
-    parameter._call(tensor_owner.add_gradient, _sendable(gradient))
+    gradient.add(part if parameter._is_with(part) else parameter._beside(part.to_dense()))
+
+
+@functools.cache
+def _install_hooks() -> None:
+    before_pass.append(send_local_writes)
+    register_optimizer_step_pre_hook(_move_state)
+    register_optimizer_step_post_hook(_finish_step)
+
+
+def _move_state(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """State that was loaded or made in this process goes to its parameter, and does not travel each step."""
+    for parameter in _stand_ins_of(optimizer):
+        for each in flattened(optimizer.state.get(parameter)):
+            is_movable = (type(each) is torch.Tensor or is_remat(each)) and is_dense(each) and each.dim()
+            if is_movable and not each.requires_grad and each.device == parameter.device and _is_alone(each):
+                _swap(each, parameter._beside(each))
+
+
+def _is_alone(tensor: torch.Tensor) -> bool:
+    """Whether it can be swapped, and no other tensor would miss its writes."""
+    if weakref.getweakrefs(tensor) or _torch.use_count_of(tensor)() > 1 or _torch.base_of(tensor) is not None:
+        return False
+    if is_remat(tensor):
+        return True
+    storage = tensor.untyped_storage()  # whose Python object is one more user
+    return _torch.storage_use_count(_torch.storage_address(storage)) <= 2  # type: ignore[no-any-return]
+
+
+def _finish_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """So that `step` raises the errors of its own operators."""
+    if _stand_ins_of(optimizer):
+        finish_queues()
+
+
+def _stand_ins_of(optimizer: torch.optim.Optimizer) -> list[RemoteTensor]:
+    return [
+        each for group in optimizer.param_groups for each in group["params"] if type(each) is RemoteTensor
+    ]

@@ -10,8 +10,10 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.autograd.graph import GradientEdge
+
 from cudarpc._base import _torch
-from cudarpc._tensors import StandIn
+from cudarpc._tensors import StandIn, plain
 from cudarpc.autograd._graph import Graph
 from cudarpc.autograd._links import live_tickets
 from cudarpc.autograd._part import Job, Results
@@ -50,16 +52,29 @@ def _cross_workers(
     accumulate_grad: bool = False,
     **flags: Any,
 ) -> Results:
-    if any(isinstance(each, StandIn) for each in inputs):  # the graph leads to the real one instead
-        raise RuntimeError(
-            "Another worker's weight cannot be among the inputs of autograd.grad or backward. "
-            "Call backward without inputs, and read its .grad"
-        )
     job = Job(roots, grad_tensors, keep_graph, create_graph, inputs, accumulate_grad, flags=flags)
-    results = run_backward(job, None if inputs else graph)
+    results = _with_stand_ins(job) if inputs else run_backward(job, graph)
     if not allow_unreachable and (unused := [i for i, result in enumerate(results) if result is None]):
         raise RuntimeError(
             f"The differentiated Tensor at index {unused[0]} appears to not have been used in the "
             "graph. Set allow_unused=True if this is the desired behavior."
         )
     return results
+
+
+def _with_stand_ins(job: Job) -> Results:
+    """A stand-in among the inputs gets the gradient of its real tensor too."""
+    inputs = [
+        getattr(each.node, "variable", each) if type(each) is GradientEdge else each for each in job.inputs
+    ]
+    found = {i: each.leaf_elsewhere() for i, each in enumerate(inputs) if isinstance(each, StandIn)}
+    own = {index: each.local_value() for index, each in found.items() if each and each.is_owner()}
+    job.leaves = {index: each for index, each in found.items() if each and index not in own}
+    job.inputs = [*job.inputs, *own.values()]
+    if not (results := list(run_backward(job))):
+        return ()
+    for index, gradient in (*job.leaf_gradients.items(), *zip(own, results[len(inputs) :], strict=True)):
+        if gradient is not None:
+            gradient, here = plain(gradient, inputs[index].device), results[index]
+            results[index] = gradient if here is None else here + gradient
+    return tuple(results[: len(inputs)])

@@ -44,6 +44,9 @@ class Job:
     context: Context | None = None
     flags: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Keywords that a later torch gives its engine. They are passed on, and not understood."""
+    leaves: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """References to the leaves of other workers for which some `inputs` stand in, by their positions."""
+    leaf_gradients: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
 
     def options(self) -> BackwardOptions:
         context_id = self.context.id if self.context else None
@@ -89,6 +92,8 @@ class Part:
         self.senders: dict[int, Peer] = {}
         """The worker from which each export's gradients are to come."""
         self.sends: dict[Node, Address] = {}
+        self.leaves: dict[int, torch.Tensor] = {}
+        """Those of the leader's `Job.leaves` that are here."""
         self._selective = graph.selective
         self._tokens: dict[Node, torch.Tensor] = {}
         self._wanted_sends: list[Node] = []

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 from cudarpc._base.errors import OwnerLostError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._proto.worker_pb2 import BackwardNote, Envelope
+from cudarpc._tensors import plain
 from cudarpc.agent import Peer, running_call
 from cudarpc.autograd._attaching import PART_LOST
 from cudarpc.autograd._engine import DistributedEngine, current_engine
@@ -32,6 +33,9 @@ from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wa
 _Plain = list[tuple[bytes, int, int]]
 """Addresses as they travel."""
 
+before_pass: list[Callable[[], None]] = []
+"""Called before this worker leads a backward."""
+
 
 def explore(roots: Iterable[Any], selective: bool) -> Graph:
     graph = Graph(selective)
@@ -43,6 +47,8 @@ def run_backward(job: Job, graph: Graph | None = None) -> Results:
     graph = graph or explore(job.roots, selective=bool(job.inputs))
     if not graph.sinks:
         return run_locally(job, graph)
+    for prepare in before_pass:
+        prepare()
     return _Pass(current_engine(), job, Part(graph)).lead()
 
 
@@ -106,9 +112,17 @@ class _Pass(Mailbox):
 
     def _select(self) -> None:
         wanted = self.part.want([], self._job.inputs)
+        asking = [(peer, self._leaves_on(peer)) for peer in self._asked.values()]
+        for call in [
+            self._engine.call(peer, _select_leaves, self.pass_id, own) for peer, own in asking if own
+        ]:
+            wanted += map(Address._make, call.wait())
         while wanted:
             asked = [(self._holders.get(address, self._engine.me), address) for address in wanted]
             wanted = [address for _, addresses in self._ask(_select_in_part, asked) for address in addresses]
+
+    def _leaves_on(self, peer: Peer) -> dict[int, Any]:
+        return {index: each for index, each in self._job.leaves.items() if each.owner_name() == peer.name}
 
     def _ask(
         self, step: Callable[..., _Plain], questions: Iterable[tuple[bytes, Address]]
@@ -142,7 +156,8 @@ class _Pass(Mailbox):
         calls.clear()
         for worker, peer in self._asked.items():
             # A part takes as long as its computation does, as it would here.
-            calls[worker] = self._engine.call(peer, _run_part, self.pass_id, self._job.options(), timeout=0)
+            arguments = self.pass_id, self._job.options(), self._job.accumulate
+            calls[worker] = self._engine.call(peer, _run_part, *arguments, timeout=0)
             on_settled(calls[worker], functools.partial(_report, calls[worker], self))
         results = self.part.run(self._job, self)
         for worker in self._unasked:
@@ -151,6 +166,8 @@ class _Pass(Mailbox):
             self.wait_until(lambda: all(call.done() for call in calls.values()))
             if any(map(has_failed, calls.values())):
                 raise AbandonedError
+            for worker in self._asked:
+                self._job.leaf_gradients.update(calls[worker].wait())
         return results
 
     def _send(self, owner: Peer, time: int, gradients: Gradients) -> None:
@@ -205,12 +222,24 @@ def _select_in_part(pass_id: bytes, _selective: bool, addresses: _Plain) -> _Pla
     return [address[:] for address in part.want(list(map(Address._make, addresses)))]
 
 
-def _run_part(pass_id: bytes, options: BackwardOptions) -> None:
+def _select_leaves(pass_id: bytes, leaves: dict[int, Any]) -> _Plain:
+    part = current_engine().parts[pass_id].part
+    part.leaves = {index: each.local_value() for index, each in leaves.items()}
+    return [address[:] for address in part.want([], list(part.leaves.values()))]
+
+
+def _run_part(pass_id: bytes, options: BackwardOptions, accumulate: bool) -> dict[int, Any]:
+    """Returns the gradients of the leaves that the leader has asked for, unless they were accumulated."""
     engine = current_engine()
     try:
         if mailbox := engine.parts.get(pass_id):
             with contextlib.suppress(AbandonedError):
-                mailbox.part.run(engine.job_for(options), mailbox)
+                job, leaves = engine.job_for(options), mailbox.part.leaves
+                if leaves:
+                    job.inputs, job.accumulate = list(leaves.values()), accumulate
+                found = zip(leaves, mailbox.part.run(job, mailbox), strict=False)
+                return {index: plain(each, "cpu") for index, each in found if each is not None}
+        return {}
     finally:
         engine.parts.pop(pass_id, None)
 

@@ -160,9 +160,9 @@ class _BlockPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: Any) -> Any:
         if type(value) is not RemoteTensor:
             return self._replacements.get(id(value))
-        if (owner := value.remote.reference.owner_name()) != self._worker:
+        if (owner := value.worker) != self._worker:
             raise ValueError(
                 f"A block on worker {self._worker!r} has been given a weight that is on {owner!r}"
             )
-        self.weights.append((value.remote.reference, value.requires_grad))
+        self.weights.append((value.settled().reference, value.requires_grad))
         return len(self.weights) - 1

@@ -116,7 +116,7 @@ def _empty_beside(
 ) -> torch.Tensor:
     """A new tensor on the worker and the device of `parameter`, under remat if that is."""
     if isinstance(parameter, RemoteTensor):
-        reference = parameter.remote.reference
+        reference = parameter.settled().reference
         made = rpc_sync(
             reference.owner_name(), _empty_on_owner, (reference, shape, strides, dtype), timeout=0
         )

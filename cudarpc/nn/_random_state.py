@@ -52,7 +52,7 @@ def _own_name() -> str:
 def _hosts(model: torch.nn.Module, weights: Iterable[Any]) -> list[str]:
     """The other workers that run parts of `model`, in the order of those parts."""
     names = [each.on for each in model.modules() if isinstance(each, RemoteModule)]
-    names += [each.remote.reference.owner_name() for each in weights if isinstance(each, RemoteTensor)]
+    names += [each.worker for each in weights if isinstance(each, RemoteTensor)]
     return [name for name in dict.fromkeys(names) if name != _own_name()]
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
+import cudarpc
 from cudarpc.huggingface import from_pretrained
 from cudarpc.optim import DistributedOptimizer
 from tests.huggingface.models import IDS, PLAIN, REMAT, whole
@@ -27,9 +28,11 @@ def loss_of(model):
     return model(input_ids=IDS, labels=IDS).loss
 
 
-def assert_alike(program, twins):
+def assert_alike(program, twins, **tolerances):
     """`program` yields what it sees."""
-    assert_close(*([each.detach().clone() for each in program(model)] for model in twins))
+    assert_close(
+        *([each.detach().to("cpu", copy=True) for each in program(model)] for model in twins), **tolerances
+    )
 
 
 @pytest.mark.parametrize("devices", [PLAIN, REMAT])
@@ -175,13 +178,66 @@ def test_a_write_that_an_operator_does_not_declare_arrives(twins):
     assert_alike(program, twins)
 
 
+def test_views_that_change_in_place_or_are_undeclared(twins):
+    def program(model):
+        rows = weight_of(model).data[:32].t_()
+        rows[0] = 1
+        weight_of(model).data.unsafe_split(2)[5].zero_()
+        yield from (rows, weight_of(model), torch.add(rows, 1, out=rows.new_empty(0)))
+
+    assert_alike(program, twins)
+
+
+def test_a_post_accumulate_hook_can_step_in_the_backward(twins):
+    def program(model):
+        optimizers = {each: torch.optim.Adam([each], 0.01) for each in model.parameters()}
+
+        def step(weight):
+            optimizers[weight].step()
+            optimizers[weight].zero_grad()
+
+        handles = [each.register_post_accumulate_grad_hook(step) for each in model.parameters()]
+        for _ in range(2):
+            loss_of(model).backward()
+            assert all(each.grad is None for each in model.parameters())
+        for handle in handles:
+            handle.remove()
+        loss_of(model).backward()
+        yield from (*model.parameters(), weight_of(model).grad)
+
+    assert_alike(program, twins)
+
+
+@pytest.mark.parametrize("devices", [PLAIN, REMAT, ["a", "main"]])
+def test_weights_can_be_the_inputs_of_a_backward(group, saved, devices):
+    def program(model):
+        first, last, embedding = weight_of(model, 0), weight_of(model, 3), model.lm_head.weight
+        yield from torch.autograd.grad(loss_of(model) + last.square().sum(), [last, embedding, first])
+        assert (
+            torch.autograd.grad(loss_of(model), [first, last.detach().requires_grad_()], allow_unused=True)[1]
+            is None
+        )
+        assert all(each.grad is None for each in model.parameters())
+        loss_of(model).backward(inputs=[last])
+        assert [each for each in model.parameters() if each.grad is not None] == [last]
+        yield last.grad
+        (gradient,) = torch.autograd.grad(
+            loss_of(model), torch.autograd.graph.get_gradient_edge(last), create_graph=True
+        )
+        yield from torch.autograd.grad(gradient.square().sum(), [first, last])
+
+    devices = [cudarpc.get_worker_info().name if each == "main" else each for each in devices]
+    options = {"attn_implementation": "eager"}
+    split = from_pretrained(saved("llama"), devices, offload=devices == REMAT, **options)
+    assert_alike(program, (split, whole(saved("llama"), **options)), rtol=1e-4, atol=1e-4)
+
+
 def with_a_hook_and_a_penalty(model, weight):
     with weight.register_hook(torch.sign):
         weight.square().sum().backward()
 
 
 REFUSED = {
-    "post-accumulate hook": lambda _, weight: weight.register_post_accumulate_grad_hook(print),
     "shared memory": lambda _, weight: weight.data.share_memory_(),
     "apply_": lambda _, weight: weight.data.apply_(abs),
     "dlpack": lambda _, weight: torch.from_dlpack(weight.data),
@@ -189,9 +245,7 @@ REFUSED = {
     "storage": lambda _, weight: weight.data.untyped_storage().resize_(0),
     "grad_dtype": lambda _, weight: setattr(weight, "grad_dtype", torch.float64),
     "set_": lambda _, weight: weight.data.set_(torch.zeros(weight.shape)),
-    "t_": lambda _, weight: weight.data[:32].t_(),
-    "undeclared view": lambda _, weight: weight.data.unsafe_split(2)[0].zero_(),
-    "autograd.grad": lambda model, weight: torch.autograd.grad(loss_of(model), [weight], allow_unused=True),
+    "t_": lambda _, weight: torch.no_grad()(weight.t_)(),
     "hook and penalty": with_a_hook_and_a_penalty,
 }
 
