@@ -2,13 +2,17 @@
 
 It generates, fine-tunes, saves, and loads the result in plain transformers, beside the same in one process.
 For each part it prints the time, and the peak resident memory of each process as Linux counts it.
+With --trainer, it compares a step of a default `Trainer` with a hand-written one instead.
 """
 
 import argparse
 import contextlib
+import gc
+import itertools
+import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import memory
@@ -59,11 +63,75 @@ class Report:
         return [peak(), *(cudarpc.rpc_sync(worker, peak) for worker in self._workers)]
 
 
+class StepMeter(transformers.TrainerCallback):
+    """Notes the time, and this process's calls and bytes so far, at the end of each step."""
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, int, int]] = []
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        peers = cudarpc.stats().peers.values()
+        nbytes = sum(each.bytes_sent + each.bytes_received for each in peers)
+        self.marks.append((time.perf_counter(), sum(each.calls_made for each in peers), nbytes))
+
+    def medians(self) -> list[float]:
+        """Of the steps after the first."""
+        columns = zip(*self.marks, strict=True)
+        return [statistics.median(b - a for a, b in itertools.pairwise(each)) for each in columns]
+
+
+def by_trainer(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
+    meter, examples = StepMeter(), [{"input_ids": row, "labels": row} for row in ids] * steps
+    with tempfile.TemporaryDirectory() as output:
+        arguments = transformers.TrainingArguments(
+            output,
+            per_device_train_batch_size=len(ids),
+            max_steps=steps,
+            use_cpu=True,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        transformers.Trainer(model, arguments, train_dataset=examples, callbacks=[meter]).train()
+    return meter.medians()
+
+
+def by_hand(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
+    """What `Trainer` computes by default: clipping, and fused AdamW."""
+    meter, parameters = StepMeter(), model.train().remote_parameters()
+    optimizer = DistributedOptimizer(torch.optim.AdamW, parameters, lr=5e-5, weight_decay=0, fused=True)
+    for _ in range(steps):
+        model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+        optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        meter.on_step_end()
+    return meter.medians()
+
+
+def compare_steps(load: Callable[[], Any], ids: torch.Tensor, steps: int, size: int) -> Table:
+    table = Table("a step", "seconds", "ratio", "calls", "MiB", "of the weights' bytes")
+    found = {}
+    for name, train in (("by hand", by_hand), ("Trainer", by_trainer)):
+        found[name] = seconds, calls, nbytes = train(load(), ids, steps)
+        ratio = seconds / found["by hand"][0]
+        table.add_row(
+            name,
+            f"{seconds:.2f}",
+            f"{ratio:.2f}",
+            f"{calls:.0f}",
+            f"{nbytes / MIB:.2f}",
+            f"{nbytes / size:.2%}",
+        )
+        gc.collect()
+    return table
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=20)
+    parser.add_argument("--trainer", action="store_true")
     arguments = parser.parse_args()
     name, console = arguments.model, Console(highlight=False, markup=False)
     transformers.logging.disable_progress_bar()
@@ -74,6 +142,9 @@ def main() -> None:
     batch = tokenizer.apply_chat_template(chat, return_tensors="pt")
     with torch.device("meta"):
         size = 4 * AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).num_parameters()
+
+    def load() -> Any:
+        return from_pretrained(name, [f"{w}/cpu+remat" for w in WORKERS], offload=True, dtype="float32")
 
     def answer(model: Any) -> str:
         tokens = model.generate(**prompt, max_new_tokens=arguments.tokens, do_sample=False)
@@ -100,12 +171,13 @@ def main() -> None:
             cudarpc.futures.wait_all(
                 [cudarpc.rpc_async(each, import_everything, (name,)) for each in WORKERS]
             )
+            if arguments.trainer:
+                console.print(compare_steps(load, batch.input_ids, arguments.steps, size))
+                return
             with split.part("idle"):
                 pass
             with split.part("load"):
-                model = from_pretrained(
-                    name, [f"{w}/cpu+remat" for w in WORKERS], offload=True, dtype="float32"
-                )
+                model = load()
             optimizer = DistributedOptimizer(torch.optim.AdamW, model.remote_parameters(), lr=1e-4)
             ours = use(model, optimizer, split)
             with split.part("nn.save and nn.load, with the optimizer"), tempfile.TemporaryDirectory() as run:

@@ -170,6 +170,9 @@ _MODELS = "A model over several workers"
 unscale_gradients = _name("torch._amp_foreach_non_finite_check_and_unscale_", "GradScaler")
 # Counts the writes to a tensor, so that a change is seen without reading it.
 version_of = _attribute("_version", _MODELS)
+# What `tensor.data = other` asks before it takes the memory of `other`, and a key that only subclasses have.
+can_take_data = _name("torch.ops.aten._has_compatible_shallow_copy_type.default", _MODELS)
+SUBCLASS_KEY = "PythonTLSSnapshot"
 # `swap_tensors` refuses a tensor that has another holder.
 use_count_of = _attribute("_use_count", _MODELS)
 # A tensor with no memory of its own that sees only operators, and which arguments each of them writes.

@@ -16,7 +16,7 @@ _DESCRIPTIONS = """
     is_mkldnn is_nested is_quantized is_sparse is_sparse_csr names"""
 _MADE_OF_OPERATORS = """
     T H bfloat16 bool byte cdouble cfloat char double float half int long short type xpu
-    new new_tensor lu unique to_sparse_coo storage"""
+    new new_tensor lu unique to_sparse_coo storage module_load"""
 _KNOWN = frozenset((_DESCRIPTIONS + _MADE_OF_OPERATORS).split())
 _RAW_MEMORY = ("__dlpack__", "__cuda_array_interface__", "__setstate__")
 """The other special methods are operators."""

@@ -24,6 +24,7 @@ from cudarpc._training.refusals import refuse, refuse_unknown_members
 from cudarpc._training.tensor_owner import TensorLayout, flattened, replaced
 
 _aten = torch.ops.aten
+_ALIASES = frozenset({"detach.default", "alias.default", "_make_dual.default", "_fw_primal.default"})
 _MAX_FORMS = 4096
 _data: Any = vars(torch.Tensor.__base__)["data"]
 
@@ -69,7 +70,7 @@ class RemoteOperand(StandIn):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func is _aten.detach.default or func is _aten.alias.default:
+        if func.__name__ in _ALIASES:
             return args[0]._alias()
         if (composed := func.decompose(*args, **kwargs)) is not NotImplemented:  # as in inference mode
             return composed

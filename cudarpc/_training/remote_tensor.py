@@ -83,8 +83,8 @@ class RemoteTensor(RemoteOperand):
 
     def settled(self) -> TensorRef:
         """As `remote`, for a model that calls `send_local_writes` before each use."""
-        if self.grad_fn is not None:
-            refuse("Using a result that requires grad as a weight", self)
+        if self.grad_fn is not None or torch.autograd.forward_ad.unpack_dual(self).tangent is not None:
+            refuse("Using a result that has a graph or a tangent as a weight", self)
         if self.requires_grad:
             self.send_gradients()
         self._handle.queue.finish()
@@ -165,6 +165,17 @@ class RemoteTensor(RemoteOperand):
         if self._gradient is None and (self.is_floating_point() or self.is_complex()):
             self._take_over(*_leaf_state(self))
 
+    def view_as(self, other: torch.Tensor) -> torch.Tensor:
+        self._refuse_to_show_node(other)
+        return super().view_as(other)
+
+    def expand_as(self, other: torch.Tensor) -> torch.Tensor:
+        self._refuse_to_show_node(other)
+        return super().expand_as(other)
+
+    def is_shared(self) -> bool:
+        return False
+
     def tolist(self) -> Any:
         return self.fetch().tolist()
 
@@ -223,6 +234,11 @@ class RemoteTensor(RemoteOperand):
                 self._gradient.weight = weakref.ref(self)
             for after in (False, True):
                 self._gradient.connect(after)
+
+    def _refuse_to_show_node(self, other: torch.Tensor) -> None:
+        """A view of a leaf as itself is the way to its node, whose hooks the real one's would not call."""
+        if other is self and self._gradient is not None and self.requires_grad and torch.is_grad_enabled():
+            refuse("get_gradient_edge, and any hook but register_hook and post-accumulate ones,", self)
 
     def _sharing(self, other: torch.Tensor) -> "RemoteTensor":
         """`other` if it is on this tensor's worker and device, or else a copy there that is kept equal."""
@@ -306,10 +322,25 @@ def _send_gradient(parameter: RemoteTensor) -> None:
 
 
 @functools.cache
-def _install_hooks() -> None:
+def _install_hooks() -> torch.library.Library:
     before_pass.append(send_local_writes)
     register_optimizer_step_pre_hook(_move_state)
     register_optimizer_step_post_hook(_finish_step)
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library.impl(_torch.can_take_data, _lend_memory, _torch.SUBCLASS_KEY)  # type: ignore[no-untyped-call]
+    return library  # the cache keeps it registered
+
+
+def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+    """`tensor.data = other` is about to take the memory of `other`, which a stand-in must then have."""
+    if isinstance(other, RemoteTensor) and not isinstance(tensor, RemoteTensor):
+        shape, stride, offset, dtype, _ = other._handle.layout
+        size = offset + 1 + sum(max(length - 1, 0) * step for length, step in zip(shape, stride, strict=True))
+        with torch.inference_mode(False), torch.no_grad():
+            values = torch.empty(size, dtype=dtype, device=other.device).as_strided(shape, stride, offset)
+            other._keep_equal(values.copy_(other.fetch()))
+            vars(torch.Tensor.__base__)["data"].__set__(other, values)
+    return _torch.can_take_data.decompose(tensor, other)
 
 
 def _move_state(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -10,8 +10,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.autograd.graph import GradientEdge
-
 from cudarpc._base import _torch
 from cudarpc._tensors import StandIn, plain
 from cudarpc.autograd._graph import Graph
@@ -64,9 +62,7 @@ def _cross_workers(
 
 def _with_stand_ins(job: Job) -> Results:
     """A stand-in among the inputs gets the gradient of its real tensor too."""
-    inputs = [
-        getattr(each.node, "variable", each) if type(each) is GradientEdge else each for each in job.inputs
-    ]
+    inputs = job.inputs
     found = {i: each.leaf_elsewhere() for i, each in enumerate(inputs) if isinstance(each, StandIn)}
     own = {index: each.local_value() for index, each in found.items() if each and each.is_owner()}
     job.leaves = {index: each for index, each in found.items() if each and index not in own}

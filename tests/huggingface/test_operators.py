@@ -78,6 +78,17 @@ def test_training_within_budgets_that_the_state_exceeds(group, saved, options):
     assert 4 * sum(each.nbytes for each in split.model.layers[:2].parameters()) > 256 << 10
 
 
+def test_training_with_this_process_under_remat_too(group, saved):
+    def program(model):
+        for options in ({}, {"foreach": True}, {"fused": True}):
+            optimizer = torch.optim.AdamW(model.parameters(), **options)
+            yield from (step(model, optimizer) for _ in range(2))
+        yield from model.parameters()
+
+    split = from_pretrained(saved("llama"), PLAIN, local_device="cpu+remat")
+    assert_alike(program, (split, whole(saved("llama"))))
+
+
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 def test_a_step_moves_no_weights_even_after_its_state_is_loaded(group, saved, tmp_path, options):
     model = whole(saved("llama"), intermediate_size=8192, ignore_mismatched_sizes=True)
@@ -230,5 +241,5 @@ def test_a_result_with_a_graph_cannot_become_a_blocks_weight(twins):
     doubled = layer.weight * 2
     del layer.weight
     layer.weight = doubled
-    with pytest.raises(RuntimeError, match="requires grad as a weight"):
+    with pytest.raises(RuntimeError, match="has a graph or a tangent as a weight"):
         loss_of(twins[0])

@@ -28,11 +28,13 @@ def loss_of(model):
     return model(input_ids=IDS, labels=IDS).loss
 
 
+def copy_of(tensor):
+    return torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.detach())
+
+
 def assert_alike(program, twins, **tolerances):
     """`program` yields what it sees."""
-    assert_close(
-        *([each.detach().to("cpu", copy=True) for each in program(model)] for model in twins), **tolerances
-    )
+    assert_close(*([copy_of(each) for each in program(model)] for model in twins), **tolerances)
 
 
 @pytest.mark.parametrize("devices", [PLAIN, REMAT])
@@ -221,9 +223,7 @@ def test_weights_can_be_the_inputs_of_a_backward(group, saved, devices):
         loss_of(model).backward(inputs=[last])
         assert [each for each in model.parameters() if each.grad is not None] == [last]
         yield last.grad
-        (gradient,) = torch.autograd.grad(
-            loss_of(model), torch.autograd.graph.get_gradient_edge(last), create_graph=True
-        )
+        (gradient,) = torch.autograd.grad(loss_of(model), last, create_graph=True)
         yield from torch.autograd.grad(gradient.square().sum(), [first, last])
 
     devices = [cudarpc.get_worker_info().name if each == "main" else each for each in devices]
