@@ -36,7 +36,7 @@ class WeightGradient:
     """The gradient of one stand-in. The queue and the worker know it weakly, as a hook may hold the model."""
 
     def __init__(self, weight: RemoteOperand) -> None:
-        self.hooks: tuple[HookTable, HookTable] = OrderedDict(), OrderedDict()
+        self.hooks: list[HookTable] = [OrderedDict(), OrderedDict()]
         """Those that come before the gradient is accumulated, and those that come after."""
         self.weight: Callable[[], RemoteOperand | None] = lambda: None
         """Gives the stand-in, once it has a hook that is called with it."""
@@ -139,7 +139,7 @@ class WeightGradient:
         gradient = self._kind(TensorHandle(self._handle.queue, layout, reference), self._device, memory)
         gradient._is_weight = True
         if has_graph:
-            gradient.requires_grad_().register_hook(_refuse_second_backward)  # type: ignore[no-untyped-call]
+            gradient.requires_grad_().register_hook(_refuse_second_backward)
         return gradient
 
 

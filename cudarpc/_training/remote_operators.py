@@ -72,6 +72,8 @@ class RemoteOperand(StandIn):
         kwargs = kwargs or {}
         if func.__name__ in _ALIASES:
             return args[0]._alias()
+        if func.__name__ == "_has_same_storage_numel.default":  # of a tensor and its tangent
+            return True
         if (composed := func.decompose(*args, **kwargs)) is not NotImplemented:  # as in inference mode
             return composed
         traits = traits_of(func)
@@ -127,7 +129,8 @@ class RemoteOperand(StandIn):
 
 
 def _run(traits: OperatorTraits, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    tensors, written = flattened((args, kwargs)), traits.written(args, kwargs)
+    tensors = flattened((args, kwargs))
+    written: list[Any] = traits.written(args, kwargs)
     if traits.changes_layout and torch.Tag.inplace_view in traits.overload.tags and _is_weight(args[0]):
         refuse(traits.name, args[0])
     if (anchor := _anchor(traits, tensors, written, kwargs)) is None:
@@ -210,9 +213,9 @@ def _run_there(
     return replaced(handles, TensorHandle, lambda each: type(anchor)(each, anchor.device, memory))
 
 
-def _signature(value: Any, ignores_floats: bool) -> Hashable:
+def _signature(value: Any, ignores_floats: bool) -> Any:
     if (kind := type(value)) is TensorHandle:
-        return value.layout  # type: ignore[no-any-return]
+        return value.layout
     if kind is list or kind is tuple or kind is dict:
         return tuple(
             [_signature(each, ignores_floats) for each in (value.items() if kind is dict else value)]

@@ -18,13 +18,12 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import checksum, identity_of, is_dense, is_remat, is_wrapper, plain
 from cudarpc._training import tensor_owner
 from cudarpc._training.contexts import open_context_id
-from cudarpc._training.local_copies import LocalCopy, send_local_writes
+from cudarpc._training.local_copies import LocalCopy
 from cudarpc._training.operator_queue import TensorHandle, finish_queues, queue_for
 from cudarpc._training.refusals import refuse
 from cudarpc._training.remote_gradients import WeightGradient
 from cudarpc._training.remote_operators import RemoteMemory, RemoteOperand
 from cudarpc._training.tensor_owner import TensorLayout, flattened
-from cudarpc.autograd._pass import before_pass
 
 _local_gradient: Any = torch.Tensor.grad  # the descriptor that the stand-in's property hides
 _MAX_PRINTED = 1000
@@ -128,7 +127,7 @@ class RemoteTensor(RemoteOperand):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return _local_gradient.__get__(self) if self._gradient is None else self._gradient.get()  # type: ignore[no-any-return]
+        return _local_gradient.__get__(self) if self._gradient is None else self._gradient.get()
 
     @grad.setter
     def grad(self, gradient: torch.Tensor | None) -> None:
@@ -229,7 +228,7 @@ class RemoteTensor(RemoteOperand):
             self.grad = gradient
         if any(tables):  # the very tables from which their handles remove them
             pairs = zip(tables, self._gradient.hooks, strict=True)
-            self._gradient.hooks = tuple(table or empty for table, empty in pairs)
+            self._gradient.hooks = [table or empty for table, empty in pairs]
             if tables[1]:
                 self._gradient.weight = weakref.ref(self)
             for after in (False, True):
@@ -323,11 +322,10 @@ def _send_gradient(parameter: RemoteTensor) -> None:
 
 @functools.cache
 def _install_hooks() -> torch.library.Library:
-    before_pass.append(send_local_writes)
     register_optimizer_step_pre_hook(_move_state)
     register_optimizer_step_post_hook(_finish_step)
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    library.impl(_torch.can_take_data, _lend_memory, _torch.SUBCLASS_KEY)  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(_torch.can_take_data, _lend_memory, _torch.SUBCLASS_KEY)
     return library  # the cache keeps it registered
 
 

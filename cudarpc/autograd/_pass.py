@@ -33,9 +33,6 @@ from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wa
 _Plain = list[tuple[bytes, int, int]]
 """Addresses as they travel."""
 
-before_pass: list[Callable[[], None]] = []
-"""Called before this worker leads a backward."""
-
 
 def explore(roots: Iterable[Any], selective: bool) -> Graph:
     graph = Graph(selective)
@@ -47,8 +44,6 @@ def run_backward(job: Job, graph: Graph | None = None) -> Results:
     graph = graph or explore(job.roots, selective=bool(job.inputs))
     if not graph.sinks:
         return run_locally(job, graph)
-    for prepare in before_pass:
-        prepare()
     return _Pass(current_engine(), job, Part(graph)).lead()
 
 

@@ -7,14 +7,14 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator, Set
 
 from cudarpc._base.current import Process
 from cudarpc._rpc.api import get_worker_info
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures._blocking import block
 
-WeightId = tuple[str, int]
+WeightId = Hashable
 """A weight's worker, and its `id` there."""
 
 MID_STEP = (

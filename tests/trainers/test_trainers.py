@@ -77,8 +77,10 @@ def test_trainer(folder, tmp_path, devices):
 
 @pytest.mark.parametrize("devices", [PLAIN, REMAT])
 def test_trainer_resumes(folder, tmp_path, devices):
-    expected, losses = outcome_of(trainer_of(whole(folder), tmp_path / "whole"))
-    load = functools.partial(from_pretrained, folder, devices, offload=devices is REMAT)
+    expected, losses = outcome_of(trainer_of(whole(folder, attention_dropout=0.1), tmp_path / "whole"))
+    load = functools.partial(
+        from_pretrained, folder, devices, offload=devices is REMAT, attention_dropout=0.1
+    )
     trainer_of(load(), tmp_path / "split", save_steps=1).train()
     model, resumed = outcome_of(
         trainer_of(load(), tmp_path / "resumed"), resume_from_checkpoint=str(tmp_path / "split/checkpoint-1")
