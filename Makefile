@@ -20,7 +20,7 @@ PYTEST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 CROSS_SECTION := $(addprefix tests/,training remat futures replicas calls/test_tensors.py calls/test_remat.py \
 	programs/test_definitions.py programs/test_torch_without_rpc.py)
 
-.PHONY: demo core test test-asan test-cuda test-newest test-ssh test-slurm test-kubernetes gpu-check emulator simulator lint bench chaos soak protos format
+.PHONY: demo core test test-asan test-cuda test-newest test-trainers test-ssh test-slurm test-kubernetes gpu-check emulator simulator lint bench chaos soak protos format
 
 demo: $(READY)
 	$(BIN)/python examples/parameter_server.py
@@ -32,7 +32,7 @@ core: $(call stamp,VENV,.ready)
 # The simulated device takes over torch.accelerator, so its tests get processes of their own.
 test: $(READY_TO_TEST)
 	@$(MAKE) --no-print-directory --jobs=2 lint simulator
-	$(BIN)/python $(PYTEST) --ignore=tests/sim
+	$(BIN)/python $(PYTEST) --ignore=tests/sim --ignore=tests/trainers
 	$(BIN)/python $(PYTEST) tests/sim
 
 # In a copy, so that the checkout keeps its own core. Leaks are not looked for, since Python and torch have many.
@@ -52,6 +52,10 @@ test-cuda: emulator core
 test-newest: $(call stamp,NEWEST_VENV,.ready) core
 	@$(NEWEST_VENV)/bin/python -c 'import torch; print("torch", torch.__version__)'
 	$(NEWEST_VENV)/bin/python $(PYTEST) $(or $(ARGS),$(CROSS_SECTION))
+
+test-trainers: $(READY_TO_TEST)
+	$(INSTALL) --requirement tools/trainers.txt
+	$(BIN)/python -m pytest tests/trainers $(ARGS)
 
 # These three need root, and run their servers in namespaces that end with them.
 CLUSTER_TESTS := $(BIN)/python -m tests.clusters $(ARGS)

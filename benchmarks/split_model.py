@@ -2,22 +2,22 @@
 
 It generates, fine-tunes, saves, and loads the result in plain transformers, beside the same in one process.
 For each part it prints the time, and the peak resident memory of each process as Linux counts it.
-With --trainer, it compares a step of a default `Trainer` with a hand-written one instead.
+`make bench ARGS=split_model` compares a step of a default `Trainer` with a hand-written one instead.
 """
 
 import argparse
 import contextlib
-import gc
 import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import memory
 import torch
 import transformers
+from report import Figure
 from rich.console import Console
 from rich.table import Table
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -26,6 +26,7 @@ import cudarpc
 from cudarpc.huggingface import from_pretrained
 from cudarpc.optim import DistributedOptimizer
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORKERS = ["first", "last"]
 QUESTION, ANSWER = "What does cudarpc do?", "It runs one PyTorch model on several small workers."
 MIB = 1 << 20
@@ -108,30 +109,42 @@ def by_hand(model: Any, ids: torch.Tensor, steps: int) -> list[float]:
     return meter.medians()
 
 
-def compare_steps(load: Callable[[], Any], ids: torch.Tensor, steps: int, size: int) -> Table:
-    table = Table("a step", "seconds", "ratio", "calls", "MiB", "of the weights' bytes")
-    found = {}
-    for name, train in (("by hand", by_hand), ("Trainer", by_trainer)):
-        found[name] = seconds, calls, nbytes = train(load(), ids, steps)
-        ratio = seconds / found["by hand"][0]
-        table.add_row(
-            name,
-            f"{seconds:.2f}",
-            f"{ratio:.2f}",
-            f"{calls:.0f}",
-            f"{nbytes / MIB:.2f}",
-            f"{nbytes / size:.2%}",
-        )
-        gc.collect()
-    return table
+def size_of(name: str) -> int:
+    with torch.device("meta"):
+        return 4 * AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).num_parameters()
+
+
+def cluster(size: int) -> contextlib.AbstractContextManager[Any]:
+    options = dict.fromkeys(WORKERS, cudarpc.RpcOptions(remat_budget=size // 4, rpc_timeout=600))
+    one_thread = {worker: {"OMP_NUM_THREADS": "1"} for worker in WORKERS}
+    return cudarpc.local_cluster(WORKERS, cudarpc.RpcOptions(rpc_timeout=600), options, env=one_thread)
+
+
+def load(name: str) -> Any:
+    return from_pretrained(name, [f"{w}/cpu+remat" for w in WORKERS], offload=True, dtype="float32")
+
+
+def figures(quick: bool = False) -> list[Figure]:
+    torch.set_num_threads(1)
+    size, ids = size_of(MODEL), torch.arange(100, 150)[None]
+    with cluster(size):
+        hand, trainer = (train(load(MODEL), ids, 2 if quick else 5) for train in (by_hand, by_trainer))
+    group = "A default Trainer step of SmolLM2-135M, split"
+    seconds = f"{trainer[0]:.2f} s; {hand[0]:.2f} s by hand"
+    traffic = "; ".join(
+        f"{nbytes / MIB:.2f} MiB in {calls:.0f} calls" for _, calls, nbytes in (trainer, hand)
+    )
+    return [
+        Figure(group, "time", trainer[0] / hand[0], 1.1, False, measured=seconds),
+        Figure(group, "bytes moved, of the weights'", 100 * trainer[2] / size, 1, False, "%", traffic),
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=20)
-    parser.add_argument("--trainer", action="store_true")
     arguments = parser.parse_args()
     name, console = arguments.model, Console(highlight=False, markup=False)
     transformers.logging.disable_progress_bar()
@@ -140,11 +153,7 @@ def main() -> None:
     chat = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}]
     prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
     batch = tokenizer.apply_chat_template(chat, return_tensors="pt")
-    with torch.device("meta"):
-        size = 4 * AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name)).num_parameters()
-
-    def load() -> Any:
-        return from_pretrained(name, [f"{w}/cpu+remat" for w in WORKERS], offload=True, dtype="float32")
+    size = size_of(name)
 
     def answer(model: Any) -> str:
         tokens = model.generate(**prompt, max_new_tokens=arguments.tokens, do_sample=False)
@@ -163,21 +172,16 @@ def main() -> None:
                 losses.append(loss.item())
         return said, losses
 
-    options = dict.fromkeys(WORKERS, cudarpc.RpcOptions(remat_budget=size // 4, rpc_timeout=600))
-    one_thread = {worker: {"OMP_NUM_THREADS": "1"} for worker in WORKERS}
     split, whole = Report(f"{size / MIB:.0f} MiB of weights, split", WORKERS), Report("In one process", [])
     with tempfile.TemporaryDirectory() as folder:
-        with cudarpc.local_cluster(WORKERS, cudarpc.RpcOptions(rpc_timeout=600), options, env=one_thread):
+        with cluster(size):
             cudarpc.futures.wait_all(
                 [cudarpc.rpc_async(each, import_everything, (name,)) for each in WORKERS]
             )
-            if arguments.trainer:
-                console.print(compare_steps(load, batch.input_ids, arguments.steps, size))
-                return
             with split.part("idle"):
                 pass
             with split.part("load"):
-                model = load()
+                model = load(name)
             optimizer = DistributedOptimizer(torch.optim.AdamW, model.remote_parameters(), lr=1e-4)
             ours = use(model, optimizer, split)
             with split.part("nn.save and nn.load, with the optimizer"), tempfile.TemporaryDirectory() as run:

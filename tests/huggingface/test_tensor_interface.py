@@ -236,7 +236,7 @@ def test_all_of_autograd(group, saved):
 
     for name, program in AUTOGRAD.items():
         if name in REFUSED_OF_AUTOGRAD:
-            with pytest.raises(RuntimeError, match="on worker 'a'|cannot follow"):
+            with pytest.raises(RuntimeError, match=r"on worker 'a'|cannot follow"):
                 outcome(program, split)
         else:
             assert_close({name: outcome(program, split)}, {name: outcome(program, local)})
