@@ -195,7 +195,7 @@ class Batch:
             if modes.grad:
                 session.attach(tensors_in(outcome.values))
             found = outcome.values
-            if self.device.type != "cpu":
+            if self.device.type != "cpu" or not calls[0][0].device.startswith("cpu"):
                 found = map_tensors(lambda tensor: tensor.to(self.device), found)
             for number in (given.keys() - objects.keys()) & found.keys():  # a block's activation
                 values[number].copy_(found[number])
@@ -232,7 +232,8 @@ class Batch:
             _random.lent(self.device) if may_draw or not is_decoding else contextlib.nullcontext() as random,
             session.serving() if calls_back else contextlib.nullcontext(),
         ):
-            request = Request(values, wanted, random, session.number, _transformers.is_recording())
+            autocast = modes.autocast.get(self.device.type)
+            request = Request(values, wanted, random, session.number, _transformers.is_recording(), autocast)
             meanwhile = session.serve_until if calls_back else None
             (outcome,) = run_stages(tasks, [request], modes, len(tasks), meanwhile=meanwhile)
             if random is not None:

@@ -1,5 +1,6 @@
 """A split model's side on a worker: some blocks and their weights."""
 
+import contextlib
 import dataclasses
 import io
 import pickle
@@ -34,6 +35,8 @@ class Request(NamedTuple):
     session: int | None
     """The caller's, if it is ready to run hooks."""
     is_recording: bool
+    autocast: torch.dtype | None
+    """That of the caller's device, which the model seems to be on."""
 
 
 class Outcome(NamedTuple):
@@ -95,6 +98,7 @@ class BlockStage(Stage):
         with (
             self.placement.current(),
             held(self._environment()),
+            _autocast(device.type, request.autocast),
             real_layers(caches, self.id, self.placement) as stores,
         ):
             for call in calls:
@@ -119,6 +123,11 @@ class BlockStage(Stage):
             recorded = [arguments.tensors for _, arguments in run.records]
             hold_in_backward(tensors_in((made, recorded)), self._environment)
         return Outcome(kept | written, run.records, stores, random), set(written)
+
+
+def _autocast(kind: str, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
+    is_set = dtype is None or torch.is_autocast_enabled(kind)
+    return contextlib.nullcontext() if is_set else torch.autocast(kind, dtype)
 
 
 class _Latest:

@@ -31,6 +31,34 @@ def use_a_split_model(folder):
     assert_close(whole(folder).state_dict(), local.state_dict())
 
 
+def steer_and_draw_from_the_cpu(folder):
+    from cudarpc.huggingface import from_pretrained
+    from tests.huggingface.models import IDS, whole
+
+    found = []
+    split = from_pretrained(folder, PLACES, offload=True, attn_implementation="eager")
+    for model in (split, whole(folder)):
+        mlps = [layer.mlp for layer in model.model.layers[::3]]
+        with mlps[0].register_forward_hook(lambda *given: given[2] * 2):
+            output = model(IDS, labels=IDS)
+        output.loss.backward()
+        with (
+            mlps[1].register_forward_hook(lambda *given: found.append(given[2].dtype)),
+            torch.autocast("cpu"),
+        ):
+            model(IDS)
+        found += [output.cache.layers[3].keys.clone(), model.lm_head.weight.grad]
+    assert found[0] == found[3] == torch.bfloat16
+    assert_close(found[1:3], found[4:], rtol=1e-4, atol=1e-4)
+    logits = []
+    for layer in split.train().model.layers:
+        layer.self_attn.attention_dropout = 0.5
+    for _ in range(2):
+        torch.manual_seed(0)
+        logits.append([split(IDS).logits.tolist() for _ in range(2)])
+    assert logits[0] == logits[1] and logits[0][0] != logits[0][1]
+
+
 def step_and_resume(folder):
     def start(places):
         pipeline = pipeline_on(places, 3, tied=[("0.0.weight", "1.0.weight")])
@@ -59,3 +87,4 @@ def test_models_over_workers_give_what_one_process_does(emulated_group, tmp_path
     caller, *_ = emulated_group(list(options), options)
     caller.run(step_and_resume, tmp_path / "pipeline")
     caller.run(use_a_split_model, tmp_path / "llama")
+    caller.run(steer_and_draw_from_the_cpu, tmp_path / "llama")
