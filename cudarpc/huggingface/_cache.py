@@ -81,19 +81,16 @@ class _MirrorState:
 
     def unpack(self, name: str, value: Any) -> Any:
         """An attribute of `shadow`, with tensors that can fetch their values."""
-        if isinstance(value, torch.device):
-            return self.device
+        if type(value) is torch.Tensor:
+            return self._cached(value, name, 0)
+        if type(value) in _UNCHANGEABLE:
+            return self.device if type(value) is torch.device else value
         indices = {id(each): index for index, each in enumerate(tensors_in(value))}
+        return map_tensors(lambda each: self._cached(each, name, indices[id(each)]), value, (torch.Tensor,))
 
-        def cached(tensor: torch.Tensor) -> torch.Tensor:
-            if not tensor.is_meta:
-                return tensor
-            where = self.place, self.log, name, indices[id(tensor)]
-            return Cached.like(
-                tensor, self.device, functools.partial(_fetch, self.reference, where, self.device)
-            )
-
-        return map_tensors(cached, value, (torch.Tensor,)) if indices else value
+    def _cached(self, tensor: torch.Tensor, name: str, index: int) -> torch.Tensor:
+        fetch = functools.partial(_fetch, self.reference, (self.place, self.log, name, index), self.device)
+        return Cached.like(tensor, self.device, fetch) if tensor.is_meta else tensor
 
 
 def _fetch(store: RRef[Store] | None, where: tuple[Any, ...], device: torch.device) -> torch.Tensor:

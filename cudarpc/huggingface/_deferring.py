@@ -15,7 +15,7 @@ import functools
 import itertools
 import weakref
 from collections import UserList
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ from cudarpc.huggingface import _random, _transformers
 from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
 from cudarpc.huggingface._environment import require_no_observer
 from cudarpc.huggingface._hooks import Session
+from cudarpc.huggingface._pending import Pending, become, settle
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._snapshot import fingerprint
@@ -44,48 +45,6 @@ _LOOP_DRAWS = "the loop draws"
 _UNCHANGING = (enum.Enum, slice, torch.Size, torch.dtype, torch.device, PreTrainedConfig)
 
 open_batch: "contextvars.ContextVar[Batch | None]" = contextvars.ContextVar("open_batch", default=None)
-
-
-class Pending(torch.Tensor):
-    """The result of a block that has yet to run. Not even its shape is known."""
-
-    batch: "Batch"
-    slot: ValueSlot
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if getattr(func, "__self__", None) is torch.Tensor.device:
-            return args[0].batch.device
-        settle(args, kwargs)
-        return func(*args, **kwargs or {})
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("__class__", "__dict__"):  # by which it becomes real, and loses any other attribute
-            settle(self)
-        object.__setattr__(self, name, value)
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
-        raise RuntimeError(
-            f"This model cannot be split: it gives a block's result to {func} behind torch's back"
-        )
-
-
-def settle(*values: Any) -> None:
-    """Make the pending tensors among `values` real."""
-    for each in _torch.pytree.tree_leaves(values):
-        if type(each) is Pending:
-            each.batch.run()
-            if type(each) is Pending:
-                raise RuntimeError(
-                    "This tensor has no values, because the forward that was to make it failed"
-                )
 
 
 class Batch:
@@ -195,14 +154,14 @@ class Batch:
             if modes.grad:
                 session.attach(tensors_in(outcome.values))
             found = outcome.values
-            if self.device.type != "cpu" or not calls[0][0].device.startswith("cpu"):
+            if self.device.type != "cpu" or not all(stage.device.startswith("cpu") for stage, _ in calls):
                 found = map_tensors(lambda tensor: tensor.to(self.device), found)
             for number in (given.keys() - objects.keys()) & found.keys():  # a block's activation
                 values[number].copy_(found[number])
                 self._written.add(id(values[number]))
             for number in made:
                 values[number] = (
-                    _become(alive[number], found[number].clone()) if number in alive else found[number]
+                    become(alive[number], found[number].clone()) if number in alive else found[number]
                 )
             for number, each in objects.items():
                 _restore(each, found[number])
@@ -369,17 +328,6 @@ def _has_tangent(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor) and torch.autograd.forward_ad.unpack_dual(value).tangent is not None
     )
-
-
-def _become(pending: Pending, real: torch.Tensor) -> torch.Tensor:
-    try:
-        torch.utils.swap_tensors(pending, real)
-    except RuntimeError as error:
-        raise RuntimeError(
-            "A block's result was given to an autograd.Function, or weakly referenced, before the block had "
-            "run on its worker. Use `result.clone()` there, which runs it"
-        ) from error
-    return pending
 
 
 def _may_change(value: Any) -> bool:

@@ -5,7 +5,7 @@ All threads share those. So work that needs other ones waits its turn, and the w
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -65,20 +65,31 @@ class Environment(NamedTuple):
 
     settings: Settings
     patches: dict[Name, Any]
+    unpatched: frozenset[Name] = frozenset()
+    """The other names that its blocks use."""
+
+    def agrees_with(self, other: "Environment") -> bool:
+        return (
+            self.settings == other.settings
+            and self.unpatched.isdisjoint(other.patches)
+            and other.unpatched.isdisjoint(self.patches)
+            and all(other.patches.get(name, value) is value for name, value in self.patches.items())
+        )
 
 
 _changed = threading.Condition()
 _users = 0
-_held = _own = Environment([], {})
-"""What the users need, and what that has replaced."""
+_applied: list[tuple[Environment, Environment]] = []
+"""Each environment that has been applied since there was last no user, with what undoes it."""
 
 
-def environment_for(settings: Settings, bindings: Iterable[Binding]) -> Environment:
+def environment_for(settings: Settings, bindings: Sequence[Binding]) -> Environment:
     def own(name: Name) -> Any:
         with _changed:
-            return _own.patches[name] if _users and name in _own.patches else name.get()
+            return next((undo.patches[name] for _, undo in _applied if name in undo.patches), name.get())
 
-    return Environment(settings, patches_for(bindings, own, get_worker_info().name))
+    patches = patches_for(bindings, own, get_worker_info().name)
+    return Environment(settings, patches, frozenset(each.name for each in bindings).difference(patches))
 
 
 @contextlib.contextmanager
@@ -86,12 +97,14 @@ def held(environment: Environment) -> Iterator[None]:
     global _users
 
     def enter(_blocking: bool, timeout: float) -> bool:
-        global _users, _held, _own
+        global _users
         with _changed:
-            if not _changed.wait_for(lambda: not _users or _held == environment, timeout):
+            if not _changed.wait_for(
+                lambda: all(environment.agrees_with(each) for each, _ in _applied), timeout
+            ):
                 return False
-            if not _users:
-                _held, _own = environment, _exchange(environment)
+            if not any(each is environment for each, _ in _applied):
+                _applied.append((environment, _exchange(environment)))
             _users += 1
             return True
 
@@ -105,9 +118,9 @@ def held(environment: Environment) -> Iterator[None]:
     finally:
         with _changed:
             _users -= 1
-            if not _users:
-                _exchange(_own)
-                _changed.notify_all()
+            while _applied and not _users:
+                _exchange(_applied.pop()[1])
+            _changed.notify_all()
 
 
 def hold_in_backward(tensors: Iterable[torch.Tensor], environment: Callable[[], Environment]) -> None:

@@ -134,7 +134,14 @@ class RemoteStage:
                 raise ValueError("A block has been given a computed weight, whose graph cannot be moved")
             is_parameter = isinstance(weight, torch.nn.Parameter)
             remote = self.reference.rpc_sync(timeout=0).adopt(weight.detach().cpu(), is_parameter)
-            become_stand_in(weight, remote, self.local_device)
+            try:
+                become_stand_in(weight, remote, self.local_device)
+            except RuntimeError as error:
+                error.add_note(
+                    "A block's new weight could not move to its worker. No graph or view may hold it, as "
+                    "those of torch.nn.utils.prune and weight_norm do"
+                )
+                raise
         elif isinstance(weight, torch.nn.Parameter):
             weight.send_gradients()  # it may be new, and made of another's data
 

@@ -10,9 +10,10 @@ import torch
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.futures import CUDAFuture
 from cudarpc.huggingface import _transformers
-from cudarpc.huggingface._deferring import Batch, Form, open_batch, settle
+from cudarpc.huggingface._deferring import Batch, Form, open_batch
 from cudarpc.huggingface._layout import ModelBlock
 from cudarpc.huggingface._loading import Loader
+from cudarpc.huggingface._pending import settle
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
 from cudarpc.nn._parents import wrap_module_methods

@@ -153,7 +153,7 @@ def of_the_cache(model, pending):
 
 @pytest.mark.parametrize(
     ("subject", "shape", "most_refused"),
-    [(of_blocks, (1, 2, 32), 1), (of_attentions, (1, 4, 2, 2), 1), (of_the_cache, (1, 2, 2, 8), 200)],
+    [(of_blocks, (1, 2, 32), 0), (of_attentions, (1, 4, 2, 2), 1), (of_the_cache, (1, 2, 2, 8), 200)],
 )
 def test_every_use_of_a_tensor_is_right_or_raises(twins, subject, shape, most_refused):
     """The cache refuses the methods that work in place, and the write to each view."""

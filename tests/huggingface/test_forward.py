@@ -202,6 +202,15 @@ def test_a_patch_applies_while_it_is_in_place(load, monkeypatch):
     assert_same(program, load())
 
 
+def test_one_backward_goes_through_a_patched_model_and_another(load, monkeypatch):
+    def program(models):
+        sum(loss_of(model) for model in models).backward()
+        yield from map(gradients, models)
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", halved)
+    assert_same(program, zip(load(), load("gpt2"), strict=True))
+
+
 class HalvedMLP(modeling_llama.LlamaMLP):
     forward = halved
 
