@@ -35,6 +35,9 @@ def steer_and_draw_from_the_cpu(folder):
     from cudarpc.huggingface import from_pretrained
     from tests.huggingface.models import IDS, whole
 
+    def note_the_dtype(_module, _args, output):
+        found.append(output.dtype)
+
     found = []
     split = from_pretrained(folder, PLACES, offload=True, attn_implementation="eager")
     for model in (split, whole(folder)):
@@ -43,7 +46,7 @@ def steer_and_draw_from_the_cpu(folder):
             output = model(IDS, labels=IDS)
         output.loss.backward()
         with (
-            mlps[1].register_forward_hook(lambda *given: found.append(given[2].dtype)),
+            mlps[1].register_forward_hook(note_the_dtype),
             torch.autocast("cpu"),
         ):
             model(IDS)
