@@ -1,7 +1,7 @@
 # Writing and reading a payload's bytes in order. Every read is checked against the payload's end.
 
 cdef enum:
-    FIRST_ROOM = 2048
+    FIRST_ROOM = 256
 
 
 @cython.final

@@ -57,6 +57,9 @@ class ClientStream:
     def flush(self) -> None:
         """No item is held back."""
 
+    def await_grant(self, granted: object) -> None:
+        """Its turn ends instead."""
+
     def linger(self) -> None:
         """Grants come from gRPC's loop, so there is nothing to read here."""
 

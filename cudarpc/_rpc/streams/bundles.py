@@ -1,55 +1,56 @@
 """Bundles: small items, which share a message when they come in a flood.
 
-An item of built-in types, such as a token, is a bare pickle. That runs none of the user's code, so the thread
-that reads the lane can open it. Any other is the pickle and the parts of the message that it would have been.
+A plain item, such as a token or a small tensor, is only its payload. Any other is the payload and the parts
+of the message that it would have been.
 """
 
-import io
 import pickle
 from collections import deque
 from typing import Any, NoReturn
 
 from cudarpc._base.reentry import tracked_lock
-from cudarpc._native.core import OutgoingMessage
+from cudarpc._native.core import OutgoingMessage, encode_plain
 from cudarpc._proto.worker_pb2 import Envelope
-from cudarpc._tensors import ATOMS
 from cudarpc.agent import Agent, Peer
 
 _MOST_BYTES = 16 << 10
 _lock = tracked_lock()
 
 
-class _BuiltInsPickler(pickle.Pickler):
-    """A pickler that refuses whatever is not of a built-in type."""
+class _RequiresGradError(Exception):
+    """An item's gradient needs a message of its own."""
 
-    def reducer_override(self, obj: Any) -> NoReturn:
-        raise pickle.PicklingError  # pickle asks about everything but its own few types
+
+def _refuse_to_attach(*_: object) -> NoReturn:
+    raise _RequiresGradError
 
 
 class Bundler:
     """The items of one stream that wait for the next. A timer sends them if that is slow to come."""
 
-    def __init__(self, agent: Agent, peer: Peer, stream_id: int) -> None:
+    def __init__(self, agent: Agent, peer: Peer, stream_id: int, window: int) -> None:
         self._timers = agent.timers
         self._counters = agent.counters[peer.name]
         self._peer = peer
         self._id = stream_id
         self._limit = min(_MOST_BYTES, peer.max_message_bytes // 4)
+        self._most_items = (window + 1) // 2
+        """So the reader takes one half of the window while the producer fills the other."""
         self._suitable = True
-        """Whether to try items as built-in types: until one is not, since that costs a second pickling."""
+        """Whether to try items as plain ones: until one is not, since that costs a second encoding."""
         self._held: deque[bytes | tuple[bytes, list[bytearray]]] = deque()
         self._bytes = 0
         self._timer_set = False
 
     def add(self, item: Any, more: bool) -> bool:
-        """Capture `item`, which with `more` may wait. False if it is not small and built in."""
+        """Capture `item`, which with `more` may wait. False if it is not small and plain."""
         if not self._suitable:
             return False
         try:
-            data = pickle.dumps(item, 5) if type(item) in ATOMS else _dump_built_ins(item)
-        except (pickle.PicklingError, RecursionError):
-            data = b""
-        if not 0 < len(data) <= self._limit:
+            encoded = encode_plain(item, self._peer.reply_recipient, _refuse_to_attach)
+        except (_RequiresGradError, ValueError):  # packing it will say what is wrong
+            encoded = None
+        if encoded is None or encoded.buffers or len(data := encoded.pieces[0]) > self._limit:
             self._suitable = False
             return False
         self._hold(data, len(data), more)
@@ -77,7 +78,7 @@ class Bundler:
     def _hold(self, entry: bytes | tuple[bytes, list[bytearray]], size: int, more: bool) -> None:
         self._held.append(entry)
         self._bytes += size
-        if not more or self._bytes > self._limit:
+        if not more or self._bytes > self._limit or len(self._held) >= self._most_items:
             self.flush()
         elif not self._timer_set:
             self._timer_set = True
@@ -89,20 +90,13 @@ class Bundler:
 
 
 def open_bundle(agent: Agent, peer: Peer, envelope: Envelope) -> list[Any]:
-    """Its items of built-in types as they are, and the others as messages."""
-    items, counted = [], 0
-    for entry in pickle.loads(envelope.pickle):
-        if type(entry) is bytes:
-            items.append(pickle.loads(entry))
-        else:
+    """Its plain items as their payloads, and the others as messages."""
+    items: list[Any] = pickle.loads(envelope.pickle)
+    counted = 0
+    for index, entry in enumerate(items):
+        if type(entry) is not bytes:
             data, parts = entry[0], [memoryview(part) for part in entry[1]]
-            items.append(agent.codec.accept(peer, Envelope(kind=Envelope.KIND_ITEM, pickle=data), parts))
+            items[index] = agent.codec.accept(peer, Envelope(kind=Envelope.KIND_ITEM, pickle=data), parts)
             counted += len(data) + sum(map(len, parts))  # by the codec
     agent.counters[peer.name].bytes_received += len(envelope.pickle) - counted
     return items
-
-
-def _dump_built_ins(item: object) -> bytes:
-    file = io.BytesIO()
-    _BuiltInsPickler(file, 5).dump(item)
-    return file.getvalue()

@@ -21,6 +21,7 @@ class Outlet:
         agent: Agent,
         call: WorkerCall,
         stream_id: int,
+        window: int,
         counters: StreamCounters,
         ended: Callable[[], object],
     ) -> None:
@@ -30,7 +31,7 @@ class Outlet:
         self._counters = counters
         self._ended = ended
         self._devices = agent.devices
-        self._bundler = Bundler(agent, call.peer, stream_id)
+        self._bundler = Bundler(agent, call.peer, stream_id, window)
         # The call's own result says nothing of whether its arguments will be part of a graph.
         self._leaf_links, call.leaf_links = call.leaf_links, None
         call.deadline = None  # it was the first item's
@@ -43,6 +44,13 @@ class Outlet:
 
     def flush(self) -> None:
         self._bundler.flush()
+
+    def await_grant(self, granted: Callable[[], object]) -> None:
+        self._bundler.flush()
+        lane, has_jobs = self._call.peer.lane, self._agent.executor.has_jobs
+        lane.read_now()
+        if not (granted() or has_jobs()):
+            lane.read_here(granted, False)
 
     def linger(self) -> None:
         self._agent.executor.linger(self._call.peer.lane.read_here)

@@ -10,7 +10,7 @@ import contextvars
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -19,6 +19,7 @@ import torch
 from cudarpc._base.errors import log_exception
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.thread_state import ThreadState
+from cudarpc._native.core import yield_cpu
 from cudarpc._rpc.streams.call_stream import CallStream, Interrupt, step_interrupt
 from cudarpc._rpc.streams.flow import ProducerWindow
 from cudarpc._rpc.streams.thread_locals import OwnThreadLocals, take_own_locals
@@ -43,6 +44,9 @@ class Sink(Protocol):
 
     def flush(self) -> None:
         """The turn is over, so no item need wait any longer."""
+
+    def await_grant(self, granted: Callable[[], object]) -> None:
+        """The window has shut in a flood. Look for the next grant for a moment, unless other work waits."""
 
     def linger(self) -> None:
         """Look for the reader's next grant for a moment, before the thread goes idle."""
@@ -194,12 +198,25 @@ class _PlainProducer(Producer):
         try:
             going = self._begin_turn()
             while going:
-                going = self._send(next(self._iterator))
+                going = self._send(next(self._iterator)) or self._await_room()
         except BaseException as error:
             self._finish(None if isinstance(error, StopIteration) else error)
         else:
             if self._window.closed:
                 self._finish(None)
+
+    def _await_room(self) -> bool:
+        """Whether the turn goes on. In a flood, a new turn would cost as much as the items of a grant."""
+        window = self._window
+        if window.closed or self._quick_steps <= _FLOOD:
+            return False
+        if self._step_began >= self._began + _TURN_NS:
+            self._sink.flush()
+            yield_cpu()  # and the GIL, for which calls from other workers may be waiting
+            return False
+        self._sink.await_grant(window.may_send)
+        self._step_began = time.monotonic_ns()
+        return window.may_send()
 
     def _finish(self, error: BaseException | None) -> None:
         with self._ending(error):

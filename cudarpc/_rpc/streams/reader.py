@@ -15,10 +15,10 @@ from cudarpc._base.errors import OwnerLostError, WorkerLostError
 from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
 from cudarpc._base.reentry import reentered, tracked_lock
 from cudarpc._devices.thread_state import run_clean
+from cudarpc._native.core import decode_plain
 from cudarpc._proto.worker_pb2 import Cancel, Envelope, StreamCredit
 from cudarpc._rpc.streams.flow import ReaderWindow
 from cudarpc._rpc.streams.opening import Opener
-from cudarpc._tensors import ATOMS
 from cudarpc.agent import Agent, IncomingMessage, Peer, explain
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled
@@ -27,7 +27,6 @@ NOT_YET, END = object(), object()
 """What `Reader.take` returns in place of an item."""
 
 _ITEM = Envelope.KIND_ITEM
-_BUILT_INS = ATOMS | {tuple, list, dict}
 _lock = tracked_lock()
 
 
@@ -60,7 +59,7 @@ class Reader:
         self._lost = OwnerLostError if on_reference else WorkerLostError
         self._forget = forget
         self._queue: deque[Any] = deque()
-        """Messages, items of built-in types, and perhaps last an error."""
+        """Messages, the payloads of plain items, and perhaps last an error."""
         self._opening: tuple[CUDAFuture[None], int] | None = None
         self._read = 0
         self._ended = self._closed = False
@@ -107,15 +106,28 @@ class Reader:
         """Read the lane on this thread for a moment, which saves waking two."""
         self._caller.require_enabled()
         if not reentered():
-            uninterrupted(self.peer.lane.read_here, lambda: self._queue or self._closed, True)
+            uninterrupted(self._read_lane)
+
+    def _read_lane(self) -> None:
+        self.peer.lane.read_now()
+        if not self._queue:
+            self.peer.lane.read_here(lambda: self._queue or self._closed, True)
 
     def take(self) -> Any:
         """The next item, safe on the current streams, or `NOT_YET` or `END`. Raises the stream's error."""
-        with _lock:  # the common case in a flood, with nothing to open and nothing to report
+        with _lock:  # the common case in a flood, with none of the user's code to run and nothing to report
             queue = self._queue
-            if queue and self._read < self._window.quiet_until and type(queue[0]) in _BUILT_INS:
-                self._read += 1
-                return queue.popleft()
+            is_quiet = self._read < self._window.quiet_until
+            if is_quiet and queue and type(queue[0]) is bytes and not _in_a_mode():
+                try:
+                    item = decode_plain(queue[0], ())
+                except (ValueError, RuntimeError, MemoryError) as error:  # the way below explains it
+                    if raised_by_handler(error):
+                        raise
+                else:
+                    self._read += 1
+                    queue.popleft()
+                    return item
         held = hold()
         try:
             with _lock:
@@ -154,23 +166,28 @@ class Reader:
                 raise entry
             finally:
                 del entry
-        if type(entry) is not IncomingMessage:
-            return entry
+        if type(entry) is bytes:
+            return self._unpickle(decode_plain, entry, ())
         if entry.device_bytes is not None and has_failed(entry.device_bytes) and self.peer.departure:
             raise self.loss()
         envelope = entry.envelope
         if envelope.kind != _ITEM and envelope.error_text:
             raise run_clean(interruptible, entry.open_exception, self, self.peer.name)
-        try:
-            item = run_clean(interruptible, entry.open) if _in_a_mode() else interruptible(entry.open)
-        except BaseException as cause:
-            if raised_by_handler(cause):
-                raise
-            raise explain(cause, f"{self} sent an item, but it", "unpickled") from cause
+        item = self._unpickle(entry.open)
         if envelope.kind == _ITEM:
             return item
         self._close()
         return END
+
+    def _unpickle(self, function: Callable[..., Any], *args: object) -> Any:
+        try:
+            return (
+                run_clean(interruptible, function, *args) if _in_a_mode() else interruptible(function, *args)
+            )
+        except BaseException as cause:
+            if raised_by_handler(cause):
+                raise
+            raise explain(cause, f"{self} sent an item, but it", "unpickled") from cause
 
     def _close(self) -> None:
         with _lock:

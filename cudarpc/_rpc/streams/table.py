@@ -67,7 +67,9 @@ class StreamTable:
         call = running_call.get()
         assert isinstance(call, WorkerCall)
         key = (call.peer.incarnation, stream_id)
-        outlet = Outlet(self._agent, call, stream_id, self.counters, lambda: self.producers.pop(key, None))
+        outlet = Outlet(
+            self._agent, call, stream_id, window, self.counters, lambda: self.producers.pop(key, None)
+        )
         producer = producer_of(self._agent, call, result, outlet, running_turns.get())
         self.producers[key] = producer, call
         # A reader cancels the call before it closes the stream, so one of the two is never missed.
