@@ -16,7 +16,7 @@ cdef class SocketLaneBase:
     cdef ExecutorBase executor
     cdef TlsStream tls
     cdef object lock
-    cdef bint is_being_read, ended
+    cdef bint is_being_read, ended, unwatched
     cdef Backoff reply_spins, request_spins, rest_spins
 
     def __init__(self, int fd, TlsStream tls, ExecutorBase executor not None, pool):
@@ -56,7 +56,7 @@ cdef class SocketLaneBase:
                 self._writer.write_head(abandon(envelope), False)
                 return
 
-    def read_here(self, arrived, bint expecting):
+    def read_here(self, arrived, bint expecting, bint again=False):
         cdef Backoff spins = self.reply_spins if expecting else self.request_spins
         cdef bint spin = self.executor.spins and spins.worth_trying()
         if not (spin or expecting) or self._reader is None or self.is_being_read or not self._writer.open:
@@ -65,12 +65,20 @@ cdef class SocketLaneBase:
             return
         self.is_being_read = True
         try:
-            self.executor.arm(self._read_fd, 0)
+            if not self.unwatched:
+                self.executor.arm(self._read_fd, 0)
             self.read_until(arrived, spins if spin else None, expecting)
         finally:
             self.is_being_read = False
             self.lock.release()
-            self.executor.arm(self._read_fd, EPOLLIN)  # with the GIL held all along, so it is still open
+            self.unwatched = True
+            if self.ended or not again:
+                self.watch()  # with the GIL held all along, so it is still open
+
+    cpdef watch(self):
+        if self.unwatched and self._reader is not None and not self.is_being_read:
+            self.unwatched = False
+            self.executor.arm(self._read_fd, EPOLLIN)
 
     def _on_readable(self):
         # epoll reports a hang-up even on a descriptor that is not armed yet, so this may come twice.
@@ -82,6 +90,7 @@ cdef class SocketLaneBase:
                 if not self.ended:
                     self.read()
                 if not self.ended:
+                    self.unwatched = False
                     self.executor.arm(self._read_fd, EPOLLIN)
                     return
                 self._release()

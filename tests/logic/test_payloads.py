@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from cudarpc._native import core
 from cudarpc._wire import objects
 from cudarpc._wire.objects import Recipient, decode, encode
+from cudarpc.agent._transport.pool import BufferPool
 from tests.tensors import random_tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -207,3 +208,23 @@ def test_no_beginning_of_a_payload_is_taken_for_all_of_it():
     for end in range(len(payload)):
         with pytest.raises(ValueError, match="too soon"):
             core.decode_plain(payload[:end], [])
+
+
+def test_the_memory_of_freed_tensors_is_reused_and_that_of_live_ones_is_not():
+    def receive():
+        payload, parts = packed([torch.full((1500,), float(number)) for number in range(40)])
+        return decode([payload], parts)
+
+    first = receive()
+    kept, freed = first[::2], {each.data_ptr() for each in first[1::2]}
+    del first
+    litter = [torch.empty(1500) for _ in range(100)]  # which would get that memory from malloc
+    assert not freed & {each.data_ptr() for each in litter}
+    second = receive()
+    assert freed < {each.data_ptr() for each in second}
+    assert torch._lazy_clone(second.pop()).sum() == 39 * 1500  # which only a storage's own memory allows
+    for tensor in second:
+        assert tensor.data_ptr() % 64 == 0
+        tensor.resize_(3000).fill_(-1)
+    BufferPool().trim()
+    assert [each.unique().item() for each in kept] == list(range(0, 40, 2))

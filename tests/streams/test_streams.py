@@ -104,6 +104,23 @@ def test_a_flood_of_small_items_is_captured_and_stays_in_order():
     assert ([item["step"] for item in small], tensor, last) == (list(range(600)), 600, {"step": 601})
 
 
+def test_other_calls_go_on_when_either_end_stalls_in_a_flood():
+    def answered_with_no_reading_here():
+        done = threading.Event()
+        cudarpc.rpc_async("a", int).add_done_callback(lambda _: done.set())
+        return done.wait(20)
+
+    for count in range(200, 210):
+        with rpc_stream("a", itertools.count) as stream:
+            assert list(itertools.islice(stream, count)) == list(range(count))
+            assert answered_with_no_reading_here()
+        with rpc_stream("a", gated, (count,)) as stream:
+            assert list(itertools.islice(stream, count)) == list(range(count))
+            rpc_sync("a", handlers.open_gate, ("step",))
+            assert list(stream) == ["late"]
+        rpc_sync("a", handlers.reset)
+
+
 def test_the_end_of_a_flood_does_not_overtake_its_last_items():
     for count in range(30, 130, 10):
         assert list(rpc_stream("a", range, (count,), window=200)) == list(range(count))
@@ -145,6 +162,13 @@ def test_the_readers_modes_do_not_shape_an_item():
         assert not next(stream).is_inference()
     with torch.device("meta"):
         assert next(stream).is_cpu
+
+
+def test_nor_do_they_shape_a_flood_of_tensors():
+    stream = rpc_stream("a", lambda: (torch.full((2,), number) for number in range(300)))
+    with torch.inference_mode():
+        items = list(stream)
+    assert [item[0] for item in items] == list(range(300)) and not any(map(torch.is_inference, items))
 
 
 def test_gradients_flow_back_through_items():

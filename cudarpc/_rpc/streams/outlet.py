@@ -7,6 +7,7 @@ from cudarpc._base.errors import describe
 from cudarpc._proto.worker_pb2 import Envelope
 from cudarpc._rpc.streams.bundles import Bundler
 from cudarpc._rpc.streams.counters import StreamCounters
+from cudarpc._rpc.streams.polling import Poller
 from cudarpc._wire.exceptions import printable
 from cudarpc.agent import Agent, WorkerCall, explain
 
@@ -32,6 +33,7 @@ class Outlet:
         self._ended = ended
         self._devices = agent.devices
         self._bundler = Bundler(agent, call.peer, stream_id, window)
+        self._poller = Poller(agent, call.peer)
         # The call's own result says nothing of whether its arguments will be part of a graph.
         self._leaf_links, call.leaf_links = call.leaf_links, None
         call.deadline = None  # it was the first item's
@@ -43,14 +45,13 @@ class Outlet:
         self._counters.items_sent += 1
 
     def flush(self) -> None:
+        self._poller.stop()
         self._bundler.flush()
 
     def await_grant(self, granted: Callable[[], object]) -> None:
         self._bundler.flush()
-        lane, has_jobs = self._call.peer.lane, self._agent.executor.has_jobs
-        lane.read_now()
-        if not (granted() or has_jobs()):
-            lane.read_here(granted, False)
+        if not self._agent.executor.has_jobs():
+            self._poller.poll(granted, False)
 
     def linger(self) -> None:
         self._agent.executor.linger(self._call.peer.lane.read_here)

@@ -19,7 +19,6 @@ import torch
 from cudarpc._base.errors import log_exception
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.thread_state import ThreadState
-from cudarpc._native.core import yield_cpu
 from cudarpc._rpc.streams.call_stream import CallStream, Interrupt, step_interrupt
 from cudarpc._rpc.streams.flow import ProducerWindow
 from cudarpc._rpc.streams.thread_locals import OwnThreadLocals, take_own_locals
@@ -208,11 +207,7 @@ class _PlainProducer(Producer):
     def _await_room(self) -> bool:
         """Whether the turn goes on. In a flood, a new turn would cost as much as the items of a grant."""
         window = self._window
-        if window.closed or self._quick_steps <= _FLOOD:
-            return False
-        if self._step_began >= self._began + _TURN_NS:
-            self._sink.flush()
-            yield_cpu()  # and the GIL, for which calls from other workers may be waiting
+        if window.closed or self._quick_steps <= _FLOOD or self._step_began >= self._began + _TURN_NS:
             return False
         self._sink.await_grant(window.may_send)
         self._step_began = time.monotonic_ns()

@@ -19,6 +19,7 @@ from cudarpc._native.core import decode_plain
 from cudarpc._proto.worker_pb2 import Cancel, Envelope, StreamCredit
 from cudarpc._rpc.streams.flow import ReaderWindow
 from cudarpc._rpc.streams.opening import Opener
+from cudarpc._rpc.streams.polling import Poller
 from cudarpc.agent import Agent, IncomingMessage, Peer, explain
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled
@@ -27,6 +28,7 @@ NOT_YET, END = object(), object()
 """What `Reader.take` returns in place of an item."""
 
 _ITEM = Envelope.KIND_ITEM
+_FLOOD_ITEMS = 4  # in one bundle
 _lock = tracked_lock()
 
 
@@ -62,7 +64,8 @@ class Reader:
         """Messages, the payloads of plain items, and perhaps last an error."""
         self._opening: tuple[CUDAFuture[None], int] | None = None
         self._read = 0
-        self._ended = self._closed = False
+        self._ended = self._closed = self._flooded = False
+        self._poller = Poller(agent, peer)
 
     def __str__(self) -> str:
         return f"The stream of {self._name}() on worker {self.peer.name!r}"
@@ -78,7 +81,7 @@ class Reader:
         with _lock:
             if self._ended:
                 return
-            self._ended = last
+            self._ended, self._flooded = last, False
             self._queue.append(entry)
         if last:
             self._forget()
@@ -91,6 +94,7 @@ class Reader:
         with _lock:
             if not self._ended:
                 self._queue += items
+                self._flooded = len(items) >= _FLOOD_ITEMS
         if self.waiters:
             self._wake()
 
@@ -106,12 +110,8 @@ class Reader:
         """Read the lane on this thread for a moment, which saves waking two."""
         self._caller.require_enabled()
         if not reentered():
-            uninterrupted(self._read_lane)
-
-    def _read_lane(self) -> None:
-        self.peer.lane.read_now()
-        if not self._queue:
-            self.peer.lane.read_here(lambda: self._queue or self._closed, True)
+            read = self._poller.poll if self._flooded else self.peer.lane.read_here
+            uninterrupted(read, lambda: self._queue or self._closed, True)
 
     def take(self) -> Any:
         """The next item, safe on the current streams, or `NOT_YET` or `END`. Raises the stream's error."""
@@ -194,6 +194,7 @@ class Reader:
             ended, self._ended, self._closed = self._ended, True, True
             unread, self._queue = self._queue, deque()
         del unread  # outside the lock
+        self._poller.stop()
         self._forget()
         if not ended:
             self._stop_producer()

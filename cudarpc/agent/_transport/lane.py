@@ -39,11 +39,15 @@ class Lane(ABC):
     def close(self, reason: str) -> None:
         """Stop sending, deliver what has arrived, and end. The first reason sticks."""
 
-    def read_here(self, arrived: Callable[[], object], expecting: bool) -> None:  # noqa: B027
+    def read_here(self, arrived: Callable[[], object], expecting: bool, again: bool = False) -> None:  # noqa: B027
         """Deliver on this thread for a moment, until `arrived()`, which saves waking another.
 
-        `expecting` says that a message is due, so that it is worth a short sleep.
+        `expecting` says that a message is due, so that it is worth a short sleep. With `again` this thread
+        will soon be back, so no other is woken meanwhile. Then the caller owes a `watch`.
         """
+
+    def watch(self) -> None:  # noqa: B027
+        """Have a thread woken again for whatever arrives."""
 
     def lend_block(self, size: int) -> tuple[int, memoryview]:
         """The offset and the memory of a block that stays in place while the peer has it open."""

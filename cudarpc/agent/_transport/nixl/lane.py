@@ -122,9 +122,12 @@ class NixlLane(Lane):
         self._open = False
         self._inner.close(reason)
 
-    def read_here(self, arrived: Callable[[], object], expecting: bool) -> None:
+    def read_here(self, arrived: Callable[[], object], expecting: bool, again: bool = False) -> None:
         if not self._arrived:
-            self._inner.read_here(lambda: arrived() or self._arrived, expecting)
+            self._inner.read_here(lambda: arrived() or self._arrived, expecting, again)
+
+    def watch(self) -> None:
+        self._inner.watch()
 
     def backlogged(self) -> bool:
         ring = self._ring if self._open and self._ring_is_read else None
