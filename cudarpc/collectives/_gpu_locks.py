@@ -3,13 +3,11 @@
 NCCL's kernels wait for their peers on the GPU. Its manual ("Using multiple NCCL communicators concurrently")
 warns that they can deadlock unless every GPU runs the operations of all communicators in one order.
 
-So an operation holds the lock of each member's GPU from before its launch until all have finished. The
-members take their locks one after another, in order of their workers' names, so no cycle of waits can form.
+So an operation holds the lock of each member's GPU from before its launch until all have finished. Members
+who have to wait take their locks one after another, in order of their names, so no cycle of waits can form.
 """
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
 import torch
 
@@ -22,25 +20,25 @@ class GpuLocks:
 
     _closed = False
 
-    @contextlib.contextmanager
-    def held(self, device: torch.device) -> Iterator[None]:
+    def acquire(self, device: torch.device) -> None:
         with _changed:
-            _changed.wait_for(lambda: self._closed or device not in _holders)
+            _changed.wait_for(lambda: self.try_acquire(device))
+
+    def try_acquire(self, device: torch.device) -> bool:
+        with _changed:
             if self._closed:
                 raise RuntimeError("The group has ended")
-            _holders[device] = self
-        try:
-            yield
-        finally:
-            self._release(device)
+            if free := device not in _holders:
+                _holders[device] = self
+            return free
 
     def close(self) -> None:
         """Let go of all. A thread may stay in NCCL for ever, if a member died while it was connecting."""
         with _changed:
             self._closed = True
-            self._release(*_holders)
+            self.release(*_holders)
 
-    def _release(self, *devices: torch.device) -> None:
+    def release(self, *devices: torch.device) -> None:
         with _changed:
             for device in devices:
                 if _holders.get(device) is self:

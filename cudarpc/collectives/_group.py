@@ -14,7 +14,8 @@ from cudarpc._rpc.api import To
 from cudarpc._rpc.refs.requests import seconds_of
 from cudarpc._tensors import device_of, to_device
 from cudarpc.agent import MisconfiguredError, WorkerInfo
-from cudarpc.collectives._backends import EVERYONE, Backends, Route, wait_for
+from cudarpc.collectives._backends import Backends
+from cudarpc.collectives._board import EVERYONE, Route
 from cudarpc.collectives._member import Member
 from cudarpc.collectives._staging import (
     Reduction,
@@ -96,7 +97,7 @@ class Group:
             gathered = [torch.empty_like(staged) for _ in range(backends.size)]
             if staged.numel():
                 work = backends.of(staged).allgather([list(map(flat_bytes, gathered))], [flat_bytes(staged)])
-                wait_for(work, staged)
+                backends.wait_for(work, staged)
             return [to_device(each, device) for each in gathered]
 
         return self._submit(call, run, tensor)
@@ -121,7 +122,7 @@ class Group:
             total = torch.empty_like(staged[backends.rank])
             options = reduction.configure(dist.ReduceScatterOptions())
             parts = list(map(as_numbers, staged))
-            wait_for(backends.of(total).reduce_scatter([as_numbers(total)], [parts], options), total)
+            backends.wait_for(backends.of(total).reduce_scatter([as_numbers(total)], [parts], options), total)
             return to_device(reduction.finish(total, backends.size), device)
 
         return self._submit(call, run, parts[0])
@@ -174,7 +175,7 @@ class Group:
             staged = stage(ours)
             options = dist.BroadcastOptions()
             options.rootRank = root
-            wait_for(backends.of(staged).broadcast([flat_bytes(staged)], options), staged)
+            backends.wait_for(backends.of(staged).broadcast([flat_bytes(staged)], options), staged)
             return tensor if backends.rank == root else write_back(tensor, staged)
 
         return self._submit(call, run, tensor)
@@ -187,7 +188,7 @@ class Group:
         def run(backends: Backends) -> torch.Tensor:
             staged = stage(tensor)
             options = reduction.configure(dist.AllreduceOptions())
-            wait_for(backends.of(staged).allreduce([as_numbers(staged)], options), staged)
+            backends.wait_for(backends.of(staged).allreduce([as_numbers(staged)], options), staged)
             return write_back(tensor, reduction.finish(staged, backends.size))
 
         return self._submit(f"all_reduce({described}, {reduction.name}){purpose}", run, tensor)

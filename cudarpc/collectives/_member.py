@@ -10,6 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
@@ -23,13 +24,18 @@ from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.streams import Fence
 from cudarpc.agent import Agent, Peer
-from cudarpc.collectives._backends import EVERYONE, Backends, Route, uses_nccl
+from cudarpc.collectives._backends import Backends, uses_nccl
+from cudarpc.collectives._board import EVERYONE, Route
 from cudarpc.collectives._rendezvous import arrive
 from cudarpc.collectives._store import MirroredStore
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._promise import Promise
 
 _THREAD_NAME = "cudarpc-collectives"
+_IDLE_SECONDS = 1.0
+"""How long a route's thread waits for another operation."""
+_ABORT_SECONDS = 3.0
+"""How long failed operations wait for the back ends to abort, before their futures fail anyway."""
 
 _members: dict[bytes, "Member"] = {}
 """By address. One stays until all have finished with it, because closing could cut off data in flight."""
@@ -47,6 +53,17 @@ class _Operation:
     on_nccl: bool
 
 
+class _RouteQueue(deque[_Operation]):
+    """A route's operations, of which the first is running. Its thread takes one of `wakeups` for each."""
+
+    def __init__(self) -> None:
+        self.wakeups: SimpleQueue[None] = SimpleQueue()
+
+    def add(self, operation: _Operation) -> None:
+        self.append(operation)
+        self.wakeups.put(None)
+
+
 class Member:
     """This worker as one of `peers`, with a queue of operations for each route."""
 
@@ -58,10 +75,10 @@ class Member:
         self._address = secrets.token_bytes(16)
         self._addresses: list[bytes] = []
         self._store = MirroredStore(functools.partial(self._tell_others, "_on_value"))
-        self._backends = Backends(self._store, self.rank, self.names)
+        self._backends = Backends(self._store, self.rank, self.names, self._later)
         self._lock = tracked_lock()
-        self._queues: dict[Route, deque[_Operation]] = {}
-        """A route has a thread for as long as it has a queue. The first in a queue is running."""
+        self._queues: dict[Route, _RouteQueue] = {}
+        """A route has a thread for as long as it has a queue."""
         self._issued: Counter[Route] = Counter()
         self._dropped: dict[int, Counter[Route]] = {}
         """The ranks that have dropped the group, and how many operations each had issued."""
@@ -102,9 +119,10 @@ class Member:
             elif error := self._loss(route) or self._dropped_by(operation, route):
                 promise.set_exception(error)
             elif route in self._queues:
-                self._queues[route].append(operation)
+                self._queues[route].add(operation)
             else:
-                self._queues[route] = deque([operation])
+                self._queues[route] = _RouteQueue()
+                self._queues[route].add(operation)
                 try:
                     start_thread(_THREAD_NAME, self._serve, route)
                 except ThreadRefusedError as refusal:  # the others count on this operation
@@ -124,25 +142,29 @@ class Member:
             self._rendezvous.cancel()
         self._addresses = self._rendezvous.wait()
         me, members = self._agent.roster.me, [peer.member for peer in self._peers]
-        host = me.host
-        if all(each.host_id == me.host_id for each in members) and any(each.encrypted for each in members):
+        host, on_one_host = me.host, all(each.host_id == me.host_id for each in members)
+        if on_one_host and any(each.encrypted for each in members):
             host = LOOPBACK  # Gloo lets anyone in, so it listens no more widely than it must
         try:
-            backends.connect(host, self._timeout)
+            backends.connect(host, self._timeout, on_one_host)
         except RuntimeError as error:
             raise RuntimeError(f"Gloo cannot listen on {host} or reach the others: {error}") from None
 
     def _serve(self, route: Route) -> None:
         queue = self._queues[route]
-        idle = False
-        while not idle:
+        while True:
+            with contextlib.suppress(Empty):
+                queue.wakeups.get(timeout=_IDLE_SECONDS)
+            with self._lock:
+                if not queue:
+                    del self._queues[route]
+                    break
             if self._is_wanted(queue[0], route):
                 self._run(queue[0], route)
             with self._lock:
                 queue.popleft()
-                if idle := not queue:
-                    del self._queues[route]
-            self._announce_if_finished()
+            if self._dropped:
+                self._announce_if_finished()
         if self._error is not None:
             self._backends.abort()  # again, for one that was still connecting when the group ended
 
@@ -158,35 +180,53 @@ class Member:
             if operation.on_nccl and operation.inputs_ready is not None:
                 operation.inputs_ready.make_safe_on_any_stream()  # or it would hold GPUs while it waits
             calls = self._backends.compare_calls(operation.call, route) if operation.call else {}
-            if len(set(calls.values())) > 1:
+            if calls:
                 self._fail(operation, self._disagreement(calls))
+            elif operation.on_nccl:
+                self._perform_on_nccl(operation, route)
             else:
-                self._perform(operation, route)
+                self._perform(operation)
         except Exception as error:
             if self._is_wanted(operation, route):
                 self._explain(error, operation.call or "Joining")
         finally:
             timer.pop(expire, None)
 
-    def _perform(self, operation: _Operation, route: Route) -> None:
+    def _perform(self, operation: _Operation) -> None:
         devices = operation.promise.future.devices
-        lock = self._backends.gpu_locked(devices[0], route) if operation.on_nccl else contextlib.nullcontext()
         with on_pool_streams(devices):
             if operation.inputs_ready is not None:
                 operation.inputs_ready.order_current_streams()
-            with lock:
-                try:
-                    result = operation.run(self._backends)
-                finally:
-                    # Until NCCL has finished, a member's loss could still spoil the result.
-                    for device in devices:
-                        torch.accelerator.current_stream(device).synchronize()
-                if operation.on_nccl:
-                    # Torch may call a kernel complete that a member's loss has cut short. And a send may
-                    # finish before its receive starts, which the next operation must not overtake.
-                    self._backends.compare_calls(operation.call, route)
-            if self._error is None and operation.promise.settle_result(result):
-                self._in_pool(operation.promise.run_callbacks)
+            try:
+                result = operation.run(self._backends)
+            finally:
+                for device in devices:
+                    torch.accelerator.current_stream(device).synchronize()
+            self._succeed(operation, result)
+
+    def _perform_on_nccl(self, operation: _Operation, route: Route) -> None:
+        backends, (device,) = self._backends, operation.promise.future.devices
+        backends.lock_gpu(device, route)  # if it raises, the group ends, and that unlocks the GPU
+        try:
+            torch.accelerator.set_stream(stream := backends.stream_on(device))  # which selects the device too
+            try:
+                result = operation.run(backends)
+            finally:
+                stream.synchronize()  # the inputs were made on other streams
+            # Torch may call a kernel complete that a member's loss has cut short. And a send may finish
+            # before its receive starts, which the next operation must not overtake.
+            backends.compare_calls(operation.call, route)
+        finally:
+            backends.gpu_locks.release(device)
+        self._succeed(operation, result)
+
+    def _succeed(self, operation: _Operation, result: object) -> None:
+        promise = operation.promise
+        if self._error is None and promise.settle_result(result):
+            if promise.has_callbacks():
+                self._in_pool(promise.run_callbacks)
+            else:
+                promise.run_callbacks()
 
     def _fail(self, operation: _Operation, error: BaseException) -> None:
         self._in_pool(functools.partial(operation.promise.set_exception, error))
@@ -207,6 +247,10 @@ class Member:
                 job()
             else:
                 self._agent.executor.submit(self._agent.executor.callbacks, job)
+
+    def _later(self, seconds: float, job: Callable[[], None]) -> Callable[[], object]:
+        spawn = functools.partial(self._spawn, job)
+        return functools.partial(self._agent.timers.after(seconds, spawn).pop, spawn, None)
 
     def _disagreement(self, calls: dict[int, str]) -> ValueError:
         (first, call), *others = calls.items()
@@ -256,6 +300,8 @@ class Member:
                 return
             self._error = stored = StoredError(error)
             pending = [operation for queue in self._queues.values() for operation in queue]
+            for queue in self._queues.values():
+                queue.wakeups.put(None)
         _members.pop(self._address, None)
         self._spawn(functools.partial(self._tear_down, stored, pending, tell))
 
@@ -266,9 +312,22 @@ class Member:
             self._tell_others("_on_failure", error.copy())
         self._store.close()
         self._ended.set()
-        self._backends.abort()  # first, so that nothing arrives in a tensor whose future has failed
-        for operation in pending:
-            self._fail(operation, error.copy())
+
+        def fail_pending() -> None:
+            for operation in pending:
+                self._fail(operation, error.copy())
+
+        # The abort comes first, so that nothing arrives in a tensor whose future has failed.
+        deadline = threading.Timer(_ABORT_SECONDS, fail_pending)  # the worker's timers may have stopped
+        deadline.daemon = True
+        if any(operation.on_nccl for operation in pending):
+            with contextlib.suppress(RuntimeError):  # the system refuses the thread
+                deadline.start()
+        try:
+            self._backends.abort()
+        finally:
+            deadline.cancel()
+            fail_pending()
 
     def _announce_drop(self) -> None:
         self._tell_others("_on_drop", self.rank, self._issued)
@@ -278,7 +337,7 @@ class Member:
         with self._lock:
             if self.rank not in self._dropped or self.rank in self._finished:
                 return
-            if any(self._is_wanted(queue[0], route) for route, queue in self._queues.items()):
+            if any(queue and self._is_wanted(queue[0], route) for route, queue in self._queues.items()):
                 return
             self._finished.add(self.rank)
         self._tell_others("_on_finish", self.rank)
@@ -320,11 +379,16 @@ class Member:
             )
         elif peer.goodbye is None or not self._backends.connected:
             self._end(self._loss() or WorkerLostError(peer.name), tell=True)
-        # One that said goodbye may have done its part. If not, Gloo sees its connections close.
+        else:  # one that said goodbye may have done its part
+            self._backends.give_up_on(self._peers.index(peer))
 
 
 def _is_broken_connection(error: Exception) -> bool:
-    return "gloo/transport" in str(error) or "NCCL" in str(error)
+    return (
+        isinstance(error, threading.BrokenBarrierError)
+        or "gloo/transport" in str(error)
+        or "NCCL" in str(error)
+    )
 
 
 def _ignore_outcome(told: CUDAFuture[None]) -> None:

@@ -6,7 +6,7 @@ From torch 2.16, `ProcessGroupNCCL` is another implementation, which is also nam
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -14,11 +14,14 @@ import torch
 import torch.distributed as dist
 
 from cudarpc._base import _torch
-from cudarpc._devices.event_watcher import EventWatcher
 from cudarpc._devices.events import Event
+from cudarpc._devices.streams import StreamGuard
 
 _NO_WATCHDOG = "TORCH_NCCL_BLOCKING_WAIT"
 _SLOW_SECONDS = 1.0
+
+Later = Callable[[float, Callable[[], None]], Callable[[], object]]
+"""Runs a job on a new thread after so many seconds. It returns a function that cancels that."""
 
 _environment_lock = threading.Lock()
 
@@ -27,6 +30,7 @@ def new_backend(store: dist.Store, rank: int, size: int, device: torch.device, t
     """Make an NCCL back end, which connects to the other members at its first operation."""
     nccl: Any = dist.ProcessGroupNCCL
     options = _torch.with_settings(nccl.Options(), timeout=timeout)
+    options.config.blocking = 0  # NCCL's manual ("Fault Tolerance") promises an abort of no other kind
     with _without_watchdog():
         if not _is_rewritten():
             return nccl(store, rank, size, options)
@@ -34,14 +38,21 @@ def new_backend(store: dist.Store, rank: int, size: int, device: torch.device, t
         return nccl(store, rank, size, options, device)  # or it would guess the GPU from the rank
 
 
-def wait(work: Any, device: torch.device) -> None:
+def wait(work: Any, device: torch.device, later: Later) -> None:
     """Block until `work` has finished on `device`. Raise if it has failed."""
+
+    def abort_on_error() -> None:
+        """After a network error the kernel may never end. `work.wait` notices, but polls each millisecond."""
+        with contextlib.suppress(RuntimeError), StreamGuard([done.stream], device.index):
+            work.wait()
+
     work.block_current_stream()
     done = Event(torch.accelerator.current_stream(device.index), blocking=True)
-    # After a network error the kernel may never end. `work.wait` notices, but it polls each millisecond.
-    if not _finishes_soon(done):
-        work.wait()
-    done.synchronize()
+    cancel = later(_SLOW_SECONDS, abort_on_error)
+    try:
+        done.synchronize()
+    finally:
+        cancel()
     work.wait()  # a kernel also ends when it has been aborted
 
 
@@ -54,16 +65,6 @@ def close(backend: Any) -> None:
 
 def _is_rewritten() -> bool:
     return dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
-
-
-def _finishes_soon(event: Event) -> bool:
-    if event.query():
-        return True
-    finished = threading.Event()
-    watcher = EventWatcher(finished.set)
-    watcher.watch(event)
-    watcher.stop()
-    return finished.wait(_SLOW_SECONDS)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import os
 import random
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,9 +17,10 @@ import torch.distributed as dist
 
 import cudarpc
 from cudarpc.collectives import Group
-from tests import emulator, puppets
-from tests.cuda.workers import workers
+from tests import emulator, internals, puppets
+from tests.cuda.workers import PAIR, workers
 from tests.puppets import eventually, together
+from tests.replicas.support import group_threads
 
 NAMES = ["a", "b", "c"]
 GROUPS = [["c", "a", "b"], ["b", "a"]]
@@ -102,7 +104,7 @@ def test_an_error_of_nccls_own_fails_the_operation_and_not_the_process():
                 threads.append((task / "comm").read_text().strip())
         assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
         emulator.fail_nccl()
-        with pytest.raises(cudarpc.RpcError, match="NCCL error: remote process exited"):
+        with pytest.raises(cudarpc.RpcError, match=r"NCCL error.* remote process exited"):
             group.all_reduce(tensor).wait()
         return threads
 
@@ -130,3 +132,69 @@ def test_a_member_that_dies_in_an_operation_leaves_the_gpus_to_other_groups(memb
     eventually(lambda: all(together(survivors, lambda: puppets.state["launches"])))
     victim.kill()
     assert together(survivors, go_on) == [2, 2]
+
+
+def test_a_repeated_operation_starts_no_thread_and_leaves_gloo_alone():
+    def scenario():
+        group = Group(PAIR)
+        tensor = torch.zeros(4, device=f"cuda:{group.rank}")
+        internals.set_limit("collectives._member", "_IDLE_SECONDS", 600)
+        group.all_reduce(tensor).wait()
+        refuse = mock.Mock(side_effect=AssertionError)
+        with (
+            mock.patch.multiple(dist.ProcessGroupGloo, allgather=refuse, send=refuse, recv=refuse),
+            mock.patch.object(internals.module("collectives._member"), "start_thread", refuse),
+            mock.patch.object(internals.module("collectives._nccl"), "_SLOW_SECONDS", 600),
+        ):
+            for _ in range(5):
+                group.all_reduce(tensor).wait()
+            with pytest.raises(ValueError, match="disagree"):  # only one member repeats itself
+                group.all_reduce(tensor[group.rank :]).wait()
+            return group.all_reduce(tensor.fill_(1)).wait().tolist()
+
+    with workers() as pair:
+        assert together(pair, scenario) == [[2] * 4] * 2
+
+
+def test_members_that_share_no_memory_compare_their_calls_over_gloo():
+    def scenario():
+        if cudarpc.get_worker_info().name == "callee":
+            internals.module("_base.memory_files").MemoryFileAddress.open = lambda _: None
+        group = Group(PAIR)
+        tensor = torch.ones(4, device=f"cuda:{group.rank}")
+        with pytest.raises(ValueError, match="disagree"):
+            group.all_reduce(tensor[group.rank :]).wait()
+        return group.all_reduce(tensor).wait().tolist()
+
+    with workers() as pair:
+        assert together(pair, scenario) == [[2] * 4] * 2
+
+
+@pytest.mark.parametrize("ending", ["timeout", "timeout and a hanging abort", "network error"])
+def test_an_operation_whose_peer_never_launches_fails(ending):
+    def connect():
+        group = puppets.state["group"] = Group(PAIR)
+        group.all_reduce(torch.ones(1, device=f"cuda:{group.rank}")).wait()
+        group._member._timeout = 0 if group.rank or ending == "network error" else 1
+
+    def never_launch():
+        emulator.hang_nccl_aborts()  # or its sockets would close, which ends the other's kernel here
+        dist.ProcessGroupNCCL.allreduce = lambda *_: threading.Event().wait()
+        puppets.state["group"].all_reduce(torch.ones(1, device="cuda:1"))
+
+    def call():
+        emulator.hang_nccl_aborts("hanging" in ending)
+        future = puppets.state["group"].all_reduce(torch.ones(1, device="cuda:0"))
+        if ending == "network error":
+            eventually(lambda: emulator.counts()["ncclAllReduce"] == 2)
+            internals.agent().options.dead_after = 0.1  # for which it would wait for another cause
+            emulator.fail_nccl()
+        with pytest.raises(cudarpc.RpcError, match="NCCL error" if "error" in ending else "took over 1 s"):
+            future.wait(30)
+        if "hanging" not in ending:
+            eventually(lambda: not group_threads(), "that the kernel has ended")
+
+    with workers() as pair:
+        together(pair, connect)
+        pair[1].run(never_launch)
+        pair[0].run(call)

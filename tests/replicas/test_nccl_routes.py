@@ -10,7 +10,9 @@ from tests.internals import Backends, Route
 
 
 class Communicator:
-    Options = types.SimpleNamespace
+    @staticmethod
+    def Options():
+        return types.SimpleNamespace(config=types.SimpleNamespace())
 
     def __init__(self, _store, rank, size, _options):
         self.place = rank, size
@@ -19,7 +21,7 @@ class Communicator:
 @pytest.fixture
 def backends(monkeypatch):
     monkeypatch.setattr(dist, "ProcessGroupNCCL", Communicator, raising=False)
-    return Backends(dist.HashStore(), 2, ["a", "b", "c"])
+    return Backends(dist.HashStore(), 2, ["a", "b", "c"], later=None)
 
 
 def on_gpu(index):
