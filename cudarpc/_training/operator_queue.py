@@ -8,6 +8,7 @@
    The next use of the queue raises that error. A result that was never made raises when it is used.
 """
 
+import contextvars
 import itertools
 import logging
 import math
@@ -37,6 +38,10 @@ _numbers = itertools.count()
 _queues: "weakref.WeakValueDictionary[tuple[bytes, str], OperatorQueue]" = weakref.WeakValueDictionary()
 """By this worker's incarnation and the other's name. The handles keep them alive."""
 _creating = threading.Lock()
+comes_first: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar(
+    "comes_first", default=tuple
+)
+"""Runs what this thread has put off by other means, such as the calls of a split model's blocks."""
 
 
 class TensorHandle:
@@ -93,6 +98,7 @@ class OperatorQueue:
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Returns `function(*args)`, which runs after all that is queued."""
+        comes_first.get()()
         self.finish()
         given = {}
 
@@ -107,6 +113,7 @@ class OperatorQueue:
         self, function: Callable[..., Any], *args: Any, gives: Sequence[TensorLayout] = (), nbytes: int = 0
     ) -> list[TensorHandle]:
         """Queue `function(*args)`, which `gives` tensors of these layouts and takes `nbytes` more memory."""
+        comes_first.get()()
         while self._open.is_full():
             self._wait()
         results = [TensorHandle(self, layout) for layout in gives]

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from cudarpc._training.operator_queue import comes_first
 from cudarpc._training.remote_tensor import RemoteTensor, stand_in
 from cudarpc.futures import CUDAFuture
 from cudarpc.huggingface import _transformers
@@ -90,14 +91,15 @@ class _OwnerForward(_Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner, batch = self._owner(), self._split.batch()
         assert owner is not None
-        token = open_batch.set(batch)
+        tokens = open_batch.set(batch), comes_first.set(batch.run)
         try:
             result = type(owner).forward(owner, *args, **kwargs)
             batch.run()
             return result
         finally:
             batch.drop()
-            open_batch.reset(token)
+            open_batch.reset(tokens[0])
+            comes_first.reset(tokens[1])
 
 
 class _BlockForward(_Forward):

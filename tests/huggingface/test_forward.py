@@ -141,6 +141,20 @@ def test_hooks_inside_a_block_watch_and_steer(load, devices):
     assert_same(program, load(devices=devices))
 
 
+def test_a_weight_that_is_changed_only_around_its_block(load):
+    def program(model):
+        def scale(factor):
+            layer.mlp.up_proj.weight.data.mul_(factor)
+
+        layer = model.model.layers[1]
+        layer.register_forward_pre_hook(lambda *_: scale(2))
+        layer.register_forward_hook(lambda *_: scale(0.5))
+        yield tokens(model, 6)
+        yield from (loss_of(model) for _ in range(3))
+
+    assert_same(program, load())
+
+
 def test_what_a_hook_raises_reaches_the_caller_as_it_is(load):
     split, error = load()[0], StopIteration(threading.Lock())  # which cannot be pickled
     before = loss_of(split)
