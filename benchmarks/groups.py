@@ -133,7 +133,7 @@ def median_seconds(step: Callable[[], object], duration: float, pause: float = 0
             step()
     samples: list[float] = []
     end = time.perf_counter() + duration
-    while (len(samples) < 3 and sum(samples) < 2 * duration) or time.perf_counter() < end:
+    while not samples or (len(samples) < 3 and sum(samples) < 2 * duration) or time.perf_counter() < end:
         if pause:
             time.sleep(pause)
         start = time.perf_counter()

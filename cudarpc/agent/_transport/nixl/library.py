@@ -18,7 +18,7 @@ import torch
 from cudarpc._base.errors import RpcError
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
-_IDLE_WAKEUP_MICROSECONDS = 5_000
+_IDLE_WAKEUP_MICROSECONDS = 8_000
 """The longest stall if UCX loses a wake-up. NIXL fixes it when it starts, so it holds while idle too."""
 _UCX_DEFAULTS = {
     "UCX_HANDLE_ERRORS": "none",  # or it takes over SIGSEGV and its kin
