@@ -126,7 +126,8 @@ class Attacher:
 
 def _trace(tokens: list[torch.Tensor], receiver: Peer, envelope: Envelope) -> list[Graph]:
     """Returns the graphs if they are small. If they lead to no worker but `receiver`, say where."""
-    graphs, dependencies, is_traced = [], [], True
+    graphs, is_traced = [], True
+    dependencies: list[int] = []
     for slot, token in enumerate(tokens):
         graphs.append(graph := Graph(selective=False))
         for worker, time, theirs in graph.explore([token.grad_fn], _MOST_TRACED_NODES):

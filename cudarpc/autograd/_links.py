@@ -159,8 +159,8 @@ def node_of(start: Any) -> Node:
 def record(function: Any, *args: object) -> torch.Tensor:
     """Apply `function` with its node recorded, whatever this thread's grad mode is."""
     # Outside `torch.func`, `Function.apply` adds only its own cost to that of its base class.
-    apply = (function if _torch.transforms_are_active() else super(torch.autograd.Function, function)).apply
+    base: Any = function if _torch.transforms_are_active() else super(torch.autograd.Function, function)
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        return apply(*args)  # type: ignore[no-any-return]
+        return base.apply(*args)  # type: ignore[no-any-return]
     with torch.inference_mode(False), torch.enable_grad():
-        return apply(*args)  # type: ignore[no-any-return]
+        return base.apply(*args)  # type: ignore[no-any-return]

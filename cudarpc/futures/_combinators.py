@@ -88,9 +88,10 @@ def wait_all(futures: Iterable[F], timeout: float | None = None) -> list[Any]:
     listed = _checked(futures)
     check_timeout(timeout)
     if timeout is None and {CUDAFuture}.issuperset(map(type, listed)):
-        for future in listed if len(listed) <= _FEW else ():
-            if not future._done and future._call is not None:
-                future._call.collect()  # as `wait` does, which saves waking two threads
+        few: list[Any] = listed if len(listed) <= _FEW else []
+        for own in few:
+            if not own._done and own._call is not None:
+                own._call.collect()  # as `wait` does, which saves waking two threads
         # The last is usually the last to complete, so this sleeps once and not once for each.
         for future in reversed(listed):
             if not future._done:
