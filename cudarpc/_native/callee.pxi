@@ -7,7 +7,7 @@ cdef enum:
     # With more requests than this in the queue, answers may wait for one another and share a write.
     ANSWER_BURST = 2
 
-cdef object Coroutine = types.CoroutineType
+cdef object Coroutine = types.CoroutineType, Method = types.MethodType
 
 
 cdef class IncomingCall:
@@ -292,7 +292,8 @@ cdef class CalleeBase:
                 return
             function, args, kwargs = call._open(request)
             request = None
-            call.deferred = deferred = getattr(function, "_wrapped_async_rpc_function", None)
+            marked = function.__func__ if type(function) is Method else function  # a method's misses are slow
+            call.deferred = deferred = getattr(marked, "_wrapped_async_rpc_function", None)
             result = function(*args, **kwargs) if kwargs else function(*args)
             if self.devices.bounds:
                 self.release_streams()
