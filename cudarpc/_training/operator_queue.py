@@ -35,8 +35,8 @@ _IDLE_SECONDS = 0.02
 
 _log = logging.getLogger("cudarpc")
 _numbers = itertools.count()
-_queues: "weakref.WeakValueDictionary[tuple[bytes, str], OperatorQueue]" = weakref.WeakValueDictionary()
-"""By this worker's incarnation and the other's name. The handles keep them alive."""
+_queues: "weakref.WeakValueDictionary[tuple[bytes, bytes], OperatorQueue]" = weakref.WeakValueDictionary()
+"""By the incarnations of this worker and the other. The handles keep them alive."""
 _creating = threading.Lock()
 comes_first: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar(
     "comes_first", default=tuple
@@ -229,8 +229,11 @@ class OperatorQueue:
 
 
 def queue_for(worker: str) -> OperatorQueue:
-    key = current_worker().agent.roster.me.incarnation, worker
+    roster = current_worker().agent.roster
+    key = roster.me.incarnation, roster.find(worker).incarnation
     with _creating:
+        if _has_work not in (drains := current_worker().agent.drains):
+            drains.append(_has_work)
         if (queue := _queues.get(key)) is None:
             queue = _queues[key] = OperatorQueue(worker)
         return queue
@@ -241,6 +244,11 @@ def live_queues() -> list[OperatorQueue]:
         return []
     agent, queues = Process.worker.agent, (each() for each in _queues.valuerefs())
     return [each for each in queues if each is not None and each._agent is agent]
+
+
+def _has_work() -> bool:
+    """A shutdown waits for it, so that no error goes unreported."""
+    return any(each._open.calls or each._sent for each in live_queues())
 
 
 def finish_queues() -> None:

@@ -221,7 +221,8 @@ class RemoteTensor(RemoteOperand):
         """Send this leaf's gradients to the real one, which gets the gradient and hooks that it had here."""
         _install_hooks()
         self._gradient, self._is_weight, wanted = WeightGradient(self), True, self.requires_grad
-        torch.Tensor.register_hook(self.requires_grad_(), _refuse_context)  # type: ignore[no-untyped-call]
+        check = functools.partial(_check_use_here, weakref.ref(self._gradient))
+        torch.Tensor.register_hook(self.requires_grad_(), check)  # type: ignore[no-untyped-call]
         torch.Tensor.register_post_accumulate_grad_hook(self, _send_gradient)  # type: ignore[no-untyped-call]
         self.requires_grad_(wanted)
         if gradient is not None:
@@ -306,7 +307,9 @@ def _swap(local: torch.Tensor, remote: torch.Tensor) -> None:
     vars(local).update(attributes)
 
 
-def _refuse_context(gradient: torch.Tensor) -> None:
+def _check_use_here(gradient: "weakref.ref[WeightGradient]", part: torch.Tensor) -> None:
+    if (own := gradient()) is not None and any(own.hooks):  # they would see the gradient in two parts
+        raise RuntimeError("Another worker's weight that has a hook can be used only by its module")
     if open_context_id() is not None:
         raise RuntimeError("In an autograd context, another worker's weight can be used only by its module")
 
@@ -315,8 +318,6 @@ def _send_gradient(parameter: RemoteTensor) -> None:
     part, gradient = _local_gradient.__get__(parameter), parameter._gradient
     _local_gradient.__set__(parameter, None)
     assert gradient is not None
-    if any(gradient.hooks):  # they would see the gradient in two parts
-        raise RuntimeError("Another worker's weight that has a hook can be used only by its module")
     gradient.add(part if parameter._is_with(part) else parameter._beside(part.to_dense()))
 
 

@@ -26,6 +26,7 @@ from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._saving import write_model
 from cudarpc.huggingface._source import Source, load_latest
 from cudarpc.huggingface._split import ModelSplit, start_loading
+from cudarpc.huggingface._twin import SplitState
 from cudarpc.optim._claims import between_steps
 
 
@@ -90,6 +91,7 @@ def _load(
     model.eval()
     if stages:
         vars(model)["_split"] = split = ModelSplit(stages, runs)
+        vars(model)["_split_offloads"] = offload
         split.update()
     source.load_adapter(model)
     return model, warning
@@ -103,6 +105,17 @@ class _Methods:
         if split := vars(self).get("_split"):
             split.update()
         return [p.remote.reference if isinstance(p, RemoteTensor) else RRef(p) for p in self.parameters()]  # type: ignore[misc]
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[assignment]
+        if split := state.pop("_split", None):
+            return {"_split": SplitState(self, split, state["_split_offloads"]), **state}
+        return state
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[misc]
+        if split := state.get("_split"):
+            vars(self)["_split"] = split.split_for(self)
 
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
         """As transformers', for a model on one device."""

@@ -7,10 +7,8 @@ from typing import Any
 import torch
 
 from cudarpc._checkpoint import StoredTensor
-from cudarpc._rpc.api import rpc_sync
-from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import beside, identity_of
-from cudarpc._training.remote_tensor import RemoteTensor, TensorRef
+from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.optim._local import is_large
 from cudarpc.optim._optimizer import DistributedOptimizer
 from cudarpc.optim._restoring import restore_state, strides_like
@@ -116,13 +114,5 @@ def _empty_beside(
 ) -> torch.Tensor:
     """A new tensor on the worker and the device of `parameter`, under remat if that is."""
     if isinstance(parameter, RemoteTensor):
-        reference = parameter.settled().reference
-        made = rpc_sync(
-            reference.owner_name(), _empty_on_owner, (reference, shape, strides, dtype), timeout=0
-        )
-        return made.tensor()  # type: ignore[no-any-return]
+        return parameter.detach().new_empty_strided(shape, strides, dtype=dtype)
     return beside(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"), parameter)
-
-
-def _empty_on_owner(parameter: RRef[torch.Tensor], *form: Any) -> TensorRef:
-    return TensorRef.to(_empty_beside(parameter.local_value(), *form))

@@ -27,6 +27,12 @@ def use_a_split_model(folder):
     local(**BATCH, labels=IDS).loss.backward()
     for optimizer in optimizers(split, local):
         optimizer.step()
+    for model in (split, local):
+        for options in ({}, {"foreach": True}):
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, **options)
+            for _ in range(2):
+                optimizer.step()
     split.save_pretrained(folder)
     assert_close(whole(folder).state_dict(), local.state_dict())
 

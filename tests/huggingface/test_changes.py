@@ -4,6 +4,7 @@ import copy
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import peft
 import pytest
 import torch
@@ -116,7 +117,8 @@ def test_hidden_states_attentions_and_hooks(twins):
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
-        (copy.deepcopy, "cannot be copied"),
+        (lambda m: copy.deepcopy(m.model), "cannot be copied"),
+        (cloudpickle.dumps, "cannot be pickled"),
         (
             lambda m: m.model.layers[1].register_forward_hook(lambda *given: Doubled.apply(given[2])),
             "given to an autograd.Function",

@@ -5,7 +5,10 @@ import copy
 import functools
 import io
 import logging
+import signal
+from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
 import torch
 from torch.optim import swa_utils
@@ -13,6 +16,7 @@ from torch.testing import assert_close
 
 import cudarpc
 from cudarpc.huggingface import from_pretrained
+from tests import handlers, internals
 from tests.huggingface.models import PLAIN, REMAT, references_owned, whole
 from tests.huggingface.test_stand_ins import assert_alike, loss_of, twins, weight_of  # noqa: F401
 from tests.puppets import eventually
@@ -111,6 +115,18 @@ def test_a_step_moves_no_weights_even_after_its_state_is_loaded(group, saved, tm
     assert_close(copy.deepcopy(split.state_dict()), model.state_dict())
 
 
+def test_a_checkpoint_has_a_torch_optimizers_state(twins, tmp_path):
+    def program(model):
+        for resumes in (False, True):
+            optimizer = torch.optim.AdamW(model.parameters())
+            if not resumes:
+                step(model, optimizer)
+            (cudarpc.nn.load if resumes else cudarpc.nn.save)(model, tmp_path, optimizer)
+            yield from (step(model, optimizer), weight_of(model))
+
+    assert_alike(program, twins)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_grad_scaler_skips_a_step_for_one_workers_overflow(twins, fused):
     def program(model):
@@ -145,6 +161,26 @@ def test_moving_averages_stay_on_the_workers(twins):
             assert found[1] < sum(each.nbytes for each in weights) / 3
 
     assert_alike(program, twins)
+
+
+@pytest.mark.parametrize("devices", [PLAIN, REMAT])
+def test_an_averaged_model_is_split_too(group, saved, devices):
+    def program(model):
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+        average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+        for _ in range(3):
+            step(model, torch.optim.SGD(model.parameters(), lr=1))
+            with traffic() as found:
+                average.update_parameters(model)
+        assert found[1] < sum(each.nbytes for each in model.parameters()) / 4
+        assert type(average.module) is type(model)
+        yield from (loss_of(model), loss_of(average), loss_of(copy.copy(model.get_base_model())))
+        del model
+        yield step(average, torch.optim.SGD(average.parameters(), lr=1))
+
+    split = from_pretrained(saved("llama"), devices, offload=devices is REMAT)
+    assert_alike(program, (split, whole(saved("llama"))))
 
 
 def test_random_operators_draw_from_this_process(twins):
@@ -212,6 +248,23 @@ def test_a_deferred_error_is_raised_by_its_step_and_logged_if_nothing_follows(tw
         eventually(lambda: "An operator failed on worker 'a'" in caplog.text)
     with pytest.raises(RuntimeError, match="overflow"):
         weight.sum().item()
+
+
+def test_ctrl_c_in_a_wait_loses_no_operator(twins):
+    def interrupt():
+        handlers.await_event("a", "at held")
+        signal.raise_signal(signal.SIGINT)
+
+    weight = weight_of(twins[0]).detach()
+    weight.add_(1)
+    internals.hold_operators(weight, handlers.pass_gate, "held")
+    weight.add_(1)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
+        pool.submit(interrupt)
+        weight.tolist()
+    weight.add_(1)
+    cudarpc.rpc_sync("a", handlers.open_gate, ("held",))
+    assert_close(weight, weight_of(twins[1]).detach() + 3)
 
 
 def test_an_error_that_depends_on_values_is_raised_at_once(twins):
