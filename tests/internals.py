@@ -117,8 +117,3 @@ def set_limit(module_name, constant, value):
     """Lower a limit in this process, so that a test can reach it."""
     assert hasattr(module(module_name), constant)
     setattr(module(module_name), constant, value)
-
-
-def hold_operators(stand_in, function, *args):
-    """Have the worker call `function` among the operators that are queued for it."""
-    stand_in._handle.queue.defer(function, *args)

@@ -257,7 +257,7 @@ def test_ctrl_c_in_a_wait_loses_no_operator(twins):
 
     weight = weight_of(twins[0]).detach()
     weight.add_(1)
-    internals.hold_operators(weight, handlers.pass_gate, "held")
+    internals.module("_training.operator_queue").queue_for("a").defer(handlers.pass_gate, "held")
     weight.add_(1)
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
         pool.submit(interrupt)
