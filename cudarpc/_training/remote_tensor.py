@@ -151,6 +151,9 @@ class RemoteTensor(RemoteOperand):
         self._gradient.weight = weakref.ref(self)
         return self._gradient.add_hook(hook, after=True)
 
+    def has_hooks(self) -> bool:
+        return self._gradient is not None and any(self._gradient.hooks)
+
     def require_fit(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
         """Raise unless a value of this kind can be written into it."""
         if (shape, dtype, device) != (self.shape, self.dtype, self.device):

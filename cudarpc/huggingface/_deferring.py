@@ -25,11 +25,11 @@ from cudarpc._base import _torch
 from cudarpc._tensors import ATOMS, map_tensors, take_apart, tensors_in
 from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.placement import Modes
-from cudarpc._training.stages import run_stages
 from cudarpc.huggingface import _random, _transformers
 from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
 from cudarpc.huggingface._environment import require_no_observer
 from cudarpc.huggingface._hooks import Session
+from cudarpc.huggingface._micro_batches import MicroBatches
 from cudarpc.huggingface._pending import Pending, become, settle
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._remote_stage import RemoteStage
@@ -50,10 +50,12 @@ open_batch: "contextvars.ContextVar[Batch | None]" = contextvars.ContextVar("ope
 class Batch:
     """The calls of blocks that one forward has noted."""
 
-    def __init__(self, stages: Sequence[RemoteStage], forms: dict[Any, Form | None]) -> None:
+    def __init__(
+        self, stages: Sequence[RemoteStage], forms: dict[Any, Form | None], micro_batches: MicroBatches
+    ) -> None:
         self.device = stages[0].local_device
         self.forms = forms
-        self._stages = stages
+        self._stages, self._micro_batches = stages, micro_batches
         self._random: _random.States | None = None
         """This process's generators after the latest call, if its block may draw."""
         self._written: set[int] = set()
@@ -194,7 +196,7 @@ class Batch:
             autocast = modes.autocast.get(self.device.type)
             request = Request(values, wanted, random, session.number, _transformers.is_recording(), autocast)
             meanwhile = session.serve_until if calls_back else None
-            (outcome,) = run_stages(tasks, [request], modes, len(tasks), meanwhile=meanwhile)
+            outcome = self._micro_batches.run(runs, tasks, request, modes, meanwhile)
             if random is not None:
                 for stage, call in calls:
                     stage.draws[call.block] = stage.draws.get(call.block) or outcome.random != random

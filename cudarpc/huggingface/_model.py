@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 import os
 import re
 import warnings
@@ -37,22 +38,30 @@ def from_pretrained(
     offload: bool = False,
     auto_class: Any = None,
     local_device: str | torch.device | None = None,
+    micro_batches: int = 1,
     **kwargs: Any,
 ) -> Any:
     """Load a transformers model, by default a causal language model, that no process need hold whole.
 
     `devices` is one local device, such as "cuda+remat", or a list of remote ones, such as "w1/cuda:0+remat",
     which share the blocks out by their budgets. The rest then stays on `local_device`: by default the CPU,
-    under remat if it has a budget. `offload` lets weights leave the memory of each remat device. Other
-    keywords, such as `dtype` and `revision`, are transformers'.
+    under remat if it has a budget. `offload` lets weights leave the memory of each remat device.
+    `micro_batches` cuts a training batch, so that the workers overlap. Other keywords, such as `dtype` and
+    `revision`, are transformers'.
     """
     remote_devices, local = _parse_devices(devices, local_device, offload)
     if auto_class is not None and not isinstance(auto_class, type):
         raise TypeError(f"auto_class must be a class, such as transformers.AutoModel, not {auto_class!r}")
+    if isinstance(micro_batches, bool) or not isinstance(micro_batches, numbers.Integral):
+        raise TypeError(f"micro_batches must be a whole number, not {micro_batches!r}")
+    if micro_batches < 1:
+        raise ValueError(f"micro_batches must be 1 or more, not {micro_batches}")
+    if micro_batches > 1 and not remote_devices:
+        raise ValueError(f"micro_batches is for a split model, and this one is all on {local.name!r}")
 
     def load() -> tuple[Any, str | None]:
         source = Source(name_or_folder, auto_class or AutoModelForCausalLM, kwargs)
-        return _load(source, remote_devices, local, offload)
+        return _load(source, remote_devices, local, offload, int(micro_batches))
 
     model, warning = load_latest(name_or_folder, kwargs, load)
     if warning:
@@ -61,7 +70,7 @@ def from_pretrained(
 
 
 def _load(
-    source: Source, remote_devices: list[str], local: Placement, offload: bool
+    source: Source, remote_devices: list[str], local: Placement, offload: bool, micro_batches: int
 ) -> tuple[Any, str | None]:
     """The model, and a warning for its user."""
     with torch.inference_mode(False), torch.no_grad():
@@ -90,7 +99,7 @@ def _load(
     model.__class__ = _extended(type(model))  # type: ignore[arg-type]
     model.eval()
     if stages:
-        vars(model)["_split"] = split = ModelSplit(stages, runs)
+        vars(model)["_split"] = split = ModelSplit(stages, runs, micro_batches)
         vars(model)["_split_offloads"] = offload
         split.update()
     source.load_adapter(model)

@@ -47,6 +47,10 @@ class RemoteStage:
         self.calling_back: set[int] = set()
         """The blocks that have hooks inside them which must run here while the block waits."""
         self.recording: set[int] = set()
+        self.hooked: set[int] = set()
+        """The blocks that have any hook inside them but transformers' recorders."""
+        self.structure = 0
+        """A hash of the blocks as they were last sent, without their weights."""
         self.has_outer_hooks = False
         """Whether the user's code runs between two of its blocks."""
         self._snapshots: list[Snapshot] = []
@@ -105,7 +109,7 @@ class RemoteStage:
             if isinstance(weight, torch.Tensor):
                 self._adopt(weight)
         snapshots = [Snapshot(block) for block in self.blocks]
-        hooks, calling_back, recording = {}, set[int](), set[int]()
+        hooks, calling_back, recording, hooked = {}, set[int](), set[int](), set[int]()
         for index, block in enumerate(self.blocks):
             for name, table, key in hooks_in(block):
                 place = id(block.get_submodule(name)), table, key
@@ -114,7 +118,9 @@ class RemoteStage:
                 )
                 if _transformers.is_recorder(hook.function):
                     recording.add(index)
-                elif table in _torch.FORWARD_HOOKS and isinstance(hook.proxy(), CallBack):
+                    continue
+                hooked.add(index)
+                if table in _torch.FORWARD_HOOKS and isinstance(hook.proxy(), CallBack):
                     calling_back.add(index)
         pickler = _BlockPickler(file := io.BytesIO(), self.blocks, self.worker, proxy_tables(hooks.values()))
         pickler.dump(list(self.blocks))
@@ -124,6 +130,7 @@ class RemoteStage:
         ]
         self.has_outer_hooks = not all(map(_transformers.is_recorder, outer))
         self._hooks, self.calling_back, self.recording, self.draws = hooks, calling_back, recording, {}
+        self.hooked, self.structure = hooked, hash(file.getvalue())
         self._snapshots = snapshots
 
     def _adopt(self, weight: torch.Tensor) -> None:

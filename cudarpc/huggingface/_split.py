@@ -14,6 +14,7 @@ from cudarpc.huggingface import _transformers
 from cudarpc.huggingface._deferring import Batch, Form, open_batch
 from cudarpc.huggingface._layout import ModelBlock
 from cudarpc.huggingface._loading import Loader
+from cudarpc.huggingface._micro_batches import MicroBatches
 from cudarpc.huggingface._pending import settle
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
@@ -23,9 +24,11 @@ from cudarpc.nn._parents import wrap_module_methods
 class ModelSplit:
     """The stages of one model. They live as long as a module that loops over their blocks."""
 
-    def __init__(self, stages: Sequence[RemoteStage], runs: Sequence[Sequence[ModelBlock]]) -> None:
+    def __init__(
+        self, stages: Sequence[RemoteStage], runs: Sequence[Sequence[ModelBlock]], micro_batches: int
+    ) -> None:
         wrap_module_methods()  # so that `half` and its kin are refused before they convert anything
-        self.stages = stages
+        self.stages, self.micro_batches = stages, MicroBatches(micro_batches)
         self.forms: dict[Any, Form | None] = {}
         for number, (stage, run) in enumerate(zip(stages, runs, strict=True)):
             stage.blocks = [block.module for block in run]
@@ -40,7 +43,7 @@ class ModelSplit:
                 child.register_forward_pre_hook(_settle_arguments)
 
     def batch(self) -> Batch:
-        return Batch(self.stages, self.forms)
+        return Batch(self.stages, self.forms, self.micro_batches)
 
     def update(self) -> None:
         for stage in self.stages:

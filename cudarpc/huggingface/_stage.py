@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -84,6 +84,13 @@ class BlockStage(Stage):
         shared = blocks.state_dict(keep_vars=True).values()
         self._blocks = [(block, Snapshot(block, shared)) for block in blocks]
 
+    @contextlib.contextmanager
+    def running(self, autocast: torch.dtype | None) -> Iterator[None]:
+        """A block in which the blocks find their device current, and the caller's settings and patches."""
+        kind = self.placement.device.type
+        with self.placement.current(), held(self._environment()), _autocast(kind, autocast):
+            yield
+
     def compute(self, calls: list[BlockCall], request: Request, needed: set[int]) -> tuple[Outcome, set[int]]:
         """Run `calls`. The outcome has the values that are `needed` or that the blocks have written.
 
@@ -95,12 +102,7 @@ class BlockStage(Stage):
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
         caches = caches_in(own.values())
-        with (
-            self.placement.current(),
-            held(self._environment()),
-            _autocast(device.type, request.autocast),
-            real_layers(caches, self.id, self.placement) as stores,
-        ):
+        with self.running(request.autocast), real_layers(caches, self.id, self.placement) as stores:
             for call in calls:
                 with _random.borrowed(random, device) if random else repeatable():
                     _run(*blocks[call.block], call, own, run)

@@ -46,7 +46,8 @@ class SplitState:
         if not self._copies:  # it is a shallow copy
             return self._split
         blocks = {block.module: block for block in find_blocks(model)}
-        return ModelSplit(self._copies, [[blocks[each] for each in stage.blocks] for stage in self._copies])
+        runs = [[blocks[each] for each in stage.blocks] for stage in self._copies]
+        return ModelSplit(self._copies, runs, self._split.micro_batches.count)
 
     def _copy_weights(self, stage: RemoteStage, memo: dict[int, Any]) -> RemoteStage:
         new = RemoteStage(f"{stage.worker}/{stage.device}", self._offload, stage.local_device)
