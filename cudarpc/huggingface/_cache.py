@@ -106,10 +106,13 @@ class LayerMirror(Opaque):
     _link: _MirrorState
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in ("_link", "__class__", "__reduce_ex__") and (link := self._link).unpacked is None:
-            state = object.__getattribute__(self, "__dict__")
-            state.update({name: link.unpack(name, each) for name, each in pickle.loads(link.shadow).items()})
-            link.unpacked = _changeable(self)
+        if (
+            name not in ("_link", "__class__", "__reduce_ex__")
+            and (link := self._link).unpacked is None
+            # Each token asks every layer for constants of its class, whose names are not in the pickle.
+            and (name.startswith("__") or name.encode() in link.shadow)
+        ):
+            _unpack(self, link)
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> NoReturn:
@@ -133,6 +136,12 @@ class LayerMirror(Opaque):
         twin = _mirror(link.kind, link.place._replace(store=store), link.shadow, link.log)
         twin._link.reference, twin._link.device = reference, link.device
         return twin
+
+
+def _unpack(mirror: LayerMirror, link: _MirrorState) -> None:
+    state = object.__getattribute__(mirror, "__dict__")
+    state.update({name: link.unpack(name, each) for name, each in pickle.loads(link.shadow).items()})
+    link.unpacked = _changeable(mirror)
 
 
 def _changeable(mirror: LayerMirror) -> bytes:
