@@ -30,6 +30,7 @@ SUITES = (
     "remat_minimum",
     "offloading",
     "split_model",
+    "split_serving",
 )
 HEADLINE = ("rpc.torch_figures", "actors", "training", "streams.stream_figures", "parameter_server")
 """What the suite "headline" stands for: the README's plot, and the figures beside it."""

@@ -30,6 +30,7 @@ from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
 from cudarpc.huggingface._environment import require_no_observer
 from cudarpc.huggingface._hooks import Session
 from cudarpc.huggingface._micro_batches import MicroBatches
+from cudarpc.huggingface._pages import PagedBatch
 from cudarpc.huggingface._pending import Pending, become, settle
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._remote_stage import RemoteStage
@@ -42,7 +43,7 @@ Form = bool | tuple[bool, ...]
 Noted = tuple[RemoteStage, BlockCall]
 
 _LOOP_DRAWS = "the loop draws"
-_UNCHANGING = (enum.Enum, slice, torch.Size, torch.dtype, torch.device, PreTrainedConfig)
+_UNCHANGING = (enum.Enum, slice, torch.Size, torch.dtype, torch.device, PreTrainedConfig, PagedBatch)
 
 open_batch: "contextvars.ContextVar[Batch | None]" = contextvars.ContextVar("open_batch", default=None)
 

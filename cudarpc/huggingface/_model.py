@@ -21,6 +21,7 @@ from cudarpc._training.placement import Placement
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all
 from cudarpc.huggingface import _transformers
+from cudarpc.huggingface._batching import new_manager, require_success
 from cudarpc.huggingface._layout import ModelBlock, find_blocks, require_separate, share_out
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._remote_stage import RemoteStage
@@ -126,14 +127,20 @@ class _Methods:
         if split := state.get("_split"):
             vars(self)["_split"] = split.split_for(self)
 
-    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """As transformers', for a model on one device."""
-        if "_split" in vars(self):
-            raise NotImplementedError(
-                "A split model has no continuous batching, and so no generate_batch. Call generate, from "
-                "several threads if the workers should overlap"
-            )
-        return super().init_continuous_batching(*args, **kwargs)  # type: ignore[misc]
+    def init_continuous_batching(
+        self: Any,
+        generation_config: Any = None,
+        continuous_batching_config: Any = None,
+        workload_hints: Any = None,
+    ) -> Any:
+        """As transformers'. A split model's pages are on its workers, and each has a batch in flight."""
+        make = super().init_continuous_batching  # type: ignore[misc]
+        arguments = generation_config, continuous_batching_config, workload_hints
+        return new_manager(self, make, *arguments) if "_split" in vars(self) else make(*arguments)
+
+    def generate_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """As transformers', but a split model raises the error of a request that fails."""
+        return require_success(super().generate_batch(*args, **kwargs))  # type: ignore[misc]
 
     def save_pretrained(
         self: Any,

@@ -19,6 +19,7 @@ from cudarpc.huggingface._cache import Store, caches_in, real_layers
 from cudarpc.huggingface._environment import Environment, Settings, environment_for, held, hold_in_backward
 from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, Serving, serving
 from cudarpc.huggingface._loading import Loader
+from cudarpc.huggingface._pages import paged
 from cudarpc.huggingface._patches import Binding
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot, filled
 from cudarpc.huggingface._snapshot import Snapshot, fingerprint
@@ -102,7 +103,11 @@ class BlockStage(Stage):
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
         caches = caches_in(own.values())
-        with self.running(request.autocast), real_layers(caches, self.id, self.placement) as stores:
+        with (
+            paged(calls, self),
+            self.running(request.autocast),
+            real_layers(caches, self.id, self.placement) as stores,
+        ):
             for call in calls:
                 with _random.borrowed(random, device) if random else repeatable():
                     _run(*blocks[call.block], call, own, run)

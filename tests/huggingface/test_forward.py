@@ -6,7 +6,6 @@ import threading
 import peft
 import pytest
 import torch
-import transformers
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -382,9 +381,6 @@ REFUSED = {
     "changes 'mlp.up_proj.note'": mlp_hook(lambda module, _: setattr(module.up_proj, "note", 1)),
     "adds a hook": mlp_hook(lambda module, _: module.up_proj.register_forward_hook(lambda *_: None)),
     "changes the shape": mlp_hook(lambda _, args: args[0].unsqueeze_(0)),
-    "no generate_batch": lambda model: model.generate_batch(
-        IDS.tolist(), transformers.GenerationConfig(max_new_tokens=2)
-    ),
     "no way back": with_a_loose_tensor,
 }
 

@@ -3,6 +3,7 @@ import runpy
 import torch
 
 import cudarpc
+from tests import puppets
 from tests.programs.conftest import ROOT
 from tests.puppets import TOKEN
 from tests.serving.client import Client
@@ -10,8 +11,7 @@ from tests.serving.client import Client
 WORDS = [*"abcdefghijklmno", "<end>"]
 
 
-def serve_a_tiny_model(folder):
-    """Returns the example's pieces of text, transformers' own text, the port, and some logits."""
+def save_a_tiny_model(folder):
     import tokenizers
     import transformers
 
@@ -24,8 +24,15 @@ def serve_a_tiny_model(folder):
     model = transformers.GPT2LMHeadModel(config).eval()
     for part in (tokenizer, model):
         part.save_pretrained(folder)
+    return tokenizer, model
+
+
+def serve_a_tiny_model(folder):
+    """Returns the example's pieces of text, transformers' own text, the port, and some logits."""
+    tokenizer, model = save_a_tiny_model(folder)
     example = runpy.run_path(ROOT / "examples/serve_tokens.py")
-    example["expose_model"](folder, "cpu")
+    puppets.state["serving"] = serving = example["exposed_model"](folder, "cpu", [], 64)
+    serving.__enter__()
     cudarpc.expose(lambda tokens: model(torch.tensor([tokens])), name="forward")
     cudarpc.init_rpc("server", rpc_backend_options=cudarpc.RpcOptions(exposed_only=True, token=TOKEN))
     address, prompt = cudarpc.stats().address, torch.tensor([[0, 1, 2]])
