@@ -5,7 +5,7 @@ it. `folder.py` has the rules by which a folder always holds one whole checkpoin
 """
 
 from cudarpc._checkpoint.file_sets import replace_files
-from cudarpc._checkpoint.files import read_at, write_at
+from cudarpc._checkpoint.files import read_at, read_into_cache, write_at
 from cudarpc._checkpoint.folder import digest_of, finish_save, read_latest
 from cudarpc._checkpoint.reader import Checkpoint, Files, StoredTensor, open_checkpoint
 from cudarpc._checkpoint.writer import first_names_of, write_checkpoint
@@ -19,6 +19,7 @@ __all__ = [
     "first_names_of",
     "open_checkpoint",
     "read_at",
+    "read_into_cache",
     "read_latest",
     "replace_files",
     "write_at",

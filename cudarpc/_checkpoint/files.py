@@ -33,3 +33,10 @@ def read_at(descriptor: int, offset: int, target: torch.Tensor) -> None:
         if not (count := os.preadv(descriptor, [view], offset)):
             raise OSError(errno.EIO, "it has been cut short")
         view, offset = view[count:], offset + count
+
+
+def read_into_cache(descriptor: int, offset: int, nbytes: int) -> None:
+    """Bring these bytes into the page cache, with no copy. `posix_fadvise` stops after a few MiB."""
+    with open(os.devnull, "wb", buffering=0) as nowhere:
+        while nbytes and (count := os.sendfile(nowhere.fileno(), descriptor, offset, nbytes)):
+            offset, nbytes = offset + count, nbytes - count

@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from cudarpc._checkpoint.files import read_at
+from cudarpc._checkpoint.files import read_at, read_into_cache
 from cudarpc._checkpoint.folder import is_uncommitted, read_latest
 from cudarpc._tensors import StandIn, pieces_of
 
@@ -49,6 +49,8 @@ class _OpenFile:
         self.descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.descriptor)
         self._version = self._version_now()
+        self.metadata: dict[str, str] = {}
+        """That of its header, once `tensors` has read it."""
 
     def tensors(self) -> dict[str, "StoredTensor"]:
         if 0 <= (age := time.time() - self._version[1] / 1e9) < _TIMESTAMP_TICK:
@@ -61,7 +63,7 @@ class _OpenFile:
         except SafetensorError as error:
             raise ValueError(f"{self.path} is not a whole safetensors file: {error}") from None
         header = json.loads(os.pread(self.descriptor, length, 8))
-        header.pop("__metadata__", None)
+        self.metadata = header.pop("__metadata__", None) or {}
         return {
             name: StoredTensor(
                 self, 8 + length + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"]
@@ -98,6 +100,11 @@ class StoredTensor:
         return self._file.path
 
     @property
+    def metadata(self) -> Mapping[str, str]:
+        """That of its file."""
+        return self._file.metadata
+
+    @property
     def dtype(self) -> torch.dtype:
         if self._dtype_name not in DTYPES:
             raise ValueError(f"{self.path} has a tensor of the type {self._dtype_name}, which cannot be read")
@@ -129,8 +136,13 @@ class StoredTensor:
         return torch.equal(ours, theirs)
 
     def read_ahead(self) -> None:
-        nbytes = math.prod(self.shape) * self.dtype.itemsize
-        os.posix_fadvise(self._file.descriptor, self._offset, nbytes, os.POSIX_FADV_WILLNEED)
+        os.posix_fadvise(*self._extent(), os.POSIX_FADV_WILLNEED)
+
+    def read_into_cache(self) -> None:
+        read_into_cache(*self._extent())
+
+    def _extent(self) -> tuple[int, int, int]:
+        return self._file.descriptor, self._offset, math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclasses.dataclass(frozen=True)

@@ -37,12 +37,13 @@ def write_checkpoint(
     files: Mapping[str, bytes] | None = None,
     compute: Callable[[str], torch.Tensor] | None = None,
     max_shard_bytes: int = 5 * 10**9,
+    header: Mapping[str, str] | None = None,
 ) -> None:
     """Replace the checkpoint in `folder`. A tensor may be on any device, under remat, or a stand-in.
 
     The `extra` tensors get shards of their own, which whoever loads the weights does not see. `files`, such
     as a config.json, are replaced along with the weights. With `compute`, a tensor on the meta device only
-    describes what `compute(name)` gives when its turn comes.
+    describes what `compute(name)` gives when its turn comes. Each shard has `header` in its metadata.
     """
     extra = extra or {}
     for name, tensor in (*weights.items(), *extra.items()):
@@ -53,7 +54,7 @@ def write_checkpoint(
         weight_shards = _shards(draft, "model", weights, max_shard_bytes)
         extra_shards = _shards(draft, "extra", extra, max_shard_bytes)
         for path, tensors in (weight_shards | extra_shards).items():
-            _write_shard(path, tensors, compute)
+            _write_shard(path, tensors, compute, header or {})
         for name, contents in (files or {}).items():
             draft.add_file(name, contents)
         metadata: dict[str, object] = {"total_size": sum(each.nbytes for each in weights.values())}
@@ -87,7 +88,9 @@ def _listing(shards: Mapping[Path, Iterable[str]]) -> dict[str, str]:
     return {name: path.name for path, names in shards.items() for name in names}
 
 
-def _write_shard(path: Path, tensors: Tensors, compute: Callable[[str], torch.Tensor] | None) -> None:
+def _write_shard(
+    path: Path, tensors: Tensors, compute: Callable[[str], torch.Tensor] | None, metadata: Mapping[str, str]
+) -> None:
     # The widest come first in the file, so that each is aligned for readers that map it.
     spans, end = {}, 0
     for name in sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize):
@@ -97,7 +100,7 @@ def _write_shard(path: Path, tensors: Tensors, compute: Callable[[str], torch.Te
         name: {"dtype": _DTYPE_NAMES[dtype], "shape": list(shape), "data_offsets": spans[name]}
         for name, (dtype, shape) in forms.items()
     }
-    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header = json.dumps({"__metadata__": {**metadata, "format": "pt"}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     with path.open("xb") as file:
         file.write(len(header).to_bytes(8, "little") + header)

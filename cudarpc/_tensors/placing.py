@@ -5,6 +5,7 @@ Loading remat changes torch, so it is loaded only for a remat tensor or a device
 
 import contextlib
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -106,3 +107,8 @@ def allow_mixing(device: Device) -> contextlib.AbstractContextManager[Any]:
 def budget_of(device: Device) -> int | None:
     """Remat's budget on `device`, in bytes, if it has one."""
     return _remat().get_budget(device) if engines else None
+
+
+def idle_reader(weights: Iterable[torch.Tensor]) -> Callable[[], None]:
+    """A function that starts to read those of `weights` that are then offloaded into the page cache."""
+    return _remat()._IdleReader(weights).start if engines else lambda: None  # type: ignore[no-any-return]

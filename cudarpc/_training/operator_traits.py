@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._tensors.pure_operators import PURE_OPERATORS
 from cudarpc._training.tensor_owner import flattened
 
 _ABOUT_MEMORY = frozenset({"is_set_to", "record_stream", "set_", "resize_", "resize_as_"})
@@ -26,13 +27,14 @@ class OperatorTraits:
         schema, tags, base = _torch.schema_of(overload), overload.tags, overload.overloadpacket.__name__
         self.overload, self.name = overload, str(overload)
         # Another library's operator may keep a tensor and write to it later, as a collective does.
-        self.is_refused = overload.namespace != "aten" or base in _ABOUT_MEMORY
+        is_foreign = overload.namespace != "aten"
+        self.is_refused = (is_foreign and overload.name() not in PURE_OPERATORS) or base in _ABOUT_MEMORY
         self.is_view = overload.is_view or base in _UNDECLARED_VIEWS
         self.is_for_lists = base.startswith(_FOR_LISTS) and len(schema.returns) <= 1
         self.changes_layout = torch.Tag.inplace_view in tags or any(each.is_out for each in schema.arguments)
         """Whether it may give the tensors that it writes other shapes."""
-        self.stays_here = torch.Tag.nondeterministic_seeded in tags or base == "_pin_memory"
-        """A random operator must draw from this process's generator."""
+        self.stays_here = torch.Tag.nondeterministic_seeded in tags or base == "_pin_memory" or is_foreign
+        """A random operator must draw from this process's generator. The worker may lack another library."""
         self.ignores_floats = self.is_for_lists or torch.Tag.pointwise in tags or base == "fill_"
         """Whether the layouts of its results are the same whatever the values of its float arguments."""
         is_predictable = self.ignores_floats or self.is_view or base in _PREDICTABLE.split()

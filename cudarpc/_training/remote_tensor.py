@@ -113,7 +113,10 @@ class RemoteTensor(RemoteOperand):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if self._is_weight or value.device != self.device:
-            self.require_fit(value.shape, value.dtype, value.device)
+            # PEFT widens a quantized model's frozen weights. No gradient or optimizer has the old dtype.
+            is_widened = self.dtype in (torch.float16, torch.bfloat16) and value.dtype is torch.float32
+            may_cast = is_widened and not self.requires_grad and self.grad is None
+            self.require_fit(value.shape, self.dtype if may_cast else value.dtype, value.device)
         new, is_shared = self._sharing(value), self._memory.is_shared
         if new._memory is self._memory and new._handle.layout == self._handle.layout:
             return

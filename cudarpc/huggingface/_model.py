@@ -24,6 +24,8 @@ from cudarpc.huggingface import _transformers
 from cudarpc.huggingface._batching import new_manager, require_success
 from cudarpc.huggingface._layout import ModelBlock, find_blocks, require_separate, share_out
 from cudarpc.huggingface._loading import Loader
+from cudarpc.huggingface._packed import Packed
+from cudarpc.huggingface._quantization import without_quantizer
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._saving import write_model
 from cudarpc.huggingface._source import Source, load_latest
@@ -153,7 +155,7 @@ class _Methods:
         **kwargs: Any,
     ) -> None:
         """As transformers', within every process's budget. The folder always holds one whole save."""
-        save = super().save_pretrained  # type: ignore[misc]
+        save = super(_Methods, without_quantizer(self)).save_pretrained  # type: ignore[misc]
         if _transformers.has_adapters(self) and kwargs.get("push_to_hub"):
             save(save_directory, is_main_process, state_dict, **kwargs)
             return
@@ -246,17 +248,21 @@ def _load_here(model: PreTrainedModel, loader: Loader, local: Placement, offload
     to_device(model, local.name, offload)
 
 
-def _like(old: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    return torch.nn.Parameter(value, old.requires_grad) if isinstance(old, torch.nn.Parameter) else value
+def _like(old: torch.Tensor, value: torch.Tensor | Packed) -> torch.Tensor | Packed:
+    if isinstance(old, torch.nn.Parameter) and not isinstance(value, Packed):
+        return torch.nn.Parameter(value, old.requires_grad)
+    return value
 
 
-def _replace(model: torch.nn.Module, new: Mapping[int, torch.Tensor]) -> None:
+def _replace(model: torch.nn.Module, new: Mapping[int, torch.Tensor | Packed]) -> None:
     """`new` is by the id of the tensor that each replaces, under all its names."""
     for module in model.modules():
         options = {"recurse": False, "remove_duplicate": False}
         for name, old in [*module.named_parameters("", **options), *module.named_buffers("", **options)]:
-            if id(old) in new:
-                setattr(module, name, new[id(old)])
+            if isinstance(value := new.get(id(old)), Packed):
+                value.put_in(module)
+            elif value is not None:
+                setattr(module, name, value)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from transformers.core_model_loading import WeightConverter, apply_converters, r
 
 from cudarpc._checkpoint import first_names_of, write_checkpoint
 from cudarpc._tensors import plain
-from cudarpc.huggingface import _transformers
+from cudarpc.huggingface import _quantization, _transformers
 
 
 def write_model(
@@ -34,6 +34,15 @@ def write_model(
         }
     left_out = _transformers.names_not_saved(model)
     state = {name: tensor for name, tensor in state.items() if name not in left_out}
+    header = _quantization.header_for(model, state)
+    state, quantized = _quantization.as_stored(model, state)
+    inverses = _inverses(model)
+    for name in quantized if original_format else ():
+        if apply_converters(name, inverses)[1] is not None:
+            raise ValueError(
+                f"{name!r} is quantized, so it cannot be converted back to the tensors that it was made "
+                "from. Pass save_original_format=False"
+            )
     kept = {name: state[name] for name in first_names_of(state).values()}
     if empty := [name for name, tensor in kept.items() if tensor.is_meta]:
         raise ValueError(f"{empty[0]!r} is on the meta device, and has no data to save")
@@ -43,7 +52,7 @@ def write_model(
 
     weights: dict[str, torch.Tensor] = {}  # those that are yet to be converted are on the meta device
     groups: dict[str, Mapping[str, torch.Tensor]] = {}
-    for group in _groups(model, kept):
+    for group in _groups(inverses, kept):
         shapes = {
             name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in group.items()
         }
@@ -57,15 +66,18 @@ def write_model(
             converted.update(revert({key: plain(each.detach(), "cpu") for key, each in groups[name].items()}))
         return converted.pop(name)
 
-    write_checkpoint(folder, weights, files=files, compute=convert, max_shard_bytes=max_shard_bytes)
+    write_checkpoint(
+        folder, weights, files=files, compute=convert, max_shard_bytes=max_shard_bytes, header=header
+    )
 
 
-def _groups(model: PreTrainedModel, state: Mapping[str, torch.Tensor]) -> Iterable[dict[str, torch.Tensor]]:
+def _inverses(model: PreTrainedModel) -> list[Any]:
+    rules = reversed(_transformers.conversions_of(model))
+    return [rule.reverse_transform() for rule in rules if isinstance(rule, WeightConverter)]
+
+
+def _groups(inverses: list[Any], state: Mapping[str, torch.Tensor]) -> Iterable[dict[str, torch.Tensor]]:
     """The weights that are converted together."""
-    rules = [
-        rule for rule in reversed(_transformers.conversions_of(model)) if isinstance(rule, WeightConverter)
-    ]
-    inverses: list[Any] = [rule.reverse_transform() for rule in rules]
     groups: dict[str, dict[str, torch.Tensor]] = {}
     for name, tensor in state.items():
         target, pattern = apply_converters(name, inverses)

@@ -17,7 +17,7 @@ from transformers.modeling_utils import LoadStateDictConfig
 from transformers.utils.hub import resolve_revision
 
 from cudarpc._checkpoint import digest_of, finish_save, read_latest
-from cudarpc.huggingface import _transformers
+from cudarpc.huggingface import _quantization, _transformers
 from cudarpc.huggingface._weight_files import WeightFiles
 
 T = TypeVar("T")
@@ -34,8 +34,7 @@ _HUB_OPTIONS = {
 _NO_EFFECT = ("low_cpu_mem_usage", "use_safetensors", "weights_only")
 _PLACING = ("device_map", "max_memory", "offload_folder", "offload_buffers", "tp_plan", "distributed_config")
 _UNSUPPORTED = (
-    "quantization_config", "gguf_file", "state_dict", "output_loading_info",
-    "use_kernels", "kernel_config", "fusion_config",
+    "gguf_file", "state_dict", "output_loading_info", "use_kernels", "kernel_config", "fusion_config",
 )  # fmt: skip
 
 _building = threading.Lock()  # transformers sets the process's default dtype while it builds
@@ -74,13 +73,16 @@ class Source:
         torch_dtype = options.pop("torch_dtype", None)
         self._dtype: Any = options.pop("dtype", None) or torch_dtype or "auto"
         variant = options.pop("variant", None)
+        self._quantization_config = options.pop("quantization_config", None)
         self._options = options
         config, _ = self._read_config()  # its errors say best what is wrong with a name
+        _quantization.require_known(config, self._quantization_config, self.name)
         self.files = WeightFiles(self.name, self._hub, config, variant)
 
     def skeleton(self) -> PreTrainedModel:
         """The model on the meta device."""
         config, options = self._read_config()
+        quantizer = _quantization.quantizer_for(config, self._quantization_config)
         if self._dtype == "auto":
             stored = {} if config.dtype else self.files.first()
             described = {key: torch.empty(0, dtype=each.dtype, device="meta") for key, each in stored.items()}
@@ -93,6 +95,8 @@ class Source:
         options.pop("code_revision", None)
         with _building, torch.device("meta"), initialization.meta_device_safe_creation_ops():
             model: PreTrainedModel = build(config, dtype=dtype, **options)
+            if quantizer is not None:
+                _quantization.prepare(model, quantizer, dtype)
         if plan := _transformers.dtype_plan(model, dtype):
             pattern, globs, _ = build_glob_alternation(list(plan))
             for name, tensor in model.state_dict(keep_vars=True).items():
@@ -176,10 +180,6 @@ class Source:
             "experts_implementation",
         }:
             options[name] = self._options[name]
-        if getattr(config, "quantization_config", None):
-            raise ValueError(
-                f"{self.name} is quantized, and only a model with ordinary weights can be loaded"
-            )
         if getattr(config, "fusion_config", None):
             raise ValueError(f"{self.name} has a fusion_config, and its fused modules cannot be built here")
         config.name_or_path = self.name

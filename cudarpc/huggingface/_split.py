@@ -15,6 +15,7 @@ from cudarpc.huggingface._deferring import Batch, Form, open_batch
 from cudarpc.huggingface._layout import ModelBlock
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._micro_batches import MicroBatches
+from cudarpc.huggingface._packed import Packed
 from cudarpc.huggingface._pending import settle
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
@@ -52,21 +53,28 @@ class ModelSplit:
 
 def start_loading(
     stage: RemoteStage, run: Sequence[ModelBlock], source: Source, loader: Loader
-) -> CUDAFuture[dict[int, torch.Tensor]]:
+) -> CUDAFuture[dict[int, torch.Tensor | Packed]]:
     """Have a worker read its weights. The result has their stand-ins, by the id of the skeleton's tensor."""
     weights = {loader.stored_name(each): each for block in run for each in block.weights()}
     weights.pop(None, None)  # what the checkpoint may lack is made here, and moves with the structure
     is_parameter = {name: isinstance(each, torch.nn.Parameter) for name, each in weights.items()}
 
-    def stand_ins(loading: CUDAFuture[Any]) -> dict[int, torch.Tensor]:
+    def stand_ins(loading: CUDAFuture[Any]) -> dict[int, torch.Tensor | Packed]:
         pairs = zip(weights.values(), loading.value(), strict=True)
-        made = {id(each): stand_in(remote, each, stage.local_device) for each, remote in pairs}
+        made = {id(each): _stand_in_for(remote, each, stage.local_device) for each, remote in pairs}
         for each in made.values():
             if isinstance(each, RemoteTensor) and isinstance(each, torch.nn.Parameter):
                 each.send_gradients()
         return made
 
     return stage.reference.rpc_async(timeout=0).load(source, is_parameter).then(stand_ins)  # type: ignore[no-any-return]
+
+
+def _stand_in_for(remote: Any, like: torch.Tensor, device: torch.device) -> torch.Tensor | Packed:
+    if isinstance(remote, Packed):
+        kinds = torch.empty(0), torch.nn.Parameter(requires_grad=False)
+        return remote.map(lambda part, is_parameter: stand_in(part, kinds[is_parameter], device))
+    return stand_in(remote, like, device)
 
 
 def _not_compiled(function: Callable[..., Any]) -> Callable[..., Any]:

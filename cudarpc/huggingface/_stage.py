@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import budget_of, tensors_in, to_device
+from cudarpc._tensors import budget_of, idle_reader, tensors_in, to_device
 from cudarpc._training.placement import Placement, repeatable
 from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.stages import Stage, Task
@@ -19,6 +19,7 @@ from cudarpc.huggingface._cache import Store, caches_in, real_layers
 from cudarpc.huggingface._environment import Environment, Settings, environment_for, held, hold_in_backward
 from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, Serving, serving
 from cudarpc.huggingface._loading import Loader
+from cudarpc.huggingface._packed import Packed
 from cudarpc.huggingface._pages import paged
 from cudarpc.huggingface._patches import Binding
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot, filled
@@ -58,12 +59,16 @@ class BlockStage(Stage):
         self._offload = offload
         self._blocks: list[tuple[torch.nn.Module, Snapshot]] = []
         self._environment = _Latest()
+        self._read_ahead = idle_reader(())
 
-    def load(self, source: Source, parameters: dict[str, bool]) -> list[TensorRef]:
+    def load(self, source: Source, parameters: dict[str, bool]) -> list[TensorRef | Packed]:
         """Read the named weights. Those that are not `parameters` are buffers."""
         with self.placement.current():
             values = Loader(source, source.skeleton()).read(parameters, self.placement.name, self._offload)
-        return [_weight(values[name], is_parameter) for name, is_parameter in parameters.items()]
+        return [
+            each.map(_weight) if isinstance(each, Packed) else _weight(each, parameters[name])
+            for name, each in values.items()
+        ]
 
     def adopt(self, value: torch.Tensor, is_parameter: bool) -> TensorRef:
         """Keep a weight that the caller has added to a block, such as an adapter's."""
@@ -84,6 +89,8 @@ class BlockStage(Stage):
         self.module = blocks
         shared = blocks.state_dict(keep_vars=True).values()
         self._blocks = [(block, Snapshot(block, shared)) for block in blocks]
+        self._read_ahead = idle_reader(shared)
+        self._read_ahead()
 
     @contextlib.contextmanager
     def running(self, autocast: torch.dtype | None) -> Iterator[None]:
@@ -114,6 +121,7 @@ class BlockStage(Stage):
                 for number in set(call.reads) - needed:
                     if last_use[number] is call:
                         del own[number]
+        self._read_ahead()  # for its next turn, while the other stages have theirs
         written = {n: tensor for n, (tensor, before) in given.items() if fingerprint(tensor) != before}
         for call in calls if written else ():
             if not written.keys().isdisjoint(call.reads[1:]):  # the first is its activation

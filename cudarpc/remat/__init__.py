@@ -20,6 +20,7 @@ from cudarpc.remat._frontend.budgets import (
 from cudarpc.remat._frontend.checkpoints import load, save
 from cudarpc.remat._frontend.compiler import keep_out_of_graphs as _keep_out_of_graphs
 from cudarpc.remat._frontend.functions import allow_mixing, device_of, is_remat, manage, to
+from cudarpc.remat._frontend.idle_reading import IdleReader as _IdleReader  # noqa: F401
 from cudarpc.remat._frontend.profiling import profile
 from cudarpc.remat._graph.errors import BudgetError
 

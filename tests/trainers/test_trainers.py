@@ -15,7 +15,6 @@ from torch.testing import assert_close
 
 from cudarpc.huggingface import from_pretrained
 from tests.huggingface.models import PLAIN, REMAT, build, whole
-from tests.puppets import hosting
 
 WORDS = ["<pad>", "<bos>", "<eos>", *(f"w{n}" for n in range(93))]
 IDS = torch.randint(3, 96, (16, 8), generator=torch.Generator().manual_seed(0))
@@ -25,7 +24,7 @@ RUN = {"max_steps": 3, "use_cpu": True, "logging_steps": 1, "disable_tqdm": True
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def folder(tmp_path_factory, workers):
     folder = tmp_path_factory.mktemp("llama")
     torch.manual_seed(0)
     build("llama").save_pretrained(folder)
@@ -36,8 +35,7 @@ def folder(tmp_path_factory):
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, pad_token="<pad>", bos_token="<bos>", eos_token="<eos>"
     ).save_pretrained(folder)
-    with hosting(["a", "b"], {name: {"remat_budget": "1MiB"} for name in "ab"}):
-        yield folder
+    return folder
 
 
 def assert_trains_alike(train, folder, tmp_path, devices=PLAIN, **tolerances):

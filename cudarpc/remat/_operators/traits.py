@@ -10,6 +10,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._base._torch import OpOverload, schema_of
+from cudarpc._tensors.pure_operators import PURE_OPERATORS
 from cudarpc.remat._operators.generators import with_generator
 from cudarpc.remat._operators.settings import repeatable_convolution, settings_of
 
@@ -111,7 +112,8 @@ class Operator:
         self.base_name: str = overload.overloadpacket.__name__ if self.built_in else ""
         self.positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
 
-        self.declares_writes = self.built_in or (
+        is_known = self.built_in or overload.name() in PURE_OPERATORS
+        self.declares_writes = is_known or (
             torch.Tag.pt2_compliant_tag in tags and overload.namespace != "c10d"
         )
         self.writes = tuple(
@@ -144,7 +146,7 @@ class Operator:
 
         family = self.base_name.removesuffix("_")
         self.repeatable = (
-            self.built_in  # nothing says that a custom operator is a pure function
+            is_known  # nothing says that any other custom operator is a pure function
             and torch.Tag.nondeterministic_bitwise not in tags
             and is_repeatable(family, device_type)
             and not self.may_resize

@@ -22,3 +22,6 @@ class InCheckpoint:
 
     def read_ahead(self) -> None:
         self._stored.read_ahead()
+
+    def read_into_cache(self) -> None:
+        self._stored.read_into_cache()
