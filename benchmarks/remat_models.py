@@ -1,4 +1,4 @@
-"""The two training workloads of the remat benchmark, with random weights and data."""
+"""The training workloads of the remat benchmark, with random weights and data."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from transformers import GPT2Config, GPT2LMHeadModel, ResNetConfig, ResNetForImageClassification
+from transformers import (
+    GPT2Config,
+    GPT2LMHeadModel,
+    LlamaConfig,
+    LlamaForCausalLM,
+    ResNetConfig,
+    ResNetForImageClassification,
+)
 
 from cudarpc import remat
 
@@ -118,4 +125,19 @@ def gpt2(tiny: bool = False) -> Workload:
     return Workload(model.train(), {"input_ids": tokens, "labels": tokens.clone()}, list(model.transformer.h))
 
 
+def llama(tiny: bool = False) -> Workload:
+    layers, width, shape = (12, 16, (1, 8)) if tiny else (10, 128, (4, 256))
+    config = LlamaConfig(
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=width * 11 // 4,
+        num_attention_heads=4,
+        vocab_size=width * 4,
+        use_cache=False,
+    )
+    model, tokens = LlamaForCausalLM(config), torch.randint(config.vocab_size, shape)
+    return Workload(model.train(), {"input_ids": tokens, "labels": tokens.clone()}, list(model.model.layers))
+
+
 WORKLOADS = {"resnet50": resnet50, "gpt2": gpt2}
+MODELS = {**WORKLOADS, "llama": llama, "tiny llama": functools.partial(llama, tiny=True)}

@@ -19,7 +19,7 @@ from typing import Any, Self
 
 import torch
 from memory import reset_peak, resident
-from remat_models import WORKLOADS
+from remat_models import MODELS
 
 from cudarpc import remat
 
@@ -32,6 +32,7 @@ _SLOW_IMPORTS = [
     "torch._dynamo",
     "torch._inductor.compile_fx",
     "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
     "transformers.models.resnet.modeling_resnet",
 ]
 
@@ -81,7 +82,7 @@ def _serve(contender: Contender, threads: int, pipe: Connection) -> None:
     clock = time.process_time if threads == 1 else time.perf_counter
     pipe.recv()
     torch.manual_seed(0)
-    workload = WORKLOADS[contender.model]()
+    workload = MODELS[contender.model]()
     if contender.on_remat:
         workload.move_to_remat()
     if contender.wrapped:
@@ -169,7 +170,7 @@ def measure(budgets: Budgets, rows: Sequence[str], steps: int) -> dict[str, Row]
     with ExitStack() as stack:
         trainers = {name: stack.enter_context(Trainer(each)) for name, each in contenders.items()}
         for turn, name in itertools.product(range(-WARM_UP_STEPS, steps), contenders):
-            is_due = turn >= -1 or contenders[name].policy == "dtr"  # the others have nothing to learn
+            is_due = turn >= -1 or contenders[name].on_remat  # the others have nothing to learn
             if is_due and name in reports:
                 try:
                     reports[name].append(trainers[name].step())

@@ -259,6 +259,8 @@ forbid_raw_access = _name("torch._C._set_throw_on_mutable_data_ptr", _REMAT)
 set_conjugate = _name("torch._C._set_conj", _REMAT)
 set_negative = _name("torch._C._set_neg", _REMAT)
 is_zero_tensor = _name("torch.Tensor._is_zerotensor", _REMAT)
+# Whether a backward pass leaves the saved tensors alive.
+backward_keeps_graph = _name("torch._C._autograd._get_current_graph_task_keep_graph", _REMAT)
 # Shows whether a collective or a custom operator still has a storage.
 storage_use_count = _name("torch._C._storage_Use_Count", _REMAT)
 # The tensor types for which optimizers and clipping choose their `foreach` kernels.

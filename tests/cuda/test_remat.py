@@ -170,3 +170,20 @@ def llamas():
 
 def test_a_llama_trains_and_generates_compiled_and_with_lora_under_accelerate(emulated):
     emulated(llamas)
+
+
+def modules_on_plain_tensors():
+    from tests.remat.test_differential import check_modules_on_plain_tensors
+
+    check_modules_on_plain_tensors(range(6), "cuda")
+
+
+def op_samples_on_plain_tensors():
+    from tests.remat.test_op_samples import STRIDE, all_operators, check_samples_on_plain_tensors
+
+    check_samples_on_plain_tensors(all_operators()[::STRIDE], torch.float32, "cuda")
+
+
+@pytest.mark.parametrize("check", [modules_on_plain_tensors, op_samples_on_plain_tensors])
+def test_repeated_steps_equal_plain_torch(emulated, check):
+    emulated(check)

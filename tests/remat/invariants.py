@@ -16,7 +16,7 @@ def records(pool: Pool) -> int:
 
 def check_invariants(pool: Pool, *, real: bool = True) -> None:
     residence, history = pool.residence, pool.history
-    assert residence.nbytes == sum(value.nbytes for value in residence.values)
+    assert residence.nbytes == sum(value.nbytes for value in residence.values) + residence.reserved_bytes
     assert history.constant_bytes == sum(value.nbytes for value in history.values if value.recipe is None)
 
     seen, stack = set(), [*residence.values, *history.values]

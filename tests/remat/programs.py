@@ -255,3 +255,59 @@ def train(step, weight: torch.Tensor, batch: torch.Tensor) -> list[torch.Tensor]
     with torch.no_grad():
         weight.sub_(weight.grad.clamp(-1, 1), alpha=0.01)
     return [loss.detach(), weight.grad, weight, torch.get_rng_state()]
+
+
+class Lines(torch.nn.Module):
+    """A module that runs the lines of its `step`, with a weight in every fourth."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        generator = torch.Generator().manual_seed(seed)
+        self.weights = torch.nn.ParameterList(torch.randn(64, 64, generator=generator) / 8 for _ in range(3))
+        self.step = []
+        self.plain = {}  # whether the latest step had plain "activations" and "gradients" in its middle
+
+    def forward(self, batch):
+        recent = [batch * self.weights[0]] * 4
+        for number, (name, back) in enumerate(self.step):
+            result = STEP_OPERATIONS[name](recent[-1], recent[-back])
+            result = result[0] if isinstance(result, tuple) else result
+            if number % 4 == 3:
+                result = F.linear(result, self.weights[number % 3]).tanh()
+            if number == 7:
+                self.plain = {"activations": not remat.is_remat(result)}
+                result.register_hook(lambda grad: self.plain.update(gradients=not remat.is_remat(grad)))
+            recent = [*recent[1:], result]
+        return recent[-1].tanh()
+
+
+def _backward_twice(loss, model):
+    loss.backward(retain_graph=True)
+    loss.backward()
+
+
+def _by_grad(loss, model):
+    for weight, gradient in zip(model.weights, torch.autograd.grad(loss, [*model.weights]), strict=True):
+        weight.grad = gradient
+
+
+def _with_a_penalty(loss, model):
+    (slope,) = torch.autograd.grad(loss, model.weights[2], create_graph=True)
+    (loss + slope.square().mean()).backward()
+
+
+def _without_a_weight(loss, model):
+    loss.backward(inputs=[*model.weights][:2])
+
+
+OTHER_BACKWARDS = (_backward_twice, _by_grad, _with_a_penalty, _without_a_weight, lambda loss, model: None)
+
+
+def train_lines(model: Lines, batch: torch.Tensor, backward=None, set_to_none=True) -> list[torch.Tensor]:
+    """As `train`. `backward` is one of `OTHER_BACKWARDS`."""
+    model.zero_grad(set_to_none)
+    loss = model(batch).mean()
+    backward(loss, model) if backward else loss.backward()
+    gradients = [weight.grad for weight in model.weights if weight.grad is not None]
+    torch.optim.SGD(model.parameters(), lr=1e-3, foreach=False).step()
+    return [loss.detach(), *gradients, *model.weights, torch.rand(2, device=batch.device)]

@@ -3,6 +3,7 @@
 Set REMAT_PROGRAMS for a longer run.
 """
 
+import collections
 import os
 import random
 
@@ -11,7 +12,7 @@ import torch
 
 from cudarpc import remat
 from tests.remat.invariants import check_invariants, cpu_pool, records
-from tests.remat.programs import Program, random_step, train
+from tests.remat.programs import OTHER_BACKWARDS, Lines, Program, random_step, train, train_lines
 from tests.remat.support import KIB, assert_same, block, on_remat
 
 PROGRAMS = int(os.environ.get("REMAT_PROGRAMS", "50"))
@@ -66,3 +67,45 @@ def test_steps_that_repeat_and_then_diverge_equal_plain_torch(first_seed, fresh_
             wholly_planned += number == 3 and 0 < stats.planned_evictions == stats.evictions
             left_the_plan += number == 4 and 0 < stats.planned_evictions < stats.evictions
     assert wholly_planned >= 4 and left_the_plan >= 1, "the steps did not reach both ways"
+
+
+def check_modules_on_plain_tensors(seeds, device="cpu"):
+    """Under a tight budget the backward pass of a repeated step is plain, and under a roomy one both are."""
+    plain = collections.Counter()
+    for seed in seeds:
+        rng = random.Random(seed)
+        usual = random_step(rng)
+        other = random_step(rng, usual[: rng.randint(9, 29)], rng.randint(29, 40))
+        models = Lines(seed).to(device), remat.to(Lines(seed), f"{device}+remat")
+        budget = rng.randint(26, 30) * 16 * KIB if seed % 2 else 200 * 16 * KIB
+        remat.set_budget(budget, device)
+        odd_backward = OTHER_BACKWARDS[seed // 2 % len(OTHER_BACKWARDS)]
+        set_to_none = rng.random() < 0.5
+        for number, step in enumerate([usual] * 4 + [other] + [usual] * 5 + [usual[:20]]):
+            batch, results = block(16, number).view(64, 64).to(device), []
+            backward = odd_backward if number == 8 else None
+            if backward is OTHER_BACKWARDS[2] and seed % 2:  # a second derivative takes more room
+                remat.set_budget(budget := 2 * budget, device)
+            remat.reset_stats(device)
+            for model, x in zip(models, (batch, remat.to(batch, f"{device}+remat")), strict=True):
+                torch.manual_seed(number)
+                model.step = step
+                results.append(train_lines(model, x, backward, set_to_none))
+            for expected, actual in zip(*results, strict=True):
+                assert_same(actual, expected, (seed, number, step))
+            assert all(map(remat.is_remat, results[1][:-1])), (seed, number)
+            assert remat.stats(device).peak_bytes <= budget
+            if number in (3, 7):
+                plain.update((seed % 2, kind) for kind, is_plain in models[1].plain.items() if is_plain)
+                plain["evicting"] += (
+                    models[1].plain["gradients"] and remat.stats(device).planned_evictions > 0
+                )
+        del models, model, results, actual, x
+        remat.set_budget(None, device)
+    assert plain[0, "activations"] >= len(seeds) // 2 and plain["evicting"] >= len(seeds) // 2, plain
+    assert not plain[1, "activations"], plain
+
+
+@pytest.mark.parametrize("first_seed", range(0, PROGRAMS // 5, STEP_BATCH))
+def test_modules_that_repeat_on_plain_tensors_and_then_diverge_equal_plain_torch(first_seed):
+    check_modules_on_plain_tensors(range(first_seed, first_seed + STEP_BATCH))

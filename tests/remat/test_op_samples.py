@@ -4,21 +4,23 @@ Set REMAT_SAMPLES to the number of samples to take of each, and REMAT_DTYPES to 
 "float32,complex64,int64", for a longer run.
 """
 
+import collections
 import itertools
 import os
 import warnings
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from cudarpc import remat
 from tests.internals import coop, heap
 from tests.remat.invariants import check_invariants, cpu_pool
-from tests.remat.support import assert_same, on_remat, plain
+from tests.remat.support import Calls, assert_same, on_remat, plain
 
 SAMPLES = int(os.environ.get("REMAT_SAMPLES", "1"))
 PARTS = 4
+STRIDE = 1 if "REMAT_SAMPLES" in os.environ else 3  # among the operators of repeated steps
 DTYPES = [getattr(torch, name) for name in os.environ.get("REMAT_DTYPES", "float32").split(",")]
 
 # Two eager runs of these differ: uninitialised memory, or LAPACK's use of it.
@@ -33,6 +35,10 @@ OTHER_FORMULA = (
 
 @pytest.fixture(scope="module")
 def operators():
+    return all_operators()
+
+
+def all_operators():
     # Otherwise the import would forbid later tests to set the flags of torch.backends.
     with torch.backends.__allow_nonbracketed_mutation():
         from torch.testing._internal.common_methods_invocations import op_db
@@ -169,3 +175,70 @@ def test_op_samples_equal_plain_torch(operators, part, dtype, monkeypatch):
         check_invariants(cpu_pool())
     assert not failures, "\n".join(f"{name}: {problem}" for name, problem in failures.items())
     assert remat.stats().recomputations > 100
+
+
+def check_repeated_steps(operator, sample, device, forward_is_plain):
+    """The sample's tensors are a module's weights. Whether its third step's gradients were plain."""
+    leaves, structure = tree_flatten(([sample.input, *sample.args], sample.kwargs))
+    places = [at for at, leaf in enumerate(leaves) if is_dense(leaf) and leaf.requires_grad]
+    plain_gradients = []
+
+    def forward(module):
+        arguments = [*leaves]
+        for at, weight in zip(places, module.weights, strict=True):
+            arguments[at] = weight if at % 2 else weight.clone()
+        args, kwargs = structure.unflatten(arguments)
+        results = [t for t in tree_leaves(operator.op(*args, **kwargs)) if is_dense(t) and t.requires_grad]
+        results[0].register_hook(lambda gradient: plain_gradients.append(not remat.is_remat(gradient)))
+        return sum((result * result).real.sum() for result in results)
+
+    def step(module):
+        torch.manual_seed(0)
+        module.zero_grad()
+        loss = module(module)
+        loss.backward()
+        return [loss.detach(), *(weight.grad for weight in module.weights if is_dense(weight.grad))]
+
+    modules = Calls(forward), Calls(forward)
+    for module in modules:
+        module.weights = torch.nn.ParameterList(leaves[at].detach().clone() for at in places)
+    try:
+        expected = step(modules[0])
+    except Exception:
+        return False
+    remat.to(modules[1], f"{device}+remat")
+    remat.set_budget(None if forward_is_plain else "64MiB", device)
+    if not forward_is_plain:
+        remat.evict(modules[1].weights[0])
+    for _ in range(3):
+        actual = step(modules[1])
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert remat.is_remat(ours) or operator.name == "sgn"  # whose gradient has no memory
+        if operator.name in (*OTHER_DERIVATIVE, "min", "max"):  # there, a zero may have the other sign
+            torch.testing.assert_close(plain(ours), plain(theirs), equal_nan=True)
+        else:
+            assert_same(ours, theirs)
+    return plain_gradients[-1]
+
+
+def check_samples_on_plain_tensors(operators, dtype, device):
+    failures, plain_steps = {}, collections.Counter()
+    for number, operator in enumerate(operators):
+        differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes(device)
+        if not differentiable or operator.name.startswith(UNDEFINED):
+            continue
+        with warnings.catch_warnings(action="ignore"):
+            samples = operator.sample_inputs(device, dtype, requires_grad=True)
+            for count, sample in enumerate(itertools.islice(samples, SAMPLES), number):
+                try:
+                    plain_steps[check_repeated_steps(operator, sample, device, count % 2)] += 1
+                except Exception as error:
+                    failures[operator.full_name] = f"{error!r:.200}"
+    assert not failures, "\n".join(f"{name}: {problem}" for name, problem in failures.items())
+    assert plain_steps[True] > 3 * plain_steps[False], plain_steps
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_op_samples_in_repeated_steps_equal_plain_torch(operators, dtype, monkeypatch):
+    monkeypatch.setattr(heap, "_MIN_PAGED_BYTES", 1)
+    check_samples_on_plain_tensors(operators[::STRIDE], dtype, "cpu")

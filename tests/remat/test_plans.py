@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import pytest
 
 from tests.internals import Drop, Dtr, Eviction, Plan, Planned, Run, Simulation, plan, steps
+from tests.internals import planned as planned_policy
 from tests.remat.invariants import check_invariants, records
 
 UNIT = 1 << 16
@@ -106,7 +107,7 @@ class TestFollowing:
         assert all(planned > 0 and online == 0 for planned, online, _ in rounds[-1])
 
     def test_steps_that_never_repeat_are_never_planned(self, monkeypatch):
-        monkeypatch.setattr(steps, "plan", None)
+        monkeypatch.setattr(planned_policy, "plan", None)
         trainer = Trainer()
         assert all(trainer.step(layers=layers)[0] == 0 for layers in range(10, 30))
 
@@ -119,7 +120,7 @@ class TestFollowing:
 
     def test_a_plan_that_does_worse_than_dtr_is_given_up(self, monkeypatch):
         foolish = [Eviction(during, during - 2, 0) for during in range(9, 17)]
-        monkeypatch.setattr(steps, "plan", lambda *_: Plan(foolish, 0.0))
+        monkeypatch.setattr(planned_policy, "plan", lambda *_: Plan(foolish, 0.0))
         trainer = Trainer()
         _, online, planned, after = (trainer.step() for _ in range(4))
         assert planned[0] > 0 and planned[2] > online[2] and after == online
@@ -127,7 +128,7 @@ class TestFollowing:
     def test_an_interrupt_while_planning_loses_nothing(self, monkeypatch):
         trainer = Trainer()
         trainer.step(), trainer.step()
-        monkeypatch.setattr(steps, "plan", Mock(side_effect=KeyboardInterrupt))
+        monkeypatch.setattr(planned_policy, "plan", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             trainer.step()
         check_invariants(trainer.pool, real=False)

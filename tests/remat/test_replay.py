@@ -10,7 +10,6 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cudarpc import remat
-from tests.internals import dispatch
 from tests.remat.support import (
     KIB,
     Calls,
@@ -425,15 +424,7 @@ def test_a_chain_of_30000_needs_no_recursion():
 
 
 class TestCallsThatHaveBeenSeen:
-    """From the second time on, a signature takes the fast path."""
-
-    def test_the_fast_path_is_taken(self, monkeypatch):
-        model = on_remat(nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2), nn.ReLU(inplace=True)))
-        x, gradient = on_remat(torch.ones(2, 2, 3, 3)), on_remat(torch.ones(2, 2, 3, 3))
-        model(x).backward(gradient)
-        model(x).backward(gradient)
-        monkeypatch.setattr(dispatch, "compute", None)
-        model(x).backward(gradient)
+    """From the second time on, what a signature makes is known."""
 
     def test_numbers_that_compare_equal_stay_apart(self):
         x = on_remat(torch.ones(4, dtype=torch.bool))

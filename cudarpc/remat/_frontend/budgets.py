@@ -11,7 +11,7 @@ from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._policies.coop import Coop
-from cudarpc.remat._policies.steps import Planned
+from cudarpc.remat._policies.planned import Planned
 from cudarpc.remat._storage.capacity import free_bytes
 
 _AUTO_SHARE = 0.85
@@ -89,6 +89,7 @@ def evict(t: torch.Tensor) -> bool:
     """
     cell = require_remat(t, "evict")._cell
     with cell.engine.exclusive() as pool:
+        cell.engine.keep_activations()
         if cell.value.evictable:
             pool.residence.evict(cell.value)
         elif pool.residence.offloading.may_leave(cell.value):
@@ -100,6 +101,7 @@ def pin(t: torch.Tensor) -> None:
     """Bring `t` and its views into memory, and keep them there until `unpin`. Pins do not nest."""
     cell = require_remat(t, "pin")._cell
     with cell.engine.exclusive() as pool:
+        cell.engine.keep_activations()
         pool.set_pinned(cell.value, True)
 
 

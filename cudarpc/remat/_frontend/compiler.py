@@ -53,6 +53,7 @@ class _CompiledOrEager:
         self._too_small = 0  # the largest budget at which it has failed
 
     def run(self, *args: Any) -> Any:
+        self._engine.keep_activations()  # plain ones would have the graph compiled again
         budget = self._engine.pool.residence.budget
         with ModuleMode():
             if budget is None or budget > self._too_small:

@@ -14,11 +14,17 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cudarpc._base import _torch
+from cudarpc._tensors import is_dense, map_tensors
 from cudarpc.remat._frontend.inference import WHOLE_FUNCTIONS, adopt_if_large, call_whole
-from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function
+from cudarpc.remat._frontend.mixing import mixing_is_allowed
+from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function, transfer
+from cudarpc.remat._frontend.workarounds import WORKAROUNDS
 from cudarpc.remat._operators.dispatch import dispatch
 from cudarpc.remat._operators.engine import engine_for
 from cudarpc.remat._operators.guards import not_traced
+from cudarpc.remat._operators.passes import ForwardPass, WatchedForward, enter_module
+from cudarpc.remat._operators.template import operands_in
+from cudarpc.remat._operators.traits import Kind
 
 _FACTORIES = frozenset({
     torch.arange, torch.empty, torch.empty_strided, torch.eye, torch.full, torch.linspace, torch.logspace,
@@ -26,13 +32,15 @@ _FACTORIES = frozenset({
 })  # fmt: skip
 
 _without_subclasses = _torch.DisableTorchFunctionSubclass
+_MAKING = Kind.COMPUTE, Kind.SHAPE_ONLY
 _CALL = _torch.COMPILED_CALL
 
 
 class _CurrentModule(threading.local):
-    """The device of the remat module that this thread is in."""
+    """The device of the remat module that this thread is in, and what follows the functions that it runs."""
 
     device: torch.device | None = None
+    forward: WatchedForward | ForwardPass | None = None
 
 
 _running = _CurrentModule()
@@ -51,18 +59,34 @@ class ModuleMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             return func(*args, **kwargs)
-        if RematTensor in types and OWN_TYPES.issuperset(types):
-            with _without_subclasses():
-                if func in WHOLE_FUNCTIONS and not torch.is_grad_enabled():
-                    return call_whole(func, args, kwargs)
-                return call_function(func, args, kwargs)
-        if func in _FACTORIES and "out" not in kwargs:
-            with _FactoryMode():  # type: ignore[no-untyped-call]
-                return func(*args, **kwargs)
-        result = func(*args, **kwargs)
-        if type(result) is torch.Tensor and not torch.is_grad_enabled():
-            return adopt_if_large(func, args, kwargs, result, _running.device)
+        if (forward := _running.forward) is None:
+            return _call(func, types, args, kwargs)
+        if forward.needs_remat(func) and func not in WORKAROUNDS:
+            with _RematResultsMode():  # type: ignore[no-untyped-call]
+                result = _call(func, types, args, kwargs)
+        elif forward.is_plain and RematTensor not in types:
+            result = func(*args, **kwargs)
+        else:
+            result = _call(func, types, args, kwargs)
+        forward.note(func, result)
         return result
+
+
+def _call(
+    func: Callable[..., Any], types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    if RematTensor in types and OWN_TYPES.issuperset(types):
+        with _without_subclasses():
+            if func in WHOLE_FUNCTIONS and not torch.is_grad_enabled():
+                return call_whole(func, args, kwargs)
+            return call_function(func, args, kwargs)
+    if func in _FACTORIES and "out" not in kwargs:
+        with _FactoryMode():  # type: ignore[no-untyped-call]
+            return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if type(result) is torch.Tensor and not torch.is_grad_enabled():
+        return adopt_if_large(func, args, kwargs, result, _running.device)
+    return result
 
 
 class _FactoryMode(_torch.TorchDispatchMode):
@@ -92,8 +116,32 @@ class _FactoryMode(_torch.TorchDispatchMode):
         return dispatch(RematTensor, func, args, {**kwargs, "device": device}, engine_for(device))
 
 
-for _mode in (ModuleMode.__torch_function__, _FactoryMode.__torch_dispatch__):
-    not_traced(_mode)
+class _RematResultsMode(_FactoryMode):
+    """The mode around a function on the plain activations of a planned step that must give remat tensors."""
+
+    def __torch_dispatch__(
+        self,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs, device = kwargs or {}, _running.device
+        if device is not None and not types:
+            engine, tensors = engine_for(device), operands_in(args)
+            operator = engine.operators[func]
+            makes_new = operator.built_in and operator.makes_tensors and operator.kind in _MAKING
+            if makes_new and tensors and all(is_dense(each) and each.device == device for each in tensors):
+                return dispatch(RematTensor, func, args, kwargs, engine)
+        return func(*args, **kwargs)
+
+
+# The compiler may be watching every frame.
+for _function in (
+    *(ModuleMode.__torch_function__, _FactoryMode.__torch_dispatch__, _RematResultsMode.__torch_dispatch__),
+    *(enter_module, mixing_is_allowed, WatchedForward.exit, ForwardPass.exit),
+):
+    not_traced(_function)
 
 Move = Callable[[torch.nn.Module], None]
 
@@ -136,16 +184,39 @@ class ScopedCall:
         call, outer = self._compiled or _torch.call_of(module), _running.device
         if outer is self._device and self._move_later is None:
             return call(*args, **kwargs)
+        outer_forward, _running.forward = _running.forward, None
         try:
+            if self._move_later is None:
+                _running.device = self._device
+                return self._run(module, call, args, kwargs)
             with ModuleMode():
-                if self._move_later is None:
-                    _running.device = self._device
-                    return call(*args, **kwargs)
                 _running.device = None  # a lazy module's own hook comes first, and makes plain weights
                 with module.register_forward_pre_hook(self._move_weights):
                     return _torch.call_of(module)(*args, **kwargs)
         finally:
-            _running.device = outer
+            _running.device, _running.forward = outer, outer_forward
+
+    @functools.partial(not_traced, recursive=False)
+    def _run(self, module: torch.nn.Module, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        engine, forward, output, completed = engine_for(self._device), None, None, False
+        try:
+            if torch.is_grad_enabled() and mixing_is_allowed(engine):
+                forward = _running.forward = enter_module(engine, module, (args, kwargs))
+            with ModuleMode():
+                output, completed = call(*args, **kwargs), True
+        finally:
+            as_planned = forward is None or forward.exit(output, completed)
+        return output if as_planned else map_tensors(self._to_remat, output)
+
+    @not_traced
+    def _to_remat(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A module that has left its plan may return one of its plain activations."""
+        is_activation = type(tensor) is torch.Tensor and tensor.grad_fn is not None and is_dense(tensor)
+        return (
+            transfer(tensor, self._device, remat=True)
+            if is_activation and tensor.device == self._device
+            else tensor
+        )
 
     def _move_weights(self, module: torch.nn.Module, args: object) -> None:
         assert self._move_later is not None

@@ -112,7 +112,8 @@ class RematTensor(Handle):
     def grad(self) -> torch.Tensor | None:
         with no_torch_function():
             grad: torch.Tensor | None = _Tensor.grad.__get__(self)
-            if type(grad) is torch.Tensor and is_dense(grad):  # a few derivatives build theirs from scratch
+            # A few derivatives build theirs from scratch. A plain pass moves its own when it ends.
+            if type(grad) is torch.Tensor and is_dense(grad) and not self._cell.engine.in_plain_pass():
                 grad = transfer(grad, self._cell.engine.device, remat=True)
                 _Tensor.grad.__set__(self, grad)
             return grad
@@ -280,7 +281,7 @@ def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torc
     remat = _first_remat(arguments)
     if remat is None or result.device != remat._cell.engine.device or not is_dense(result):
         return result
-    if _torch.transforms_are_active():  # it only looks plain
+    if _torch.transforms_are_active() or remat._cell.engine.in_plain_pass():  # the first only looks plain
         return result
     if func in _PLAIN_ON_PURPOSE or property_of(func) is not None:
         return result

@@ -10,8 +10,8 @@ cdef class Pool:
     cdef readonly Residence residence
     cdef readonly RecipeHistory history
     cdef readonly object name, replayer, forecast
-    cdef public object observer, demand
-    cdef object _follower, _backend
+    cdef public object observer, demand, follower
+    cdef object _backend
 
     cpdef list begin(self, OpCall call)
 

@@ -15,7 +15,7 @@ from cudarpc.remat._graph.liveness import PeakCache, bytes_of
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.replay import Replayer, ReplayError
 from cudarpc.remat._graph.residence import Backend, NoRoomError, Residence
-from cudarpc.remat._graph.values import OpCall, Value, lock, supersede, unlock
+from cudarpc.remat._graph.values import OpCall, Reservation, Value, lock, supersede, unlock
 
 
 class Observer(Protocol):
@@ -27,10 +27,14 @@ class Observer(Protocol):
 
 
 @runtime_checkable
-class FollowingPolicy(Observer, Protocol):
-    """A policy that wants to know what the program does."""
+class Follower(Observer, Protocol):
+    """An observer that recognises repeated steps, and says how much room their plain gradients need."""
 
     upcoming: OpCall | None
+
+    def reservation_for(self, call: OpCall) -> Reservation | None: ...
+
+    def leave_plan(self) -> None: ...
 
 
 class Pool:
@@ -44,22 +48,27 @@ class Pool:
         self.forecast = Forecast(self.residence)
         self.observer: Observer | None = None
         self.demand: Demand | None = None
-        self._follower: FollowingPolicy | None = None
+        self.follower: Follower | None = None
         self._backend = backend
 
     def begin(self, call: OpCall) -> list[Value]:
         """Bring in and lock what `call` uses, and return its outputs, for which there is now room."""
         self.residence.clock += 1
         self.residence.offloading.scanning = not (call.replayable or call.backward or call.writes)
-        if self._follower is not None:
-            self._follower.upcoming = call
+        if self.follower is not None:
+            self.follower.upcoming = call
+            if call.backward and call.reservation is None:
+                call.reservation = self.follower.reservation_for(call)
         overwritten = call.writes and _read_constants(call.writes)
         if self.history.review_is_due(overwritten, self.residence.budget):
             self._review_history(overwritten, out_of_room=False)
         try:
             return self._prepare(call)
         except BudgetError:
-            if not self._review_history(_read_constants(call.writes), out_of_room=True):
+            if call.reservation is not None and self.follower is not None:
+                call.reservation = None
+                self.follower.leave_plan()
+            elif not self._review_history(_read_constants(call.writes), out_of_room=True):
                 raise
         return self._prepare(call)
 
@@ -87,9 +96,19 @@ class Pool:
         """Account for a written storage that the kernel has enlarged. The caller fills it again."""
         self.residence.release(value)
         value.nbytes = nbytes
+        self._admit_anyway(value)
+
+    def add_gradient(self, nbytes: int) -> Value:
+        """A new constant for a gradient that a backward pass has left plain. The caller fills it."""
+        value = Value(nbytes)
+        value.held = value.gradient = True
+        self._admit_anyway(value)
+        return value
+
+    def _admit_anyway(self, value: Value) -> None:
         try:
             self.residence.admit(value)
-        except (NoRoomError, OSError):  # its size depended on the data, and the write cannot be taken back
+        except (NoRoomError, OSError):  # its memory is there already, and cannot be taken back
             self.residence.count_in(value)
 
     def commit(self, call: OpCall, outputs: list[Value]) -> None:
@@ -97,8 +116,8 @@ class Pool:
             self.observer.ran(call, outputs)
             if self.demand is not None:
                 self.demand.ran(call, outputs)
-        if self._follower is not None:
-            self._follower.ran(call, outputs)
+        if self.follower is not None:
+            self.follower.ran(call, outputs)
         unlock(call.inputs)
         if call.writes:
             unlock(call.writes)
@@ -141,8 +160,8 @@ class Pool:
         """The user's last tensor on `value` is gone."""
         if self.observer is not None:
             self.observer.dropped(value)
-        if self._follower is not None:
-            self._follower.dropped(value)
+        if self.follower is not None:
+            self.follower.dropped(value)
         value.held = value.pinned = value.anchored = False
         if self.residence.offloading.weights:
             self.residence.offloading.remove_weight(value)
@@ -166,7 +185,7 @@ class Pool:
         if budget is not None:
             self.require(0, budget, "a new budget")
         self.residence.offload_down_to(self.residence.nbytes if budget is None else budget)
-        self._follower = policy if isinstance(policy, FollowingPolicy) else None
+        self.follower = policy if isinstance(policy, Follower) else None
         self.forecast.passes_bytes = None
         self.residence.switch(budget, policy)
         for value in self.history.values:
@@ -182,6 +201,9 @@ class Pool:
 
     def _prepare(self, call: OpCall) -> list[Value]:
         operands = [*call.inputs, *call.writes] if call.writes else call.inputs
+        room = call.reservation if call.backward else None  # a forward pass reserves all at its start
+        if room is not None:
+            self.residence.reserve(min(room.before, self.residence.reserved_bytes))
         try:
             self._fetch(operands)
         except ReplayError as failure:
@@ -191,6 +213,11 @@ class Pool:
             for value in call.writes:
                 if value.recipe is None and value.readers:
                     self._copy_on_write(call, value)
+            if room is not None:
+                try:
+                    self.residence.reserve(room.peak)
+                except NoRoomError:
+                    raise self._no_room(call) from None
             self._reserve(call, outputs)
         except BaseException:
             self._cancel(outputs)
@@ -339,6 +366,7 @@ class Pool:
         needed = max(PeakCache(is_fixed).peak(operands), bytes_of(operands, is_fixed) + made)
         needed += sum(value.nbytes for value in operands if is_fixed(value))
         pinned = sum(value.nbytes for value in residence.values if is_fixed(value) and value not in operands)
+        pinned += residence.reserved_bytes
         assert residence.budget is not None
         step = self.forecast.step_need()
         return budget_error(problem, needed=needed, pinned=pinned, budget=residence.budget, step=step)

@@ -77,6 +77,7 @@ class Residence:
         self.policy: Policy | None = None
         self.values: dict[Value, None] = {}
         self.nbytes = 0
+        self.reserved_bytes = 0  # the part of `nbytes` that is kept for plain gradients
         self.peak_bytes = 0
         self.evictions = 0
         self.planned_evictions = 0
@@ -92,6 +93,18 @@ class Residence:
         if policy is not None and (policy.arena_bytes or self.nbytes + value.nbytes > (self.budget or 0)):
             self._make_room(value, expensive, policy)
         self.count_in(value)
+
+    def reserve(self, nbytes: int) -> None:
+        """Keep `nbytes` for plain gradients, in place of what was kept before."""
+        growth = nbytes - self.reserved_bytes
+        if growth > 0 and self.policy is not None and self.nbytes + growth > (self.budget or 0):
+            self._make_room(Value(growth), False, self.policy)
+        self.reserved_bytes = nbytes
+        self.nbytes += growth
+        if self.nbytes > self.peak_bytes:
+            self.peak_bytes = self.nbytes
+        if TraceHook.watcher is not None:
+            TraceHook.watcher.resized(self)
 
     def count_in(self, value: Value) -> None:
         value.resident = True
@@ -197,6 +210,7 @@ class Residence:
         """Offload until recomputable values are all that stands between the rest and `nbytes`."""
         self.unstage()
         excess = sum(value.nbytes for value in self.values if not value.evictable) - nbytes
+        excess += self.reserved_bytes
         while excess > 0 and (victim := self.offloading.choose(self.values, self.clock)):
             self.offload(victim)
             excess -= victim.nbytes
@@ -255,7 +269,8 @@ class Residence:
             self.offloading.update(value)
 
     def unevictable_bytes(self) -> int:
-        return sum(value.nbytes for value in self.values if value.locks or self.is_fixed(value))
+        fixed = sum(value.nbytes for value in self.values if value.locks or self.is_fixed(value))
+        return fixed + self.reserved_bytes
 
     def is_fixed(self, value: Value) -> bool:
         """Whether `value` has to be in memory even while no call uses it."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
-from cudarpc.remat._graph.values import OpCall, Value
+from cudarpc.remat._graph.values import OpCall, Reservation, Value
 
 
 class Run(NamedTuple):
@@ -20,6 +20,8 @@ class Run(NamedTuple):
     replayable: bool = True
     expensive: bool = False
     backward: bool = False
+    simple: bool = False
+    reservation: Reservation | None = None
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ Trace = list[Run | Drop]
 class Recorder:
     """A pool observer that records calls and drops, with numbers in place of values.
 
-    Given a `pool`, values that are older than the record enter it as constants. Otherwise they are left out.
+    Given a `pool`, values that are older than the record enter it as constants. Otherwise each stands there
+    as a negative number that tells only its size.
     """
 
     def __init__(self, pool: Pool | None = None) -> None:
@@ -53,8 +56,10 @@ class Recorder:
 
     def ran(self, call: OpCall, outputs: Sequence[Value]) -> None:
         inputs, writes = self.numbers_of(call.inputs), self.numbers_of(call.writes) if call.writes else ()
-        sizes = tuple(call.sizes)
-        run = call.name, inputs, sizes, writes, call.cost, call.replayable, call.expensive, call.backward
+        run = (
+            call.name, inputs, tuple(call.sizes), writes, call.cost,
+            call.replayable, call.expensive, call.backward, call.simple, call.reservation,
+        )  # fmt: skip
         self._add(tuple.__new__(Run, run), outputs)  # the generated constructor takes twice as long
 
     def dropped(self, value: Value) -> None:
@@ -67,7 +72,7 @@ class Recorder:
             for value in values:
                 if value not in numbers:
                     self._add(Run("constant", sizes=(value.nbytes,), replayable=False), [value])
-        return tuple([numbers[value] for value in values if value in numbers])
+        return tuple([numbers.get(value, ~value.nbytes) for value in values])
 
     def _add(self, run: Run, outputs: Sequence[Value]) -> None:
         self.calls.append(run)
@@ -140,7 +145,7 @@ class Simulation:
             expensive=event.expensive,
             backward=event.backward,
         )
-        call.cost = event.cost
+        call.cost, call.reservation = event.cost, event.reservation
         outputs = self.pool.begin(call)
         self.pool.commit(call, outputs)
         self.values += outputs

@@ -1,6 +1,7 @@
 """The link from the user's tensors to a value, which ends the value's life with the last of them."""
 
 import _thread
+import sys
 from collections.abc import Generator
 from typing import TYPE_CHECKING
 
@@ -26,10 +27,14 @@ class Cell:
 @not_traced  # which takes a Python frame, so this module is not compiled
 def _drop_when_closed(value: Value, engine: "RematEngine") -> Generator[None, None, None]:
     """Not `__del__`: Ctrl-C can end a function before its first line, but not a suspended `finally`."""
+    is_finalizing = sys.is_finalizing  # by then our modules may have lost their globals
     try:
         try:
             yield
         finally:
             engine.drop(value)
+    except (AttributeError, TypeError):
+        if not is_finalizing():
+            raise
     except KeyboardInterrupt:  # Python would ignore it here, so have it raised again a moment later
         _thread.start_new_thread(_thread.interrupt_main, ())

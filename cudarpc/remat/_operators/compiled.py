@@ -23,6 +23,7 @@ from cudarpc.remat._operators.generators import draws
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import in_backward_pass, split
+from cudarpc.remat._operators.passes import follow_backward
 from cudarpc.remat._operators.randomness import GraphDraws
 from cudarpc.remat._operators.settings import read_settings, require_settings, settings_of
 from cudarpc.remat._operators.snapshots import snapshot
@@ -125,6 +126,8 @@ def run_graph(
         copies = _replayable_arguments(cls, engine, graph, arguments)
         engine.acquire()
         try:
+            if in_backward_pass():
+                follow_backward(engine)
             return _run(cls, engine, graph, runner, copies or arguments, replayable=copies is not None)
         except BudgetError as error:
             vars(error).setdefault("can_run_eagerly", not in_backward_pass())

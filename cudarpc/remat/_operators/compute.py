@@ -1,4 +1,4 @@
-"""The general path of an operator that computes: make room, run the kernel, and record the recipe."""
+"""An operator that computes: make room, run the kernel, and record the recipe."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -15,39 +15,47 @@ from cudarpc.remat._operators.estimates import Estimate, cost_of
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import OperatorInvocation
 from cudarpc.remat._operators.kernel import Kernel, run_into
+from cudarpc.remat._operators.passes import follow_backward
 from cudarpc.remat._operators.randomness import RngState
 from cudarpc.remat._operators.template import (
     bind,
     invoke,
+    map_operands,
     operands_in,
     replace_tensors,
     without_statistics,
 )
+from cudarpc.remat._operators.traits import Operator
+from cudarpc.remat._storage.heap import Heap
 from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
 
 _storage_of = attrgetter("data.storage")
+_TENSOR_OR_NONE = frozenset({torch.Tensor, type(None)})
 
 
 def compute(cls: type[Handle], invocation: OperatorInvocation) -> Any:
     operator, engine = invocation.operator, invocation.engine
-    values, layouts = [], []
-    for handle in invocation.handles:
-        values.append(handle._cell.value)
-        layouts.append(handle._layout)
     engine.acquire()
     try:
+        if invocation.backward:
+            follow_backward(engine)
+        if (engine.forward or engine.backward) and (result := _run_as_planned(invocation)) is not None:
+            return result
         estimate = engine.estimates.lookup(operator, invocation.template, invocation.names)
-        call = _plan(invocation, values, layouts, estimate)
+        call = _plan(invocation, estimate)
         outputs = engine.begin(call)
         try:
-            run = functools.partial(_run, invocation, call, outputs, values, layouts, estimate)
             # Batch norm allocates before it updates its statistics. Any other may have written in part.
-            can_retry = operator.built_in and (operator.batch_norm or not invocation.targets)
-            result, tensors, made = engine.pool.residence.retrying(run) if can_retry else run()
+            if operator.built_in and (operator.batch_norm or not invocation.targets):
+                ran = engine.pool.residence.retrying(_run, invocation, call, outputs, estimate)
+            else:
+                ran = _run(invocation, call, outputs, estimate)
+            result, tensors, made = ran
+            call.simple = estimate.simple
             if call.kernel is not None:
                 if estimate.cost is None:
-                    results = list(made.values()) or layouts[:1]
-                    estimate.cost = cost_of(operator, invocation.template, layouts, results)
+                    results = list(made.values()) or invocation.layouts[:1]
+                    estimate.cost = cost_of(operator, invocation.template, invocation.layouts, results)
                 call.cost, call.kernel.results = estimate.cost, made
         except BaseException:
             engine.pool.abort(call, outputs)
@@ -63,25 +71,105 @@ def compute(cls: type[Handle], invocation: OperatorInvocation) -> Any:
         engine.release()
 
 
+def update_constant(
+    cls: type[Handle], engine: RematEngine, operator: Operator, invocation: OperatorInvocation
+) -> bool:
+    """Run an elementwise write to a value that no recipe reads, as optimizers do. False for any other."""
+    if type(invocation.arguments[0]) is not cls or invocation.values[0].recipe is not None:
+        return False
+    engine.acquire()
+    try:
+        if not engine.pool.write_is_trivial(invocation.values[0], invocation.values):
+            return False
+        invoke(operator.run, _real_arguments(engine, invocation), invocation.names)
+    finally:
+        engine.release()
+    return True
+
+
+def _real_arguments(engine: RematEngine, invocation: OperatorInvocation) -> list[Any]:
+    return bind(invocation.template, map(engine.memory.view, invocation.values, invocation.layouts))
+
+
+def _run_as_planned(invocation: OperatorInvocation) -> Any:
+    """The plain results of a call that the plan of a plain pass expects, or else None."""
+    operator, engine = invocation.operator, invocation.engine
+    pool = engine.pool
+    if not (operator.only_makes and pool.follower and engine.in_plain_pass()):
+        return None
+    for tensor in invocation.plain:
+        if tensor.layout is not torch.strided:
+            return None
+    inputs, writes = invocation.values, []
+    if invocation.targets:  # a batch norm's statistics
+        writes = [each._cell.value for each in invocation.targets if isinstance(each, Handle)]
+        inputs = [value for value in inputs if value not in writes]
+    call = OpCall(operator.name, inputs, (), writes, False, False, invocation.backward)
+    room = call.reservation = pool.follower.reservation_for(call)
+    if room is None and not invocation.values:  # as `zeros_like`, which the plan expects not to come here
+        return invoke(operator.run, invocation.template, invocation.names)
+    if room is None or room.made is None:
+        return None
+    outputs = engine.begin(call)
+    try:
+        if call.reservation is None:  # it did not fit
+            return None
+        arguments, heap = _real_arguments(engine, invocation), engine.memory.heap
+        if heap is not None:
+            out = (
+                None if operator.into is None or engine.forward else _warm_result(invocation, heap, room.made)
+            )
+            heap.note_allocation(room.allocated - (0 if out is None else room.made))
+            if out is not None:
+                return run_into(operator, arguments, invocation.names, out)
+        result = pool.residence.retrying(invoke, operator.run, arguments, invocation.names)
+        if operator.into is None:  # its schema may not admit to an alias
+            taken = [value.data.storage for value in call.inputs]
+            result = map_operands(lambda t: t.clone() if t.untyped_storage() in taken else t, result)
+        made = result.nbytes if type(result) is torch.Tensor else sum([t.nbytes for t in operands_in(result)])
+        if made > room.made:
+            pool.follower.leave_plan()
+        return result
+    finally:
+        pool.commit(call, outputs)
+
+
+def _warm_result(invocation: OperatorInvocation, heap: Heap, nbytes: int) -> torch.Tensor | None:
+    """A plain tensor in the heap's pages, laid out as the result was when its operands were remat tensors."""
+    if not heap.has_pages_for(nbytes):
+        return None
+    template = [layout_of(item) if type(item) is torch.Tensor else item for item in invocation.template]
+    layout = invocation.engine.estimates.lookup(invocation.operator, template, invocation.names).results.get(
+        0
+    )
+    if layout is None or layout.span_bytes != nbytes or (storage := heap.take(nbytes)) is None:
+        return None
+    return layout.on(storage)
+
+
 def _run(
-    invocation: OperatorInvocation,
-    call: OpCall,
-    outputs: list[Value],
-    values: list[Value],
-    layouts: list[Layout],
-    estimate: Estimate,
+    invocation: OperatorInvocation, call: OpCall, outputs: list[Value], estimate: Estimate
 ) -> tuple[Any, list[torch.Tensor], dict[int, Layout]]:
     """Run the kernel and fill `outputs`. Gives its result, the tensors in that, and which became outputs."""
-    operator, memory = invocation.operator, invocation.engine.memory
-    if operator.may_resize and operator.built_in:
-        for value in call.writes:
+    operator, engine, values = invocation.operator, invocation.engine, invocation.values
+    memory = engine.memory
+    if operator.built_in:
+        for value in call.writes if operator.may_resize else ():
             memory.make_resizable(value)
-    view = memory.view if operator.built_in else functools.partial(_expose, invocation.engine)
-    arguments = bind(invocation.template, map(view, values, layouts))
+        arguments = _real_arguments(engine, invocation)
+    else:
+        arguments = bind(
+            invocation.template, map(functools.partial(_expose, engine), values, invocation.layouts)
+        )
     if outputs and operator.into is not None and estimate.results and not invocation.plain:
-        out = memory.destination(outputs[0], estimate.results[0])
-        if out is not None:
-            return run_into(operator, arguments, invocation.names, out), [out], estimate.results
+        # The signature settles the layout of its one result, which is no alias.
+        result = memory.destination(outputs[0], estimate.results[0])
+        if result is None:
+            result = invoke(operator.run, arguments, invocation.names)
+            memory.store(outputs[0], result, estimate.results[0])
+        else:
+            run_into(operator, arguments, invocation.names, result)
+        return result, [result], estimate.results
 
     if not operator.built_in:
         result = invocation.engine.interruptibly(invoke, operator.run, arguments, invocation.names)
@@ -100,9 +188,9 @@ def _run(
         # Meta kernels know nothing of a library's workspace.
         estimate.sizes, estimate.results = call.sizes, made
         parts = result if type(result) is tuple else (result,)
-        flat = all(part is None or type(part) is torch.Tensor for part in parts)
+        flat = _TENSOR_OR_NONE.issuperset(map(type, parts))
         all_new = 0 < len(made) == len(tensors) and all(map(is_, tensors, returned))
-        estimate.fast_path, estimate.written = operator.keeps_shape or (flat and all_new), invocation.written
+        estimate.simple = operator.only_makes and flat and all_new
     return result, tensors, made
 
 
@@ -111,9 +199,8 @@ def _expose(engine: RematEngine, value: Value, layout: Layout) -> torch.Tensor:
     return layout.on(value.data.storage)
 
 
-def _plan(
-    invocation: OperatorInvocation, values: list[Value], layouts: list[Layout], estimate: Estimate
-) -> OpCall:
+def _plan(invocation: OperatorInvocation, estimate: Estimate) -> OpCall:
+    values, layouts = invocation.values, invocation.layouts
     operator, engine, template = invocation.operator, invocation.engine, invocation.template
     if estimate.sizes is None and engine.pool.residence.budget is not None:
         engine.estimates.predict(estimate, operator, template, invocation.names, invocation.written)

@@ -9,13 +9,12 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._base._torch import OpOverload
-from cudarpc.remat._operators.compute import compute
+from cudarpc.remat._operators.compute import compute, update_constant
 from cudarpc.remat._operators.engine import RematEngine
-from cudarpc.remat._operators.fast_path import repeat, update_constant
 from cudarpc.remat._operators.guards import bare_kernels, metadata_only, no_torch_function
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import OperatorInvocation
-from cudarpc.remat._operators.snapshots import is_exposed, snapshot
+from cudarpc.remat._operators.snapshots import snapshot
 from cudarpc.remat._operators.template import map_operands, operands_in
 from cudarpc.remat._operators.traits import Kind, Operator, run_composite
 from cudarpc.remat._storage.layout import layout_of
@@ -40,21 +39,14 @@ def dispatch(
         alias._cell, alias._layout = args[0]._cell, args[0]._layout
         return alias
 
-    arguments, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
     if args and type(args[0]) is cls:
         home = args[0]._cell.engine
         operator = home.operators.by_id.get(id(overload)) or home.operators[overload]
         if operator.is_view:  # a third of all operators
             with no_torch_function(), metadata_only():
                 return _view(cls, operator, args, kwargs)
-        if operator.may_take_fast_path:
-            with no_torch_function(), bare_kernels():
-                if operator.keeps_shape and update_constant(cls, home, operator, arguments, names):
-                    return args[0]
-                result = repeat(cls, home, operator, arguments, names)
-            if result is not NotImplemented:
-                return result
 
+    arguments, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
     invocation = OperatorInvocation(arguments, names)
     handles = invocation.handles
     several_devices = False
@@ -64,14 +56,14 @@ def dispatch(
             if handle._cell.engine is not engine:
                 several_devices, engine = True, _engine_among(invocation, overload)
                 break
-    operator = engine.operators[overload]
+    operator = engine.operators.by_id.get(id(overload)) or engine.operators[overload]
     if operator.composite:
         return _decompose(operator, args, kwargs)
-    if engine.pool.residence.offloading.active and _works_on_many(operator, args):
+    if _works_on_many(operator, args) and engine.pool.residence.offloading.active:
         return _one_at_a_time(cls, overload, args, kwargs, engine)
 
     with no_torch_function():
-        if operator.kind in _WITHOUT_DATA:
+        if not operator.computes and operator.kind in _WITHOUT_DATA:
             with metadata_only():
                 return _WITHOUT_DATA[operator.kind](cls, operator, args, kwargs)
         with bare_kernels():
@@ -82,8 +74,10 @@ def dispatch(
                 invocation.plain.pop(0)
             if several_devices:
                 _copy_from_other_devices(invocation, engine)
+            if operator.keeps_shape and update_constant(cls, engine, operator, invocation):
+                return args[0]
             invocation.assess(operator, engine)
-            if invocation.replayable and (invocation.plain or any(map(is_exposed, invocation.handles))):
+            if invocation.replayable and (invocation.plain or invocation.reads_exposed):
                 _snapshot_inputs(cls, invocation)
             return compute(cls, invocation)
 
@@ -96,8 +90,9 @@ def _decompose(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any
 
 
 def _works_on_many(operator: Operator, args: Sequence[Any]) -> bool:
-    for_optimizers = operator.base_name.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_foreach_"))
-    return for_optimizers and type(args[0]) is list and len(args[0]) > 1
+    if not args or type(args[0]) is not list or len(args[0]) < 2:
+        return False
+    return operator.base_name.startswith(("_foreach_", "_fused_ada", "_fused_sgd", "_amp_foreach_"))
 
 
 def _one_at_a_time(

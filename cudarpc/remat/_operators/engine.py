@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -16,19 +16,23 @@ from cudarpc._tensors import remat_hooks
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
-from cudarpc.remat._graph.values import OpCall, Value
+from cudarpc.remat._graph.values import COPY_IN, OpCall, Value
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.estimates import Estimates, load_meta_kernels
 from cudarpc.remat._operators.external_references import ExternalReferences
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function
 from cudarpc.remat._operators.traits import Operators
+from cudarpc.remat._policies.steps import Steps
 from cudarpc.remat._storage.device_cache import DeviceCache
 from cudarpc.remat._storage.heap import Heap
 from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
 from cudarpc.remat._storage.memory import Memory
 
-T = TypeVar("T")
+if TYPE_CHECKING:
+    from cudarpc.remat._operators.handle import Handle
+    from cudarpc.remat._operators.passes import BackwardPass, ForwardPass
 
+T = TypeVar("T")
 
 _SIGNAL_CHECK_SECONDS = 0.05  # while waiting for the lock
 _RELEASE_GRACE_SECONDS = 1.0
@@ -46,6 +50,11 @@ class RematEngine:
         self.name = f"{device}+remat"
         self.memory = Memory(device)
         self.pool = Pool(self.memory, self.name)
+        self.pool.follower = Steps(self.pool, None)
+        self.weights: Callable[[], list[Handle]] = list  # of the modules on this device
+        self.forward: ForwardPass | None = None
+        self.backward: BackwardPass | None = None
+        self.backward_id = -1  # of the latest pass
         if device.type == "cuda":
             self.memory.cache = DeviceCache(device, self.pool.residence)
         self.operators = Operators(device.type)
@@ -85,6 +94,10 @@ class RematEngine:
                 self.external.collect()
             if self.device_type != "cpu":
                 self.memory.follow_current_stream()
+            if self.backward is not None and self.backward.callback() is None:
+                self.backward.end(completed=False)
+            if self.forward is not None and self.forward.hook() is None:
+                self.forward.end()
         except BaseException:
             self.release()
             raise
@@ -133,7 +146,7 @@ class RematEngine:
         if budget is not None:
             load_meta_kernels()
         with self.exclusive() as pool:
-            outgoing = self.memory.heap
+            outgoing, steps = self.memory.heap, pool.follower
             if self.device_type == "cpu":  # first, because a move to a new arena frees as much as it takes
                 self.memory.heap = Heap(budget, lambda: pool.residence.nbytes) if budget else None
             try:
@@ -141,6 +154,10 @@ class RematEngine:
             except BaseException:
                 self.memory.heap = outgoing
                 raise
+            if steps is not None:
+                steps.leave_plan()
+            if policy is None:
+                pool.follower = Steps(pool, None)
             if outgoing is not None:
                 outgoing.close()
 
@@ -149,6 +166,17 @@ class RematEngine:
             self._refusal = "another thread was using it at the fork"
         elif self.memory.mappings:
             self._refusal = "some of its tensors lie in the parent's offload file"
+
+    def in_plain_pass(self) -> bool:
+        """Whether this thread is in a pass on plain tensors."""
+        if _torch.current_backward_id() != -1:
+            return (backward := self.backward) is not None and bool(backward.is_plain)
+        return (forward := self.forward) is not None and bool(forward.is_running_here())
+
+    def keep_activations(self) -> None:
+        """Have forward passes make remat tensors from now on, since something depends on that."""
+        if isinstance(steps := self.pool.follower, Steps):
+            steps.forward_tries = 0
 
     def keeps_recipes(self) -> bool:
         """Inference on offloaded weights keeps none, and its results are offloaded too.
@@ -230,7 +258,7 @@ class RematEngine:
     def _make_constant(
         self, nbytes: int, inputs: list[Value], make: Callable[[], torch.Tensor]
     ) -> tuple[Cell, Layout]:
-        with self._running(OpCall("a copy in", inputs, [nbytes])) as (value,):
+        with self._running(OpCall(COPY_IN, inputs, [nbytes])) as (value,):
             tensor = self.pool.residence.retrying(make)
             layout = layout_of(tensor)
             self.memory.store(value, tensor, layout)

@@ -16,8 +16,8 @@ from cudarpc.remat._operators.traits import Operator
 from cudarpc.remat._storage.layout import Layout, layout_of
 
 _CACHE_ENTRIES = 8192
-NUMBERS = frozenset({int, float, bool, complex})
-OPTIONS = frozenset({type(None), str, torch.dtype, torch.memory_format, torch.layout, torch.device})
+_NUMBERS = frozenset({int, float, bool, complex})
+_OPTIONS = frozenset({type(None), str, torch.dtype, torch.memory_format, torch.layout, torch.device})
 
 _LAUNCH_COST = 100_000.0
 _GRAPH_SLOWNESS = 16  # about that of a matrix product
@@ -50,15 +50,12 @@ def load_meta_kernels() -> None:
 class Estimate:
     """What is known of the calls of one signature."""
 
-    __slots__ = ("cost", "expensive", "fast_path", "results", "sizes", "written", "written_spans")
-
     def __init__(self, operator: Operator) -> None:
         self.sizes: Sequence[int] | None = None  # of the outputs
         self.written_spans: list[int] = []  # the storage that each resizable argument will need
         self.results: dict[int, Layout] = {}  # of a real run: meta kernels may choose other strides
         self.cost: float | None = None
-        self.fast_path = False  # a real run returned nothing but new remat tensors, or wrote elementwise
-        self.written: Sequence[int] = ()  # the arguments that it wrote
+        self.simple = False  # a real run returned nothing but new remat tensors
         name = operator.base_name
         self.expensive = name in _MATRIX_PRODUCTS or any(
             part in name for part in ("convolution", "attention", "rnn")
@@ -72,11 +69,9 @@ class Estimates:
         self._device = device
         self._cache: dict[Hashable, Estimate] = {}
 
-    def lookup(
-        self, operator: Operator, template: Template, names: tuple[str, ...], only_layouts: bool = False
-    ) -> Estimate:
+    def lookup(self, operator: Operator, template: Template, names: tuple[str, ...]) -> Estimate:
         # A learning rate changes at every step, and must not make every step a new signature.
-        parts = tuple(template) if only_layouts else _signature(template, operator.ignores_numbers)
+        parts = _signature(template, operator.ignores_numbers)
         key = (operator, names, torch.get_default_dtype(), torch.is_grad_enabled(), parts)
         try:
             estimate = self._cache.get(key)
@@ -125,13 +120,13 @@ def _signature(items: Sequence[Any], blind: bool) -> tuple[Any, ...]:
         kind = type(item)
         if kind is Layout or item is None:
             pass
-        elif kind in NUMBERS:
+        elif kind in _NUMBERS:
             item = kind if blind else (kind, item)  # 1, 1.0 and True are equal, but give other dtypes
         elif kind is list:
             item = tuple(map(type, item) if blind else item)
         elif kind is TensorList:
             item = _signature(item, blind)
-        elif kind in OPTIONS:
+        elif kind in _OPTIONS:
             pass
         elif kind is torch.Generator or kind is torch.ScriptObject:  # the cache must not keep these alive
             item = kind

@@ -35,6 +35,11 @@ class ExternalReferences:
             self._expose(value)
             self.values[value] = None
 
+    def add_if_held(self, value: Value) -> None:
+        """For a value whose storage was a plain tensor's until now."""
+        if _is_in_use(value):
+            self.add(value)
+
     def lend(self, value: Value) -> None:
         """Note that outside code holds `value` and may do so for long, so it must stay offloadable."""
         self._keep_offloadable(value)

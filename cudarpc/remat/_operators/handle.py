@@ -18,6 +18,9 @@ _BOUNDLESS = 1 << 60
 _make_wrapper = _torch.make_wrapper_subclass
 _forbid_raw_access = _torch.forbid_raw_access
 
+raw_grad = vars(torch.Tensor.__base__)["grad"]
+"""Torch's own descriptor. A remat tensor's may copy, and so lock."""
+
 
 class Handle(torch.Tensor):
     """A wrapper subclass with no storage: a layout on the value of a cell."""

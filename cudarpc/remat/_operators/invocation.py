@@ -7,6 +7,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._tensors import ATOMS
+from cudarpc.remat._graph.values import Value
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.generators import default_generator
 from cudarpc.remat._operators.handle import Handle
@@ -14,6 +15,7 @@ from cudarpc.remat._operators.template import Template, TensorList, operands_in
 from cudarpc.remat._operators.traits import Operator
 
 _backward_pass = _torch.current_backward_id
+_is_grad_enabled = torch.is_grad_enabled
 
 
 def in_backward_pass() -> bool:
@@ -21,16 +23,11 @@ def in_backward_pass() -> bool:
 
     A second derivative runs with grad mode on, and its intermediates are activations like any other.
     """
-    return not torch.is_grad_enabled() and _backward_pass() != -1
+    return not _is_grad_enabled() and _backward_pass() != -1
 
 
 class OperatorInvocation:
     """One call from the dispatcher. `arguments` ends with those that have `names`."""
-
-    __slots__ = (
-        "arguments", "backward", "engine", "handles", "names", "operator", "plain", "random", "replayable",
-        "targets", "template", "written",
-    )  # fmt: skip
 
     def __init__(self, arguments: Sequence[Any], names: tuple[str, ...]) -> None:
         self.names = names
@@ -41,6 +38,8 @@ class OperatorInvocation:
         self.handles: list[Handle] = []
         self.plain: list[torch.Tensor] = []
         self.template = split(arguments, self.handles, self.plain)
+        self.values: list[Value] = [handle._cell.value for handle in self.handles]
+        self.layouts = [handle._layout for handle in self.handles]
 
     def index_of(self, name: str) -> int | None:
         """Where the argument called `name` is, if it was given."""
@@ -59,6 +58,8 @@ class OperatorInvocation:
         self.operator, self.engine = operator, engine
         self.backward = in_backward_pass()
         replayable = operator.repeatable and not self.backward and engine.keeps_recipes()
+        if engine.forward is not None and engine.in_plain_pass():  # it would have to copy its plain inputs
+            replayable = False
 
         self.written: Sequence[int] = ()
         self.targets: Sequence[torch.Tensor] = ()
@@ -75,11 +76,13 @@ class OperatorInvocation:
                 target = self.arguments[self.written[0]] if operator.in_place else None
                 replayable = isinstance(target, Handle) and target._cell.value.recipe is not None
 
-        self.random = False
+        self.random = self.reads_exposed = False
         if replayable:
-            for handle in self.handles:
-                if handle._cell.value.gradient:  # a recipe would keep it past the end of the step
+            for value in self.values:
+                if value.gradient:  # a recipe would keep it past the end of the step
                     replayable = False
+                if value.exposed:
+                    self.reads_exposed = True
             if operator.random:
                 first = len(self.arguments) - len(self.names)
                 named = dict(zip(self.names, self.arguments[first:], strict=True))

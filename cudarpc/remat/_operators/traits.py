@@ -161,10 +161,10 @@ class Operator:
         self.autocasts = self.composite and _has_kernel(overload, f"Autocast{backend}")
         self.kind = self._classify()
         self.is_view = self.kind is Kind.VIEW and not self.composite
-        computes = self.kind is Kind.COMPUTE and not self.composite
-        self.keeps_shape &= computes
-        simple_writes = not self.writes or self.keeps_shape
-        self.may_take_fast_path = computes and self.built_in and simple_writes and not self.random
+        self.computes = self.kind is Kind.COMPUTE and not self.composite
+        self.keeps_shape &= self.computes
+        self.only_makes = self.built_in and self.makes_tensors and not (self.random or self.data_dependent)
+        self.only_makes &= not self.writes or (self.batch_norm and not self.may_resize)
         self.into = _out_variant(overload, device_type) if self.repeatable and not self.random else None
         """A function that does the same into a given tensor, and the name of that argument."""
 

@@ -40,6 +40,9 @@ class Heap:
         self._trim = None if _told_not_to_trim() else _malloc_trim()
         self._pages = _pages_for(budget)
 
+    def has_pages_for(self, nbytes: int) -> bool:
+        return nbytes >= _MIN_PAGED_BYTES and self._pages is not None
+
     def take(self, nbytes: int) -> torch.UntypedStorage | None:
         """Memory for a kernel to write into, or None if it had better allocate its own."""
         if nbytes < _MIN_PAGED_BYTES or self._pages is None:

@@ -112,6 +112,12 @@ class Memory:
             if value.address is not None:
                 self.cache.note_free(self._stream, value.nbytes)
 
+    def adopt(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
+        """Like `store`, for a `tensor` that may have been allocated on any stream."""
+        if self._stream is not None:
+            tensor.record_stream(self._stream)
+        self.store(value, tensor, layout)
+
     def restore(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
         """Like `store`, for a `tensor` on the storage of `value`, after a kernel has reshaped it."""
         buffer: Buffer | None = value.data

@@ -1,0 +1,252 @@
+"""The passes of a repeated step that run on plain tensors.
+
+Of tensors that will not be evicted, remat needs only the total size, and the step's plan has that. It is so
+for gradients, and for all activations if the step fits twice in the budget. An operator on such tensors
+alone never comes to remat. One that reads a remat tensor does, and is checked against the plan. From the
+first that is not in the plan, results are remat tensors again. What outlives the step always is one.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+
+from cudarpc._base import _torch
+from cudarpc._tensors import is_dense
+from cudarpc.remat._graph.residence import NoRoomError
+from cudarpc.remat._operators.cell import Cell
+from cudarpc.remat._operators.engine import RematEngine
+from cudarpc.remat._operators.guards import bare_kernels, no_torch_function, not_traced
+from cudarpc.remat._operators.handle import Handle, raw_grad
+from cudarpc.remat._policies.records import Function, PlainForward, StepRecord
+from cudarpc.remat._policies.steps import Steps
+from cudarpc.remat._storage.layout import layout_of
+
+
+class WatchedForward:
+    """Notes the functions of torch's that one call of a module runs, so that a later one can be plain."""
+
+    is_plain = False
+
+    def __init__(self, step: StepRecord) -> None:
+        self._step = step
+        self._start = self._function_start = len(step.calls)
+
+    def needs_remat(self, function: Callable[..., Any]) -> bool:
+        self._function_start = len(self._step.calls)
+        return False
+
+    def note(self, function: Callable[..., Any], result: Any) -> None:
+        if (shape := _shape_of(function, result)) is not None:
+            self._step.functions.append(
+                Function(function, shape, self._function_start, len(self._step.calls))
+            )
+
+    def exit(self, output: Any, completed: bool) -> bool:
+        step = self._step
+        step.scopes.append((self._start, len(step.calls), len(step.functions)))
+        returned = [each._cell.value for each in _tensors_in(output) if isinstance(each, Handle)]
+        step.returned.update(step.numbers.get(value, -1) for value in returned)
+        return True
+
+
+class ForwardPass:
+    """The module calls of a step whose activations are plain. Its room is reserved while their graph lives.
+
+    Operators on plain tensors are not seen, so the functions that run them are checked instead.
+    """
+
+    def __init__(self, engine: RematEngine, steps: Steps, plan: PlainForward) -> None:
+        self._engine, self._steps, self.plan = engine, steps, plan
+        self._functions = self._scopes = 0  # how many have run
+        self.is_plain = False  # whether a module is running, and within the plan
+        self._thread = 0
+        self.reached = False  # by a backward pass
+
+        @not_traced
+        def note_reached(gradients: object) -> None:
+            self.reached = True
+
+        self._hook: Callable[[object], None] | None = note_reached  # until the graph has it
+        self.hook = weakref.ref(note_reached)
+
+    def enter(self) -> None:
+        self._hook = self.hook()
+        self._thread = threading.get_ident()
+        if self.is_plain or self._scopes >= len(self.plan.exits):  # another thread's, or one too many
+            self._steps.leave_plan()
+        self.is_plain = self._steps.follows(self.plan)
+
+    def is_running_here(self) -> bool:
+        return self.is_plain and self._thread == threading.get_ident() and self._steps.follows(self.plan)
+
+    def needs_remat(self, function: Callable[..., Any]) -> bool:
+        """Whether the results of `function` must be remat tensors even if its arguments are plain."""
+        self.is_plain = self._steps.follows(self.plan)
+        if self.is_plain:
+            return self.plan.escaping.get(self._functions) is function
+        return type(function) is not MethodWrapperType
+
+    def note(self, function: Callable[..., Any], result: Any) -> None:
+        if self.is_plain and (shape := _shape_of(function, result)) is not None:
+            self._functions += 1
+            if self.plan.functions[self._functions - 1 : self._functions] != [(function, shape)]:
+                self._leave()
+
+    def exit(self, output: Any, completed: bool) -> bool:
+        """Whether the call kept to the plan."""
+        if self.is_plain and not (completed and self._functions == self.plan.exits[self._scopes]):
+            self._leave()
+        self._scopes += 1
+        hook, self.is_plain = self._hook, False
+        nodes = [each.grad_fn for each in _tensors_in(output) if each.grad_fn is not None]
+        for node in nodes if hook is not None else ():
+            node.register_prehook(hook)
+        if not (as_planned := self._steps.follows(self.plan)) or nodes:
+            self._hook = None
+        return as_planned
+
+    def end(self) -> None:
+        """Its activations are gone. The caller holds the engine's lock."""
+        self._engine.forward = self._hook = None
+        if self._steps.follows(self.plan):
+            self._steps.leave_plan()
+        if self._engine.backward is None:
+            self._engine.pool.residence.reserve(0)
+
+    def _leave(self) -> None:
+        self.is_plain = False
+        with self._engine.exclusive():
+            self._steps.leave_plan()
+
+
+def enter_module(engine: RematEngine, module: object, arguments: Any) -> WatchedForward | ForwardPass | None:
+    """For the outermost call of a remat module, with grad mode on. None if the call is of no interest."""
+    if _torch.current_backward_id() != -1 or _torch.transforms_are_active():
+        return None
+    with engine.exclusive() as pool:
+        steps = pool.follower
+        if engine.forward is None and isinstance(steps, Steps) and _may_be_plain(engine):
+            if (step := steps.watch_forward()) is None:
+                return None
+            if step.signature is not None or (plan := _plan_for(engine, steps, module, arguments)) is None:
+                return WatchedForward(step)
+            pool.residence.reserve(plan.activation_bytes)
+            engine.forward = ForwardPass(engine, steps, plan)
+        if engine.forward is not None:
+            engine.forward.enter()
+        return engine.forward
+
+
+def _plan_for(engine: RematEngine, steps: Steps, module: object, arguments: Any) -> PlainForward | None:
+    inputs = [(each.shape, each.dtype, each.requires_grad) for each in _tensors_in(arguments)]
+    return steps.begin_forward((id(module), inputs, _bytes_of(_without_gradients(engine))))
+
+
+class BackwardPass:
+    """A pass that is plain, or is watched so that the next can be. The caller holds the engine's lock."""
+
+    def __init__(self, engine: RematEngine, steps: Steps | None) -> None:
+        self._engine, self._steps = engine, steps
+        self._bare = _without_gradients(engine)
+        self._keeps_graph = _torch.backward_keeps_graph()
+        conditions: Hashable = _bytes_of(self._bare), self._keeps_graph
+        self.is_plain = steps is not None and steps.begin_backward(conditions)
+        if engine.forward is not None and not self.is_plain:  # its part of the graph makes plain gradients
+            with contextlib.suppress(NoRoomError):
+                engine.pool.residence.reserve(engine.forward.plan.peak_bytes)
+
+        @not_traced
+        def at_end() -> None:
+            with engine.exclusive():
+                self.end(completed=True)
+
+        _torch.call_after_backward(at_end)
+        self.callback = weakref.ref(at_end)
+        """Autograd lets go of this without calling it if the pass raises."""
+
+    def end(self, completed: bool) -> None:
+        engine, forward = self._engine, self._engine.forward
+        engine.backward = None
+        if self._steps is not None:
+            if not completed:
+                self._steps.leave_plan()
+            gradients = map(raw_grad.__get__, self._bare)
+            self._steps.end_backward({each._cell.value for each in gradients if isinstance(each, Handle)})
+        if forward is None or (completed and forward.reached and not self._keeps_graph):
+            engine.forward = None
+        residence = engine.pool.residence
+        residence.reserve(
+            min(residence.reserved_bytes, engine.forward.plan.activation_bytes if engine.forward else 0)
+        )
+        if self.is_plain or forward is not None:
+            with torch.inference_mode(False), no_torch_function(), bare_kernels():
+                self._adopt_gradients()
+
+    def _adopt_gradients(self) -> None:
+        """Make the weights' new gradients remat tensors where they lie."""
+        engine = self._engine
+        cells: dict[torch.UntypedStorage, Cell] = {}  # the gradients of joined weights are parts of one
+        for weight in self._bare:
+            gradient = raw_grad.__get__(weight)
+            if type(gradient) is not torch.Tensor or not is_dense(gradient) or not isinstance(weight, Handle):
+                continue
+            storage, layout = gradient.untyped_storage(), layout_of(gradient)
+            if storage not in cells:
+                cells[storage] = Cell(engine.pool.add_gradient(storage.nbytes()), engine)
+                engine.memory.adopt(cells[storage].value, gradient.detach(), layout)
+            raw_grad.__set__(weight, weight._on(cells[storage], layout))
+        gradient = None
+        for cell in cells.values():
+            engine.external.add_if_held(cell.value)  # by a hook
+
+
+def follow_backward(engine: RematEngine) -> None:
+    """Called for each operator of a backward pass. The first decides whether the pass is plain."""
+    if (number := _torch.current_backward_id()) == engine.backward_id:
+        return
+    engine.backward_id, steps = number, engine.pool.follower
+    if not isinstance(steps, Steps):
+        steps = None
+    elif engine.backward is not None or not (_torch.backward_is_complete() and _may_be_plain(engine)):
+        steps.leave_plan()  # two passes at once, or `autograd.grad`, which gives its results to the user
+        steps = None
+    elif (engine.forward is not None and not steps.follows(engine.forward.plan)) or not steps.repeats():
+        steps = None
+    if engine.backward is None and (steps is not None or engine.forward is not None):
+        engine.backward = BackwardPass(engine, steps)
+
+
+def _may_be_plain(engine: RematEngine) -> bool:
+    """A profile must see every tensor, and offloading must be able to move any."""
+    return engine.pool.observer is None and not engine.pool.residence.offloading.active
+
+
+def _without_gradients(engine: RematEngine) -> list[Handle]:
+    return [weight for weight in engine.weights() if raw_grad.__get__(weight) is None]
+
+
+def _bytes_of(weights: list[Handle]) -> int:
+    return sum(weight._cell.value.nbytes for weight in weights)
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """Nested ones have no shape."""
+    leaves = _torch.pytree.tree_leaves(value)
+    with no_torch_function():
+        return [each for each in leaves if isinstance(each, torch.Tensor) and not each.is_nested]
+
+
+def _shape_of(function: Callable[..., Any], result: Any) -> tuple[int, ...] | None:
+    """None for a function that makes no tensor, and for an attribute, which a remat tensor answers unseen."""
+    if type(result) is tuple or type(result) is list:
+        return (len(result),)
+    if type(function) is MethodWrapperType or not isinstance(result, torch.Tensor):
+        return None
+    if isinstance(result, Handle):
+        return result._layout.shape
+    return () if result.is_nested else result.shape

@@ -1,0 +1,210 @@
+"""A repeated step runs on plain tensors, within the budget, and nothing of it shows outside the modules."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from cudarpc import remat
+from tests.remat.support import KIB, assert_same, block, in_threads, on_remat, tiny_llama, tokens
+
+UNIT = 16 * KIB
+
+
+class Chain(nn.Module):
+    """Layers, and in their middle as many `rounds` as it is told of operators that read no weight."""
+
+    def __init__(self, depth=8):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(depth))
+        self.norm = nn.BatchNorm1d(16)
+        self.rounds, self.hook, self.plain = 2, lambda gradient: None, []
+
+    def forward(self, x):
+        for number, layer in enumerate(self.layers):
+            x = layer(x).tanh()
+            if number == 2:
+                self.plain = [not remat.is_remat(x := self.norm(x))]
+                x.register_hook(lambda grad: self.plain.append(not remat.is_remat(grad)) or self.hook(grad))
+                for _ in range(self.rounds):
+                    x = x.sin()
+        return x
+
+
+class Pair:
+    """A model on plain tensors and one on remat tensors, which take the same steps."""
+
+    def __init__(self, budget, steps=4, make=Chain):
+        self.reference, self.model = make(), remat.manage(make(), budget)
+        for _ in range(steps):
+            self.step()
+
+    def set(self, **attributes):
+        for model in (self.reference, self.model):
+            vars(model).update(attributes)
+
+    def step(self, rows=256, around=contextlib.nullcontext):
+        x, outputs = block(rows // 16).view(rows, 16), []
+        for model, move, context in (
+            (self.reference, torch.clone, contextlib.nullcontext),
+            (self.model, on_remat, around),
+        ):
+            model.zero_grad()
+            remat.reset_stats()
+            with context():
+                outputs.append(model(move(x)))
+                outputs[-1].square().mean().backward()
+        self.compare()
+        assert remat.is_remat(outputs[1])
+        assert_same(*outputs)
+        return self.model.plain
+
+    def compare(self):
+        for ours, theirs in zip(self.model.parameters(), self.reference.parameters(), strict=True):
+            assert (ours.grad is None) == (theirs.grad is None)
+            if ours.grad is not None:
+                assert remat.is_remat(ours.grad)
+                assert_same(ours.grad, theirs.grad)
+        assert_same(self.model.norm.running_var, self.reference.norm.running_var)
+
+
+@contextlib.contextmanager
+def allocating_at_most(nbytes):
+    """By torch's own allocator, with room for a kernel's temporaries."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
+        yield
+    events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    assert nbytes / 2 < max(itertools.accumulate(changes)) <= nbytes + UNIT
+
+
+@pytest.mark.parametrize(
+    ("budget", "plain"),
+    [(None, [True, True]), (40 * UNIT, [True, True]), (20 * UNIT, [False, True]), (10 * UNIT, [False, True])],
+)
+def test_a_repeated_step_is_plain_as_far_as_it_fits_and_is_counted_all_the_same(budget, plain):
+    pair = Pair(budget, steps=2)
+    assert pair.step() == [False, False]
+    before = remat.stats()
+    assert pair.step() == plain
+    assert pair.step(around=lambda: allocating_at_most(before.peak_bytes)) == plain
+    after = remat.stats()
+    assert before.peak_bytes - UNIT <= after.peak_bytes <= (budget or before.peak_bytes + 2 * UNIT)
+    assert after.resident_bytes == before.resident_bytes and after.planned_evictions == after.evictions
+
+
+def test_a_step_that_grows_where_no_weight_is_read_stays_within_the_budget_and_later_ones_are_plain_again():
+    pair = Pair(40 * UNIT)
+    pair.set(rounds=100)
+    assert pair.step(around=lambda: allocating_at_most(40 * UNIT))[0]
+    assert remat.stats().recomputations > 0 and remat.stats().peak_bytes <= 40 * UNIT
+    pair.set(rounds=2)
+    assert [pair.step() for _ in range(4)][-1] == [True, True]
+
+
+def test_each_shape_has_its_own_plan():
+    pair = Pair(None, steps=0)
+    rounds = [[pair.step(rows) for rows in (64, 128, 256)] for _ in range(4)]
+    assert rounds[-1] == [[True, True]] * 3 and pair.step(512) == [False, False]
+
+
+@pytest.mark.parametrize("budget", [None, 10 * UNIT])
+def test_a_backward_pass_may_leave_its_plan_in_the_middle(budget):
+    pair = Pair(budget)
+    for model in (pair.model, pair.reference):
+        model.layers[1].weight.requires_grad_(False), model.layers[4].bias.requires_grad_(False)
+    pair.step()
+    assert [pair.step() for _ in range(3)][-1][1]
+    pair.reference.hook, pair.model.hook = (
+        lambda g, m=m: g * m.norm.bias.cos() for m in (pair.reference, pair.model)
+    )
+    assert pair.step()[1] and remat.stats().peak_bytes <= (budget or 40 * UNIT)
+
+
+@pytest.mark.parametrize("budget", [None, 10 * UNIT])
+def test_a_backward_pass_that_raises_gives_its_room_back_and_keeps_its_gradients(budget):
+    pair = Pair(budget)
+    resident = remat.stats().resident_bytes
+    pair.set(hook=lambda gradient: 1 / 0)
+    for model in (pair.reference, pair.model):
+        model.zero_grad()
+        with contextlib.suppress(ZeroDivisionError):
+            x = block(16).view(-1, 16)
+            model(on_remat(x) if model is pair.model else x).square().mean().backward()
+    assert pair.model.plain[1]
+    torch.ones((), requires_grad=True).backward()  # autograd keeps a failed pass's tasks until the next
+    counted = remat.stats().resident_bytes
+    pair.compare()
+    assert counted == remat.stats().resident_bytes < resident
+    pair.set(hook=lambda gradient: None)
+    assert [pair.step() for _ in range(3)][-1][1]
+
+
+def test_plain_activations_are_counted_for_as_long_as_their_graph_lives():
+    pair = Pair(None)
+    pair.model.zero_grad()
+    x = on_remat(block(16).view(-1, 16))
+    resident = remat.stats().resident_bytes
+    output = pair.model(x)
+    output.square().mean().backward(retain_graph=True)
+    assert pair.model.plain[0] and remat.stats().resident_bytes > resident + 10 * UNIT
+    pair.model.zero_grad()
+    del output
+    assert remat.stats().resident_bytes == resident
+
+
+def test_a_gradient_that_a_hook_keeps_stays_an_alias():
+    pair, kept = Pair(None), []
+    weight = pair.model.layers[0].weight
+    weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad))
+    assert pair.step() == [True, True]
+    doubled, expected = weight.grad * 2, kept[0] * 2
+    kept[0].zero_()
+    assert remat.evict(doubled) is False and not weight.grad.any()
+    assert_same(doubled, expected)
+    weight.grad.fill_(1)
+    assert kept[0].all()
+
+
+def test_what_a_module_keeps_for_later_is_a_remat_tensor():
+    pair, kept = Pair(None, steps=0), {}
+    pair.model.layers[5].register_forward_hook(lambda module, args, output: kept.update(output=output))
+    assert [pair.step() for _ in range(4)][-1] == [True, True] and remat.is_remat(kept["output"])
+
+
+def test_a_model_that_evicts_by_hand_keeps_remat_activations():
+    pair = Pair(None, steps=0)
+    pair.model.layers[5].register_forward_hook(lambda module, args, output: remat.evict(output) and None)
+    assert [pair.step() for _ in range(4)][-1] == [False, True]
+
+
+def test_another_thread_gets_remat_tensors_in_the_middle_of_a_plain_step():
+    x, made = on_remat(torch.ones(2)), []
+    pair = Pair(None)
+    meddle = lambda *_: made.extend(in_threads(lambda: torch.zeros_like(x), lambda: x + 1))  # noqa: E731
+    pair.model.layers[5].register_forward_hook(meddle)
+    assert pair.step()[0] and len(made) == 2 and all(map(remat.is_remat, made))
+
+
+@pytest.mark.parametrize("budget", [None, "3600KiB"])
+def test_a_llama_with_adam_and_accumulated_gradients(budget):
+    models, plain = [tiny_llama(4), remat.manage(tiny_llama(4), budget)], []
+
+    def watch(module, args, output):
+        output.register_hook(lambda grad: plain.append((not remat.is_remat(grad), is_plain)))
+        is_plain = not remat.is_remat(output)
+
+    models[1].model.layers[1].mlp.register_forward_hook(watch)
+    for model in models:
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(10):
+            model(tokens(4, 32, step), labels=tokens(4, 32, step)).loss.backward()
+            if step % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert plain[-2:] == [(True, budget is None)] * 2
+    for expected, actual in zip(*(model.parameters() for model in models), strict=True):
+        assert_same(actual, expected)
