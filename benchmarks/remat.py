@@ -2,17 +2,17 @@
 
 With no arguments it measures everything, which takes long, compiling above all. `--results` keeps the figures
 in a file, so that they can be measured in pieces, and `--plot` draws what that file holds.
-`targets` prints only the rows of `make bench`.
+`curves` measures only the table of targets and the plot, in five minutes. `targets` prints the rows of
+`make bench`.
 
+    python benchmarks/remat.py curves --results docs/img/remat.json --plot docs/img/remat.png
     python benchmarks/remat.py training --models gpt2 --rows dtr:50 --results docs/img/remat.json
-    python benchmarks/remat.py report --results docs/img/remat.json --plot docs/img/remat.png
 """
 
 import argparse
 import json
 import os
 import re
-import statistics
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,9 @@ Results = dict[str, Any]
 
 PARTS = ("training", "lowest", "traces", "plans", "scaling", "bookkeeping")
 PERCENTS = (50, 30, 20)
-TARGET_ROWS = ("checkpoint", "wrapper", "unlimited", "dtr:50", "dtr:checkpoint")
 PEERS = ("selective", "compiled:100", "compiled:50", "compiled:20")
 ROWS = (
-    *TARGET_ROWS,
+    *("checkpoint", "wrapper", "unlimited", "dtr:50", "dtr:checkpoint"),
     "dtr:30",
     "dtr:20",
     *(f"coop:{percent}" for percent in PERCENTS),
@@ -40,22 +39,40 @@ ROWS = (
     "capped:compiled:50",
     "capped:compiled:20",
 )
-TARGETS = {"resnet50": (1.05, 1.15, 17), "gpt2": (1.10, 1.25, 8)}
-"""Times eager's time with no limit and at 50%, and the percentage that must complete."""
+_PLOTTED = ("unlimited", "dtr:75", "dtr:50", "dtr:30", "dtr:checkpoint", "checkpoint", "selective")
+CURVE_ROWS = {
+    "resnet50": _PLOTTED,
+    "gpt2": (*_PLOTTED, "compiled:50", "compiled:20", "dtr:compiled:50", "capped:compiled:50"),
+    "llama": _PLOTTED,
+    "tiny llama": ("dtr:1000",),
+}
+TARGETS = (
+    ("tiny llama", "dtr:1000", "eager", "under a budget that it never reaches", 4),
+    ("llama", "dtr:checkpoint", "checkpoint", "against checkpoints in the same bytes", 1.0),
+    *((model, "dtr:50", "eager", "with half its activations", 1.15) for model in WORKLOADS),
+    *((model, "unlimited", "eager", "with no budget", 1.05) for model in WORKLOADS),
+    ("gpt2", "dtr:compiled:50", "compiled:50", "compiled, against torch's budget in the same bytes", 1.1),
+)
+"""A model's row, its peer, what it shows, and the most times as long as the peer that it should take."""
+LOWEST_PERCENTS = {"resnet50": 17, "gpt2": 8}
 BOOKKEEPING_TARGET = 2
-NAMES = {"resnet50": "ResNet-50", "gpt2": "GPT-2"}
-TITLES = {"resnet50": "ResNet-50, batch 8 x 3 x 128 x 128", "gpt2": "GPT-2, 8 layers of 192, 4 x 256 tokens"}
+TITLES = {
+    "resnet50": "ResNet-50, batch 8 x 3 x 128 x 128",
+    "gpt2": "GPT-2, 8 layers of 192, 4 x 256 tokens",
+    "llama": "Llama, 10 layers of 128, 4 x 256 tokens",
+    "tiny llama": "A tiny Llama, 12 layers of 16, 8 tokens",
+}
 DEFAULT, TUNED = "default allocator", "tuned allocator"
 MIB = 1 << 20
 CURVES = (
-    ("remat, DTR", r"dtr:(\d+|checkpoint|selective)", "o-"),
+    ("remat", r"dtr:(\d+|checkpoint|selective)|unlimited", "o-"),
     ("remat, Coop", r"coop:\d+", "s-"),
     ("checkpoints", "checkpoint", "^"),
     ("selective checkpoints", "selective", "v"),
     ("remat, compiled", r"dtr:compiled:\d+", "o--"),
     ("remat over that budget", r"capped:compiled:\d+", "x:"),
     ("torch.compile's budget", r"compiled:\d+", "D--"),
-    ("eager", "eager", "k*"),
+    ("eager", "eager", "*"),
 )
 
 
@@ -64,38 +81,39 @@ def figures(quick: bool = False) -> list[Figure]:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        found = [figure for model in WORKLOADS for figure in _training_figures(model, 2 if quick else 5)]
-        return found + _bookkeeping_figures()
+        training, found = {}, []
+        for model in TITLES:
+            budgets = remat_training.Budgets(model)
+            rows = {name: None for each in TARGETS if each[0] == model for name in each[1:3]}
+            names = [name for name in rows if name != "eager" and "compiled" not in name]  # slow to compile
+            training[model] = remat_training.measure(budgets, names, 2 if quick else 5)
+            if percent := LOWEST_PERCENTS.get(model):
+                lowest = remat_training.lowest_budget(budgets, percent)
+                cost = f"{lowest['seconds'] / training[model]['eager']['seconds']:.1f}x eager's time"
+                name = f"{TITLES[model].partition(',')[0]}: lowest budget that completes"
+                found.append(Figure("Remat", name, lowest["percent"], percent, False, "%", cost))
+        return target_figures(training) + found + _bookkeeping_figures()
     finally:
         torch.set_num_threads(threads)
 
 
-def _training_figures(model: str, steps: int) -> list[Figure]:
-    budgets = remat_training.Budgets(model)
-    rows = remat_training.measure(budgets, TARGET_ROWS, steps)
-    unlimited, half, percent = TARGETS[model]
-    group = f"Remat, {NAMES[model]}"
-
-    def against(peer: str, row: str, name: str, target: float) -> Figure:
-        ours, theirs = rows[row], rows[peer]
+def target_figures(training: Results) -> list[Figure]:
+    """For those of `TARGETS` that have been measured."""
+    found = []
+    for model, row, peer, what, target in TARGETS:
+        if (ours := training.get(model, {}).get(row)) is None:
+            continue
+        name = f"{TITLES[model].partition(',')[0]} {what}"
         if ours.get("failed"):
-            return Figure(group, name, float("inf"), target, False, measured="BudgetError")
-        ratio = statistics.median(a / b for a, b in zip(ours["times"], theirs["times"], strict=True))
+            found.append(Figure("Remat", name, float("inf"), target, False, measured="BudgetError"))
+            continue
         measured = " vs ".join(
-            f"{duration(each['seconds'])} in {each['resident'] / MIB:.0f} MiB" for each in (ours, theirs)
+            f"{duration(each['seconds'])} in {each['resident'] / MIB:.0f} MiB"
+            for each in (ours, training[model][peer])
         )
-        floor = f"{rows['wrapper']['ratio']:.2f}x for a bare wrapper" if peer == "eager" else ""
-        return Figure(group, name, ratio, target, False, measured=measured, floor=floor)
-
-    share = share_of_activations(budgets.peak_of("checkpoint"), rows)
-    lowest = remat_training.lowest_budget(budgets, percent)
-    cost = f"{lowest['seconds'] / rows['eager']['seconds']:.1f}x eager's time"
-    return [
-        against("eager", "unlimited", "time with no limit", unlimited),
-        against("eager", "dtr:50", "time at 50%", half),
-        against("checkpoint", "dtr:checkpoint", f"time against checkpoints, at their {share:.0%}", 1.0),
-        Figure(group, "lowest budget that completes", lowest["percent"], percent, False, "%", cost),
-    ]
+        ratio = ours["ratio"] if peer == "eager" else ours["against_peer"]
+        found.append(Figure("Remat", name, ratio, target, False, measured=measured))
+    return found
 
 
 def _bookkeeping_figures() -> list[Figure]:
@@ -122,7 +140,9 @@ def row_name(text: str) -> str:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=("all", *PARTS, "targets", "report"), default="all")
+    parser.add_argument(
+        "part", nargs="?", choices=("all", *PARTS, "curves", "targets", "report"), default="all"
+    )
     parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
     parser.add_argument("--rows", nargs="+", type=row_name, default=ROWS, help="such as checkpoint dtr:50")
     parser.add_argument("--steps", type=int, default=5, help="timed steps for each row")
@@ -139,13 +159,18 @@ def allocator() -> str:
 
 def measure(options: argparse.Namespace, results: Results) -> None:
     parts = PARTS if options.part == "all" else (options.part,)
+    if "curves" in parts:
+        for model, names in CURVE_ROWS.items():
+            steps = options.steps * (10 if "tiny" in model else 1)
+            rows = remat_training.measure(remat_training.Budgets(model), names, steps)
+            results.setdefault(allocator(), {})[model] = rows
     if "training" in parts:
         for model in options.models:
             rows = remat_training.measure(remat_training.Budgets(model), options.rows, options.steps)
             results.setdefault(allocator(), {}).setdefault(model, {}).update(rows)
     if "lowest" in parts:
         for model in options.models:
-            row = remat_training.lowest_budget(remat_training.Budgets(model), TARGETS[model][2])
+            row = remat_training.lowest_budget(remat_training.Budgets(model), LOWEST_PERCENTS[model])
             kept = {key: row[key] for key in ("percent", "seconds", "replays")}
             results.setdefault("lowest", {})[model] = kept
     if "traces" in parts:
@@ -153,7 +178,7 @@ def measure(options: argparse.Namespace, results: Results) -> None:
             results.setdefault("traces", {})[model] = remat_policies.in_one_arena(model, PERCENTS)
     if "plans" in parts:
         for model in options.models:
-            percents = (*PERCENTS, TARGETS[model][2])
+            percents = (*PERCENTS, LOWEST_PERCENTS[model])
             results.setdefault("plans", {})[model] = remat_policies.with_a_plan(model, percents)
     if "scaling" in parts:
         results["scaling"] = remat_policies.search_scaling()
@@ -218,10 +243,11 @@ def tables(results: Results) -> list[Table]:
 def plot(training: Results, path: Path) -> None:
     import matplotlib.figure
 
+    training = {model: rows for model, rows in training.items() if "tiny" not in model}
     figure = matplotlib.figure.Figure(figsize=(5.5 * len(training), 7), layout="constrained")
     columns = figure.subplots(2, len(training), sharex=True, squeeze=False).T
     for (time, memory), (model, rows) in zip(columns, training.items(), strict=True):
-        for name, pattern, style in CURVES:
+        for number, (name, pattern, style) in enumerate(CURVES):
             points = sorted(
                 (
                     100 * share_of_activations(row["budget"] or row["accounted"], rows),
@@ -231,9 +257,11 @@ def plot(training: Results, path: Path) -> None:
                 for key, row in rows.items()
                 if re.fullmatch(pattern, key) and not row.get("failed")
             )
+            if not points:
+                continue
             shares = [share for share, _, _ in points]
-            time.plot(shares, [ratio for _, ratio, _ in points], style, label=name)
-            memory.plot(shares, [resident / MIB for _, _, resident in points], style)
+            time.plot(shares, [ratio for _, ratio, _ in points], style, label=name, color=f"C{number}")
+            memory.plot(shares, [resident / MIB for _, _, resident in points], style, color=f"C{number}")
         ends = [rows["eager"]["static"] / MIB, rows["eager"]["accounted"] / MIB]
         memory.plot([0, 100], ends, "k:", label="budget")
         memory.plot([0, 100], [1.3 * end for end in ends], ":", color="grey", label="1.3 x budget")
@@ -255,7 +283,7 @@ def main() -> None:
     measure(options, results)
     if options.results:
         options.results.write_text(json.dumps(results, indent=1) + "\n")
-    Console(width=120).print(*tables(results))
+    Console(width=120).print(*tables(results), table_of(target_figures(results.get(allocator(), {}))))
     if options.plot:
         if DEFAULT not in results:
             raise SystemExit("--plot needs the figures of the part 'training', under the default allocator")
