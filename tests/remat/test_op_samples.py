@@ -178,8 +178,9 @@ def test_op_samples_equal_plain_torch(operators, part, dtype, monkeypatch):
 
 
 def check_repeated_steps(operator, sample, device, forward_is_plain):
-    """The sample's tensors are a module's weights. Whether its third step's gradients were plain."""
+    """The sample's tensors are a module's weights. Whether its third step was plain, if torch can run it."""
     leaves, structure = tree_flatten(([sample.input, *sample.args], sample.kwargs))
+    leaves = [leaf.to(device) if is_dense(leaf) else leaf for leaf in leaves]
     places = [at for at, leaf in enumerate(leaves) if is_dense(leaf) and leaf.requires_grad]
     plain_gradients = []
 
@@ -205,7 +206,7 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
     try:
         expected = step(modules[0])
     except Exception:
-        return False
+        return None
     remat.to(modules[1], f"{device}+remat")
     remat.set_budget(None if forward_is_plain else "64MiB", device)
     if not forward_is_plain:
@@ -224,11 +225,13 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
 def check_samples_on_plain_tensors(operators, dtype, device):
     failures, plain_steps = {}, collections.Counter()
     for number, operator in enumerate(operators):
-        differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes(device)
+        differentiable = operator.supports_autograd and dtype in operator.supported_backward_dtypes("cpu")
         if not differentiable or operator.name.startswith(UNDEFINED):
             continue
         with warnings.catch_warnings(action="ignore"):
-            samples = operator.sample_inputs(device, dtype, requires_grad=True)
+            samples = operator.sample_inputs(
+                "cpu", dtype, requires_grad=True
+            )  # the emulator cannot make some
             for count, sample in enumerate(itertools.islice(samples, SAMPLES), number):
                 try:
                     plain_steps[check_repeated_steps(operator, sample, device, count % 2)] += 1
