@@ -20,7 +20,7 @@ import remat_bookkeeping
 import remat_policies
 import remat_training
 import torch
-from remat_models import WORKLOADS
+from remat_models import MODELS, WORKLOADS
 from report import Figure, duration, table_of
 from rich.console import Console
 from rich.table import Table
@@ -143,7 +143,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "part", nargs="?", choices=("all", *PARTS, "curves", "targets", "report"), default="all"
     )
-    parser.add_argument("--models", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="by default, all that the part has")
     parser.add_argument("--rows", nargs="+", type=row_name, default=ROWS, help="such as checkpoint dtr:50")
     parser.add_argument("--steps", type=int, default=5, help="timed steps for each row")
     parser.add_argument("--threads", type=int, default=1)
@@ -159,25 +159,26 @@ def allocator() -> str:
 
 def measure(options: argparse.Namespace, results: Results) -> None:
     parts = PARTS if options.part == "all" else (options.part,)
+    models = options.models or WORKLOADS
     if "curves" in parts:
-        for model, names in CURVE_ROWS.items():
+        for model in options.models or CURVE_ROWS:
             steps = options.steps * (10 if "tiny" in model else 1)
-            rows = remat_training.measure(remat_training.Budgets(model), names, steps)
+            rows = remat_training.measure(remat_training.Budgets(model), CURVE_ROWS[model], steps)
             results.setdefault(allocator(), {})[model] = rows
     if "training" in parts:
-        for model in options.models:
+        for model in models:
             rows = remat_training.measure(remat_training.Budgets(model), options.rows, options.steps)
             results.setdefault(allocator(), {}).setdefault(model, {}).update(rows)
     if "lowest" in parts:
-        for model in options.models:
+        for model in models:
             row = remat_training.lowest_budget(remat_training.Budgets(model), LOWEST_PERCENTS[model])
             kept = {key: row[key] for key in ("percent", "seconds", "replays")}
             results.setdefault("lowest", {})[model] = kept
     if "traces" in parts:
-        for model in options.models:
+        for model in models:
             results.setdefault("traces", {})[model] = remat_policies.in_one_arena(model, PERCENTS)
     if "plans" in parts:
-        for model in options.models:
+        for model in models:
             percents = (*PERCENTS, LOWEST_PERCENTS[model])
             results.setdefault("plans", {})[model] = remat_policies.with_a_plan(model, percents)
     if "scaling" in parts:

@@ -54,7 +54,7 @@ def blocks():
     return nn.Sequential(*(Block() for _ in range(6)))
 
 
-def train(model, move, steps=2):
+def train(model, move, steps=5):
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(steps):

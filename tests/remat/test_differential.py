@@ -93,7 +93,8 @@ def check_modules_on_plain_tensors(seeds, device="cpu"):
                 results.append(train_lines(model, x, backward, set_to_none))
             for expected, actual in zip(*results, strict=True):
                 assert_same(actual, expected, (seed, number, step))
-            assert all(map(remat.is_remat, results[1][:-1])), (seed, number)
+            loss, *gradients_and_weights, _ = map(remat.is_remat, results[1])
+            assert all(gradients_and_weights) and (loss or step is not usual), (seed, number)
             assert remat.stats(device).peak_bytes <= budget
             if number in (3, 7):
                 plain.update((seed % 2, kind) for kind, is_plain in models[1].plain.items() if is_plain)

@@ -6,6 +6,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from cudarpc import remat
 from tests.remat.support import KIB, assert_same, block, in_threads, on_remat, tiny_llama, tokens
@@ -208,3 +209,156 @@ def test_a_llama_with_adam_and_accumulated_gradients(budget):
     assert plain[-2:] == [(True, budget is None)] * 2
     for expected, actual in zip(*(model.parameters() for model in models), strict=True):
         assert_same(actual, expected)
+
+
+def test_a_large_gradient_that_a_hook_keeps_stays_an_alias_under_a_budget():
+    model, kept = remat.manage(nn.Sequential(nn.Linear(256, 256), nn.Tanh()), "8MiB"), []
+    weight = model[0].weight
+    for step in range(5):
+        if step == 4:
+            weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad))
+        model.zero_grad()
+        output = model(on_remat(block().view(-1, 256)))
+        remat.pin(output)  # so that only the backward pass is plain
+        output.square().sum().backward()
+    assert not remat.is_remat(kept[0]) and remat.is_remat(weight.grad)
+    kept[0].fill_(3)  # as a collective does that the hook has started
+    assert (weight.grad == 3).all()
+
+
+class Ending(Chain):
+    def __init__(self):
+        super().__init__()
+        self.ending = torch.Tensor.cos
+
+    def forward(self, x):
+        return self.ending(super().forward(x))
+
+
+def test_the_outputs_of_a_call_that_leaves_its_plan_stay_aliases():
+    pair, outputs = Pair(None, make=Ending), []
+    pair.set(ending=lambda x: (doubled := x * 2, doubled[0]))
+    for model, move in ((pair.reference, torch.clone), (pair.model, on_remat)):
+        model.zero_grad()
+        whole, row = model(move(block(16).view(-1, 16)))
+        row.mul_(3)
+        whole.square().mean().backward()
+        outputs.append(whole)
+    assert pair.model.plain[0]
+    assert_same(*outputs)
+    pair.compare()
+
+
+def test_a_result_that_the_plan_did_not_expect_is_counted():
+    pair, x = Pair(60 * UNIT, steps=0, make=Ending), on_remat(block(16).view(-1, 16))
+    for times in (1, 1, 1, 1, 100):
+        pair.model.ending = lambda x, n=times: (x.repeat(n, 1), x.sum())[1]
+        with pytest.raises(remat.BudgetError) if times > 1 else contextlib.nullcontext():
+            pair.model(x).backward()
+        pair.model.zero_grad()
+    assert pair.model.plain[0]
+
+
+def test_a_hook_may_begin_to_evict_and_pin_after_many_steps():
+    pair, evicted = Pair(None), []
+
+    def by_hand(module, args, output):
+        remat.pin(output), remat.unpin(output)
+        evicted.append(remat.evict(output))
+
+    pair.model.layers[5].register_forward_hook(by_hand)
+    assert pair.step()[0] and not pair.step()[0] and evicted == [False, True]
+
+
+def test_the_policy_may_change_between_a_plain_forward_pass_and_its_backward_pass():
+    pair = Pair(40 * UNIT)
+    for model, move in ((pair.reference, torch.clone), (pair.model, on_remat)):
+        model.zero_grad()
+        loss = model(move(block(16).view(-1, 16))).square().mean()
+        if model is pair.model:
+            remat.set_budget(24 * UNIT, policy="coop")
+        loss.backward()
+    assert pair.model.plain[0]
+    pair.compare()
+
+
+class Varied(nn.Module):
+    """Tied and joined weights, an RNN, attention, dropout and writes to views. `odd` changes one step."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.rnn = nn.Embedding(128, 16), nn.GRU(16, 16, batch_first=True)
+        self.convolution, self.norm = nn.Conv1d(16, 16, 3, padding=1), nn.LayerNorm(16)
+        self.left, self.right = (nn.Parameter(torch.randn(8, 16) / 4) for _ in range(2))
+        self.odd, self.plain = None, False
+
+    def middle(self, x):
+        x = nn.functional.linear(self.norm(x), torch.cat([self.left, self.right])).relu_().clone()
+        x[:, 0] *= 2
+        return nn.functional.dropout(nn.functional.scaled_dot_product_attention(x, x, x), 0.1)
+
+    def forward(self, ids):
+        x = self.convolution(self.rnn(self.embedding(ids))[0].mT).mT
+        self.is_plain = not remat.is_remat(x)
+        x.register_hook(lambda gradient: setattr(self, "plain", not remat.is_remat(gradient)))
+        if self.odd == "retained":
+            self.kept = x
+            x.retain_grad()
+        if self.odd in ("checkpoint", "reentrant"):
+            x = checkpoint(self.middle, x, use_reentrant=self.odd == "reentrant")
+        else:
+            with torch.autocast(ids.device.type, torch.bfloat16, enabled=self.odd == "autocast"):
+                x = self.middle(x).float()
+        return nn.functional.linear(x, self.embedding.weight)
+
+
+def odd_step(model, ids):
+    odd, weights = model.odd, [*model.parameters()]
+    optimizers = {weight: torch.optim.SGD([weight], lr=0.1) for weight in weights}
+    early = [weights[-1], model.norm.bias] if odd == "optimizer in backward" else []
+    hooks = [weight.register_post_accumulate_grad_hook(lambda w: optimizers[w].step()) for weight in early]
+    model.zero_grad()
+    with torch.autograd.graph.save_on_cpu() if odd == "saved hooks" else contextlib.nullcontext():
+        loss = model(ids).square().mean()
+    if odd == "two forwards":
+        loss = loss + model(ids.flip(0)).mean()
+    if odd == "penalty":
+        loss.backward(create_graph=True)
+        loss = sum(weight.grad.square().sum() for weight in weights)
+        model.zero_grad()
+    if odd == "evaluation":
+        with torch.no_grad():
+            model.norm(model.embedding(ids)).sum().item()
+    loss.backward()
+    for hook in hooks:
+        hook.remove()
+    for optimizer in optimizers.values():
+        optimizer.step()
+    extra = [vars(model).pop("kept").grad] if odd == "retained" else []
+    return [loss.detach(), *extra, *weights, *(weight.grad for weight in weights if weight.grad is not None)]
+
+
+ODD_STEPS = (
+    *("checkpoint", "reentrant", "autocast", "retained", "optimizer in backward"),
+    *("saved hooks", "two forwards", "penalty", "evaluation"),
+)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+@pytest.mark.parametrize("forward_is_plain", [True, False])
+@pytest.mark.parametrize("odd", ODD_STEPS)
+def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, forward_is_plain):
+    reference, model = Varied(), remat.manage(Varied(), "4MiB")
+    if not forward_is_plain:
+        remat.evict(model.left)
+    for step, kind in enumerate([None] * 5 + [odd] * 2 + [None]):
+        results = []
+        for each, move in ((model, on_remat), (reference, torch.clone)):
+            torch.manual_seed(step)
+            each.odd = kind
+            results.append(odd_step(each, move(tokens(2, 3, step))))
+        for number, (actual, expected) in enumerate(zip(*results, strict=True)):
+            assert_same(actual, expected, (step, number))
+        if step == 4:
+            assert model.plain and model.is_plain == forward_is_plain

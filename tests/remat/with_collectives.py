@@ -72,7 +72,7 @@ def broadcast_weights(rank, move):
 def ddp(rank, move, **options):
     model = DistributedDataParallel(move(layers(rank, lambda: nn.BatchNorm1d(64))), **options)
     optimizer = torch.optim.AdamW(model.parameters())
-    for step in range(3):
+    for step in range(6):
         optimizer.zero_grad()
         model(block(4, 2 * step + rank).view(-1, 64)).square().sum().backward()
         optimizer.step()
@@ -111,6 +111,9 @@ def main(store, rank):
         assert getattr(remat.stats(), counter) > 0 and remat.stats().peak_bytes <= kib * KIB
         remat.set_budget(None)
         gc.collect()  # DDP's hooks form a cycle with the model
+    for options in ({}, {"gradient_as_bucket_view": True}):  # with room, so that later steps are plain
+        compare(ddp(rank, on_remat, **options), ddp(rank, lambda item: item, **options))
+        gc.collect()
     dist.destroy_process_group()
 
 

@@ -8,7 +8,7 @@ import torch
 from cudarpc._base.sizes import parse_size
 from cudarpc.remat._frontend.arguments import Device, engine_of, require_remat, require_tensor
 from cudarpc.remat._graph.policy import Policy
-from cudarpc.remat._operators.engine import RematEngine
+from cudarpc.remat._operators.engine import RematEngine, engine_for
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._policies.coop import Coop
 from cudarpc.remat._policies.planned import Planned
@@ -87,6 +87,8 @@ def evict(t: torch.Tensor) -> bool:
 
     Returns False, and does nothing, if it is pinned, or has no recipe and cannot be offloaded.
     """
+    if _is_plain_by_plan(t):
+        return False
     cell = require_remat(t, "evict")._cell
     with cell.engine.exclusive() as pool:
         cell.engine.keep_activations()
@@ -99,6 +101,8 @@ def evict(t: torch.Tensor) -> bool:
 
 def pin(t: torch.Tensor) -> None:
     """Bring `t` and its views into memory, and keep them there until `unpin`. Pins do not nest."""
+    if _is_plain_by_plan(t):
+        return
     cell = require_remat(t, "pin")._cell
     with cell.engine.exclusive() as pool:
         cell.engine.keep_activations()
@@ -107,9 +111,20 @@ def pin(t: torch.Tensor) -> None:
 
 def unpin(t: torch.Tensor) -> None:
     """Let `t` and its views be evicted again."""
+    if _is_plain_by_plan(t):
+        return
     cell = require_remat(t, "unpin")._cell
     with cell.engine.exclusive() as pool:
         pool.set_pinned(cell.value, False)
+
+
+def _is_plain_by_plan(t: torch.Tensor) -> bool:
+    """Whether `t` may be an activation or gradient of a plain pass. The next step's will be remat tensors."""
+    engine = engine_for(t.device) if type(t) is torch.Tensor and not t.is_meta else None
+    if engine is None or (engine.forward is None and engine.backward is None):
+        return False
+    engine.keep_activations()
+    return True
 
 
 def stats(device: Device = "cpu") -> Stats:

@@ -14,10 +14,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from cudarpc._base import _torch
-from cudarpc._tensors import is_dense, map_tensors
+from cudarpc._tensors import is_dense
 from cudarpc.remat._frontend.inference import WHOLE_FUNCTIONS, adopt_if_large, call_whole
 from cudarpc.remat._frontend.mixing import mixing_is_allowed
-from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function, transfer
+from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function
 from cudarpc.remat._frontend.workarounds import WORKAROUNDS
 from cudarpc.remat._operators.dispatch import dispatch
 from cudarpc.remat._operators.engine import engine_for
@@ -205,18 +205,9 @@ class ScopedCall:
             with ModuleMode():
                 output, completed = call(*args, **kwargs), True
         finally:
-            as_planned = forward is None or forward.exit(output, completed)
-        return output if as_planned else map_tensors(self._to_remat, output)
-
-    @not_traced
-    def _to_remat(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A module that has left its plan may return one of its plain activations."""
-        is_activation = type(tensor) is torch.Tensor and tensor.grad_fn is not None and is_dense(tensor)
-        return (
-            transfer(tensor, self._device, remat=True)
-            if is_activation and tensor.device == self._device
-            else tensor
-        )
+            if forward is not None:
+                forward.exit(output, completed)
+        return output
 
     def _move_weights(self, module: torch.nn.Module, args: object) -> None:
         assert self._move_later is not None

@@ -77,7 +77,7 @@ class Residence:
         self.policy: Policy | None = None
         self.values: dict[Value, None] = {}
         self.nbytes = 0
-        self.reserved_bytes = 0  # the part of `nbytes` that is kept for plain gradients
+        self.reserved_bytes = 0  # the part of `nbytes` that is kept for the tensors of a plain pass
         self.peak_bytes = 0
         self.evictions = 0
         self.planned_evictions = 0
@@ -95,10 +95,11 @@ class Residence:
         self.count_in(value)
 
     def reserve(self, nbytes: int) -> None:
-        """Keep `nbytes` for plain gradients, in place of what was kept before."""
+        """Keep `nbytes` for the tensors of a plain pass, in place of what was kept before."""
         growth = nbytes - self.reserved_bytes
-        if growth > 0 and self.policy is not None and self.nbytes + growth > (self.budget or 0):
-            self._make_room(Value(growth), False, self.policy)
+        while growth > 0 and self.policy is not None and self.nbytes + growth > (self.budget or 0):
+            if not self._evict_some(growth, self.policy, any_constant=True):
+                raise NoRoomError
         self.reserved_bytes = nbytes
         self.nbytes += growth
         if self.nbytes > self.peak_bytes:

@@ -36,9 +36,11 @@ class ExternalReferences:
             self.values[value] = None
 
     def add_if_held(self, value: Value) -> None:
-        """For a value whose storage was a plain tensor's until now."""
+        """For a value whose storage was a plain tensor's until now. To move it would part it from them."""
         if _is_in_use(value):
-            self.add(value)
+            self.values[value] = None
+            value.exposed += 1
+            self._pool.residence.update(value)
 
     def lend(self, value: Value) -> None:
         """Note that outside code holds `value` and may do so for long, so it must stay offloadable."""

@@ -3,10 +3,11 @@
 Of tensors that will not be evicted, remat needs only the total size, and the step's plan has that. It is so
 for gradients, and for all activations if the step fits twice in the budget. An operator on such tensors
 alone never comes to remat. One that reads a remat tensor does, and is checked against the plan. From the
-first that is not in the plan, results are remat tensors again. What outlives the step always is one.
+first that is not in the plan, results are remat tensors again. So is what outlived the recorded step.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable
@@ -16,13 +17,13 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._tensors import is_dense
+from cudarpc._tensors import ATOMS, is_dense
 from cudarpc.remat._graph.residence import NoRoomError
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function, not_traced
 from cudarpc.remat._operators.handle import Handle, raw_grad
-from cudarpc.remat._policies.records import Function, PlainForward, StepRecord
+from cudarpc.remat._policies.records import Function, PlainForward, Shapes, StepRecord
 from cudarpc.remat._policies.steps import Steps
 from cudarpc.remat._storage.layout import layout_of
 
@@ -41,17 +42,16 @@ class WatchedForward:
         return False
 
     def note(self, function: Callable[..., Any], result: Any) -> None:
-        if (shape := _shape_of(function, result)) is not None:
+        if shapes := _shapes_of(function, result):
             self._step.functions.append(
-                Function(function, shape, self._function_start, len(self._step.calls))
+                Function(function, shapes, self._function_start, len(self._step.calls))
             )
 
-    def exit(self, output: Any, completed: bool) -> bool:
+    def exit(self, output: Any, completed: bool) -> None:
         step = self._step
         step.scopes.append((self._start, len(step.calls), len(step.functions)))
         returned = [each._cell.value for each in _tensors_in(output) if isinstance(each, Handle)]
         step.returned.update(step.numbers.get(value, -1) for value in returned)
-        return True
 
 
 class ForwardPass:
@@ -92,13 +92,13 @@ class ForwardPass:
         return type(function) is not MethodWrapperType
 
     def note(self, function: Callable[..., Any], result: Any) -> None:
-        if self.is_plain and (shape := _shape_of(function, result)) is not None:
+        if self.is_plain and (shapes := _shapes_of(function, result)):
             self._functions += 1
-            if self.plan.functions[self._functions - 1 : self._functions] != [(function, shape)]:
-                self._leave()
+            if self.plan.functions[self._functions - 1 : self._functions] != [(function, shapes)]:
+                self._leave(result)
 
-    def exit(self, output: Any, completed: bool) -> bool:
-        """Whether the call kept to the plan."""
+    def exit(self, output: Any, completed: bool) -> None:
+        """A call that left its plan may return a plain activation. A copy would no longer be its alias."""
         if self.is_plain and not (completed and self._functions == self.plan.exits[self._scopes]):
             self._leave()
         self._scopes += 1
@@ -106,9 +106,8 @@ class ForwardPass:
         nodes = [each.grad_fn for each in _tensors_in(output) if each.grad_fn is not None]
         for node in nodes if hook is not None else ():
             node.register_prehook(hook)
-        if not (as_planned := self._steps.follows(self.plan)) or nodes:
+        if nodes or not self._steps.follows(self.plan):
             self._hook = None
-        return as_planned
 
     def end(self) -> None:
         """Its activations are gone. The caller holds the engine's lock."""
@@ -118,10 +117,19 @@ class ForwardPass:
         if self._engine.backward is None:
             self._engine.pool.residence.reserve(0)
 
-    def _leave(self) -> None:
-        self.is_plain = False
-        with self._engine.exclusive():
+    def _leave(self, unplanned: Any = None) -> None:
+        """`unplanned` is the result that gave the change away. It is plain already, so it needs room too."""
+        self.is_plain, plan = False, self.plan
+        plain = [each for each in _tensors_in(unplanned) if type(each) is torch.Tensor and is_dense(each)]
+        storages = {each.untyped_storage() for each in plain if each.device == self._engine.device}
+        nbytes = sum(storage.nbytes() for storage in storages)
+        with self._engine.exclusive() as pool:
             self._steps.leave_plan()
+            if pool.residence.budget is not None:
+                pool.require(nbytes, pool.residence.budget, "a result that earlier steps did not have")
+            pool.residence.reserve(pool.residence.reserved_bytes + nbytes)
+        with_gradient = plan.peak_bytes + 2 * nbytes
+        self.plan = plan._replace(activation_bytes=plan.activation_bytes + nbytes, peak_bytes=with_gradient)
 
 
 def enter_module(engine: RematEngine, module: object, arguments: Any) -> WatchedForward | ForwardPass | None:
@@ -152,6 +160,7 @@ class BackwardPass:
 
     def __init__(self, engine: RematEngine, steps: Steps | None) -> None:
         self._engine, self._steps = engine, steps
+        self.is_alone = True
         self._bare = _without_gradients(engine)
         self._keeps_graph = _torch.backward_keeps_graph()
         conditions: Hashable = _bytes_of(self._bare), self._keeps_graph
@@ -165,7 +174,8 @@ class BackwardPass:
             with engine.exclusive():
                 self.end(completed=True)
 
-        _torch.call_after_backward(at_end)
+        # After the callbacks that hooks queue later, as DDP's do, which expect the gradients that they saw.
+        _torch.call_after_backward(functools.partial(_torch.call_after_backward, at_end))
         self.callback = weakref.ref(at_end)
         """Autograd lets go of this without calling it if the pass raises."""
 
@@ -183,7 +193,8 @@ class BackwardPass:
         residence.reserve(
             min(residence.reserved_bytes, engine.forward.plan.activation_bytes if engine.forward else 0)
         )
-        if self.is_plain or forward is not None:
+        # Another pass may be adding to a gradient at this moment. Then `.grad` moves each when it is read.
+        if (self.is_plain or forward is not None) and self.is_alone:
             with torch.inference_mode(False), no_torch_function(), bare_kernels():
                 self._adopt_gradients()
 
@@ -194,6 +205,8 @@ class BackwardPass:
         for weight in self._bare:
             gradient = raw_grad.__get__(weight)
             if type(gradient) is not torch.Tensor or not is_dense(gradient) or not isinstance(weight, Handle):
+                continue
+            if gradient.requires_grad:  # `create_graph` made it, and only a copy can carry its graph on
                 continue
             storage, layout = gradient.untyped_storage(), layout_of(gradient)
             if storage not in cells:
@@ -210,6 +223,8 @@ def follow_backward(engine: RematEngine) -> None:
     if (number := _torch.current_backward_id()) == engine.backward_id:
         return
     engine.backward_id, steps = number, engine.pool.follower
+    if engine.backward is not None:
+        engine.backward.is_alone = False
     if not isinstance(steps, Steps):
         steps = None
     elif engine.backward is not None or not (_torch.backward_is_complete() and _may_be_plain(engine)):
@@ -241,12 +256,14 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
         return [each for each in leaves if isinstance(each, torch.Tensor) and not each.is_nested]
 
 
-def _shape_of(function: Callable[..., Any], result: Any) -> tuple[int, ...] | None:
-    """None for a function that makes no tensor, and for an attribute, which a remat tensor answers unseen."""
-    if type(result) is tuple or type(result) is list:
-        return (len(result),)
-    if type(function) is MethodWrapperType or not isinstance(result, torch.Tensor):
-        return None
+def _shapes_of(function: Callable[..., Any], result: Any) -> Shapes:
+    """Of the tensors in `result`. An attribute has none, since a remat tensor may answer it unseen."""
+    if type(function) is MethodWrapperType:
+        return []
     if isinstance(result, Handle):
-        return result._layout.shape
-    return () if result.is_nested else result.shape
+        return [result._layout[:2]]
+    if isinstance(result, torch.Tensor):
+        return [(result.dtype, () if result.is_nested else result.shape)]
+    if isinstance(result, tuple | list) and type(result) is not torch.Size:
+        return [shape for each in result if type(each) not in ATOMS for shape in _shapes_of(function, each)]
+    return []

@@ -8,12 +8,15 @@ from cudarpc.remat._graph.trace import Drop, Recorder, Run, Trace, interleave
 from cudarpc.remat._graph.values import COPY_IN, Reservation, Value
 from cudarpc.remat._policies.planner import Eviction
 
+Shapes = list[tuple[object, tuple[int, ...]]]
+"""The dtype and shape of each tensor in a result."""
+
 
 class Function(NamedTuple):
-    """A function of torch's that a module ran, the shape of its result, and the range of its calls."""
+    """A function of torch's that a module ran, the shapes of its result, and the range of its calls."""
 
     function: object
-    shape: tuple[int, ...]
+    shapes: Shapes
     start: int
     end: int
 
@@ -21,7 +24,7 @@ class Function(NamedTuple):
 class PlainForward(NamedTuple):
     """The plan of a forward pass on plain tensors."""
 
-    functions: list[tuple[object, tuple[int, ...]]]
+    functions: list[tuple[object, Shapes]]
     exits: list[int]
     """How many of those have run at the end of each outermost call of a module."""
     escaping: dict[int, object]
@@ -46,9 +49,7 @@ class StepRecord(Recorder):
         self.forward: PlainForward | None = None  # if its forward pass is too
         self.conditions: object = None  # all else that decides what its backward pass takes
         self.signature: object = None  # of its first call of a module
-        self.scopes: list[
-            tuple[int, int, int]
-        ] = []  # each such call's range of calls, and the functions so far
+        self.scopes: list[tuple[int, int, int]] = []  # each one's range of calls, and the functions so far
         self.functions: list[Function] = []
         self.returned: set[int] = set()
 
