@@ -184,6 +184,17 @@ def op_samples_on_plain_tensors():
     check_samples_on_plain_tensors(all_operators()[::STRIDE], torch.float32, "cuda")
 
 
+def costly_activations():
+    from tests.remat.test_offload import check_costly_activations_are_offloaded
+
+    costly, cheap = check_costly_activations_are_offloaded("cuda")
+    assert costly.offload_writes > 0 == cheap.offload_writes
+
+
+def test_costly_activations_go_to_pinned_memory(emulated):
+    emulated(costly_activations)
+
+
 @pytest.mark.parametrize("check", [modules_on_plain_tensors, op_samples_on_plain_tensors])
 def test_repeated_steps_equal_plain_torch(emulated, check):
     emulated(check)

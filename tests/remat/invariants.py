@@ -46,7 +46,7 @@ def _check_value(pool, value, real):
     assert value.resident == (value in pool.residence.values)
     assert value.held != (value in pool.history.values)
     assert value.held or value.readers, "history that nothing reads"
-    assert value.backing is None or value.recipe is None
+    assert value.backing is None or value.recipe is None or not value.resident
     assert value.resident or value.recipe is not None or value.backing is not None, "lost for good"
     assert value.resident or not (value.pinned or value.address is not None)
     if real:

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import math
 import os
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from cudarpc import remat
+from tests.internals import module
 from tests.remat.invariants import check_invariants, cpu_pool
 from tests.remat.programs import Program
 from tests.remat.resident import status
-from tests.remat.support import KIB, assert_same, block, on_remat, raises_in_a_forked_child
+from tests.remat.support import KIB, assert_same, block, on_remat, plain, raises_in_a_forked_child
 
 WIDTH, DEPTH = 128, 32  # 64 KiB a layer
 BUDGET = DEPTH * 64 * KIB // 4
@@ -75,6 +77,46 @@ def test_small_weights_make_way_for_activations(policy, rows):
     assert remat.stats().recomputations <= 2 * len(model)
     (expected := network(width=48, depth=60))(x).sum().backward()
     assert_same(model[0].weight.grad, expected[0].weight.grad)
+
+
+def check_costly_activations_are_offloaded(device="cpu", policy=None):
+    """Products of long rows cost more than their copies, and sums less. Gives the counts of both."""
+    target, counts = f"{device}+remat", []
+    asks = remat.to(torch.ones(0), target, offload=True)
+    wide = block(2048).view(64, -1).to(device)
+    on_device = remat.to(wide, target)
+    remat.pin(on_device)
+    for make in (lambda x: x @ x.T, lambda x: x[:, :64] + 1):
+        remat.set_budget(2048 * KIB + 5 * 16 * KIB, device, policy)
+        remat.reset_stats(device)
+        results = [make(on_device) for _ in range(12)]
+        counts.append(remat.stats(device))
+        results[0].mul_(2)
+        for number, result in enumerate(results):
+            assert_same(result, make(wide) * (1 if number else 2))
+        assert (remat.stats(device).recomputations > 0) == (counts[-1].offload_writes == 0)
+        del results, result
+        assert remat.stats(device).offloaded_bytes == 0
+    del asks
+    return counts
+
+
+def test_an_activation_is_offloaded_if_that_costs_less_than_recomputing_it(policy):
+    costly, cheap = check_costly_activations_are_offloaded(policy=policy)
+    assert costly.offload_writes == costly.evictions > 0 and cheap.evictions > cheap.offload_writes == 0
+
+
+def test_an_activation_is_recomputed_if_the_disk_is_full(monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    asks, x = remat.to(torch.ones(0), "cpu+remat", offload=True), on_remat(block(256).view(64, -1))
+    remat.pin(x)
+    remat.set_budget((256 + 3 * 16) * KIB)
+    monkeypatch.setattr(module("remat._storage.tiers").Tiers, "write_to_disk", full)
+    for product in [x @ x.T for _ in range(6)]:
+        assert_same(product, plain(x) @ plain(x).T)
+    assert remat.stats().recomputations > 0 and remat.is_remat(asks)
 
 
 def test_unchanged_weights_are_dropped_without_a_write():
@@ -206,6 +248,8 @@ def test_random_programs_with_offloading_equal_plain_torch(policy, fresh_engines
     for seed in range(int(os.environ.get("REMAT_PROGRAMS", "15"))):
         fresh_engines.clear()
         asks = remat.to(torch.ones(0), "cpu+remat", offload=True)
+        if seed % 2:  # so that most victims with a recipe are offloaded too
+            cpu_pool().residence.offloading.byte_cost = -math.inf
         Program(seed, policy).run(steps=120)
         reads += remat.stats().offload_reads
         del asks

@@ -3,7 +3,8 @@
 A constant has no recipe, so to leave memory it needs a *backing*: a copy somewhere slower. It keeps that
 copy until it is written, so an unchanged weight is dropped at no cost. Offloading is on while a weight that
 asked for it lives, or anything is offloaded. It then applies to every constant that is not anchored, so to
-gradients and optimizer state too.
+gradients and optimizer state too. A policy's victim then gets a backing as well, if the two copies cost
+less than its recipe. It keeps the recipe, and has the backing only until it is back.
 
 Training goes up the weights and down again, which suits evicting the least recently used. Inference goes
 round and round, and that rule would evict each weight just before its turn. So there the weight that was
@@ -11,6 +12,7 @@ loaded last makes way for the next, and as many as fit stay for good.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
 from operator import attrgetter
 
@@ -20,6 +22,8 @@ STALE_AFTER = 8
 """Calls since its last use. A fresher constant is about to be used again, so recomputable values go first."""
 
 _LOOK_AHEAD = 4
+_LONGEST_CHAIN = 16  # of the calls that count in the cost of recomputing
+_ROUND_TRIP_COST = 200_000.0  # whatever the size: that of launching two kernels
 _last_use = attrgetter("last_used")
 
 
@@ -58,6 +62,10 @@ class Offloading:
     def __init__(self) -> None:
         self.weights: dict[Value, int] = {}
         """Those that asked for it, numbered in the order of their modules."""
+        self.byte_cost = math.inf
+        """Of copying one byte out and in again, in the units of a call's cost."""
+        self.copies_overlap = False
+        """Whether the copies run beside the calls. A victim is then worth none that makes the host wait."""
         self.offloaded_bytes = 0
         self.writes = 0
         self.reads = 0
@@ -116,6 +124,29 @@ class Offloading:
 
     def may_leave(self, value: Value) -> bool:
         return value.resident and not value.locks and self.can_offload(value)
+
+    def beats_recomputing(self, victim: Value) -> bool:
+        """Whether to offload a `victim` that has a recipe. Its evicted inputs would be recomputed too."""
+        if (
+            not (self.weights and victim.held and victim.recipe)
+            or victim.exposed
+            or victim.nbytes <= SMALL_BYTES
+        ):
+            return False
+        # A recipe brings back all of its outputs at once.
+        to_beat = _ROUND_TRIP_COST + self.byte_cost * max(victim.nbytes, sum(victim.recipe.sizes))
+        cost, calls = 0.0, [victim.recipe]
+        for call in itertools.islice(calls, _LONGEST_CHAIN):
+            cost += call.cost
+            for value in call.inputs:
+                if (
+                    not value.resident
+                    and value.backing is None
+                    and value.recipe
+                    and value.recipe not in calls
+                ):
+                    calls.append(value.recipe)
+        return cost > to_beat
 
     def note_load(self, value: Value, now: int) -> None:
         self.offloaded_bytes -= value.nbytes

@@ -90,7 +90,7 @@ class Replayer:
             while stack:
                 missing = stack[-1].next_missing(self._residence.clock)
                 if missing is not None:
-                    if missing.recipe is None:
+                    if missing.recipe is None or missing.backing is not None:
                         self._somehow(self._load, missing, stack[:-1])
                     else:
                         stack.append(_Frame(missing, missing.recipe.inputs))
@@ -169,6 +169,9 @@ class Replayer:
         residence = self._residence
         residence.clock += 1
         wanted = [None if output is None or output.resident else output for output in call.outputs]
+        for output in wanted:
+            if output is not None and output.backing is not None:  # it comes back with the others
+                residence.discard_backing(output)
         claimed: list[Value] = []
         lock(call.inputs, residence.clock)
         try:

@@ -1,5 +1,6 @@
 """Which values are in memory: the accounts, and making room. Pure, given a pure backend."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
@@ -189,6 +190,8 @@ class Residence:
         finally:
             self._backend.stage(None)
         self.offloading.note_load(value, self.clock)
+        if value.recipe is not None:
+            value.backing = None
         upcoming = self.offloading.next_after(value)
         if upcoming is not None and self._backend.read_ahead(upcoming):
             self._stage(upcoming)
@@ -316,6 +319,16 @@ class Residence:
             policy.place(value, expensive)  # if alignment took the last bytes, it lives apart
             return
 
+    def _recompute_or_offload(self, victim: Value) -> None:
+        offloading = self.offloading
+        if offloading.beats_recomputing(victim):
+            with contextlib.suppress(OSError):  # with a full disk, it still has its recipe
+                victim.backing = self._backend.back_up(victim, ahead=offloading.copies_overlap)
+        if victim.backing is not None:
+            offloading.writes += 1
+            offloading.note_offload(victim)
+        self.evict(victim)
+
     def _evict_some(self, nbytes: int, policy: Policy, *, any_constant: bool) -> bool:
         """A stale constant, what is staged, the policy's victims, or with `any_constant` a fresh one."""
         constant = self.offloading.choose(self.values, self.clock) if self.offloading.active else None
@@ -325,7 +338,7 @@ class Residence:
             self.unstage()
         elif victims := policy.choose_victims(nbytes, self.clock):
             for victim in victims:
-                self.evict(victim)
+                self._recompute_or_offload(victim)
         elif constant is not None and any_constant:
             self.offload(constant)
         else:

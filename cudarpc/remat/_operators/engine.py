@@ -18,7 +18,7 @@ from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
 from cudarpc.remat._graph.values import COPY_IN, OpCall, Value
 from cudarpc.remat._operators.cell import Cell
-from cudarpc.remat._operators.estimates import Estimates, load_meta_kernels
+from cudarpc.remat._operators.estimates import Estimates, load_meta_kernels, rates_of
 from cudarpc.remat._operators.external_references import ExternalReferences
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function
 from cudarpc.remat._operators.traits import Operators
@@ -51,6 +51,8 @@ class RematEngine:
         self.memory = Memory(device)
         self.pool = Pool(self.memory, self.name)
         self.pool.follower = Steps(self.pool, None)
+        self.pool.residence.offloading.byte_cost = rates_of(device.type).offloaded_byte
+        self.pool.residence.offloading.copies_overlap = device.type != "cpu"
         self.weights: Callable[[], list[Handle]] = list  # of the modules on this device
         self.forward: ForwardPass | None = None
         self.backward: BackwardPass | None = None

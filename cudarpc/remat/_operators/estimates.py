@@ -28,17 +28,23 @@ class _Rates(NamedTuple):
 
     multiply_add: float
     random_number: float
+    offloaded_byte: float
+    """Out and in again: to a file from the CPU, and over PCIe from an accelerator."""
     slowness: Mapping[str, float]
     """By a part of their names, kernels that take this many times as long as their memory traffic."""
 
 
-_ACCELERATOR_RATES = _Rates(0.25, 50.0, {})
+_ACCELERATOR_RATES = _Rates(0.25, 50.0, 160.0, {})
 _CPU_RATES = _Rates(  # fitted to one core's times on the benchmark's models
-    0.5, 150.0, {"batch_norm": 6, "layer_norm": 3, "softmax": 7, "tanh": 7, "max_pool": 20}
+    0.5, 150.0, 24.0, {"batch_norm": 6, "layer_norm": 3, "softmax": 7, "tanh": 7, "max_pool": 20}
 )
 
 _MATRIX_PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
 """The position of the left factor."""
+
+
+def rates_of(device_type: str) -> _Rates:
+    return _CPU_RATES if device_type == "cpu" else _ACCELERATOR_RATES
 
 
 def load_meta_kernels() -> None:
@@ -161,7 +167,7 @@ def cost_of(
     if name in ("embedding", "index_select", "gather", "index"):
         inputs = made  # they read no more than they write
     traffic: float = sum(layout.element_bytes for layout in (*inputs, *made))
-    rates = _CPU_RATES if operator.device_type == "cpu" else _ACCELERATOR_RATES
+    rates = rates_of(operator.device_type)
     traffic *= next((times for part, times in rates.slowness.items() if part in name), 1)
     cost = _LAUNCH_COST + traffic + rates.multiply_add * elements * _terms_per_output(name, template)
     if operator.random and "attention" not in name:
