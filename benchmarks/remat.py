@@ -52,6 +52,7 @@ TARGETS = (
     *((model, "dtr:50", "eager", "with half its activations", 1.15) for model in WORKLOADS),
     *((model, "unlimited", "eager", "with no budget", 1.05) for model in WORKLOADS),
     ("gpt2", "dtr:compiled:50", "compiled:50", "compiled, against torch's budget in the same bytes", 1.1),
+    ("gpt2", "capped:compiled:50", "compiled:50", "compiled, as the cap over torch's budget", 1.1),
 )
 """A model's row, its peer, what it shows, and the most times as long as the peer that it should take."""
 LOWEST_PERCENTS = {"resnet50": 17, "gpt2": 8}

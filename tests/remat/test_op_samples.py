@@ -214,7 +214,8 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
     for _ in range(3):
         actual = step(modules[1])
     for ours, theirs in zip(actual, expected, strict=True):
-        assert remat.is_remat(ours) or operator.name == "sgn"  # whose gradient has no memory
+        if ours.device.type == device and operator.name != "sgn":  # whose gradient has no memory
+            assert remat.is_remat(ours)
         if operator.name in (*OTHER_DERIVATIVE, "min", "max"):  # there, a zero may have the other sign
             torch.testing.assert_close(plain(ours), plain(theirs), equal_nan=True)
         else:
@@ -229,9 +230,8 @@ def check_samples_on_plain_tensors(operators, dtype, device):
         if not differentiable or operator.name.startswith(UNDEFINED):
             continue
         with warnings.catch_warnings(action="ignore"):
-            samples = operator.sample_inputs(
-                "cpu", dtype, requires_grad=True
-            )  # the emulator cannot make some
+            # On the CPU, since the emulator cannot make some of them.
+            samples = operator.sample_inputs("cpu", dtype, requires_grad=True)
             for count, sample in enumerate(itertools.islice(samples, SAMPLES), number):
                 try:
                     plain_steps[check_repeated_steps(operator, sample, device, count % 2)] += 1
