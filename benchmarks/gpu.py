@@ -1,8 +1,8 @@
-"""Device tensors between two processes on one GPU, beside torch.distributed.rpc and a bare pinned copy.
+"""Device tensors between two processes on one GPU, beside torch.distributed.rpc and bare copies.
 
 Latency is a small tensor there and back, until it is usable on the host's side. Bandwidth is a large
-tensor one way, until it is in the callee's device memory. Each round starts a fresh pair of processes
-for each contender in turn, and a figure is the median of the rounds.
+tensor one way, until it is in the callee's device memory, or a push of as many bytes of weights. Each
+round starts a fresh pair of processes for each contender in turn, and a figure is the median of the rounds.
 """
 
 import argparse
@@ -24,9 +24,10 @@ from rich.console import Console
 from rich.table import Table
 
 import cudarpc
+from cudarpc import weights
 from cudarpc._base.sizes import format_size, parse_size
 
-SMALL_BYTES = 4 << 10
+SMALL_BYTES, LAYERS = 4 << 10, 16
 STAGING, IPC, TORCH = "cudarpc, staging", "cudarpc, CUDA IPC", "torch RPC"
 NAMES = ("caller", "callee")
 
@@ -34,7 +35,9 @@ NAMES = ("caller", "callee")
 class Figures(NamedTuple):
     small: float
     large: float
-    bare_copy: float
+    push: float | None
+    pinned_copy: float
+    device_copy: float
     caveat: str
 
 
@@ -53,19 +56,37 @@ def last_byte(tensor: torch.Tensor, by_host: bool) -> float:
     return (tensor.to(own_device()) if by_host else tensor)[-1].item()
 
 
-def bare_copy_seconds(large: torch.Tensor, duration: float) -> float:
-    """The slower of the two directions. Staging does both at once, so it cannot beat this."""
-    pinned = torch.empty(len(large), dtype=large.dtype, pin_memory=True)
+def layers(size: int, value: float) -> torch.nn.Module:
+    elements = max(1, size // LAYERS // 4)
+    return torch.nn.ParameterList(torch.full((elements,), value, device=own_device()) for _ in range(LAYERS))
+
+
+def last_weight(target: Any) -> float:
+    return target.local_value()[-1][-1].item()
+
+
+def push_seconds(size: int, duration: float) -> float:
+    source, target = layers(size, 7.0), cudarpc.remote("callee", layers, (size, 0.0))
+    seconds = median_seconds(lambda: weights.push(source, [target]), duration)
+    if cudarpc.rpc_sync("callee", last_weight, (target,)) != 7:
+        raise SystemExit("A push arrived with the wrong values.")
+    return seconds
+
+
+def bare_copy_seconds(large: torch.Tensor, duration: float) -> tuple[float, float]:
+    """To or from pinned memory, whichever is slower, since staging does both at once. And on the device."""
+    pinned, other = torch.empty(len(large), dtype=large.dtype, pin_memory=True), torch.empty_like(large)
 
     def copy(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source, non_blocking=True)
         torch.accelerator.synchronize()
 
     down = median_seconds(lambda: copy(pinned, large), duration)
-    return max(down, median_seconds(lambda: copy(large, pinned), duration))
+    up = median_seconds(lambda: copy(large, pinned), duration)
+    return max(down, up), median_seconds(lambda: copy(other, large), duration)
 
 
-def time_calls(rpc: Any, by_host: bool, size: int, duration: float) -> tuple[float, float, float]:
+def time_calls(rpc: Any, by_host: bool, size: int, duration: float) -> tuple[float | None, ...]:
     device = own_device()
     small = torch.rand(SMALL_BYTES // 4, device=device)
     large = torch.full((size,), 7, dtype=torch.uint8, device=device)
@@ -81,7 +102,11 @@ def time_calls(rpc: Any, by_host: bool, size: int, duration: float) -> tuple[flo
     if not torch.equal(round_trip(), small) or one_way() != 7:
         raise SystemExit("A tensor arrived with the wrong values.")
     calls = median_seconds(round_trip, duration), median_seconds(one_way, duration)
-    return *calls, bare_copy_seconds(large, duration)
+    return (
+        *calls,
+        push_seconds(size, duration) if rpc is cudarpc else None,
+        *bare_copy_seconds(large, duration),
+    )
 
 
 class Caveats(logging.Handler):
@@ -138,17 +163,27 @@ def measure(contender: str, size: int, duration: float) -> Figures | None:
 
 
 def report(samples: dict[str, list[Figures]], size: int, console: Console) -> None:
-    bare = statistics.median(each.bare_copy for rounds in samples.values() for each in rounds)
+    everyones = [each for rounds in samples.values() for each in rounds]
+    bare = {
+        "pinned": statistics.median(each.pinned_copy for each in everyones),
+        "device": statistics.median(each.device_copy for each in everyones),
+    }
+
+    def rate(seconds: float, copy: str) -> tuple[str, str]:
+        return f"{size / seconds / 1e9:.3g} GB/s", f"{bare[copy] / seconds:.0%}, {copy}"
+
     small = {name: statistics.median(each.small for each in rounds) for name, rounds in samples.items()}
     columns = (f"echo {format_size(SMALL_BYTES)}", "times as fast as torch", f"send {format_size(size)}")
     table = Table("", *columns, "of a bare copy", title=f"Two processes on {own_device()}")
     for name, rounds in samples.items():
+        copy = "pinned" if name == STAGING else "device"
         large = statistics.median(each.large for each in rounds)
         speedup = f"{small[TORCH] / small[name]:.1f}" if TORCH in small else "unknown"
-        table.add_row(
-            name, as_text(small[name]), speedup, f"{size / large / 1e9:.3g} GB/s", f"{bare / large:.0%}"
-        )
-    table.add_row("bare pinned copy", "", "", f"{size / bare / 1e9:.3g} GB/s", "100%")
+        table.add_row(name, as_text(small[name]), speedup, *rate(large, copy))
+        if pushes := [each.push for each in rounds if each.push is not None]:
+            table.add_row("  a push", "", "", *rate(statistics.median(pushes), copy))
+    for copy, seconds in bare.items():
+        table.add_row(f"bare {copy} copy", "", "", *rate(seconds, copy))
     console.print(table)
     console.print("The goals: twice as fast as torch on the echo, and 90% of a bare copy by staging.")
     for name, rounds in samples.items():

@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -14,6 +16,7 @@ _STICKY = frozenset({214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 on_fatal: list[Callable[[], None]] = []
 """Functions that are called once, when the first fatal error is seen."""
+_probing = threading.Lock()
 
 
 class DeviceOutOfMemoryError(RpcError, torch.OutOfMemoryError):
@@ -31,6 +34,31 @@ def note_if_fatal(error: BaseException) -> bool:
         while True:
             on_fatal.pop()()
     return True
+
+
+def watch_for_faults(probe: Callable[[], object]) -> None:
+    """Call `probe` whenever torch raises a fatal error, which the user's code may catch and carry on from.
+
+    The error may also be another worker's, so `probe` must ask the device, and pass on what that raises.
+    """
+
+    def set_code(error: BaseException, code: int) -> None:
+        vars(error)["error_code"] = code
+        if code in _STICKY and on_fatal and _probing.acquire(blocking=False):
+            try:
+                probe()
+            finally:
+                _probing.release()
+
+    kind: Any = torch.AcceleratorError  # torch has no hook, but gives each new one this attribute
+    if not hasattr(kind, "error_code"):
+        kind.error_code = property(_stored_code, set_code)
+
+
+def _stored_code(error: BaseException) -> object:
+    if "error_code" not in vars(error):
+        raise AttributeError("error_code")
+    return vars(error)["error_code"]
 
 
 def transfer_error(error: BaseException, context: str = "") -> RpcError:

@@ -11,10 +11,11 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._base.device_sets import Devices, describe
 from cudarpc._devices import cupy_arrays
-from cudarpc._devices.captures import is_captured, is_nvidia, tolerate
+from cudarpc._devices.captures import is_captured, is_idle, is_nvidia, tolerate
 from cudarpc._devices.cuda_runtime import new_stream
 from cudarpc._devices.discovery import find_device_use
 from cudarpc._devices.events import Event, native_stream
+from cudarpc._devices.faults import watch_for_faults
 from cudarpc._devices.lifetime import keep_for
 
 _TORCHS_POOL = 32
@@ -27,6 +28,8 @@ _copy_turns: defaultdict[torch.device, "itertools.count[int]"] = defaultdict(ite
 def own_stream(device: torch.device, priority: int = 0) -> torch.Stream:
     """A new stream, which is never freed."""
     _ours[device].append(stream := new_stream(device, priority))
+    if is_nvidia(device):
+        watch_for_faults(functools.partial(is_idle, stream))
     return stream
 
 

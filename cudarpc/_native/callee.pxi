@@ -294,6 +294,8 @@ cdef class CalleeBase:
             request = None
             marked = function.__func__ if type(function) is Method else function  # a method's misses are slow
             call.deferred = deferred = getattr(marked, "_wrapped_async_rpc_function", None)
+            if self.devices.bounds:
+                self.devices.share_state_with(function, (*args, *kwargs.values()) if kwargs else args)
             result = function(*args, **kwargs) if kwargs else function(*args)
             if self.devices.bounds:
                 self.release_streams()

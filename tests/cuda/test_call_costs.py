@@ -33,13 +33,13 @@ def counted_echo(group, make):
     return counted(group, lambda: [cudarpc.rpc_sync("callee", echo, (puppets.state["value"],))].clear())
 
 
-def test_a_call_with_no_device_tensors_reaches_the_driver_only_to_ask_if_its_stream_is_idle(pair):
+def test_a_call_with_no_device_tensors_reaches_the_driver_only_to_ask_if_streams_are_idle(pair):
     caller, callee = counted_echo(pair, lambda: torch.ones(4))
     assert caller.keys() <= {"cudaGetDevice"}  # which reads a variable of the thread
-    assert callee.keys() <= {"cudaGetDevice", "cudaStreamQuery"}
+    assert callee.keys() <= {"cudaGetDevice", "cudaStreamQuery", "cudaStreamGetCaptureInfo"}
     assert caller.calls <= 4
-    assert callee.calls <= 14
-    assert callee["cudaStreamQuery"] <= 2
+    assert callee.calls <= 18
+    assert callee["cudaStreamQuery"] <= 3  # its own, before and after, and the default one
 
 
 def test_a_small_echo(pair):

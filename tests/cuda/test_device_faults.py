@@ -1,5 +1,6 @@
 """Contexts, forks, full memory and failed kernels, which only torch's real CUDA build shows."""
 
+import contextlib
 import ctypes
 import gc
 import os
@@ -81,7 +82,17 @@ async def bad_index_later(tensor):
     return bad_index(tensor)
 
 
-@pytest.mark.parametrize("handler", [bad_index, bad_index_and_wait, bad_index_and_nothing, bad_index_later])
+def bad_index_and_carry_on(tensor):
+    with contextlib.suppress(RuntimeError):
+        bad_index(tensor).item()
+    with contextlib.suppress(RuntimeError):
+        allocate()
+    allocate()
+
+
+@pytest.mark.parametrize(
+    "handler", [bad_index, bad_index_and_wait, bad_index_and_nothing, bad_index_later, bad_index_and_carry_on]
+)
 def test_a_device_side_assert_fails_calls_by_name_and_spares_the_worker(handler):
     def scenario():
         small, large = torch.ones(4, device="cuda"), torch.ones(2 * MIB, device="cuda")
@@ -96,6 +107,7 @@ def test_a_device_side_assert_fails_calls_by_name_and_spares_the_worker(handler)
                 call()
         del kept
         assert cudarpc.rpc_sync("callee", echo, (torch.ones(2),)).tolist() == [1, 1]
+        assert torch._C._cuda_cudaCachingAllocator_is_enabled()  # another worker's fault is not ours
 
     with workers() as pair:
         pair[0].run(scenario)

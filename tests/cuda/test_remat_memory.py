@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from cudarpc import remat
-from tests import emulator
+from tests import emulator, internals
 from tests.internals import engine_for
 from tests.puppets import Stage
 
@@ -116,6 +116,34 @@ def test_the_limit_counts_what_is_really_pinned(run):
     first, again, ample = run(offload_with_limits)
     assert 9 <= first == again <= 10
     assert 27 <= ample <= 30
+
+
+@pytest.mark.parametrize(
+    ("gpus", "cgroup_mib", "free_mib", "expected_mib"),
+    [(8, 1024, 512, 16), (8, 128, 512, 4), (1, 64, 512, 8), (1, 1024, 128, 0)],
+)
+def test_by_default_the_gpus_share_a_part_of_the_hosts_memory(
+    emulated, tmp_path, gpus, cgroup_mib, free_mib, expected_mib
+):
+    def offload():
+        for name in ("_PROC", "_CGROUPS"):
+            internals.set_limit("remat._storage.capacity", name, tmp_path)
+        remat.set_budget(5 * MIB, "cuda")
+        before = emulator.pinned_bytes()
+        model = remat.to(layers(12, 768), DEVICE, offload=True)
+        assert model[0].weight.cpu().equal(layers(1, 768)[0].weight)
+        return (emulator.pinned_bytes() - before) // MIB
+
+    (tmp_path / "self").mkdir()
+    for name, text in {
+        "meminfo": f"MemTotal: {512 << 10} kB\nMemAvailable: {free_mib << 10} kB",
+        "self/cgroup": "0::/",
+        "memory.max": cgroup_mib * MIB,
+        "memory.current": 0,
+        "memory.stat": "active_file 0\ninactive_file 0",
+    }.items():
+        (tmp_path / name).write_text(str(text))
+    assert expected_mib - 1 <= emulated(offload, gpus=gpus) <= expected_mib
 
 
 def write_beside_the_compute_stream():

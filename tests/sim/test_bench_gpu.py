@@ -27,7 +27,7 @@ def test_the_benchmark_measures_every_contender(simulated):
     output = run_script(
         "benchmarks/gpu.py", "--rounds=1", "--seconds=0", "--size=3MiB", also_on_path=simulated
     )
-    for name in ("cudarpc, staging", "cudarpc, CUDA IPC", "torch RPC", "bare pinned copy"):
+    for name in ("staging", "CUDA IPC", "a push", "torch RPC", "bare pinned copy", "bare device copy"):
         assert re.search(rf"{name} .* GB/s .*%", output), output
     assert "cannot send from" not in output
 

@@ -1,1 +1,1 @@
-"""`make gpu-check`: all that a GPU can show of cudarpc, in eight minutes and one report."""
+"""`make gpu-check`: all that a GPU can show of cudarpc, in ten minutes and one report."""

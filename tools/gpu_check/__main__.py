@@ -1,6 +1,6 @@
 """Runs the GPU tests, the demo and the benchmarks in this Python, and writes one report.
 
-It installs nothing and needs no network. It goes on after a failure, and ends within eight minutes.
+It installs nothing and needs no network. It goes on after a failure, and ends within ten minutes.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 from tools.gpu_check.running import Check, run_all
 
 ROOT = Path(__file__).resolve().parents[2]
-SECONDS = 460
+SECONDS = 560
 
 PYTEST = ("-m", "pytest", "-v", "-rs", "--tb=short", "-p", "no:cacheprovider")
 
@@ -21,18 +21,22 @@ def checks(small: bool) -> list[Check]:
     """The weights are a guess at each one's seconds on a GPU."""
     remat_sizes = ["--small"] if small else []
     call_sizes = ["--rounds=1", "--seconds=0", "--size=3MiB"] if small else ["--rounds=2", "--seconds=0.5"]
-    demo, calls, training = named = [f"tests/gpu/test_{name}.py" for name in ("demo", "calls", "training")]
+    names = ("demo", "calls", "graphs", "transfers", "training", "split_model")
+    demo, calls, graphs, transfers, training, split = named = [f"tests/gpu/test_{name}.py" for name in names]
     the_rest = ["tests/gpu", *(f"--ignore={path}" for path in named)]
     return [
         Check("The packages", 2, ["-m", "tools.gpu_check.packages"], essential=True),
         Check("The machine", 15, ["-m", "tools.gpu_check.machine"], essential=True),
         Check("The compiled core", 20, ["setup.py", "--quiet", "build_ext", "--inplace"]),
         Check("The demo", 45, [*PYTEST, "-s", demo]),
-        Check("Calls, futures and CuPy", 110, [*PYTEST, calls]),
-        Check("Backward, remat and collectives", 45, [*PYTEST, training]),
+        Check("Calls, futures and CuPy", 100, [*PYTEST, calls]),
+        Check("Graph capture", 35, [*PYTEST, graphs]),
+        Check("Backward, remat, collectives and pushes", 50, [*PYTEST, training]),
+        Check("A split model", 40, [*PYTEST, split]),
+        Check("Calls and pushes against bare copies", 70, ["benchmarks/gpu.py", *call_sizes]),
         Check("Remat and offloading against eager", 70, ["benchmarks/gpu_remat.py", *remat_sizes]),
-        Check("Latency and bandwidth", 70, ["benchmarks/gpu.py", *call_sizes]),
-        Check("IPC, NIXL and the other transports", 130, [*PYTEST, *the_rest]),
+        Check("IPC, host memory and the other transports", 80, [*PYTEST, transfers]),
+        Check("NIXL and the rest", 35, [*PYTEST, *the_rest]),
     ]
 
 

@@ -12,6 +12,7 @@ from tests import emulator
 
 PACKAGES = (
     r"torch|[Cc]ython|cupy.*|nixl.*|grpcio.*|protobuf|xxhash|numpy|scikit-learn|pytest|nvidia-(nccl|cudnn).*"
+    r"|transformers"
 )
 
 

@@ -239,6 +239,8 @@ class _BatchQueue:
         in_batch.set(frozenset([rules.identity]).union(*(call.outer_batches for call in batch)))
         nesting_depth.set(max(call.depth for call in batch))  # or its calls could wait behind the backlog
         running_turns.set(self._turns)
+        if agent.devices.bounds:
+            agent.devices.share_state_with(batch[0].function, [each for row in rows for each in row.values()])
         result = rules.apply(batch[0].function, self._receiver, rows)
         if type(result) is types.CoroutineType:
             finished: Promise[None] = Promise()

@@ -10,7 +10,9 @@ from cudarpc._base.device_sets import describe
 from cudarpc._base.errors import RpcError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.options import RpcOptions
+from cudarpc._devices.default_stream import DefaultStreams
 from cudarpc._devices.faults import note_if_fatal, transfer_error
+from cudarpc._devices.global_tensors import keep_globals_of, mark_as_met
 from cudarpc._devices.receiving import IncomingTransfer, InRing, Receiver
 from cudarpc._devices.ring_ends import RingPiece
 from cudarpc._devices.sending import OutgoingTransfer, Sender
@@ -41,6 +43,7 @@ class DeviceTraffic(DeviceRoutes):
         self._receiver = Receiver()
         self._rings = SharedRings(roster)
         self._expected: dict[tuple[bytes, int], IncomingTransfer] = {}
+        self._default_streams = DefaultStreams(self.bounds)
         self._device_failed = False
         self._begun_after_failure: set[tuple[bytes, int]] = set()
         """Calls that have no device work to lose, since any that they try to queue raises at once."""
@@ -57,6 +60,13 @@ class DeviceTraffic(DeviceRoutes):
             self._begun_after_failure.add((peer.incarnation, call_id))
         bounds = self.bounds
         return PoolStreams(bounds, bounds[0].index, owner)
+
+    def share_state_with(self, handler: object, args: Sequence[object]) -> None:
+        """Make the process's own tensors safe for `handler` to read and to free on the current streams."""
+        changed = keep_globals_of(handler, args, self.bounds)
+        for device in self.bounds:
+            self._default_streams[device].follow(any(storage.device == device for storage in changed))
+        mark_as_met(changed)  # only now, so that a handler which comes meanwhile waits too
 
     def current_streams(self) -> list[torch.Stream]:
         return [torch.accelerator.current_stream(device.index) for device in self.bounds]

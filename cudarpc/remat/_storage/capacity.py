@@ -16,7 +16,8 @@ _V1 = ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_inactive_file
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on `device`, counting caches that would give way."""
     if device.type == "cpu":
-        return max(0, min([_numbers(_PROC / "meminfo")["MemAvailable:"] << 10, *_room_in_cgroups()]))
+        rooms = (limit - used for limit, used in _cgroup_limits())
+        return max(0, min([_numbers(_PROC / "meminfo")["MemAvailable:"] << 10, *rooms]))
     if device.type != "cuda":
         raise ValueError(f"The free memory of {device} is not known, so give its budget as a size")
     free, total = torch.cuda.mem_get_info(device)
@@ -26,8 +27,13 @@ def free_bytes(device: torch.device) -> int:
     )
 
 
-def _room_in_cgroups() -> Iterator[int]:
-    """For each limit on this process's cgroup and those above it. A container sees its own as the root."""
+def host_bytes() -> int:
+    """All the host memory that this process may use."""
+    return min([_numbers(_PROC / "meminfo")["MemTotal:"] << 10, *(limit for limit, _ in _cgroup_limits())])
+
+
+def _cgroup_limits() -> Iterator[tuple[int, int]]:
+    """Each limit on this process's cgroup and those above it, with its use. A container's is its root."""
     for line in (_PROC / "self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
@@ -38,7 +44,7 @@ def _room_in_cgroups() -> Iterator[int]:
             for limit in ((group / name).read_text().strip() for name in limits if (group / name).exists()):
                 if limit != "max":
                     counts = _numbers(group / "memory.stat")
-                    yield int(limit) - int((group / usage).read_text()) + sum(counts[name] for name in cache)
+                    yield int(limit), int((group / usage).read_text()) - sum(counts[name] for name in cache)
 
 
 def _numbers(path: Path) -> dict[str, int]:

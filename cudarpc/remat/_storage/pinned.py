@@ -6,6 +6,7 @@ asks it only for slabs of such sizes, keeps them, and shares them out. A value m
 
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import torch
 
@@ -21,19 +22,21 @@ _Block = tuple[Arena, Value]
 class PinnedPool:
     """Slabs of pinned memory. The caller holds the engine's lock, but room may be freed on any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: Callable[[int], int]) -> None:
+        """`room` says how much more may be pinned, given what the pool has."""
+        self._room = room
         self.nbytes = 0
         self._slabs: dict[Arena, torch.Tensor] = {}
         self._freed: deque[_Block] = deque()
 
-    def take(self, nbytes: int, limit: int, owner: object) -> list[torch.Tensor] | None:
-        """Vectors of `nbytes` in all, for as long as `owner` lives. None if that would pin over `limit`."""
+    def take(self, nbytes: int, owner: object) -> list[torch.Tensor] | None:
+        """Vectors of `nbytes` in all, for as long as `owner` lives. None if there is no room for them."""
         while self._freed:
             arena, block = self._freed.popleft()
             arena.free(block)
         blocks: list[_Block] = []
         pieces = []
-        while nbytes and (slab := self._slab_for(nbytes, limit)) is not None:
+        while nbytes and (slab := self._slab_for(nbytes)) is not None:
             block = Value(min(nbytes, _largest_hole(slab)))
             slab.allocate(block, from_start=True)
             assert block.address is not None
@@ -46,16 +49,16 @@ class PinnedPool:
         weakref.finalize(owner, self._freed.extend, blocks).atexit = False
         return pieces
 
-    def _slab_for(self, nbytes: int, limit: int) -> Arena | None:
+    def _slab_for(self, nbytes: int) -> Arena | None:
         """One with room for all of `nbytes` or for a large piece, else a new one, else any with room."""
         roomiest = max(self._slabs, key=_largest_hole, default=None)
         room = 0 if roomiest is None else _largest_hole(roomiest)
         if room >= min(nbytes, _LEAST_SLAB):
             return roomiest
-        return self._grow(nbytes, limit) or (roomiest if room else None)
+        return self._grow(nbytes) or (roomiest if room else None)
 
-    def _grow(self, nbytes: int, limit: int) -> Arena | None:
-        most = min(max(nbytes, _LEAST_SLAB, self.nbytes // _GROWTH), limit - self.nbytes)
+    def _grow(self, nbytes: int) -> Arena | None:
+        most = min(max(nbytes, _LEAST_SLAB, self.nbytes // _GROWTH), self._room(self.nbytes))
         if most < ALIGNMENT:
             return None
         size = 1 << (most.bit_length() - 1)

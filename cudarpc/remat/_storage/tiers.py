@@ -12,6 +12,7 @@ import torch
 
 from cudarpc._base.sizes import format_size, parse_size, size_class
 from cudarpc._checkpoint import read_at, write_at
+from cudarpc.remat._storage.capacity import free_bytes, host_bytes
 from cudarpc.remat._storage.files import Mapping
 from cudarpc.remat._storage.layout import Layout
 from cudarpc.remat._storage.pinned import PinnedPool
@@ -109,13 +110,13 @@ class Tiers:
     """The places for one device's backings. Each write is in the order of the current stream."""
 
     def __init__(self) -> None:
-        self._pinned = PinnedPool()
+        self._pinned = PinnedPool(_room_to_pin)
         self._spill: weakref.ref[_SpillFile] | None = None
 
     def write_to_host(self, source: torch.Tensor, layout: Layout) -> InHost | None:
         """None if the pinned memory is full."""
         backing = InHost(layout)
-        if (pieces := self._pinned.take(len(source), _host_limit(), backing)) is None:
+        if (pieces := self._pinned.take(len(source), backing)) is None:
             return None
         backing.pieces = pieces
         backing.write(source)
@@ -129,7 +130,13 @@ class Tiers:
         return OnDisk(spill, source, layout)
 
 
-def _host_limit() -> int:
+def _room_to_pin(pinned: int) -> int:
+    """For one device. The GPUs share a quarter of the host's memory.
+
+    Other processes, and GPUs that are hidden from this one, show only in what is free. So a quarter stays so.
+    """
     if given := os.environ.get(HOST_VARIABLE):
-        return parse_size(given, HOST_VARIABLE)
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") // 8
+        return parse_size(given, HOST_VARIABLE) - pinned
+    quarter = host_bytes() // 4
+    share = quarter // max(2, torch.accelerator.device_count())
+    return min(share - pinned, free_bytes(torch.device("cpu")) - quarter)
