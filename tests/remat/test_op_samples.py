@@ -189,6 +189,8 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
         for at, weight in zip(places, module.weights, strict=True):
             arguments[at] = weight if at % 2 else weight.clone()
         args, kwargs = structure.unflatten(arguments)
+        if module.leaves_its_plan:
+            torch.ones(())
         results = [t for t in tree_leaves(operator.op(*args, **kwargs)) if is_dense(t) and t.requires_grad]
         results[0].register_hook(lambda gradient: plain_gradients.append(not remat.is_remat(gradient)))
         return sum((result * result).real.sum() for result in results)
@@ -203,6 +205,7 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
     modules = Calls(forward), Calls(forward)
     for module in modules:
         module.weights = torch.nn.ParameterList(leaves[at].detach().clone() for at in places)
+        module.leaves_its_plan = False
     try:
         expected = step(modules[0])
     except Exception:
@@ -213,14 +216,18 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
         remat.evict(modules[1].weights[0])
     for _ in range(3):
         actual = step(modules[1])
+    on_the_device = [each for each in actual if each.device.type == device]
+    assert all(map(remat.is_remat, on_the_device)) or operator.name == "sgn"  # whose gradient has no memory
+    was_plain = plain_gradients[-1]
+    if forward_is_plain:  # once more, and the operator meets plain activations after the plan is left
+        modules[1].leaves_its_plan = True
+        actual, expected = actual + step(modules[1]), expected * 2
     for ours, theirs in zip(actual, expected, strict=True):
-        if ours.device.type == device and operator.name != "sgn":  # whose gradient has no memory
-            assert remat.is_remat(ours)
         if operator.name in (*OTHER_DERIVATIVE, "min", "max"):  # there, a zero may have the other sign
             torch.testing.assert_close(plain(ours), plain(theirs), equal_nan=True)
         else:
             assert_same(ours, theirs)
-    return plain_gradients[-1]
+    return was_plain
 
 
 def check_samples_on_plain_tensors(operators, dtype, device):

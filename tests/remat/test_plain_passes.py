@@ -1,6 +1,7 @@
 """A repeated step runs on plain tensors, within the budget, and nothing of it shows outside the modules."""
 
 import contextlib
+import copy
 import itertools
 
 import pytest
@@ -302,6 +303,13 @@ class Varied(nn.Module):
         x = self.convolution(self.rnn(self.embedding(ids))[0].mT).mT
         self.is_plain = not remat.is_remat(x)
         x.register_hook(lambda gradient: setattr(self, "plain", not remat.is_remat(gradient)))
+        if self.odd == "deep copy":
+            x = x * copy.deepcopy(torch.tensor([2.0]))
+        if self.odd == "inner gradient":
+            x = x + torch.autograd.grad(self.middle(x).sum(), x, retain_graph=True)[0]
+        if self.odd == "packed":
+            packed = nn.utils.rnn.pack_padded_sequence(x, [2, 3], batch_first=True, enforce_sorted=False)
+            x = nn.utils.rnn.pad_packed_sequence(self.rnn(packed)[0], batch_first=True)[0]
         if self.odd == "retained":
             self.kept = x
             x.retain_grad()
@@ -341,7 +349,7 @@ def odd_step(model, ids):
 
 ODD_STEPS = (
     *("checkpoint", "reentrant", "autocast", "retained", "optimizer in backward"),
-    *("saved hooks", "two forwards", "penalty", "evaluation"),
+    *("saved hooks", "two forwards", "penalty", "evaluation", "deep copy", "inner gradient", "packed"),
 )
 
 

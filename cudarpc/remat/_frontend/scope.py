@@ -32,6 +32,7 @@ _FACTORIES = frozenset({
 })  # fmt: skip
 
 _without_subclasses = _torch.DisableTorchFunctionSubclass
+_NO_REMAT_RESULTS = {*WORKAROUNDS, torch.Tensor.__deepcopy__}  # they work on their tensors' raw memory
 _MAKING = Kind.COMPUTE, Kind.SHAPE_ONLY
 _CALL = _torch.COMPILED_CALL
 
@@ -61,7 +62,7 @@ class ModuleMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if (forward := _running.forward) is None:
             return _call(func, types, args, kwargs)
-        if forward.needs_remat(func) and func not in WORKAROUNDS:
+        if forward.needs_remat(func) and func not in _NO_REMAT_RESULTS:
             with _RematResultsMode():  # type: ignore[no-untyped-call]
                 result = _call(func, types, args, kwargs)
         elif forward.is_plain and RematTensor not in types:
