@@ -1,5 +1,5 @@
 """Sends a model's weights into the tensors of its copies on other workers. See docs/post-training.md."""
 
-from cudarpc.weights._api import PushError, pull, push, version
+from cudarpc.weights._api import PushError, pull, push, push_async, version
 
-__all__ = ["PushError", "pull", "push", "version"]
+__all__ = ["PushError", "pull", "push", "push_async", "version"]

@@ -4,7 +4,7 @@ import contextlib
 import numbers
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -20,13 +20,19 @@ from cudarpc._rpc.refs.snapshots import refuse_snapshot
 from cudarpc._rpc.turns import running_turns
 from cudarpc._tensors import is_dtensor
 from cudarpc.agent import WorkerCall, running_call
+from cudarpc.futures import CUDAFuture
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.weights import _target
+from cudarpc.weights._adapters import adapter_weights, merged_weights
 from cudarpc.weights._guard import require_whole
+from cudarpc.weights._kept import Kept, kept_for
+from cudarpc.weights._messages import Key, Mode
+from cudarpc.weights._order import in_background, take_tickets
+from cudarpc.weights._sending import Sending
 from cudarpc.weights._shards import Senders, senders_of
-from cudarpc.weights._source import Push, Target
+from cudarpc.weights._source import Target
 from cudarpc.weights._state import Weight, devices_of, find, is_remote_module, require_module, source_weights
-from cudarpc.weights._target import Key, Update
+from cudarpc.weights._target import Update
 from cudarpc.weights._versions import Label, history_of
 
 
@@ -43,6 +49,9 @@ def push(
     *,
     version: int | None = None,
     attribute: str | None = None,
+    delta: bool = False,
+    adapters: Literal["only", "merge"] | None = None,
+    loader: str | None = None,
     timeout: float | None = -1,
 ) -> None:
     """Write the tensors of a module or a state dict into those of `targets`, and return when all are done.
@@ -50,32 +59,91 @@ def push(
     `targets` is a list of `RemoteModule`s or of references, or an `ActorPool`. `attribute` names the module
     inside a referenced object. Calls on a target wait while it is written. If the source has DTensors, each
     of their ranks calls this. `timeout` is for each wait: for a target's running calls, and for a bucket.
+
+    `delta` sends only the elements that differ, for which the source keeps its last push in host memory.
+    `adapters` takes a PEFT model's adapters alone, or merges them. `loader` names a method of the target that
+    takes an iterator of `(name, tensor)` pairs and places them itself.
     """
-    worker = current_worker()
-    seconds = seconds_of(timeout, worker.agent.options.rpc_timeout)
-    version = _checked_version(version)
-    _check_attribute(attribute)
-    references = [_reference_of(each, "A target") for each in _listed(targets)]
-    with torch.no_grad():
-        weights = _weights_of(source)
-        senders = senders_of(weight.tensor for weight in weights)
-        failed: dict[int, BaseException] = {}
+    mode = _checked_mode(version, delta, adapters, loader)
+    _Call(source, targets, attribute, mode, timeout, in_background=False).run()
+
+
+def push_async(
+    source: torch.nn.Module | Mapping[str, torch.Tensor],
+    targets: Any,
+    *,
+    version: int | None = None,
+    attribute: str | None = None,
+    delta: bool = False,
+    adapters: Literal["only", "merge"] | None = None,
+    loader: str | None = None,
+    timeout: float | None = -1,
+) -> CUDAFuture[None]:
+    """As `push`, but it returns a future once it has copied the source's values into host memory.
+
+    A target gets this process's pushes in the order of their calls. Cancelling the future does not stop it.
+    """
+    mode = _checked_mode(version, delta, adapters, loader)
+    call = _Call(source, targets, attribute, mode, timeout, in_background=True)
+    try:
+        return in_background(call.run)
+    except RuntimeError:  # no thread could start
+        call.leave_queues()
+        raise
+
+
+class _Call:
+    """A push, which has taken the source's values and its place in the queue of each target."""
+
+    def __init__(
+        self, source: Any, targets: Any, attribute: str | None, mode: Mode, timeout: Any, in_background: bool
+    ) -> None:
+        worker = current_worker()
+        seconds = seconds_of(timeout, worker.agent.options.rpc_timeout)
+        _check_attribute(attribute)
+        self._references = [_reference_of(each, "A target") for each in _listed(targets)]
+        self._mode = mode
+        self._failed: dict[int, BaseException] = {}
+        self._targets: dict[int, Target] = {}
         by_key: dict[Key, Target] = {}
-        by_position: dict[int, Target] = {}
-        for position, reference in enumerate(references):
-            key = senders.push_id, reference._fork.ref_id
-            try:
-                target = Target(worker.references.owner_of(reference._fork), key, reference, attribute)
-                by_position[position] = by_key.setdefault(key, target)
-            except RpcError as error:
-                failed[position] = StoredError(error).copy()
-        sending = Push(weights, senders, list(by_key.values()), seconds)
-        sending.run("next" if version is None else version)
-    if version is not None and isinstance(source, torch.nn.Module) and senders.total == 1:
-        history_of(source).label = Label(version, weights, sending.checksums)
-    failed |= {position: target.error for position, target in by_position.items() if target.error}
-    if failed:
-        raise _push_error(dict(sorted(failed.items())), references)
+        with torch.no_grad():
+            weights = _weights_of(source, mode.adapters)
+            senders = senders_of(weight.tensor for weight in weights)
+            for position, reference in enumerate(self._references):
+                key = senders.push_id, reference._fork.ref_id
+                try:
+                    target = Target(worker.references.owner_of(reference._fork), key, reference, attribute)
+                    self._targets[position] = by_key.setdefault(key, target)
+                except RpcError as error:
+                    self._failed[position] = StoredError(error).copy()
+            kept = kept_for(source, weights, mode.adapters) if mode.delta or in_background else Kept()
+            self._sending = Sending(
+                weights, senders, list(by_key.values()), mode, seconds, kept, in_background
+            )
+        is_labelled = isinstance(source, torch.nn.Module) and senders.total == 1 and mode.adapters is None
+        self._history = history_of(source) if is_labelled else None
+        self._entries = [weight.entry() for weight in weights]
+        self._tickets = take_tickets([key[1] for key in by_key], in_background)
+        for target, ticket in zip(by_key.values(), self._tickets, strict=True):
+            target.ticket = ticket
+
+    def run(self) -> None:
+        try:
+            checksums = self._sending.run(self._mode)
+        finally:
+            self.leave_queues()
+            del self._sending  # with its snapshot, which an error's traceback would keep
+        if self._history and checksums and isinstance(self._mode.version, int):
+            self._history.label = Label(self._mode.version, self._entries, checksums)
+        failed = self._failed | {
+            position: each.error for position, each in self._targets.items() if each.error
+        }
+        if failed:
+            raise _push_error(dict(sorted(failed.items())), self._references)
+
+    def leave_queues(self) -> None:
+        for ticket in self._tickets:
+            ticket.end()
 
 
 def pull(
@@ -102,9 +170,9 @@ def pull(
         stack.callback(served.cancel)
         steps = 0
         while not wait_settled(served, seconds or None):
-            if update.steps == steps:
+            if (now := update.progress()) == steps:
                 raise RpcTimeoutError(f"The pull from worker {owner.name!r} got nothing for {seconds:g} s")
-            steps = update.steps
+            steps = now
         served.wait()
 
 
@@ -139,19 +207,24 @@ def _serve_pull(source: RRef[Any], attribute: str | None, key: Key, timeout: flo
         for device in devices_of(weights):
             wait_for_all_streams(device)  # its last step may have run on any stream
         target = Target(call.peer, key, None, None)
-        sending = Push(weights, Senders(key[0]), [target], timeout)
+        sending = Sending(weights, Senders(key[0]), [target], Mode(None), timeout, Kept())
         label = history_of(value).label if isinstance(value, torch.nn.Module) else None
         # Without a label, any number could be one under which the source pushes other values.
-        sending.run(label.version if label and label.fits(weights, sending.checksums) else None)
+        sending.run(Mode(label.version if label and label.fits(weights, sending.checksums()) else None))
     if target.error is not None:
         raise StoredError(target.error).copy()
 
 
-def _weights_of(source: object) -> list[Weight]:
-    if not isinstance(source, Mapping):
-        source = require_module(source, "The source, unless it is a state dict,")
-        require_whole(source)
-    return source_weights(source)
+def _weights_of(source: object, adapters: str | None = None) -> list[Weight]:
+    if isinstance(source, Mapping):
+        if adapters is not None:
+            raise TypeError("adapters needs the PEFT model as the source, and not its state dict")
+        return source_weights(source)
+    source = require_module(source, "The source, unless it is a state dict,")
+    require_whole(source)
+    if adapters is None:
+        return source_weights(source)
+    return adapter_weights(source, "The source") if adapters == "only" else merged_weights(source)
 
 
 def _listed(targets: Any) -> list[Any]:
@@ -170,12 +243,16 @@ def _reference_of(given: Any, what: str) -> RRef[Any]:
     return reference
 
 
-def _checked_version(version: object) -> int | None:
-    if version is None:
-        return None
-    if isinstance(version, bool) or not isinstance(version, numbers.Integral):
+def _checked_mode(version: object, delta: object, adapters: object, loader: object) -> Mode:
+    if isinstance(version, bool) or not isinstance(version, numbers.Integral | None):
         raise TypeError(f"version must be an integer or None, not {version!r}")
-    return int(version)
+    if not isinstance(delta, bool):
+        raise TypeError(f"delta must be True or False, not {delta!r}")
+    if not isinstance(adapters, str | None) or adapters not in (None, "only", "merge"):
+        raise ValueError(f"adapters must be 'only', 'merge' or None, not {adapters!r}")
+    if not isinstance(loader, str | None):
+        raise TypeError(f"loader must be the name of a method, such as 'load_weights', not {loader!r}")
+    return Mode("next" if version is None else int(version), delta, adapters, loader)
 
 
 def _check_attribute(attribute: object) -> None:

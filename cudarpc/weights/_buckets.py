@@ -1,14 +1,14 @@
 """The size of buckets, and the copies of pieces of weights into a bucket and out of it."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
 from cudarpc._base import _torch
 from cudarpc._base.errors import RpcError
 from cudarpc._devices.slots import free_bytes
-from cudarpc._tensors import beside, checksum_each, is_remat, is_wrapper, plain
+from cudarpc._tensors import Box, beside, checksum_each, is_remat, is_wrapper, plain
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._state import StateEntry, Weight
 from cudarpc.weights._versions import Checksums
@@ -37,13 +37,13 @@ def size_of(pieces: Sequence[Piece]) -> int:
 
 
 def pack(
-    weights: Sequence[Weight], pieces: Sequence[Piece], bucket: torch.Tensor, expected: Checksums
+    weights: Sequence[Weight], pieces: Sequence[Piece], bucket: torch.Tensor, expected: Checksums | None
 ) -> None:
     """Copies in the order of the current streams. Raises unless the values have the `expected` checksums."""
     copies, checked = _Copies(), []
     for piece in pieces:
         own = weights[piece.weight].part(piece.box)
-        packed = _place_of(piece, bucket, own.dtype)
+        packed = place_of(piece, bucket, own.dtype)
         # What is checked is a copy, which cannot change any more, on the device of the first checksum.
         if own.device == packed.device:
             copies.add(packed, plain(own))
@@ -52,6 +52,8 @@ def pack(
             checked.append(plain(own, copy=True))
             packed.copy_(checked[-1])
     copies.run()
+    if expected is None:
+        return
     for piece, found in zip(pieces, checksum_each(checked, len(bucket)), strict=True):
         if found != expected[name := weights[piece.weight].names[0], piece.box]:
             raise changed(name)
@@ -70,19 +72,31 @@ def unpack(
     """Returns the checksums of what it wrote. The devices have then finished, so the bucket may be reused."""
     copies, written = _Copies(), {}
     with torch.no_grad():
-        for piece in pieces:
-            packed = _place_of(piece, bucket, entries[piece.weight].dtype)
-            for weight in takers[piece.weight]:
-                for box, tensor in weight.shards:
-                    if common := box if box == piece.box else box.overlap(piece.box):
-                        own, new = common.view(tensor, box), common.view(packed, piece.box)
-                        copies.add(own, beside(new, own) if is_remat(own) else new)
-                        written[weight.names[0], common] = own
+        for piece, weight, box, own in written_by(pieces, takers):
+            new = box.view(place_of(piece, bucket, entries[piece.weight].dtype), piece.box)
+            copies.add(own, beside(new, own) if is_remat(own) else new)
+            written[weight.names[0], box] = own
         copies.run()
         found = checksum_each(written.values(), len(bucket))
     if not bucket.is_cpu:  # a checksum has waited for each weight's device
         torch.accelerator.current_stream(bucket.device).synchronize()
     return dict(zip(written, found, strict=True))
+
+
+def written_by(
+    pieces: Sequence[Piece], takers: Sequence[Sequence[Weight]]
+) -> Iterator[tuple[Piece, Weight, Box, torch.Tensor]]:
+    """Each box that a piece shares with a shard of a target's weight, and that part of the shard."""
+    for piece in pieces:
+        for weight in takers[piece.weight]:
+            for box, tensor in weight.shards:
+                if common := box if box == piece.box else box.overlap(piece.box):
+                    yield piece, weight, common, common.view(tensor, box)
+
+
+def write_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source)
 
 
 class _Copies:
@@ -93,12 +107,12 @@ class _Copies:
         self._alike = defaultdict(list)
 
     def add(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        inference = target.is_inference()
         if target.is_cpu or is_wrapper(target) or target.is_conj() or target.is_neg():
-            with torch.inference_mode(inference), torch.no_grad():
-                target.copy_(source)
+            write_into(target, source)
         else:
-            self._alike[inference, target.device, target.dtype, source.dtype].append((target, source))
+            self._alike[target.is_inference(), target.device, target.dtype, source.dtype].append(
+                (target, source)
+            )
 
     def run(self) -> None:
         for (inference, *_), pairs in self._alike.items():
@@ -106,5 +120,5 @@ class _Copies:
                 _torch.foreach_copy(*zip(*pairs, strict=True))
 
 
-def _place_of(piece: Piece, bucket: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def place_of(piece: Piece, bucket: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return bucket.narrow(0, piece.offset, piece.nbytes).view(dtype).view(piece.box.shape)

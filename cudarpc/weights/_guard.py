@@ -34,8 +34,12 @@ def unguard(module: torch.nn.Module) -> None:
         hook.remove()
 
 
+def is_guarded(module: torch.nn.Module) -> bool:
+    return any(_OWN_FORWARD in vars(each) for each in module.modules())
+
+
 def require_whole(source: torch.nn.Module) -> None:
-    if any(_OWN_FORWARD in vars(each) for each in source.modules()):
+    if is_guarded(source):
         raise RpcError(f"The source {_MIXED}")
 
 

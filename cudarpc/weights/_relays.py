@@ -5,7 +5,7 @@ feeds its root, and each target fetches from its parent. The tree is that of the
 mends itself. Only a window of buckets is under way, which every target keeps until all have them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 WINDOW = 3
@@ -20,12 +20,15 @@ class Delivery(NamedTuple):
 
 
 class Schedule:
-    """Brings `buckets` buckets to the targets `near`, which read the source's memory, and `far`."""
+    """Brings `buckets` buckets, or those `wanted`, to the targets `near`, which share memory, and `far`."""
 
-    def __init__(self, buckets: int, near: Sequence[int], far: Sequence[int]) -> None:
+    def __init__(
+        self, buckets: int, near: Sequence[int], far: Sequence[int], wanted: Container[int] | None = None
+    ) -> None:
         self.oldest = 0
         """The first bucket that some target lacks."""
         self._buckets = buckets
+        self._wanted = range(buckets) if wanted is None else wanted
         self._near, self._far = list(near), list(far)
         self._asked: dict[int, set[int]] = {}
         self._holders: dict[int, set[int]] = {}
@@ -35,10 +38,14 @@ class Schedule:
         self._advance()
         return self.oldest == self._buckets
 
-    def due(self) -> Iterator[Delivery]:
-        """What can start now. Each must end in `arrived`, `missed`, or `drop` of its target."""
+    def due(self, window: int | None = None) -> Iterator[Delivery]:
+        """What can start now. Each must end in `arrived`, `missed`, or `drop` of its target.
+
+        Schedules that share their buckets start their `window` at the oldest of them all.
+        """
         self._advance()
-        for bucket in range(self.oldest, min(self.oldest + WINDOW, self._buckets)):
+        end = min((self.oldest if window is None else window) + WINDOW, self._buckets)
+        for bucket in filter(self._wanted.__contains__, range(self.oldest, end)):
             asked = self._asked.setdefault(bucket, set())
             deliveries = [Delivery(bucket, target, None) for target in self._near if target not in asked]
             for place, target in enumerate(self._far):
@@ -73,8 +80,9 @@ class Schedule:
         )
 
     def _advance(self) -> None:
-        while self.oldest < self._buckets and self._holders.get(self.oldest, set()).issuperset(
-            self._near + self._far
+        while self.oldest < self._buckets and (
+            self.oldest not in self._wanted
+            or self._holders.get(self.oldest, set()).issuperset(self._near + self._far)
         ):
             self._holders.pop(self.oldest, None)
             self._asked.pop(self.oldest, None)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudarpc._tensors import Box, is_dtensor
+from cudarpc._tensors import Box, StandIn, is_dtensor
 
 Shard = tuple[Box, torch.Tensor]
 """A box of a weight, and the tensor that holds it."""
@@ -19,6 +19,8 @@ Shard = tuple[Box, torch.Tensor]
 
 def shards_of(name: str, tensor: Any) -> list[Shard]:
     """With gradients off, under which a DTensor gives its own local tensor."""
+    if isinstance(tensor, StandIn):
+        return []
     if not is_dtensor(tensor):
         return [(Box.whole(tensor.shape), tensor)]
     if any(placement.is_partial() for placement in tensor.placements):
@@ -66,11 +68,13 @@ class Senders(NamedTuple):
     push_id: str
     total: int = 1
     position: int = 0
+    is_split: bool = False
+    """Whether each has other weights than the rest, as the workers of a split model do."""
 
     def sends(self, tensor: Any) -> bool:
         """Whether this member sends its part of `tensor`. Of the members with equal parts, the first does."""
         if not is_dtensor(tensor):
-            return self.position == 0
+            return self.is_split or self.position == 0
         places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
         return not any(index and placement.is_replicate() for index, placement in places)
 

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._tensors import Box, StandIn, identity_of, is_dense, is_instance
+from cudarpc._tensors import Box, identity_of, is_dense, is_instance
 from cudarpc._wire.tensors import borrowed
+from cudarpc.weights._merging import LayerMerge
 from cudarpc.weights._shards import Shard, shards_of
 
 
@@ -26,12 +27,16 @@ class Weight(NamedTuple):
     names: list[str]
     tensor: torch.Tensor
     shards: list[Shard]
+    merge: tuple[LayerMerge, str] | None = None
+    """If its values are those with adapters merged in: its layer, and its name there."""
 
     def entry(self) -> StateEntry:
         return StateEntry(self.names, tuple(self.tensor.shape), self.tensor.dtype)
 
     def part(self, box: Box) -> torch.Tensor:
         """`box`, which lies within one of the shards, for reading while another thread may resize that."""
+        if self.merge is not None:
+            return box.view(self.merge[0].merged(self.merge[1]))
         views = (box.view(tensor, held) for held, tensor in self.shards if held == box or held.overlap(box))
         return borrowed(next(views))
 
@@ -57,11 +62,14 @@ def own_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def source_weights(source: torch.nn.Module | Mapping[str, Any]) -> list[Weight]:
-    return _weights(_renamed(source) if isinstance(source, Mapping) else _state_of(source), "The source")
+    return weights_in(_renamed(source) if isinstance(source, Mapping) else state_of(source), "The source")
 
 
 def target_weights(module: torch.nn.Module) -> list[Weight]:
-    weights = _weights(_state_of(module), "The target")
+    return require_own(module, weights_in(state_of(module), "The target"))
+
+
+def require_own(module: torch.nn.Module, weights: list[Weight]) -> list[Weight]:
     own = set(map(id, own_tensors(module).values()))
     for weight in weights:
         if id(weight.tensor) not in own:
@@ -75,12 +83,10 @@ def is_remote_module(value: object) -> bool:
     return is_instance(value, "cudarpc.nn", "RemoteModule")
 
 
-def _state_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
+def state_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     """The state dict without extra state, under the names that it would have without wrappers."""
     modules = list(module.modules())
-    if any(map(is_remote_module, modules)) or any(
-        isinstance(each, StandIn) for each in own_tensors(module).values()
-    ):
+    if any(map(is_remote_module, modules)):
         raise TypeError(
             f"This {type(module).__name__} has weights on other workers. Push from there, or pull"
         )
@@ -97,6 +103,15 @@ def _state_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
                 if (name, id(owner)) not in wrapped:
                     kept.append(name)
             yield ".".join([*kept, last]), value
+
+
+def modules_by_name(module: torch.nn.Module, name: str = "") -> Iterator[tuple[str, torch.nn.Module]]:
+    """As `named_modules`, with the names that `state_of` uses. A shared module comes under each."""
+    yield name, module
+    wrapped = _wrapped_child(module)
+    for own, child in vars(module)["_modules"].items():
+        if child is not None:
+            yield from modules_by_name(child, name if own == wrapped else f"{name}.{own}".lstrip("."))
 
 
 def _wrapped_child(module: torch.nn.Module) -> str | None:
@@ -117,7 +132,7 @@ def _renamed(state: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             yield ".".join([*(name for name in path if name != _torch.COMPILED_CHILD), last]), value
 
 
-def _weights(state: Iterable[tuple[str, Any]], whose: str) -> list[Weight]:
+def weights_in(state: Iterable[tuple[str, Any]], whose: str) -> list[Weight]:
     weights: dict[object, Weight] = {}
     identities: dict[str, object] = {}
     for name, tensor in state:
@@ -137,11 +152,12 @@ def _weights(state: Iterable[tuple[str, Any]], whose: str) -> list[Weight]:
 
 
 def match(
-    entries: Sequence[StateEntry], weights: Sequence[Weight]
+    entries: Sequence[StateEntry], weights: Sequence[Weight], partial: bool
 ) -> tuple[list[list[Weight]], list[list[int]]]:
     """For each of the source's entries, the target's weights that take it. Raises unless the two fit.
 
     Also returns the groups of entries that are one weight in the target, and so had better be equal.
+    If `partial`, `weights` are only some of the target's.
     """
     numbers = {name: number for number, entry in enumerate(entries) for name in entry.names}
     takers: list[list[Weight]] = [[] for _ in entries]
@@ -161,7 +177,7 @@ def match(
         if len(found) > 1:
             tied.append(found)
     known = {name for weight in weights for name in weight.names}
-    unexpected = [entry.names[0] for entry in entries if known.isdisjoint(entry.names)]
+    unexpected = [entry.names[0] for entry in entries if not partial and known.isdisjoint(entry.names)]
     if missing or unexpected:
         lacks = (
             f"{who} lacks {_some(names)}"

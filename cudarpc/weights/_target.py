@@ -9,58 +9,34 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import torch
 
 from cudarpc._base.current import current_worker
 from cudarpc._base.errors import CallCancelledError, RpcError, WorkerLostError, describe
 from cudarpc._base.memory_files import MemoryFileAddress
-from cudarpc._devices.streams import wait_for_all_streams
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._rpc.turns import Turns
+from cudarpc._tensors import Box
 from cudarpc.agent import Agent, Peer, WorkerCall, running_call
+from cudarpc.futures._inspection import wait_settled
 from cudarpc.futures._promise import Promise
-from cudarpc.weights._buckets import room_on, unpack
-from cudarpc.weights._guard import guard, unguard
+from cudarpc.weights._deltas import Delta
+from cudarpc.weights._loaders import LoaderSink
+from cudarpc.weights._messages import Acceptance, Key, Offer, Relay
 from cudarpc.weights._pieces import Piece
-from cudarpc.weights._shards import Senders
-from cudarpc.weights._state import StateEntry, Weight, devices_of, find, match, require_module, target_weights
-from cudarpc.weights._versions import Checksums, Label, Receipt, history_of
+from cudarpc.weights._remote import real_tensors
+from cudarpc.weights._sinks import ModuleSink, Sink, TensorSink, claimed
+from cudarpc.weights._state import Weight, find, require_module
+from cudarpc.weights._versions import Checksums
 
-Key = tuple[str, bytes]
-"""An update's name on its worker: the ids of the push and of the reference."""
-Version = int | Literal["next"] | None
-"""What a push makes its target's version. With "next", each target counts on from its last one."""
-
-
-class Offer(NamedTuple):
-    """What a sender is about to send."""
-
-    senders: Senders
-    version: Version
-    entries: list[StateEntry]
-
-
-class Acceptance(NamedTuple):
-    """A target's answer to an offer."""
-
-    reads_ring: bool
-    tied: list[list[int]]
-    """Groups of entries that are one weight here."""
-    room: int
-    """How large a bucket on a device may be, for all the senders together."""
-
-
-class Relay(NamedTuple):
-    """Another target, which has a bucket."""
-
-    worker: str
-    key: Key
-    timeout: float
+Content = torch.Tensor | Delta
+Arrival = Literal["written", "stale", "missed"]
+"""A delta is stale if it does not fit what the target holds. A bucket is missed if its relay fails."""
 
 
 class _Inlet:
@@ -70,38 +46,35 @@ class _Inlet:
         self.peer = peer
         self.offer = offer
         self.ring = ring and ring.open()
-        self.takers: list[list[Weight]] = []
-        self.kept: dict[int, torch.Tensor] = {}
+        self.kept: dict[int, Content] = {}
         """Buckets that other targets may fetch."""
         self.finished = False
 
 
 class Update:
-    """One push into one module, which `locate` finds once `turns` has given it an exclusive turn."""
+    """One push into one target, which `locate` finds once `turns` has given it an exclusive turn."""
 
     def __init__(self, key: Key, locate: Callable[[], object], turns: Turns | None) -> None:
         self.key = key
         self.inlets: dict[int, _Inlet] = {}
-        self.steps = 0
-        """It grows for as long as the push gets on."""
+        self._steps = 0
         self._locate = locate
         self._turns = turns
         self._lock = threading.Lock()
         self._admitted: Promise[None] = Promise()
         self._ended: Promise[None] = Promise()
         self._held = contextlib.ExitStack()
-        self._module: torch.nn.Module | None = None
-        self._weights: list[Weight] = []
-        self._written = False
-        self._checksums: Checksums = {}
+        self._sink: Sink | None = None
 
     def join(self, peer: Peer, offer: Offer, ring: MemoryFileAddress | None) -> None:
         with self._lock:
             self._require_open()
-            if other := {inlet.offer.version for inlet in self.inlets.values()} - {offer.version}:
-                raise ValueError(f"One rank pushes version {other.pop()}, and another {offer.version}")
+            for inlet in self.inlets.values():
+                for name, other, own in zip(offer.mode._fields, inlet.offer.mode, offer.mode, strict=True):
+                    if other != own:
+                        raise ValueError(f"One rank pushes {name} {other}, and another {own}")
             self.inlets[offer.senders.position] = _Inlet(peer, offer, ring)
-            self.steps += 1
+            self._steps += 1
             if len(self.inlets) < offer.senders.total:
                 return
             admit = functools.partial(self._admitted.settle_result, None)
@@ -115,31 +88,39 @@ class Update:
         self._admitted.future.wait()
         with self._lock, torch.no_grad():
             self._require_open()
-            if self._module is None:
-                self._open(require_module(self._locate(), "A target"))
             inlet = self.inlets[sender]
-            inlet.takers, tied = match(inlet.offer.entries, self._weights)
-            room = room_on(current_worker().agent.devices.bounds, self._weights)
-            return Acceptance(inlet.ring is not None, tied, room)
+            self._sink = self._sink or self._open(inlet.offer)
+            return Acceptance(inlet.ring is not None, self._sink.accept(inlet.offer))
 
-    def write(self, inlet: _Inlet, pieces: Sequence[Piece], bucket: torch.Tensor) -> None:
+    def write(self, inlet: _Inlet, pieces: Sequence[Piece], content: Content) -> Arrival:
+        if sink := self._sink:
+            sink.make_room(pieces)
         with self._lock:
             self._require_open()
-            assert self._module is not None
-            if not self._written:
-                self._written, history_of(self._module).receipt = True, None
-                # So that backward refuses a graph from before. A DTensor does not see a write to its shard.
-                torch.autograd.graph.increment_version([weight.tensor for weight in self._weights])
-            self._checksums |= unpack(inlet.offer.entries, inlet.takers, pieces, bucket)
-            self.steps += 1
+            assert sink is not None
+            self._steps += 1
+            return "written" if sink.write(inlet.offer, pieces, content) else "stale"
 
-    def finish(self, sender: int) -> None:
+    def finish(self, sender: int, patience: float | None) -> int | None:
+        """None once the push has ended. After `patience` seconds its progress, and the sender asks again."""
         with self._lock:
-            self._require_open()
-            self.inlets[sender].finished = True
-            if all(inlet.finished for inlet in self.inlets.values()):
-                self._commit(self.inlets[sender].offer.version)
-        self._ended.future.wait()
+            if not self._ended.future.done() and not self.inlets[sender].finished:
+                self.inlets[sender].finished = True
+                if self._sink and all(inlet.finished for inlet in self.inlets.values()):
+                    if self._sink.drains:  # on a thread, so that it ends even if the sender does not
+                        threading.Thread(target=self._drain, args=(self._sink,), daemon=True).start()
+                    else:
+                        self._commit()
+        if not wait_settled(self._ended.future, patience):
+            return self.progress()
+        return self._ended.future.wait()
+
+    def progress(self) -> int:
+        """It grows for as long as the push gets on."""
+        return self._steps + (sink.progress() if (sink := self._sink) else 0)
+
+    def depends_on(self, peer: Peer) -> bool:
+        return any(inlet.peer is peer and not inlet.finished for inlet in list(self.inlets.values()))
 
     def abort(self, error: BaseException) -> None:
         """When this returns, nothing more is written."""
@@ -148,38 +129,40 @@ class Update:
                 return
             _note_failure(self.key, describe(error))
             try:
-                if self._written and self._module is not None:
-                    guard(self._module)
+                if self._sink is not None:
+                    self._sink.abort(error)
             finally:
                 self._close()
                 self._admitted.settle_exception(error, seen=True)
                 self._ended.settle_exception(error, seen=True)
 
-    def _open(self, module: torch.nn.Module) -> None:
-        writing = history_of(module).writing
-        if not writing.acquire(blocking=False):
-            raise RpcError("Another push is writing this module, through another reference")
-        self._held.callback(writing.release)
-        self._module, self._weights = module, target_weights(module)
-        for device in devices_of(self._weights):
-            wait_for_all_streams(device)  # a graph or a stream of the module's own may read them
+    def _open(self, offer: Offer) -> Sink:
+        target, mode = self._locate(), offer.mode
+        self._held.enter_context(claimed([target]))
+        if mode.loader is not None:
+            return LoaderSink(target, mode.loader, offer)
+        open_part = functools.partial(_ask_for_part, self.key)
+        return ModuleSink(require_module(target, "A target"), mode.adapters == "only", open_part)
 
-    def _commit(self, version: Version) -> None:
-        assert self._module is not None
-        history = history_of(self._module)
-        if version is None:
-            history.receipt = history.label = None
-        else:
-            history.last_whole = history.last_whole + 1 if version == "next" else version
-            history.label = Label(history.last_whole, self._weights, self._checksums)
-            history.receipt = Receipt(history.label, self._module, self._weights)
-        unguard(self._module)
+    def _drain(self, sink: Sink) -> None:
+        try:
+            sink.drain()
+            with self._lock:
+                self._require_open()
+                self._commit()
+        except BaseException as error:
+            self.abort(error)
+
+    def _commit(self) -> None:
+        assert self._sink is not None
+        self._sink.commit(self.inlets[0].offer.mode.version)
+        _completed.append(self.key)
         self._close()
         self._ended.settle_result(None)
 
     def _close(self) -> None:
         updates.pop(self.key, None)
-        self.inlets, self._weights = {}, []
+        self.inlets, self._sink = {}, None
         self._held.close()
 
     def _require_open(self) -> None:
@@ -188,17 +171,59 @@ class Update:
             raise RpcError("This push has ended")
 
 
+class PartUpdate(Update):
+    """Of a split model's weights on this worker. The model's own update, on `opener`, holds its calls."""
+
+    def __init__(self, key: Key, weights: list[Weight], opener: Peer) -> None:
+        super().__init__(key, tuple, None)
+        self._opener = opener
+        self._sink = self._tensors = TensorSink(weights, partial=True)
+        self._held.enter_context(claimed([weight.tensor for weight in weights]))
+
+    def depends_on(self, peer: Peer) -> bool:
+        return peer is self._opener or super().depends_on(peer)
+
+    def checksums(self) -> Checksums:
+        return self._tensors.checksums
+
+    def give_up(self, reason: str) -> bool:
+        """Returns whether anything was written."""
+        self.abort(RpcError(reason))
+        return self._tensors.is_written
+
+
+def _ask_for_part(
+    model: Key, worker: str, names: list[list[str]], tensors: list[RRef[Any]]
+) -> tuple[Key, RRef[Any]]:
+    key = model[0], model[1] + b"/" + worker.encode()
+    return key, rpc_sync(worker, _open_part, (key, names, tensors))
+
+
+def _open_part(key: Key, names: list[list[str]], references: list[RRef[Any]]) -> RRef[PartUpdate]:
+    call = running_call.get()
+    assert isinstance(call, WorkerCall)
+    _watch_for_losses(current_worker().agent)
+    pairs = zip(names, real_tensors(references), strict=True)
+    weights = [Weight(own, tensor, [(Box.whole(tensor.shape), tensor)]) for own, tensor in pairs]
+    update = updates[key] = PartUpdate(key, weights, call.peer)
+    if call.cancelled:
+        update.abort(CallCancelledError(f"Worker {call.peer.name!r} gave up its push"))
+    return RRef(update)
+
+
 updates: dict[Key, Update] = {}
 _failures: OrderedDict[Key, str] = OrderedDict()
 """Why the last pushes broke off. A sender that comes late would otherwise wait for those that have left."""
 _FAILURES_KEPT = 1024
+_completed: deque[Key] = deque(maxlen=_FAILURES_KEPT)
+"""A sender that waits for the others may ask once more after the end."""
 _watched: weakref.WeakSet[Agent] = weakref.WeakSet()
 
 
 def hold(
     key: Key, target: RRef[Any] | None, attribute: str | None, offer: Offer, ring: MemoryFileAddress | None
 ) -> Acceptance:
-    """With no `target`, the update is one that `pull` has made."""
+    """With no `target`, the update is one that `pull` or a split model has made."""
     call = running_call.get()
     assert isinstance(call, WorkerCall)
     _watch_for_losses(current_worker().agent)
@@ -224,9 +249,9 @@ def write(
     number: int,
     keep_from: int,
     pieces: list[Piece],
-    origin: slice | torch.Tensor | Relay,
-) -> bool:
-    """Take bucket `number` from the ring, the call itself or a relay. False if the relay does not give it."""
+    origin: slice | Content | Relay,
+) -> Arrival:
+    """Take bucket `number` from the ring, the call itself or a relay."""
     update = _update(key)
     inlet = update.inlets[sender]
     for old in list(inlet.kept):
@@ -234,31 +259,33 @@ def write(
             inlet.kept.pop(old, None)
     if isinstance(origin, slice):
         assert inlet.ring is not None
-        update.write(inlet, pieces, inlet.ring[origin])
-        return True
+        return update.write(inlet, pieces, inlet.ring[origin])
     if isinstance(origin, Relay):
         try:
             bucket = rpc_sync(origin.worker, fetch, (origin.key, sender, number), timeout=origin.timeout)
         except RpcError:
-            return False
+            return "missed"
     else:
         bucket = origin
-    update.write(inlet, pieces, bucket)
     inlet.kept[number] = bucket
-    return True
+    return update.write(inlet, pieces, bucket)
 
 
-def fetch(key: Key, sender: int, number: int) -> torch.Tensor:
+def fetch(key: Key, sender: int, number: int) -> Content:
     call, inlet = running_call.get(), _update(key).inlets.get(sender)
     bucket = inlet.kept.get(number) if inlet else None
     if not isinstance(call, WorkerCall) or bucket is None:
         raise RpcError("This target no longer has the bucket")
-    reaches = bucket.is_cpu or current_worker().agent.devices.reaches(call.peer, bucket.device, request=False)
+    if isinstance(bucket, Delta) or bucket.is_cpu:
+        return bucket
+    reaches = current_worker().agent.devices.reaches(call.peer, bucket.device, request=False)
     return bucket if reaches else bucket.cpu()
 
 
-def finish(key: Key, sender: int) -> None:
-    _update(key).finish(sender)
+def finish(key: Key, sender: int, patience: float | None) -> int | None:
+    if (update := updates.get(key)) is None and key in _completed:
+        return None
+    return (update or _update(key)).finish(sender, patience)
 
 
 def abort(key: Key, sender: str, cause: str) -> None:
@@ -294,7 +321,7 @@ def _watch_for_losses(agent: Agent) -> None:
 
 def _on_loss(agent: Agent, peer: Peer) -> None:
     for update in list(updates.values()):
-        if any(inlet.peer is peer and not inlet.finished for inlet in list(update.inlets.values())):
+        if update.depends_on(peer):
             error = WorkerLostError(
                 f"Worker {peer.name!r} was lost during its push, because {peer.departure}"
             )

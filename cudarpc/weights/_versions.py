@@ -1,16 +1,16 @@
 """Which version a module's weights are. A version goes with checksums, and counts only while they hold."""
 
-import threading
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cudarpc._tensors import Box, checksum_each, is_dtensor
+from cudarpc._tensors import Box, is_dtensor
+from cudarpc.weights._remote import checksums_at
 from cudarpc.weights._shards import shards_of
-from cudarpc.weights._state import Weight, own_tensors
+from cudarpc.weights._state import StateEntry, Weight, own_tensors
 
 Checksums = dict[tuple[str, Box], int]
 """Of boxes that cover what a process holds of some weights, by each weight's first name."""
@@ -19,9 +19,9 @@ Checksums = dict[tuple[str, Box], int]
 class Label:
     """A version, and the values that were pushed under it."""
 
-    def __init__(self, version: int, weights: Sequence[Weight], checksums: Checksums) -> None:
+    def __init__(self, version: int, entries: Sequence[StateEntry], checksums: Checksums) -> None:
         self.version = version
-        self._entries = [weight.entry() for weight in weights]
+        self._entries = list(entries)
         self._checksums = checksums
 
     def fits(self, weights: Sequence[Weight], known: Checksums) -> bool:
@@ -30,7 +30,7 @@ class Label:
             return False
         by_name = {weight.names[0]: weight for weight in weights}
         unknown = [key for key in self._checksums if key not in known]
-        read = checksum_each(by_name[name].part(box) for name, box in unknown)
+        read = checksums_at([(by_name[name], box) for name, box in unknown])
         found = known | dict(zip(unknown, read, strict=True))
         return all(found[key] == expected for key, expected in self._checksums.items())
 
@@ -76,16 +76,33 @@ def _parameter_paths(module: torch.nn.Module) -> set[str]:
 
 
 class PushHistory:
-    """What pushes have done with one module."""
+    """What pushes have done with one module, or with an object that has a loader."""
 
     def __init__(self) -> None:
-        self.writing = threading.Lock()
         self.last_whole = 0
         """The version of the last push into the module, from which a push with no version counts on."""
         self.receipt: Receipt | None = None
         """Of the last push into the module, unless that broke off."""
         self.label: Label | None = None
         """Of the last push into the module or from it, for whoever pulls it."""
+        self.only_adapters_mixed = False
+        """Whether the push that broke off had written nothing else."""
+        self.loaded: list[Weight] = []
+        """What the last delta gave to its loader."""
+
+    def record(
+        self,
+        module: torch.nn.Module,
+        version: int | Literal["next"] | None,
+        weights: Sequence[Weight],
+        checksums: Checksums,
+    ) -> None:
+        """Note a complete push."""
+        self.receipt = self.label = None
+        if version is not None:
+            self.last_whole = self.last_whole + 1 if version == "next" else version
+            self.label = Label(self.last_whole, [weight.entry() for weight in weights], checksums)
+            self.receipt = Receipt(self.label, module, weights)
 
     def version(self, module: torch.nn.Module) -> int | None:
         receipt = self.receipt
@@ -96,5 +113,5 @@ class PushHistory:
 _histories = WeakIdKeyDictionary()
 
 
-def history_of(module: torch.nn.Module) -> PushHistory:
-    return _histories.setdefault(module, PushHistory())  # type: ignore[no-any-return]
+def history_of(target: object) -> PushHistory:
+    return _histories.setdefault(target, PushHistory())  # type: ignore[no-any-return]

@@ -98,13 +98,41 @@ def assert_same(state, source, dtype=None):
     torch.testing.assert_close(dict(state), wanted, rtol=0, atol=0)
 
 
+def nudge(module, share, seed=0):
+    """Changes about that share of each weight's elements."""
+    generator = torch.Generator().manual_seed(seed)
+    for each in module.state_dict().values():
+        own = each.to_local() if hasattr(each, "to_local") else each
+        if own.is_floating_point():
+            own.add_(torch.rand(own.shape, generator=generator) < share)
+
+
+class Engine:
+    """It is no module, and spoils each tensor that its loader is given."""
+
+    def __init__(self):
+        self.state, self.calls, self.most_alive = {}, 0, 0
+
+    def load_weights(self, pairs):
+        self.calls += 1
+        (sink,) = (each._sink for each in internals.module("weights._target").updates.values())
+        for name, tensor in pairs:
+            cudarpc.rpc_sync("main", handlers.echo, (None,))  # which gives the senders time to run ahead
+            self.most_alive = max(self.most_alive, 1 + len(sink._unfinished) + len(sink._complete))
+            self.state[name] = tensor.clone()
+            tensor.zero_()
+
+    def get(self, name):
+        return getattr(self, name)
+
+
 def use_small_buckets():
     internals.set_limit("weights._source", "BUCKET_BYTES", SMALL_BUCKET)
 
 
 def stop_at_bucket(count, gate):
     """In this process, the next push waits at `gate` before it writes its bucket number `count`."""
-    module = internals.module("weights._target")
+    module = internals.module("weights._sinks")
     unpack, left = module.unpack, [count]
 
     def gated(*args):

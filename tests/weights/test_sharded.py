@@ -6,9 +6,9 @@ import torch.distributed as dist
 
 import cudarpc
 from cudarpc import weights
-from tests import handlers
+from tests import handlers, internals
 from tests.puppets import eventually, hosting
-from tests.weights.support import assert_same, use_small_buckets, waiting_pushes
+from tests.weights.support import Engine, assert_same, nudge, use_small_buckets, waiting_pushes
 
 RANKS = ["r0", "r1", "r2", "r3"]
 
@@ -109,6 +109,51 @@ def test_each_rank_pushes_its_shards_into_a_plain_target(layout):
         assert weights.version(model) == version
         assert_same(model.state_dict(), on_ranks(gather, parts)[0])
         model.load_state_dict(network(0).state_dict())
+
+
+def nudge_own(parts, seed):
+    nudge(own(parts), 0.01, seed)
+
+
+def push_in_background(parts, targets, **options):
+    pushing = weights.push_async(own(parts), targets, **options)
+    kept = {name: each.clone() for name, each in own(parts).state_dict().items()}
+    nudge(own(parts), 1)
+    pushing.wait()
+    own(parts).load_state_dict(kept)
+
+
+def count_stale():
+    """Starts counting the deltas that this process applies. The second call returns if each one fitted."""
+    module = internals.module("weights._deltas")
+    if "apply" in handlers.kept:
+        module.apply = handlers.kept.pop("apply")
+        return [each is not None for each in handlers.kept.pop("results")]
+    apply, results = handlers.kept.setdefault("apply", module.apply), handlers.kept.setdefault("results", [])
+    module.apply = lambda *args: (results.append(found := apply(*args)), found)[1]
+    return None
+
+
+@pytest.mark.parametrize("send", [push, push_in_background])
+def test_ranks_send_deltas_of_their_own_shards_to_targets_of_any_layout(send):
+    parts, sharded_targets, model = build("fsdp", 1), build("tp", 0), network(0).bfloat16()
+    targets = [*sharded_targets, cudarpc.RRef(model)]
+    on_ranks(send, parts, targets, delta=True)
+    on_ranks(nudge_own, parts, 1)
+    on_ranks(count_stale)
+    on_ranks(send, parts, targets, delta=True)
+    assert all(fitted and all(fitted) for fitted in on_ranks(count_stale))
+    expected = on_ranks(gather, parts)[0]
+    assert_same(on_ranks(gather, sharded_targets)[0], expected)
+    assert_same(model.state_dict(), expected, torch.bfloat16)
+
+
+@pytest.mark.parametrize("layout", ["fsdp", "fsdp+tp"])
+def test_a_loader_gets_whole_tensors_from_the_ranks(layout):
+    parts, engines = build(layout, 1), [cudarpc.actor(to, Engine) for to in ("main", "r3")]
+    on_ranks(push, parts, engines, loader="load_weights")
+    for engine in engines:
+        assert_same(engine.rpc_sync().get("state"), network(1))
 
 
 @pytest.mark.parametrize(("source", "target"), [("fsdp", "tp"), ("tp", "fsdp+tp"), (None, "fsdp")])

@@ -41,6 +41,17 @@ class Generator:
         with rig.on(stream):
             self.early = self.model()
 
+    def values(self):
+        return self.model().float()
+
+    def version(self):
+        return weights.version(self.model)
+
+    def load_weights(self, pairs):
+        for name, tensor in pairs:
+            rig.slow(rig.second)
+            self.model.get_parameter(name).copy_(tensor)
+
     def results(self):
         return self.early.float(), self.model().float()
 
@@ -69,6 +80,36 @@ def a_push_follows_the_source_and_comes_between_the_targets_kernels():
         before, after = target.rpc_sync().results()
         rig.check(before, 0, rig.second)
         rig.check(after, 3, rig.second)
+
+
+@scenario
+def deltas_in_the_background_follow_the_source_and_patch_the_targets_devices():
+    small_buckets()
+    target = cudarpc.actor("callee", Generator, (torch.bfloat16,))
+    with rig.side_streams():
+        learner = Level(-1.0, rig.first)
+        learner.train_to(3)
+        pushes = [weights.push_async(learner, [target], attribute="model", delta=True)]
+        learner.layers[1].detach()[7:9].fill_(4)
+        pushes.append(weights.push_async(learner, [target], attribute="model", delta=True, version=8))
+        expected = learner().cpu()
+        learner.train_to(-2)
+    cudarpc.futures.wait_all(pushes)
+    assert torch.equal(target.rpc_sync().values().cpu(), expected)
+    assert target.rpc_sync().version() == 8
+    push_from_a_busy_stream([target], 5, attribute="model", delta=True)
+    rig.check(target.rpc_sync().values(), 5, rig.second)
+
+
+@scenario
+def a_loader_comes_between_the_targets_kernels():
+    small_buckets()
+    target = cudarpc.actor("callee", Generator)
+    target.rpc_sync().start()
+    push_from_a_busy_stream([target], 3, loader="load_weights")
+    before, after = target.rpc_sync().results()
+    rig.check(before, 0, rig.second)
+    rig.check(after, 3, rig.second)
 
 
 @scenario
