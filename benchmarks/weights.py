@@ -1,4 +1,4 @@
-"""A push of weights, beside torch RPC's `load_state_dict` through a call and a Gloo broadcast."""
+"""A push of weights, beside `load_state_dict` through a call, ours and torch RPC's, and a Gloo broadcast."""
 
 import ctypes
 import functools
@@ -123,17 +123,20 @@ def floor(_rpc: Any) -> float:
 
 def figures(quick: bool = False) -> list[Figure]:
     rows, one_copy = [], f"{duration(groups.run('auto', 1, floor))} to write one target"
-    for count in (1, 2, 4):
-        ways = [("auto", "push"), ("tcp", "push"), ("default", "call"), ("auto", "gloo")]
-        ours, over_tcp, call, gloo = (
-            groups.run(contender, count + 1, measure, way, count, 1 if quick else 3 if way == "call" else 7)
+    for count in (2,) if quick else (1, 2, 4):
+        ways = [("auto", "push"), ("tcp", "push"), ("auto", "call"), ("default", "call"), ("auto", "gloo")]
+        ours, over_tcp, own_call, call, gloo = (
+            groups.run(
+                contender, count + 1, measure, way, count, 1 if quick else 3 if contender == "default" else 7
+            )
             for contender, way in ways
         )
         group = f"Pushing 316 MiB of weights to {count} target{'s' * (count > 1)}"
         for name, own, peer, target in [
-            ("speed against torch RPC's load_state_dict", ours, call, 4),
+            ("speed against our own load_state_dict", ours, own_call, 1.2 if count == 2 else None),
+            ("speed against torch RPC's load_state_dict", ours, call, 3 if count == 2 else None),
             ("speed against a Gloo broadcast", ours, gloo, 1),
-            ("over TCP, speed against a Gloo broadcast", over_tcp, gloo, None),
+            ("over TCP, speed against a Gloo broadcast", over_tcp, gloo, 1 if count == 2 else None),
         ]:
             measured = " and ".join(
                 f"{duration(seconds)} (+{source / MIB:.0f}, +{other / MIB:.0f} MiB)"

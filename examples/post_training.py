@@ -4,8 +4,9 @@
     python examples/post_training.py
 
 A pool of generators streams samples to the learner in this process. It favours those that beat the others for
-their prompt (REINFORCE, with their mean as the baseline), and pushes its new weights at every step. A third
-of the way through, a generator is killed. The run goes on, and it comes back with the current weights.
+their prompt (REINFORCE, with their mean as the baseline). After each step it pushes the changed weights
+in the background, while the generators go on sampling, so samples may be a few versions old. A third of the
+way through, a generator is killed. The run goes on, and it comes back with the current weights.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import signal
 import statistics
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -26,13 +28,14 @@ import cudarpc
 from cudarpc import RRef, weights
 
 PROMPTS = ["Today I saw", "My dog is", "A man walks into", "In a small town", "You know what", "At night"]
+MAX_AGE = 2  # in versions, of a sample that is learned from
 
 
-def load(name: str, device: str) -> Any:
+def load(name: str, device: str, dtype: torch.dtype) -> Any:
     import transformers
 
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device).eval()
 
 
 class Group(NamedTuple):
@@ -46,7 +49,7 @@ class Group(NamedTuple):
 class Generator:
     def __init__(self, name: str, device: str) -> None:
         torch.set_num_threads(1)
-        self.model = load(name, device)
+        self.model = load(name, device, torch.bfloat16)  # in which a small step changes few weights
 
     def version(self) -> int | None:
         return weights.version(self.model)
@@ -75,12 +78,15 @@ def reward(text: str) -> int:
 
 class Learner:
     def __init__(self, name: str, device: str, rate: float, console: Console) -> None:
-        self.model = load(name, device)
+        self.model = load(name, device, torch.float32)
         self.model.get_input_embeddings().requires_grad_(False)
         self.optimizer = torch.optim.Adam([p for p in self.model.parameters() if p.requires_grad], rate)
         self.version = 0
         self.console = console
         self.lock = threading.Lock()  # `welcome` runs on another thread, and must not send half a step
+        self.pushes: deque[cudarpc.futures.CUDAFuture[None]] = deque()
+        self.push_seconds = 0.0
+        """For how long pushes have kept it from learning."""
 
     def welcome(self, generator: RRef[Generator]) -> None:
         """The pool calls this for each new generator, before that gets any call."""
@@ -96,28 +102,38 @@ class Learner:
         chosen = logits.log_softmax(2).gather(2, tokens[:, -length:, None]).squeeze(2)
         (-advantages * chosen.mean(1)).mean().backward()
 
-    def step(self, pool: cudarpc.ActorPool) -> float:
-        """Returns the seconds that the push took."""
+    def step(self, pool: cudarpc.ActorPool) -> None:
         with self.lock:
             self.optimizer.step()
             self.optimizer.zero_grad()
             self.version += 1
             start = time.perf_counter()
+            self.await_pushes(leave=1)  # each holds a snapshot, and the generators must not fall behind
+            self.pushes.append(
+                weights.push_async(self.model, pool, attribute="model", version=self.version, delta=True)
+            )
+            self.push_seconds += time.perf_counter() - start
+
+    def await_pushes(self, leave: int) -> None:
+        while len(self.pushes) > leave:
             try:
-                weights.push(self.model, pool, attribute="model", version=self.version)
+                self.pushes.popleft().wait()
             except weights.PushError as error:  # the others have the weights
                 self.console.print(str(error), style="yellow", markup=False)
-            return time.perf_counter() - start
 
 
-def groups_from(pool: cudarpc.ActorPool, prompts: list[Tensor], *options: int, seed: int) -> Iterator[Group]:
-    """Shares the prompts out. A generator that dies costs only its own groups."""
+def start_sampling(pool: cudarpc.ActorPool, prompts: list[Tensor], *options: int, seed: int) -> list[Any]:
+    """Shares the prompts out. The generators start at once, and each has a stream for its groups."""
     while not (generators := list(pool.actors.values())):
         pool.any(timeout=300).version().wait()  # the pool waits until one is back
-    streams = [
+    return [
         generator.rpc_stream().sample(prompts[index :: len(generators)], *options, seed + index)
         for index, generator in enumerate(generators)
     ]
+
+
+def groups_from(streams: list[Any]) -> Iterator[Group]:
+    """A generator that dies costs only its own groups."""
     while streams:
         stream = streams.pop(0)
         try:
@@ -163,27 +179,37 @@ def main() -> None:
             names, Generator, (arguments.model, arguments.device), on_start=learner.welcome
         ) as pool,
     ):
-        start = time.perf_counter()
+
+        def sample_for(step: int) -> list[Any]:
+            chosen = [prompts[(2 * step + offset) % len(prompts)] for offset in range(2)]
+            seed = hash((arguments.seed, step)) % 2**31
+            return start_sampling(pool, chosen, arguments.samples, arguments.tokens, seed=seed)
+
+        start, streams = time.perf_counter(), sample_for(0)
         for step in range(arguments.steps):
+            groups, scored = list(groups_from(streams)), []
             if step == arguments.steps // 3:
                 console.print(f"Killing {names[0]}", style="red")
                 os.kill(cluster.pid(names[0]), signal.SIGKILL)
-            chosen = [prompts[(2 * step + offset) % len(prompts)] for offset in range(2)]
-            scored, seed = [], hash((arguments.seed, step)) % 2**31
-            for group in groups_from(pool, chosen, arguments.samples, arguments.tokens, seed=seed):
-                if group.version == learner.version:  # one that joined during a push may have missed it
+            if step + 1 < arguments.steps:
+                streams = sample_for(step + 1)  # while this step's samples are learned from
+            for group in groups:
+                if group.version is not None and learner.version - group.version <= MAX_AGE:
                     texts = tokenizer.batch_decode(group.samples)
                     learner.add_gradients(group, torch.tensor([float(reward(text)) for text in texts]))
                     scored += [(reward(text), tokenizer.decode(group.prompt) + text) for text in texts]
             if scored:
                 means.append(statistics.mean(score for score, _ in scored))
-                line = f"version {learner.version:3}  reward {means[-1]:5.2f}"
-                console.print(f"{line}  push {learner.step(pool):.2f} s  {max(scored)[1]!r}", markup=False)
+                line = f"version {learner.version:3}  reward {means[-1]:5.2f}  {max(scored)[1]!r}"
+                console.print(line, markup=False)
+                learner.step(pool)
         seconds = time.perf_counter() - start
+        learner.await_pushes(leave=0)
     if not means:
         raise SystemExit("No sample arrived. Give it more --steps")
     first, last = statistics.mean(means[:5]), statistics.mean(means[-5:])
     console.print(f"The mean reward went from {first:.2f} to {last:.2f} in {seconds:.0f} s.")
+    console.print(f"Pushes took {learner.push_seconds / seconds:.1%} of the learner's time.")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def test_the_reward_rises_and_a_killed_generator_comes_back_with_the_current_wei
         "--generators",
         1,
         "--steps",
-        12,
+        18,
         "--tokens",
         4,
         "--samples",
@@ -53,6 +53,10 @@ def test_the_reward_rises_and_a_killed_generator_comes_back_with_the_current_wei
         0.02,
     ]
     printed = "\n".join(python.run(ROOT / "examples/post_training.py", *options))
-    assert re.search(r"Killing generator0\ngenerator0 starts with version 4\nversion   4 ", printed), printed
+    killed_at, welcomed_at = re.search(
+        r"version +(\d+) .*\nKilling(?s:.*)0 starts with version (\d+)", printed
+    ).groups()
+    assert int(welcomed_at) > int(killed_at), printed
+    assert re.search(r"version  1[4-7] (?s:.*)Pushes took", printed), printed
     first, last = map(float, re.search(r"went from (\S+) to (\S+)", printed).groups())
     assert last > first + 0.3
