@@ -38,13 +38,13 @@ def checksum_each(tensors: Iterable[torch.Tensor], batch_bytes: int = _BATCH_BYT
     for tensor in tensors:
         if not is_dense(tensor):
             raise TypeError("A sparse, nested or quantized tensor has no checksum")
-        digests.append(digest := new_hash(f"{tensor.dtype}{tuple(tensor.shape)}".encode()))
+        digests.append(digest := start_checksum(tensor.dtype, tuple(tensor.shape)))
         if tensor.is_meta or not tensor.numel():
             continue
         if not is_wrapper(tensor) and not tensor.untyped_storage().nbytes():
             raise ValueError("This tensor's storage has been freed, so it has no values")
         if tensor.is_cpu:
-            for piece in [tensor] if _is_flat(tensor) else _flat_pieces(tensor, _BATCH_BYTES):
+            for piece in [tensor] if is_flat(tensor) else _flat_pieces(tensor, _BATCH_BYTES):
                 digest.update(host_bytes(piece))
         else:
             if (device := tensor.device) not in summers:
@@ -53,6 +53,11 @@ def checksum_each(tensors: Iterable[torch.Tensor], batch_bytes: int = _BATCH_BYT
     for summer in summers.values():
         summer.finish()
     return [digest.intdigest() for digest in digests]
+
+
+def start_checksum(dtype: torch.dtype, shape: tuple[int, ...]) -> Hash:
+    """Once it has been given the elements in row-major order, its digest is a CPU tensor's `checksum`."""
+    return new_hash(f"{dtype}{shape}".encode())
 
 
 class _Summer:
@@ -103,12 +108,12 @@ def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _flat_pieces(tensor: torch.Tensor, max_bytes: int) -> Iterator[torch.Tensor]:
-    whole = _is_flat(tensor) and tensor.nbytes <= max_bytes
+    whole = is_flat(tensor) and tensor.nbytes <= max_bytes
     for piece in [tensor.detach()] if whole else pieces_of(tensor, max_bytes):
-        yield piece if whole or _is_flat(piece) else contiguous_copy(piece)
+        yield piece if whole or is_flat(piece) else contiguous_copy(piece)
 
 
-def _is_flat(tensor: torch.Tensor) -> bool:
+def is_flat(tensor: torch.Tensor) -> bool:
     """Whether its memory is its elements, in row-major order."""
     return tensor.is_contiguous() and not (is_wrapper(tensor) or tensor.is_conj() or tensor.is_neg())
 

@@ -2,17 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 
 from cudarpc._base import _torch
 from cudarpc._base.errors import RpcError
 from cudarpc._devices.slots import free_bytes
-from cudarpc._tensors import Box, beside, checksum_each, is_remat, is_wrapper, plain
+from cudarpc._native.core import borrow
+from cudarpc._tensors import Box, beside, checksum_each, host_bytes, is_remat, is_wrapper, plain
+from cudarpc._tensors.checksums import is_flat, start_checksum
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._state import StateEntry, Weight
 from cudarpc.weights._versions import Checksums
 
+Array = np.ndarray[Any, Any]
+
+_CHUNK_BYTES = 512 << 10
+"""So much is copied and then hashed while it is still in the core's own cache."""
 LARGEST_BUCKET_BYTES = 1 << 30
 _FREE_MEMORY_SHARE = 32
 """A bucket takes at most one such part. Three are under way, and checksums need the room of three more."""
@@ -27,9 +35,17 @@ def room_on(devices: Iterable[torch.device], weights: Iterable[Weight]) -> int:
 
 
 def checksums_of(weights: Sequence[Weight], pieces: Sequence[Piece]) -> Checksums:
-    parts = (weights[piece.weight].part(piece.box) for piece in pieces)
-    keys = ((weights[piece.weight].names[0], piece.box) for piece in pieces)
-    return dict(zip(keys, checksum_each(parts, size_of(pieces)), strict=True))
+    found: Checksums = {}
+    others = []
+    for piece in pieces:
+        if (raw := _borrowed_bytes(weight := weights[piece.weight], piece.box)) is None:
+            others.append((weight, piece.box))
+        else:
+            digest = start_checksum(raw[1], piece.box.shape)
+            digest.update(raw[0])
+            found[weight.names[0], piece.box] = digest.intdigest()
+    read = checksum_each((weight.part(box) for weight, box in others), size_of(pieces))
+    return found | {(weight.names[0], box): each for (weight, box), each in zip(others, read, strict=True)}
 
 
 def size_of(pieces: Sequence[Piece]) -> int:
@@ -40,23 +56,30 @@ def pack(
     weights: Sequence[Weight], pieces: Sequence[Piece], bucket: torch.Tensor, expected: Checksums | None
 ) -> None:
     """Copies in the order of the current streams. Raises unless the values have the `expected` checksums."""
-    copies, checked = _Copies(), []
+    copies, checked, found = _Copies(), {}, {}
     for piece in pieces:
-        own = weights[piece.weight].part(piece.box)
+        key = (weight := weights[piece.weight]).names[0], piece.box
+        if bucket.is_cpu and (raw := _borrowed_bytes(weight, piece.box)):
+            if expected is None:
+                _bytes_in(bucket, piece)[:] = raw[0]
+            else:
+                found[key] = _copy_bytes(_bytes_in(bucket, piece), *raw, piece.box)
+            continue
+        own = weight.part(piece.box)
         packed = place_of(piece, bucket, own.dtype)
         # What is checked is a copy, which cannot change any more, on the device of the first checksum.
         if own.device == packed.device:
             copies.add(packed, plain(own))
-            checked.append(packed)
+            checked[key] = packed
         else:
-            checked.append(plain(own, copy=True))
-            packed.copy_(checked[-1])
+            checked[key] = plain(own, copy=True)
+            packed.copy_(checked[key])
     copies.run()
-    if expected is None:
-        return
-    for piece, found in zip(pieces, checksum_each(checked, len(bucket)), strict=True):
-        if found != expected[name := weights[piece.weight].names[0], piece.box]:
-            raise changed(name)
+    if expected is not None:
+        found.update(zip(checked, checksum_each(checked.values(), len(bucket)), strict=True))
+        for key, each in found.items():
+            if each != expected[key]:
+                raise changed(key[0])
 
 
 def changed(name: str) -> RpcError:
@@ -70,17 +93,22 @@ def unpack(
     bucket: torch.Tensor,
 ) -> Checksums:
     """Returns the checksums of what it wrote. The devices have then finished, so the bucket may be reused."""
-    copies, written = _Copies(), {}
+    copies, written, copied = _Copies(), {}, {}
     with torch.no_grad():
         for piece, weight, box, own in written_by(pieces, takers):
-            new = box.view(place_of(piece, bucket, entries[piece.weight].dtype), piece.box)
+            dtype = entries[piece.weight].dtype
+            if bucket.is_cpu and box == piece.box and own.dtype == dtype and is_plain_memory(own):
+                raw = np.frombuffer(host_bytes(own), np.uint8)
+                copied[weight.names[0], box] = _copy_bytes(raw, _bytes_in(bucket, piece), dtype, box)
+                continue
+            new = box.view(place_of(piece, bucket, dtype), piece.box)
             copies.add(own, beside(new, own) if is_remat(own) else new)
             written[weight.names[0], box] = own
         copies.run()
         found = checksum_each(written.values(), len(bucket))
     if not bucket.is_cpu:  # a checksum has waited for each weight's device
         torch.accelerator.current_stream(bucket.device).synchronize()
-    return dict(zip(written, found, strict=True))
+    return copied | dict(zip(written, found, strict=True))
 
 
 def written_by(
@@ -92,6 +120,39 @@ def written_by(
             for box, tensor in weight.shards:
                 if common := box if box == piece.box else box.overlap(piece.box):
                     yield piece, weight, common, common.view(tensor, box)
+
+
+def is_plain_memory(tensor: torch.Tensor) -> bool:
+    """Whether its elements are one run of host memory. Those are copied as bytes, at less cost."""
+    return tensor.is_cpu and is_flat(tensor) and tensor.untyped_storage().nbytes() >= tensor.nbytes
+
+
+def _borrowed_bytes(weight: Weight, box: Box) -> tuple[Array, torch.dtype] | None:
+    """As `Weight.part`, for a piece of a weight in plain memory."""
+    if weight.merge is not None or len(weight.shards) != 1:
+        return None
+    held, tensor = weight.shards[0]
+    if not is_plain_memory(tensor) or tensor.shape != held.shape:
+        return None
+    first, size = 0, tensor.element_size()
+    for start, own_start, length in zip(box.start, held.start, held.shape, strict=True):
+        first = first * length + start - own_start
+    memory = borrow(tensor.untyped_storage(), tensor.data_ptr() + first * size, box.numel() * size)
+    return np.frombuffer(memory, np.uint8), tensor.dtype
+
+
+def _bytes_in(bucket: torch.Tensor, piece: Piece) -> Array:
+    return np.frombuffer(host_bytes(bucket), np.uint8, piece.nbytes, piece.offset)
+
+
+def _copy_bytes(target: Array, source: Array, dtype: torch.dtype, box: Box) -> int:
+    """Returns the checksum of the copy."""
+    digest = start_checksum(dtype, box.shape)
+    for start in range(0, len(target), _CHUNK_BYTES):
+        chunk = target[start : start + _CHUNK_BYTES]
+        chunk[:] = source[start : start + _CHUNK_BYTES]
+        digest.update(chunk)
+    return digest.intdigest()
 
 
 def write_into(target: torch.Tensor, source: torch.Tensor) -> None:

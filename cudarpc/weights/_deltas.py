@@ -5,13 +5,13 @@ and a target that does not arrive at that checksum gets more. So a wrong guess c
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from cudarpc._tensors import Box, beside, checksum, host_bytes, is_remat, is_wrapper, plain
-from cudarpc.weights._buckets import place_of, write_into, written_by
+from cudarpc.weights._buckets import Array, is_plain_memory, place_of, write_into, written_by
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._state import StateEntry, Weight
 from cudarpc.weights._versions import Checksums
@@ -19,7 +19,6 @@ from cudarpc.weights._versions import Checksums
 Holding = tuple[Box, torch.dtype]
 """A box of a weight that a target has, and its dtype there."""
 Place = tuple[str, Box, torch.dtype]
-Array = np.ndarray[Any, Any]
 
 DEPTHS = (1, 2)
 """A target gets the latest change, and if that does not do, the latest two."""
@@ -150,9 +149,7 @@ def apply(
             patch = delta.patches.get((entries[piece.weight].names[0], box, own.dtype))
             if patch is None or (is_wrapper(own) and not is_remat(own)):  # which may round what it is given
                 return None
-            in_place = (
-                own.is_cpu and own.is_contiguous() and not (is_remat(own) or own.is_conj() or own.is_neg())
-            )
+            in_place = is_plain_memory(own)
             values = (
                 own if in_place else torch.empty(own.shape, dtype=own.dtype, device="cpu").copy_(plain(own))
             )

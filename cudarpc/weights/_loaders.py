@@ -5,10 +5,12 @@ waits until the method has taken what is complete, so only a window's worth of t
 """
 
 import contextlib
+import math
 import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -39,8 +41,11 @@ class LoaderSink(Sink):
 
     drains = True
 
-    def __init__(self, target: object, name: str, offer: Offer) -> None:
-        self._target, self._name, self._entries = target, name, offer.entries
+    def __init__(self, target: object, name: str, offers: Sequence[Offer]) -> None:
+        self._target, self._name, self._entries = target, name, (offer := offers[0]).entries
+        if any(each.entries != offer.entries for each in offers):
+            raise ValueError("The ranks of the source do not have the same weights in the same order")
+        self._givers = _givers_of(offers)
         self._method = operator.attrgetter(name)(target)
         if not callable(self._method):
             raise TypeError(f"The target's {name!r} is a {type(self._method).__name__}, and not a method")
@@ -56,8 +61,6 @@ class LoaderSink(Sink):
         self._devices = current_worker().agent.devices.bounds
 
     def accept(self, offer: Offer) -> Needs:
-        if offer.entries != self._entries:
-            raise ValueError("The ranks of the source do not have the same weights in the same order")
         if self._copy:
             return self._copy.accept(offer)
         return Needs(frozenset(range(len(self._entries))), {}, [], [], room_on(self._devices, ()))
@@ -73,7 +76,9 @@ class LoaderSink(Sink):
         assert isinstance(content, torch.Tensor)
         filled: dict[int, tuple[torch.Tensor, int]] = {}
         for piece in pieces:
-            entry = self._entries[piece.weight]
+            entry, givers = self._entries[piece.weight], self._givers[piece.weight].items()
+            if not any(sender == offer.senders.position and box.overlap(piece.box) for box, sender in givers):
+                continue
             whole, lacking = (
                 filled.get(piece.weight) or self._unfinished.get(piece.weight) or _new(entry, content.device)
             )
@@ -99,8 +104,6 @@ class LoaderSink(Sink):
             rest = [(n, _new(each, "cpu")[0]) for n, each in enumerate(self._entries) if 0 in each.shape]
         with self._changed:
             self._complete += rest
-            if self._taken + len(self._complete) < len(self._entries):
-                raise RpcError("The source's ranks have sent only a part of some weights")
             self._start()
         self._wait(lambda: self._has_returned)
 
@@ -183,6 +186,26 @@ class LoaderSink(Sink):
         block(wait, None)
         if raises and self._error is not None:
             raise self._error.copy()
+
+
+def _givers_of(offers: Sequence[Offer]) -> list[dict[Box, int]]:
+    """For each entry, boxes that cover it once, and the sender from which each is taken.
+
+    Several send the same box of a weight whose mesh is only a part of the ranks.
+    """
+    givers: list[dict[Box, int]] = [{} for _ in offers[0].entries]
+    for offer in offers:
+        for number, box in offer.boxes:
+            givers[number].setdefault(box, offer.senders.position)
+    for entry, boxes in zip(offers[0].entries, givers, strict=True):
+        # Shards lie on a grid, so two that overlap do so along a dimension.
+        spans = [
+            sorted({(box.start[dim], box.shape[dim]) for box in boxes}) for dim in range(len(entry.shape))
+        ]
+        overlap = any(start + size > later for each in spans for (start, size), (later, _) in pairwise(each))
+        if overlap or sum(box.numel() for box in boxes) != math.prod(entry.shape):
+            raise ValueError(f"The shards of the source's ranks do not make up {entry.names[0]!r}")
+    return givers
 
 
 def _new(entry: StateEntry, device: Any) -> tuple[torch.Tensor, int]:

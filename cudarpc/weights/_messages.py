@@ -1,7 +1,9 @@
 """What a source and its targets tell each other."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from cudarpc._tensors import Box
 from cudarpc.weights._deltas import Holding
 from cudarpc.weights._shards import Senders
 from cudarpc.weights._state import StateEntry
@@ -27,6 +29,8 @@ class Offer(NamedTuple):
     senders: Senders
     mode: Mode
     entries: list[StateEntry]
+    boxes: Sequence[tuple[int, Box]] = ()
+    """For a loader, the shards that it sends, each with its entry."""
 
 
 class Needs(NamedTuple):

@@ -176,7 +176,8 @@ class Push:
 
     def run(self, mode: Mode) -> None:
         """Afterwards each target is `done`, or has an `error`."""
-        self._offer = self._offer._replace(mode=mode)
+        boxes = [(number, box) for number, box, _ in self._boxes] if mode.loader else []
+        self._offer = self._offer._replace(mode=mode, boxes=boxes)
         cause = "The push was interrupted"
         self._file = MemoryFile(WINDOW * min(self._capacity, max(BUCKET_BYTES, _PAGE)))
         self._ring = Ring.over(self._file.memory, WINDOW)

@@ -140,7 +140,7 @@ class Update:
         target, mode = self._locate(), offer.mode
         self._held.enter_context(claimed([target]))
         if mode.loader is not None:
-            return LoaderSink(target, mode.loader, offer)
+            return LoaderSink(target, mode.loader, [each.offer for _, each in sorted(self.inlets.items())])
         open_part = functools.partial(_ask_for_part, self.key)
         return ModuleSink(require_module(target, "A target"), mode.adapters == "only", open_part)
 

@@ -148,6 +148,31 @@ def test_ranks_send_deltas_of_their_own_shards_to_targets_of_any_layout(send):
     assert_same(model.state_dict(), expected, torch.bfloat16)
 
 
+def with_lora(is_sharded, seed=1):
+    import peft
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    config = peft.LoraConfig(r=2, target_modules=["0", "3"], init_lora_weights=False)
+    model = peft.get_peft_model(network(seed), config)
+    if is_sharded:
+        mesh = init_device_mesh("cpu", (4,))
+        fully_shard(model.base_model.model[0].lora_A["default"], mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_ranks_push_their_adapters_alone_or_merged():
+    parts, model = [cudarpc.remote(rank, with_lora, (True,)) for rank in RANKS], network(0)
+    on_ranks(push, parts, [cudarpc.RRef(model)], adapters="merge")
+    assert_same(model.state_dict(), with_lora(False).merge_and_unload())
+    on_ranks(push, parts, [cudarpc.RRef(adapted := with_lora(False, seed=2))], adapters="only")
+    assert_same(
+        *({n: p for n, p in m.state_dict().items() if "lora" in n} for m in (adapted, with_lora(False)))
+    )
+
+
 @pytest.mark.parametrize("layout", ["fsdp", "fsdp+tp"])
 def test_a_loader_gets_whole_tensors_from_the_ranks(layout):
     parts, engines = build(layout, 1), [cudarpc.actor(to, Engine) for to in ("main", "r3")]
