@@ -112,3 +112,10 @@ def test_a_pull_whose_source_dies_raises():
         handlers.reset()
         with pytest.raises(cudarpc.RpcError, match="mix of two versions"):
             model()
+
+
+def test_a_shutdown_waits_for_the_pushes_in_the_background():
+    with hosting("a"):
+        targets = holders("a", count=COUNT)
+        pushes = [weights.push_async(Level(1, COUNT), targets, attribute="model") for _ in range(3)]
+    assert [each.value() for each in pushes] == [None] * 3

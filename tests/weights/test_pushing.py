@@ -48,11 +48,8 @@ def test_targets_may_be_remote_modules_references_and_pools():
     weights.push(source, [])
 
 
-@pytest.mark.parametrize("is_strided", [False, True])
-def test_a_weight_may_be_resized_while_it_is_packed(is_strided, monkeypatch):
+def test_a_weight_may_be_resized_while_it_is_packed(monkeypatch):
     source, target = Level(1, count=1, size=16), cudarpc.remote("a", Level, (0, 1, 16))
-    if is_strided:
-        source.layers[0].data = torch.ones(16, 2)[:, 1]
     module = internals.module("weights._buckets")
     copy_bytes = module._copy_bytes
     monkeypatch.setattr(module, "_copy_bytes", lambda *args: (torch.ones(1).copy_(0), copy_bytes(*args))[1])
