@@ -20,11 +20,12 @@ cdef class Lender:
     cdef take_back(self, item):
         """Called on any thread, at any point of any code. So it must run no Python and take no lock."""
 
-    cdef Block block_of(self, item, memory, Py_ssize_t offset, Py_ssize_t size):
-        cdef Block block = Block.__new__(Block)
-        PyObject_GetBuffer(memory, &block.memory, PyBUF_WRITABLE)
-        block.lender, block.item, block.offset, block.size = self, item, offset, size
-        return block
+
+cdef Block lent_block(Lender lender, item, memory, Py_ssize_t offset, Py_ssize_t size):
+    cdef Block block = Block.__new__(Block)
+    PyObject_GetBuffer(memory, &block.memory, PyBUF_WRITABLE)
+    block.lender, block.item, block.offset, block.size = lender, item, offset, size
+    return block
 
 
 @cython.final
@@ -111,7 +112,7 @@ cdef class BufferPoolBase(Lender):
             memory = self._fresh_block(capacity, leave_headroom)
             if memory is None:
                 raise MemoryError(f"no room for a buffer of {format_size(size)}")
-        block = self.block_of(memory, memory, 0, size)
+        block = lent_block(self, memory, memory, 0, size)
         self.lent += 1
         return memoryview(block)
 
@@ -239,7 +240,7 @@ cdef class ReceiveArenaBase(Lender):
         if not RING_BYTES <= offset <= end or size > end - offset or offset % PAGE_BYTES or offset in self._held:
             raise FramingError(f"a shared block at {offset} that cannot be")
         cdef HeldBlock held = HeldBlock.__new__(HeldBlock)
-        block = self.block_of(offset, self._memory, offset, size)
+        block = lent_block(self, offset, self._memory, offset, size)
         held.capacity, held.holder, held.stays_shared = capacity_for(size), PyWeakref_NewRef(block, None), stays_shared
         self._held[offset] = held
         return memoryview(block)

@@ -87,7 +87,7 @@ cdef list read_table(Input payload, parts):
     """The tensors of the table that comes next. It takes their `parts` from that iterator."""
     cdef list tensors = [], known = []
     cdef uint64_t number
-    cdef Layout layout
+    cdef DenseLayout layout
     cdef int flags = payload.tag()
     while flags:
         number = payload.number()
@@ -112,7 +112,7 @@ cdef list read_table(Input payload, parts):
     return tensors
 
 
-cdef tensor_in(part, Layout layout):
+cdef tensor_in(part, DenseLayout layout):
     cdef Input data = input_of(part)
     if data.view.len != layout.size:
         raise ValueError(f"a tensor of {layout.size} bytes came with {data.view.len}")

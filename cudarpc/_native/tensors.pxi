@@ -140,7 +140,7 @@ cdef bytes description_of(const DLTensor *tensor, dtype):
 
 
 @cython.final
-cdef class Layout:
+cdef class DenseLayout:
     """A dtype, a shape and dense strides, from a description that may say anything."""
 
     cdef tuple arguments  # of `empty_on_cpu`
@@ -179,13 +179,13 @@ cdef class Layout:
         return tensor.as_strided_(shape, strides)
 
 
-cdef Layout layout_described(bytes description):
+cdef DenseLayout layout_described(bytes description):
     layout = layouts.get(description)
     if layout is None:
         if len(layouts) >= REMEMBERED_LAYOUTS:
             layouts.clear()
-        layouts[description] = layout = Layout(description)
-    return <Layout>layout
+        layouts[description] = layout = DenseLayout(description)
+    return <DenseLayout>layout
 
 
 cpdef over_bytes(flat, dtype, shape, strides):
