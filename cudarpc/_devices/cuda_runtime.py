@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,16 @@ from cudarpc._base import _torch
 from cudarpc._devices.captures import is_nvidia, tolerate
 from cudarpc._devices.discovery import bytes_of
 from cudarpc._devices.faults import note_if_fatal
+from cudarpc._native.core import wait_for_streams
 
+_SLEEPING_EVENT = 3  # cudaEventBlockingSync and cudaEventDisableTiming
 _LAZY_PEER_ACCESS = 1  # cudaIpcMemLazyEnablePeerAccess
 _NON_BLOCKING = 1  # cudaStreamNonBlocking: it does not take turns with the default stream
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 _unreleased: list[Callable[[], None]] = []
+_spare_events: defaultdict[torch.device, list[list[int]]] = defaultdict(list)
+"""A list for each thread that has waited at the same time."""
 
 
 class _IpcHandle(ctypes.Structure):
@@ -50,6 +55,26 @@ def new_stream(device: torch.device, priority: int = 0) -> torch.Stream:
             return torch.accelerator.current_stream(device.index)  # calls that need no device still take one
     made: Any = torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]
     return torch.Stream(made.stream_id, made.device_index, made.device_type)
+
+
+def synchronize_streams(device: torch.device, handles: list[int]) -> None:
+    """Block until the streams of `device`, which is current, have done their work, but for captured ones."""
+    try:
+        events = _spare_events[device].pop()
+    except IndexError:
+        events = []
+    try:
+        while len(events) < len(handles):
+            event = ctypes.c_void_p()
+            _call(device, "cudaEventCreateWithFlags", ctypes.byref(event), _SLEEPING_EVENT)
+            events.append(event.value or 0)
+        calls = _addresses_of("cudaStreamIsCapturing", "cudaEventRecord", "cudaEventSynchronize")
+        if code := wait_for_streams(handles, events, calls):
+            note_if_fatal(error := error_of("Waiting for the streams", code))
+            raise error
+        ctypes.PyDLL(None).cudaGetLastError()  # asking about a capture may have left one
+    finally:
+        _spare_events[device].append(events)
 
 
 def export_memory(device: torch.device, size: int) -> tuple[torch.Tensor, bytes]:
@@ -103,7 +128,12 @@ def error_of(what: str, code: int) -> RuntimeError:
 
 def pump_calls() -> list[int]:
     """The addresses of the functions that a `Pump` calls."""
-    runtime, names = ctypes.CDLL(None), ("cudaMemcpyAsync", "cudaEventRecord", "cudaEventSynchronize")
+    return _addresses_of("cudaMemcpyAsync", "cudaEventRecord", "cudaEventSynchronize")
+
+
+@functools.cache
+def _addresses_of(*names: str) -> list[int]:
+    runtime = ctypes.CDLL(None)
     return [ctypes.cast(runtime[name], ctypes.c_void_p).value or 0 for name in names]
 
 

@@ -11,8 +11,8 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._base.device_sets import Devices, describe
 from cudarpc._devices import cupy_arrays
-from cudarpc._devices.captures import is_captured, is_idle, is_nvidia, tolerate
-from cudarpc._devices.cuda_runtime import new_stream
+from cudarpc._devices.captures import is_idle, is_nvidia, outside_capture, tolerate
+from cudarpc._devices.cuda_runtime import new_stream, synchronize_streams
 from cudarpc._devices.discovery import find_device_use
 from cudarpc._devices.events import Event, native_stream
 from cudarpc._devices.faults import watch_for_faults
@@ -50,23 +50,22 @@ def wait_for_all_streams(device: torch.device) -> None:
     """
     if not is_nvidia(device):
         return torch.accelerator.synchronize(device)
-    events = []
+    handles = [*_torchs_streams(device), *map(_handle_of, list(_ours[device]))]
     with torch.accelerator.device_index(device.index):
-        for stream in (*_torchs_streams(device), *_ours[device]):
-            if not is_captured(handle := native_stream(stream).cuda_stream):
-                event = Event(stream, blocking=True)
-                if not is_captured(handle):  # if a capture has begun meanwhile, the event is part of it
-                    events.append(event)
-    for event in events:
-        event.synchronize()
+        outside_capture(default_stream(device), functools.partial(synchronize_streams, device, handles))
 
 
 @functools.cache
-def _torchs_streams(device: torch.device) -> set[torch.Stream]:
+def _handle_of(stream: torch.Stream) -> int:
+    return int(native_stream(stream).cuda_stream)
+
+
+@functools.cache
+def _torchs_streams(device: torch.device) -> set[int]:
     least, greatest = torch.cuda.Stream.priority_range()
     priorities = range(greatest, least + 1)
     pools = {torch.Stream(device, priority=each) for each in priorities for _ in range(_TORCHS_POOL)}
-    return {*pools, default_stream(device)}
+    return set(map(_handle_of, [*pools, default_stream(device)]))
 
 
 def default_stream(device: torch.device) -> torch.Stream:

@@ -56,6 +56,8 @@ class OffsetRing:
 
 # pump.pxi
 
+def wait_for_streams(streams: list[int], events: list[int], calls: list[int]) -> int: ...
+
 @final
 class Pump:
     def __init__(self, slots: Any, progress: memoryview, sends: bool, calls: Sequence[int]) -> None: ...

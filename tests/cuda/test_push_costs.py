@@ -72,6 +72,18 @@ def test_a_push_is_one_bucket_that_stays_on_the_devices(group):
         assert side["kernel"] <= LAYERS
 
 
+def test_waiting_for_all_streams_takes_four_calls_for_each(emulated):
+    def count():
+        for _ in range(2):  # the first makes the streams and the events
+            with emulator.counting() as counts:
+                internals.module("_devices.streams").wait_for_all_streams(torch.device("cuda:0"))
+        return counts
+
+    counts = emulated(count)
+    assert counts["cudaEventSynchronize"] > 32  # more than one pool of torch's
+    assert counts.calls <= 4 * counts["cudaEventSynchronize"] + 8
+
+
 def test_each_rank_of_a_sharded_source_sends_one_bucket_that_stays_on_the_devices(group, tmp_path):
     def shard(rank):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
