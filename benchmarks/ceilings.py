@@ -173,10 +173,15 @@ def measure(rows: list[str], times: int) -> list[Figure]:
 
 
 def figures(quick: bool) -> list[Figure]:
+    return figures_on_emulator(__file__, quick)
+
+
+def figures_on_emulator(script: str, quick: bool, gpus: int = 2) -> list[Figure]:
     """From any Python. The emulator's own is the one that `make emulator` installs."""
     python = ROOT / ".venv-cuda/bin/python"
-    command = [str(python), "-m", "tests.emulator", __file__, "--json", *["--quick"] * quick]
-    output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+    command = [str(python), "-m", "tests.emulator", script, "--json", *["--quick"] * quick]
+    variables = os.environ | {"CUDARPC_EMULATOR_GPUS": str(gpus)}
+    output = subprocess.run(command, cwd=ROOT, env=variables, check=True, stdout=subprocess.PIPE).stdout
     return [Figure(**fields) for fields in json.loads(output.splitlines()[-1])]
 
 

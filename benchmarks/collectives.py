@@ -5,6 +5,8 @@ The emulator has any number, but there both figures include what its NCCL costs,
 """
 
 import argparse
+import dataclasses
+import json
 import statistics
 import tempfile
 import time
@@ -12,6 +14,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from ceilings import figures_on_emulator
 from report import Figure, duration, show
 
 import cudarpc
@@ -48,7 +51,11 @@ def member(names: list[str], path: str, bursts: int) -> tuple[float, float]:
     return ours, torchs
 
 
-def figures(quick: bool = False) -> list[Figure]:
+def figures(quick: bool) -> list[Figure]:
+    return figures_on_emulator(__file__, quick, gpus=8)
+
+
+def measure(quick: bool) -> list[Figure]:
     found = []
     for size in (size for size in (2, 8) if size <= torch.cuda.device_count()):
         names = [f"w{rank}" for rank in range(size)]
@@ -66,7 +73,12 @@ def figures(quick: bool = False) -> list[Figure]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true")
-    if measured := figures(parser.parse_args().quick):
+    parser.add_argument("--json", action="store_true")
+    arguments = parser.parse_args()
+    measured = measure(arguments.quick)
+    if arguments.json:
+        print(json.dumps(list(map(dataclasses.asdict, measured))))
+    elif measured:
         show(measured)
     else:
         print("Nothing was measured, since NCCL needs two GPUs.")

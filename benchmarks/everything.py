@@ -23,6 +23,7 @@ SUITES = (
     "tasks",
     "weights",
     "ceilings",
+    "collectives",
     "training",
     "pipeline",
     "ddp",

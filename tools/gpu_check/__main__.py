@@ -35,6 +35,11 @@ def checks(small: bool) -> list[Check]:
         Check("A split model", 40, [*PYTEST, split]),
         Check("Calls and pushes against bare copies", 70, ["benchmarks/gpu.py", *call_sizes]),
         Check("Remat and offloading against eager", 70, ["benchmarks/gpu_remat.py", *remat_sizes]),
+        Check(
+            "Offloading and a split model against a bare copy",
+            45,
+            ["benchmarks/gpu_weights.py", *remat_sizes],
+        ),
         Check("IPC, host memory and the other transports", 80, [*PYTEST, transfers]),
         Check("NIXL and the rest", 35, [*PYTEST, *the_rest]),
     ]
