@@ -5,7 +5,7 @@
 cdef class Dispatcher:
     """A table of receivers, by an envelope's kind or, for a control message, by the name of its field."""
 
-    cdef dict __dict__
+    cdef readonly dict receivers
 
     def __cinit__(self):
         self.receivers = {}

@@ -37,13 +37,13 @@ class Export(NamedTuple):
 class Attacher:
     """The codec's hook for tensors that require grad. It keeps this worker's exports and contexts."""
 
-    def __init__(self, core: Core, on_ticket: Callable[[], None]) -> None:
-        """`on_ticket` is called whenever a message arrives with attached tensors."""
+    def __init__(self, core: Core, on_arrival: Callable[[], None]) -> None:
+        """`on_arrival` is called for each attached tensor that arrives."""
         self.contexts = Contexts(core)
         self.join = self.contexts.join
         self.exports: dict[int, Export] = {}
         self._releases = core.releases
-        self._on_ticket = on_ticket
+        self._on_arrival = on_arrival
         self._time = 0
         self._clock_lock = tracked_lock()
         core.dispatcher.register({"ticket_return": self._on_return})
@@ -70,7 +70,6 @@ class Attacher:
 
     def accept_ticket(self, peer: Peer, envelope: Envelope) -> Callable[[torch.Tensor, int], torch.Tensor]:
         self._tick(time := envelope.ticket)
-        self._on_ticket()
         lease = self._releases.token(
             functools.partial(self._releases.post, peer, Envelope(ticket_return=time))
         )
@@ -95,6 +94,7 @@ class Attacher:
 
     def _arrive(self, ticket: Ticket, context_id: int, tensor: torch.Tensor, edge: int) -> torch.Tensor:
         """A leaf is linked in the graphs that its context makes, or without one in those of its call."""
+        self._on_arrival()  # here an error fails one call, and not the connection
         link = Link(ticket, edge // 2 - 1)
         if not edge % 2:
             return attach(tensor, link)

@@ -20,30 +20,32 @@ def sent_to(peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
         copies = [bytes(part) for part in parts]  # the sender may change its tensors once this returns
         tap(envelope, copies, functools.partial(original, envelope, copies))
 
-    return _replaced(peer.lane, "send", send)
+    return _replaced(vars(peer.lane), "send", send)
 
 
-def received_from(dispatcher: Dispatcher, peer: Peer, tap: Tap) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def received_from(dispatcher: Dispatcher, peer: Peer, tap: Tap) -> Iterator[None]:
     def receive(original: Receiver, sender: Peer, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         if sender is peer:
             tap(envelope, parts, functools.partial(original, sender, envelope, parts))
         else:
             original(sender, envelope, parts)
 
-    tapped = {kind: functools.partial(receive, original) for kind, original in dispatcher.receivers.items()}
-    return _replaced(dispatcher, "receivers", tapped)
+    with contextlib.ExitStack() as stack:
+        for kind, original in dispatcher.receivers.copy().items():
+            stack.enter_context(_replaced(dispatcher.receivers, kind, functools.partial(receive, original)))
+        yield
 
 
 @contextlib.contextmanager
-def _replaced(owner: object, name: str, value: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    before = attributes.get(name)
-    attributes[name] = value
+def _replaced(table: dict[Any, Any], key: object, value: Any) -> Iterator[None]:
+    before = table.get(key)
+    table[key] = value
     try:
         yield
     finally:
-        if attributes.get(name) is value:  # else a later tap leads through this one, which now passes all
+        if table.get(key) is value:  # else a later tap leads through this one, which now passes all
             if before is None:
-                del attributes[name]
+                del table[key]
             else:
-                attributes[name] = before
+                table[key] = before

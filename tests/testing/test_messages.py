@@ -41,12 +41,12 @@ def test_held_replies_leave_other_workers_and_other_kinds_alone(transport):
 def test_delays_add_up_and_leave_nothing_behind():
     with hosting(["x"]):
         roster, dispatcher = internals.agent().roster, internals.agent().dispatcher
-        before = (dispatcher.receivers, list(roster.on_loss), roster.find("x").lane.send)
+        before = (dict(dispatcher.receivers), list(roster.on_loss), roster.find("x").lane.send)
         with testing.delayed(0.05, to="x"), testing.delayed(0.05, sender=1), testing.delayed(0.05, to="x"):
             start = time.monotonic()
             assert rpc_sync("x", echo, (1,)) == 1
             assert time.monotonic() - start >= 0.15
-        assert before == (dispatcher.receivers, roster.on_loss, roster.find("x").lane.send)
+        assert before == (dict(dispatcher.receivers), roster.on_loss, roster.find("x").lane.send)
         assert "cudarpc-testing" not in [thread.name for thread in threading.enumerate()]
 
 
