@@ -13,11 +13,12 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from cudarpc._base.errors import OwnerLostError
 from cudarpc._rpc.api import get_worker_info, rpc_sync
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._training import tensor_owner
@@ -42,10 +43,24 @@ class WeightGradient:
         """Gives the stand-in, once it has a hook that is called with it."""
         self._handle, self._kind, self._device = weight._handle, type(weight), weight.device
         self._memory = RemoteMemory(weight._memory.is_shared)
+        self._lock = threading.Lock()
+        self.may_exist = False
+        """Whether it has been set, or a split model has had a backward, since it was last set to None."""
+        self._lost: RemoteOperand | None = None
+        self._register()
+
+    def restart(self) -> None:
+        """The weight is now on a new worker. A gradient that the old one had raises until it is reset."""
+        self._register()
+        if self.may_exist:
+            self._lost = self._kind(_LostGradient(self._handle.queue, self._handle.layout), self._device)
+        for after in (False, True):
+            self.connect(after)
+
+    def _register(self) -> None:
         self._now: RemoteOperand | None = None
         self._id = 0
         self._connected = [False, False]
-        self._lock = threading.Lock()
         queue = self._handle.queue
         queue.defer(_guard, self._handle, get_worker_info().name, queue.id)
         queue.gradients[self._handle.number] = weakref.ref(self)
@@ -53,9 +68,13 @@ class WeightGradient:
 
     def share(self) -> None:
         """The program has a reference to the weight, by which it can change the gradient unnoticed."""
+        if self._lost is not None:
+            self._lost._handle.settled()
         self._memory.is_shared, self._now = True, None
 
     def get(self) -> RemoteOperand | None:
+        if self._lost is not None:
+            return self._lost
         if self._lease():
             return self._now
         return self._take(*self._handle.queue.call(_read, [self._handle], None))
@@ -65,6 +84,7 @@ class WeightGradient:
         is_leased, is_shared = self._lease(), self._memory.is_shared
         value = None if gradient is None else gradient._handle
         self._handle.queue.defer(tensor_owner.set_attribute, self._handle, "grad", value)
+        self.may_exist, self._lost = gradient is not None, None
         self._memory = RemoteMemory() if gradient is None else gradient._memory
         self._memory.is_shared |= is_shared
         self._now, self._id = None if self._memory.is_shared else gradient, 0
@@ -72,6 +92,7 @@ class WeightGradient:
             self._handle.queue.finish()
 
     def add(self, part: RemoteOperand) -> None:
+        self.may_exist = True
         self._handle.queue.call(_accumulate, self._handle, part._handle)
 
     def add_hook(self, hook: Callable[[torch.Tensor], Any], after: bool) -> RemovableHandle:
@@ -141,6 +162,14 @@ class WeightGradient:
         if has_graph:
             gradient.requires_grad_().register_hook(_refuse_second_backward)
         return gradient
+
+
+class _LostGradient(TensorHandle):
+    def settled(self) -> NoReturn:
+        raise OwnerLostError(
+            f"This gradient was lost when worker {self.queue.worker!r} was restarted. Call zero_grad(), "
+            "and repeat every backward since the last step"
+        )
 
 
 def _checked(result: Any, given: torch.Tensor, after: bool) -> torch.Tensor:

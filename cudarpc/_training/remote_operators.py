@@ -7,6 +7,7 @@
    and describes the results. Later ones are only queued.
 """
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeGuard
@@ -26,6 +27,7 @@ from cudarpc._training.tensor_owner import TensorLayout, flattened, replaced
 _aten = torch.ops.aten
 _ALIASES = frozenset({"detach.default", "alias.default", "_make_dual.default", "_fw_primal.default"})
 _MAX_FORMS = 4096
+_stamps = itertools.count()
 _data: Any = vars(torch.Tensor.__base__)["data"]
 
 
@@ -36,6 +38,11 @@ class RemoteMemory:
         self.copies: list[LocalCopy] = []
         self.is_shared = is_shared
         """Whether the program has a reference to it, through which it would miss a write that is queued."""
+        self.stamp = next(_stamps)
+        """No other memory has it, and nor has this one after a write."""
+
+    def note_write(self) -> None:
+        self.stamp = next(_stamps)
 
 
 class RemoteOperand(StandIn):
@@ -122,6 +129,7 @@ class RemoteOperand(StandIn):
             _data.__set__(self, type(self)(self._handle, self.device))
 
     def _after_write(self) -> None:
+        self._memory.note_write()
         if self._memory.is_shared:
             self._handle.queue.finish()
         if self._memory.copies:

@@ -3,6 +3,7 @@
 `remote_operators` runs its operators there. Whatever is not an operator is overridden here, or else refused.
 """
 
+import contextlib
 import functools
 import operator
 import weakref
@@ -14,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.hooks import RemovableHandle
 
 from cudarpc._base import _torch
+from cudarpc._base.errors import RpcError
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import checksum, identity_of, is_dense, is_remat, is_wrapper, plain
 from cudarpc._training import tensor_owner
@@ -73,6 +75,11 @@ class RemoteTensor(RemoteOperand):
         return self._handle.queue.worker
 
     @property
+    def handle(self) -> TensorHandle:
+        """It stays the same object for as long as this stand-in lives."""
+        return self._handle
+
+    @property
     def remote(self) -> TensorRef:
         """The tensor that this stands for, for any use. So no write to it is deferred from now on."""
         self._memory.is_shared = True
@@ -88,6 +95,30 @@ class RemoteTensor(RemoteOperand):
             self.send_gradients()
         self._handle.queue.finish()
         return TensorRef(self._handle.settled(), self._tie[0], self._handle.layout)
+
+    def writes(self) -> Hashable:
+        """Changes whenever this process writes it. Unless it `is_referenced`, no other does."""
+        return self._memory.stamp, _torch.version_of(self)
+
+    def is_referenced(self) -> bool:
+        return self._memory.is_shared
+
+    def move_to(self, remote: TensorRef) -> None:
+        """Its worker has been restarted, and `remote` has the values that it had. Its aliases stay lost."""
+        handle = self._handle
+        handle.queue.epoch += 1  # which ends any lease
+        with contextlib.suppress(RpcError):
+            handle.queue.finish()
+        handle.queue, handle.reference = queue_for(self.worker), remote.reference
+        self._take_layout(remote.layout)
+        self._tie = [remote.identity]
+        if self._gradient is not None:
+            self._gradient.restart()
+
+    def expect_gradient(self) -> None:
+        """A backward is about to reach its worker."""
+        if self._gradient is not None and self.requires_grad:
+            self._gradient.may_exist = True
 
     def identity(self) -> Hashable:
         reference = self._handle.reference
@@ -273,12 +304,17 @@ class RemoteTensor(RemoteOperand):
         holder = None
         if isinstance(other, RemoteTensor):
             holder, other = other._memory, RemoteTensor(other._alias()._handle, other.device)
-        copy = LocalCopy(other, functools.partial(_call, self._alias()._handle), follows, holder)
+        call = functools.partial(_call, self._alias()._handle, weakref.ref(self._memory))
+        copy = LocalCopy(other, call, follows, holder)
         self._memory.copies[:] = [*(each for each in self._memory.copies if not each.has_ended), copy]
         return copy
 
 
-def _call(handle: TensorHandle, function: Callable[..., Any], *args: Any) -> Any:
+def _call(
+    handle: TensorHandle, memory: "weakref.ref[RemoteMemory]", function: Callable[..., Any], *args: Any
+) -> Any:
+    if function is tensor_owner.write_unless_changed and (written := memory()) is not None:
+        written.note_write()
     return handle.queue.call(function, handle, *args)
 
 

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from transformers import Cache
 
+from cudarpc._base.errors import WorkerLostError
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import ATOMS, Opaque, map_tensors, plain, tensors_in
 from cudarpc._training.placement import Placement, for_caller
@@ -78,6 +79,8 @@ class _MirrorState:
         """Once `shadow` is in the mirror's attributes, what `_changeable` found there."""
         self.reference: RRef[Store] | None = None
         self.device = _META
+        self.history: tuple[Any, int] = None, 0
+        """If the model is to recover, the step that has left the layer, and its position there."""
 
     def unpack(self, name: str, value: Any) -> Any:
         """An attribute of `shadow`, with tensors that can fetch their values."""
@@ -131,10 +134,15 @@ class LayerMirror(Opaque):
         link = _unchanged(self)
         assert link.reference is not None
         if link.place.store not in memo:
-            memo[link.place.store] = link.reference.rpc_sync().duplicate()
+            try:
+                memo[link.place.store] = link.reference.rpc_sync().duplicate()
+            except WorkerLostError:
+                if link.history[0] is None:
+                    raise
+                memo[link.place.store] = link.place.store, link.reference  # its first use fills it again
         store, reference = memo[link.place.store]
         twin = _mirror(link.kind, link.place._replace(store=store), link.shadow, link.log)
-        twin._link.reference, twin._link.device = reference, link.device
+        twin._link.reference, twin._link.device, twin._link.history = reference, link.device, link.history
         return twin
 
 

@@ -33,6 +33,7 @@ from cudarpc.huggingface._micro_batches import MicroBatches
 from cudarpc.huggingface._pages import PagedBatch
 from cudarpc.huggingface._pending import Pending, become, settle
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
+from cudarpc.huggingface._recovery import Recovery
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._snapshot import fingerprint
 from cudarpc.huggingface._stage import BlocksTask, Outcome, Request, ResultChangedError
@@ -52,11 +53,15 @@ class Batch:
     """The calls of blocks that one forward has noted."""
 
     def __init__(
-        self, stages: Sequence[RemoteStage], forms: dict[Any, Form | None], micro_batches: MicroBatches
+        self,
+        stages: Sequence[RemoteStage],
+        forms: dict[Any, Form | None],
+        micro_batches: MicroBatches,
+        recovery: Recovery | None,
     ) -> None:
         self.device = stages[0].local_device
         self.forms = forms
-        self._stages, self._micro_batches = stages, micro_batches
+        self._stages, self._micro_batches, self._recovery = stages, micro_batches, recovery
         self._random: _random.States | None = None
         """This process's generators after the latest call, if its block may draw."""
         self._written: set[int] = set()
@@ -126,7 +131,8 @@ class Batch:
         try:
             # What the model still holds may be asked for its gradient, so the graph must go through it.
             for calls, read_later in _cut_after(noted, set(alive) if modes.grad else set()):
-                result = self._send(calls, values, alive, read_later, modes)
+                send = functools.partial(self._send, calls, values, alive, read_later, modes)
+                result = self._recovery.run(send, calls, values, modes) if self._recovery else send()
             if not unwritten.isdisjoint(self._written):
                 raise ResultChangedError(
                     "A block wrote to its input, unlike in such a call before, and the model may have read "

@@ -23,9 +23,11 @@ from cudarpc.futures import wait_all
 from cudarpc.huggingface import _transformers
 from cudarpc.huggingface._batching import new_manager, require_success
 from cudarpc.huggingface._layout import ModelBlock, find_blocks, require_separate, share_out
+from cudarpc.huggingface._ledger import WeightLedger
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._packed import Packed
 from cudarpc.huggingface._quantization import without_quantizer
+from cudarpc.huggingface._recovery import Recovery
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._saving import write_model
 from cudarpc.huggingface._source import Source, load_latest
@@ -42,6 +44,7 @@ def from_pretrained(
     auto_class: Any = None,
     local_device: str | torch.device | None = None,
     micro_batches: int = 1,
+    recover: bool = False,
     **kwargs: Any,
 ) -> Any:
     """Load a transformers model, by default a causal language model, that no process need hold whole.
@@ -49,8 +52,8 @@ def from_pretrained(
     `devices` is one local device, such as "cuda+remat", or a list of remote ones, such as "w1/cuda:0+remat",
     which share the blocks out by their budgets. The rest then stays on `local_device`: by default the CPU,
     under remat if it has a budget. `offload` lets weights leave the memory of each remat device.
-    `micro_batches` cuts a training batch, so that the workers overlap. Other keywords, such as `dtype` and
-    `revision`, are transformers'.
+    `micro_batches` cuts a training batch, so that the workers overlap. With `recover`, a worker that has been
+    restarted loads its blocks again. Other keywords, such as `dtype` and `revision`, are transformers'.
     """
     remote_devices, local = _parse_devices(devices, local_device, offload)
     if auto_class is not None and not isinstance(auto_class, type):
@@ -59,12 +62,15 @@ def from_pretrained(
         raise TypeError(f"micro_batches must be a whole number, not {micro_batches!r}")
     if micro_batches < 1:
         raise ValueError(f"micro_batches must be 1 or more, not {micro_batches}")
-    if micro_batches > 1 and not remote_devices:
-        raise ValueError(f"micro_batches is for a split model, and this one is all on {local.name!r}")
+    if not isinstance(recover, bool):
+        raise TypeError(f"recover must be True or False, not {recover!r}")
+    if (micro_batches > 1 or recover) and not remote_devices:
+        name = "recover" if recover else "micro_batches"
+        raise ValueError(f"{name} is for a split model, and this one is all on {local.name!r}")
 
     def load() -> tuple[Any, str | None]:
         source = Source(name_or_folder, auto_class or AutoModelForCausalLM, kwargs)
-        return _load(source, remote_devices, local, offload, int(micro_batches))
+        return _load(source, remote_devices, local, offload, int(micro_batches), recover)
 
     model, warning = load_latest(name_or_folder, kwargs, load)
     if warning:
@@ -73,7 +79,12 @@ def from_pretrained(
 
 
 def _load(
-    source: Source, remote_devices: list[str], local: Placement, offload: bool, micro_batches: int
+    source: Source,
+    remote_devices: list[str],
+    local: Placement,
+    offload: bool,
+    micro_batches: int,
+    recover: bool,
 ) -> tuple[Any, str | None]:
     """The model, and a warning for its user."""
     with torch.inference_mode(False), torch.no_grad():
@@ -96,7 +107,12 @@ def _load(
             for each in loading:
                 each.cancel()
             raise
-        for stand_ins in wait_all(loading):
+        for stage, run, stand_ins in zip(stages, runs, wait_all(loading), strict=True):
+            if recover:
+                names = {id(each): loader.stored_name(each) for block in run for each in block.weights()}
+                stage.ledger = WeightLedger(
+                    stage.worker, {str(names[key]): stand_ins[key] for key in stand_ins}
+                )
             _replace(model, stand_ins)
     _transformers.set_conversions(model, loader.conversions)
     model.__class__ = _extended(type(model))  # type: ignore[arg-type]
@@ -104,6 +120,8 @@ def _load(
     if stages:
         vars(model)["_split"] = split = ModelSplit(stages, runs, micro_batches)
         vars(model)["_split_offloads"] = offload
+        if recover:
+            split.recovery = Recovery(stages, source, source.for_saves(model))
         split.update()
     source.load_adapter(model)
     return model, warning
@@ -164,15 +182,24 @@ class _Methods:
                 raise ValueError(f"This model's save_pretrained does not take {name}. It has a push_to_hub()")
         if not is_main_process:
             return
+        if split := vars(self).get("_split"):
+            split.restore()
         with between_steps(self.parameters()):
             if _transformers.has_adapters(self):
                 write = functools.partial(save, state_dict=state_dict, **kwargs)
                 replace_files(Path(save_directory).expanduser(), write)
+                self._note_stored_in(save_directory)
                 return
             state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
             write_settings = functools.partial(save, state_dict={}, **kwargs)
             limit = parse_size(max_shard_size, "max_shard_size")
             write_model(self, state, save_directory, write_settings, limit, save_original_format)
+            self._note_stored_in(save_directory)
+
+    def _note_stored_in(self: Any, folder: str | os.PathLike[str]) -> None:
+        """`nn.save` and `nn.load` call this too."""
+        if (split := vars(self).get("_split")) and split.recovery:
+            split.recovery.note_saved(self, folder)
 
 
 @functools.cache

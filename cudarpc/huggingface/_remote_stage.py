@@ -3,16 +3,17 @@
 import io
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import cloudpickle
 import torch
 
 from cudarpc._base import _torch
+from cudarpc._base.current import current_worker
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import split_device
+from cudarpc._tensors import plain, split_device
 from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.placement import parse_remote_device
 from cudarpc._training.remote_tensor import RemoteTensor, become_stand_in
@@ -20,6 +21,7 @@ from cudarpc.huggingface import _stage, _transformers
 from cudarpc.huggingface._environment import Settings, current_settings
 from cudarpc.huggingface._hook_proxies import CallBack
 from cudarpc.huggingface._hooks import Hook, Session, hooks_in, proxy_tables
+from cudarpc.huggingface._ledger import WeightLedger
 from cudarpc.huggingface._patches import Binding, Code, sources_of
 from cudarpc.huggingface._snapshot import Snapshot
 
@@ -35,7 +37,10 @@ class RemoteStage:
 
     def __init__(self, remote_device: str, offload: bool, local_device: torch.device) -> None:
         self.worker, self.device = parse_remote_device(remote_device)
-        offload = offload and split_device(self.device)[1]
+        self._offload = offload = offload and split_device(self.device)[1]
+        self._peer = current_worker().agent.roster.find(self.worker)
+        self.ledger: WeightLedger | None = None
+        """Kept if the model is to recover."""
         self.reference: RRef[_stage.BlockStage]
         self.reference, self.id, self.budget = rpc_sync(
             self.worker, _stage.start, (self.device, offload), timeout=0
@@ -60,7 +65,23 @@ class RemoteStage:
         self._code: Code | None = None
         self._bindings: list[Binding] = []
         self._settings: Settings = []
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+
+    def is_lost(self) -> bool:
+        return self._peer.departure is not None
+
+    def restart(self, fill: Callable[[RRef[_stage.BlockStage]], None]) -> None:
+        """Start again on the worker's new process, with another id. `fill` gives it the weights."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            peer, structure = current_worker().agent.roster.find(self.worker), self.structure
+            is_unchanged = all(each.holds() for each in self._snapshots)
+            reference, new_id, _ = rpc_sync(
+                self.worker, _stage.start, (self.device, self._offload), timeout=0
+            )
+            fill(reference)
+            self.reference, self.id, self._code = reference, new_id, None
+            self.update()
+            self._peer, self.structure = peer, structure if is_unchanged else self.structure
 
     def is_current(self, block: int) -> bool:
         snapshots = self._snapshots
@@ -89,6 +110,8 @@ class RemoteStage:
         if self._backward != (backward := _torch.current_backward_id()):
             self.update()
             send_local_writes()
+            for weight in self.ledger.weights if self.ledger else ():
+                weight.expect_gradient()
             self._backward = backward
 
     def hooks_for_backward(self) -> list[Hook]:
@@ -125,6 +148,8 @@ class RemoteStage:
         pickler = _BlockPickler(file := io.BytesIO(), self.blocks, self.worker, proxy_tables(hooks.values()))
         pickler.dump(list(self.blocks))
         self.reference.rpc_sync(timeout=0).install(file.getvalue(), pickler.weights)
+        if self.ledger is not None:
+            self.ledger.weights = [each for each in weights.values() if isinstance(each, RemoteTensor)]
         outer = [
             hook for b in self.blocks for table in _torch.FORWARD_HOOKS for hook in vars(b)[table].values()
         ]
@@ -141,6 +166,7 @@ class RemoteStage:
                 raise ValueError("A block has been given a computed weight, whose graph cannot be moved")
             is_parameter = isinstance(weight, torch.nn.Parameter)
             remote = self.reference.rpc_sync(timeout=0).adopt(weight.detach().cpu(), is_parameter)
+            values = self.ledger and plain(weight.detach(), "cpu", copy=True)
             try:
                 become_stand_in(weight, remote, self.local_device)
             except RuntimeError as error:
@@ -149,6 +175,8 @@ class RemoteStage:
                     "those of torch.nn.utils.prune and weight_norm do"
                 )
                 raise
+            if self.ledger is not None and values is not None:
+                self.ledger.note_adopted(cast(RemoteTensor, weight), values)
         elif isinstance(weight, torch.nn.Parameter):
             weight.send_gradients()  # it may be new, and made of another's data
 

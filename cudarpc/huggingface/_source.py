@@ -115,6 +115,12 @@ class Source:
                 self._generation_config, is_auto, None, self.name, **self._hub, **options
             )
 
+    def for_saves(self, model: PreTrainedModel) -> Callable[[Path], "Source"]:
+        """What opens a folder that `model`, which was loaded from here, has been saved in."""
+        options = {name: self._options[name] for name in self._options.keys() & {"trust_remote_code"}}
+        options |= {"config": copy.deepcopy(model.config), "dtype": self._dtype}
+        return functools.partial(Source, auto_class=self._auto_class, options=options)
+
     def open(self) -> None:
         """Open the files, after all else has been read. Raises unless they are those first found."""
         self.files.open_all_here()

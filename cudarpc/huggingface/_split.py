@@ -17,6 +17,7 @@ from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._micro_batches import MicroBatches
 from cudarpc.huggingface._packed import Packed
 from cudarpc.huggingface._pending import settle
+from cudarpc.huggingface._recovery import Recovery
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
 from cudarpc.nn._parents import wrap_module_methods
@@ -31,6 +32,7 @@ class ModelSplit:
         wrap_module_methods()  # so that `half` and its kin are refused before they convert anything
         self.stages, self.micro_batches = stages, MicroBatches(micro_batches)
         self.forms: dict[Any, Form | None] = {}
+        self.recovery: Recovery | None = None
         for number, (stage, run) in enumerate(zip(stages, runs, strict=True)):
             stage.blocks = [block.module for block in run]
             for index, block in enumerate(run):
@@ -44,9 +46,15 @@ class ModelSplit:
                 child.register_forward_pre_hook(_settle_arguments)
 
     def batch(self) -> Batch:
-        return Batch(self.stages, self.forms, self.micro_batches)
+        self.restore()
+        return Batch(self.stages, self.forms, self.micro_batches, self.recovery)
+
+    def restore(self) -> None:
+        if self.recovery is not None:
+            self.recovery.restore()
 
     def update(self) -> None:
+        self.restore()
         for stage in self.stages:
             stage.update()
 

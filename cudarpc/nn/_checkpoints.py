@@ -47,6 +47,7 @@ def save(
         extra[_NOTES] = torch.frombuffer(bytearray(file.getvalue()), dtype=torch.uint8)
         _parse_notes(extra[_NOTES])  # rather than find out when it is needed
         write_checkpoint(folder, weights, extra=extra)
+        _note_stored(model, folder)
 
 
 def load(
@@ -83,10 +84,18 @@ def load(
     model.load_state_dict(
         {name: _whole(each) for name, each in values.items() if name not in state.own}, strict=False
     )
+    _note_stored(model, folder)
     if optimizer is not None:
         moments.load(notes["optimizer"], extra)
         if "random" in notes:  # 0.1.0 stored none
             restore_random_state(notes["random"], model, state.values.values())
+
+
+def _note_stored(model: torch.nn.Module, folder: str | os.PathLike[str]) -> None:
+    """A split model that recovers from the loss of a worker can now find its weights in `folder`."""
+    for module in torch.nn.Module.modules(model):
+        if note := getattr(type(module), "_note_stored_in", None):
+            note(module, folder)
 
 
 def _state_of(model: torch.nn.Module, function: str) -> tuple[State, dict[str, str]]:
