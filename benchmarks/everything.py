@@ -32,6 +32,7 @@ SUITES = (
     "offloading",
     "split_model",
     "split_serving",
+    "split_training",
 )
 HEADLINE = ("rpc.torch_figures", "actors", "training", "streams.stream_figures", "parameter_server")
 """What the suite "headline" stands for: the README's plot, and the figures beside it."""
