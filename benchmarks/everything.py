@@ -31,6 +31,7 @@ SUITES = (
     "remat_minimum",
     "offloading",
     "split_model",
+    "split_offloading",
     "split_serving",
     "split_training",
 )

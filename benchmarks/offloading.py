@@ -53,7 +53,7 @@ def _in_memory(folder: str, budget: int) -> torch.nn.Module:
 CONTENDERS = {"remat": _with_remat, "accelerate": _with_accelerate, "in memory": _in_memory}
 
 
-def _start(name: str, folder: str, budget: int) -> None:
+def start(name: str, folder: str, budget: int) -> None:
     torch.set_num_threads(1)
     _state["prompt"] = AutoTokenizer.from_pretrained(folder)(PROMPT, return_tensors="pt")
     # A small model first, so that the libraries' code is not counted as the model's memory.
@@ -61,15 +61,15 @@ def _start(name: str, folder: str, budget: int) -> None:
     AutoModelForCausalLM.from_config(small).generate(torch.ones(1, 4, dtype=torch.long), max_new_tokens=2)
     _state["before"] = reset_peak()
     _state["model"] = CONTENDERS[name](folder, budget)
-    _generate(2)
+    generate(2)
 
 
-def _generate(count: int) -> tuple[float, list[int], int]:
+def generate(count: int) -> tuple[float, list[int], int]:
     """Tokens a second, the tokens, and how far resident memory has grown since before the load."""
     options = {"max_new_tokens": count, "min_new_tokens": count, "do_sample": False}
-    start = time.perf_counter()
+    began = time.perf_counter()
     tokens = _state["model"].generate(**_state["prompt"], **options)[0].tolist()
-    return count / (time.perf_counter() - start), tokens, resident("VmHWM") - _state["before"]
+    return count / (time.perf_counter() - began), tokens, resident("VmHWM") - _state["before"]
 
 
 def figures(quick: bool = False) -> list[Figure]:
@@ -78,10 +78,10 @@ def figures(quick: bool = False) -> list[Figure]:
     spawn = multiprocessing.get_context("spawn")
     with ExitStack() as stack:
         pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in CONTENDERS}
-        for started in [pool.submit(_start, name, folder, budget) for name, pool in pools.items()]:
+        for started in [pool.submit(start, name, folder, budget) for name, pool in pools.items()]:
             started.result()
         rounds = [
-            {name: pool.submit(_generate, NEW_TOKENS).result() for name, pool in pools.items()}
+            {name: pool.submit(generate, NEW_TOKENS).result() for name, pool in pools.items()}
             for _ in range(1 if quick else 5)
         ]
     if len({tuple(tokens) for each in rounds for _, tokens, _ in each.values()}) > 1:
