@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cudarpc._base import _torch
+from cudarpc._base import _torch, cores
 from cudarpc._base.errors import RpcTimeoutError
 from cudarpc._rpc.api import get_rpc_timeout, get_worker_info
 from cudarpc._tensors import is_instance
@@ -123,12 +123,15 @@ def held(environment: Environment) -> Iterator[None]:
             _changed.notify_all()
 
 
-def hold_in_backward(tensors: Iterable[torch.Tensor], environment: Callable[[], Environment]) -> None:
-    """A backward that reaches one of `tensors` holds the environment from there to its end."""
+def hold_in_backward(
+    tensors: Iterable[torch.Tensor], environment: Callable[[], Environment], threads: int = 0
+) -> None:
+    """A backward that reaches one of `tensors` holds the environment and `threads` from there to its end."""
 
     def enter(_gradients: object) -> None:
         stack = contextlib.ExitStack()
         stack.enter_context(held(environment()))
+        stack.enter_context(cores.borrowed(threads))
         _torch.call_after_backward(stack.close)  # a failed backward drops this, which also ends the block
 
     for node in {tensor.grad_fn for tensor in tensors}:

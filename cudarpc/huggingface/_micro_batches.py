@@ -5,6 +5,7 @@ whole batch, whatever that is. The activations stay attached, and a backward tak
 worker, so it overlaps too.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import itertools
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch
 
-from cudarpc._base import _torch
+from cudarpc._base import _torch, cores
 from cudarpc._tensors import tensors_in
 from cudarpc._training.placement import Modes
 from cudarpc._training.remote_tensor import RemoteTensor
@@ -50,7 +51,10 @@ class MicroBatches:
         """The outcome of the whole batch, whether or not it could be cut."""
         if self.count > 1 and (joined := self._run_cut(runs, tasks, request, modes)) is not None:
             return joined
-        outcome: Outcome = run_stages(tasks, [request], modes, len(tasks), meanwhile=meanwhile)[0]
+        on_cpu = any(stage.device.startswith("cpu") for stage, _ in runs)
+        with cores.lent() if on_cpu else contextlib.nullcontext(0) as threads:
+            request = request._replace(threads=threads)
+            outcome: Outcome = run_stages(tasks, [request], modes, len(tasks), meanwhile=meanwhile)[0]
         if self.count > 1 and modes.in_backward and outcome.random != request.random:
             raise RuntimeError(
                 "A model with micro_batches drew random numbers, as for dropout, in a forward that was "

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from cudarpc._base import cores
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import budget_of, idle_reader, tensors_in, to_device
 from cudarpc._training.placement import Placement, repeatable
@@ -39,6 +40,8 @@ class Request(NamedTuple):
     is_recording: bool
     autocast: torch.dtype | None
     """That of the caller's device, which the model seems to be on."""
+    threads: int = 0
+    """Those that the caller lends, if only one worker computes at a time."""
 
 
 class Outcome(NamedTuple):
@@ -110,9 +113,11 @@ class BlockStage(Stage):
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
         caches = caches_in(own.values())
+        threads = request.threads if device.type == "cpu" else 0
         with (
             paged(calls, self),
             self.running(request.autocast),
+            cores.borrowed(threads),
             real_layers(caches, self.id, self.placement) as stores,
         ):
             for call in calls:
@@ -136,7 +141,7 @@ class BlockStage(Stage):
         if torch.is_grad_enabled():
             made = [each for number, each in own.items() if number not in values or number in written]
             recorded = [arguments.tensors for _, arguments in run.records]
-            hold_in_backward(tensors_in((made, recorded)), self._environment)
+            hold_in_backward(tensors_in((made, recorded)), self._environment, threads)
         return Outcome(kept | written, run.records, stores, random), set(written)
 
 

@@ -16,6 +16,7 @@ import types
 
 import torch
 
+from cudarpc._base import cores
 from cudarpc._base.options import RpcOptions
 from cudarpc._observability import breakpoints
 from cudarpc._wire import main_module
@@ -94,8 +95,7 @@ def run(pickled: bytes) -> None:
     _buffer_c_output_by_line()
     faulthandler.enable()  # a crash then says where
     breakpoints.hook.attach = session.attach
-    if "OMP_NUM_THREADS" not in os.environ:  # or each process would start a thread for every core
-        torch.set_num_threads(max(1, torch.get_num_threads() // orders.neighbors))
+    cores.share_host(orders.neighbors)
     importlib.invalidate_caches()  # the supervisor may have listed its folders long ago
     if inherited := orders.inheritance:
         os.chdir(inherited.folder)
