@@ -105,6 +105,7 @@ def work(namespace: str, rank: int, folder: str, steps: int, results: Connection
     with open(f"/run/netns/{namespace}") as file:
         if ctypes.CDLL(None).setns(file.fileno(), _CLONE_NEWNET):
             raise SystemExit(f"Could not enter the namespace {namespace}")
+    os.environ.update(TP_SOCKET_IFNAME="eth0", GLOO_SOCKET_IFNAME="eth0")  # `groups` has said loopback
     torch.set_num_threads(1)
     options = cudarpc.TensorPipeRpcBackendOptions(
         init_method=f"tcp://{ADDRESSES[0]}:29500", rpc_timeout=600, transport="tcp", dead_after=600

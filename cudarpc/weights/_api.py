@@ -25,9 +25,9 @@ from cudarpc.futures._inspection import wait_settled
 from cudarpc.weights import _target
 from cudarpc.weights._adapters import adapter_weights, merged_weights
 from cudarpc.weights._guard import require_whole
-from cudarpc.weights._kept import Kept, kept_for
+from cudarpc.weights._memory import SourceMemory, kept_for
 from cudarpc.weights._messages import Key, Mode
-from cudarpc.weights._order import in_background, take_tickets
+from cudarpc.weights._order import in_background, take_places
 from cudarpc.weights._sending import Sending
 from cudarpc.weights._shards import Senders, senders_of
 from cudarpc.weights._source import Target
@@ -116,16 +116,16 @@ class _Call:
                     self._targets[position] = by_key.setdefault(key, target)
                 except RpcError as error:
                     self._failed[position] = StoredError(error).copy()
-            kept = kept_for(source, weights, mode.adapters) if mode.delta or in_background else Kept()
+            kept = kept_for(source, weights, mode.adapters) if mode.delta or in_background else SourceMemory()
             self._sending = Sending(
                 weights, senders, list(by_key.values()), mode, seconds, kept, in_background
             )
         is_labelled = isinstance(source, torch.nn.Module) and senders.total == 1 and mode.adapters is None
         self._history = history_of(source) if is_labelled else None
         self._entries = [weight.entry() for weight in weights]
-        self._tickets = take_tickets([key[1] for key in by_key], in_background)
-        for target, ticket in zip(by_key.values(), self._tickets, strict=True):
-            target.ticket = ticket
+        self._places = take_places([key[1] for key in by_key], in_background)
+        for target, queue_place in zip(by_key.values(), self._places, strict=True):
+            target.queue_place = queue_place
 
     def run(self) -> None:
         try:
@@ -142,8 +142,8 @@ class _Call:
             raise _push_error(dict(sorted(failed.items())), self._references)
 
     def leave_queues(self) -> None:
-        for ticket in self._tickets:
-            ticket.end()
+        for queue_place in self._places:
+            queue_place.end()
 
 
 def pull(
@@ -207,7 +207,7 @@ def _serve_pull(source: RRef[Any], attribute: str | None, key: Key, timeout: flo
         for device in devices_of(weights):
             wait_for_all_streams(device)  # its last step may have run on any stream
         target = Target(call.peer, key, None, None)
-        sending = Sending(weights, Senders(key[0]), [target], Mode(None), timeout, Kept())
+        sending = Sending(weights, Senders(key[0]), [target], Mode(None), timeout, SourceMemory())
         label = history_of(value).label if isinstance(value, torch.nn.Module) else None
         # Without a label, any number could be one under which the source pushes other values.
         sending.run(Mode(label.version if label and label.fits(weights, sending.checksums()) else None))

@@ -89,7 +89,7 @@ def _differing(old: Array, new: Array) -> Array | None:
     return np.flatnonzero(differs).astype(np.uint32) if np.count_nonzero(differs) <= most else None
 
 
-class Encoder:
+class DeltaEncoder:
     """Makes the deltas of one push. Each box is compared once, however many rounds there are."""
 
     def __init__(self, baseline: Baseline, entries: Sequence[StateEntry]) -> None:

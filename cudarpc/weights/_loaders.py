@@ -27,12 +27,12 @@ from cudarpc.weights._guard import guard, unguard
 from cudarpc.weights._messages import Needs, Offer, Version
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._remote import checksums_at, worker_of
-from cudarpc.weights._sinks import Sink, TensorSink
+from cudarpc.weights._sinks import TensorSink, WeightSink
 from cudarpc.weights._state import StateEntry, Weight, target_weights
 from cudarpc.weights._versions import history_of
 
 
-class LoaderSink(Sink):
+class LoaderSink(WeightSink):
     """For the method `name` of `target`.
 
     What the method makes of a tensor cannot be compared with the source. So for deltas the target keeps the

@@ -16,7 +16,7 @@ _last: dict[bytes, CUDAFuture[None]] = {}
 _running: set[threading.Thread] = set()
 
 
-class Ticket:
+class QueuePlace:
     """A push's place in the queue of one target. Only a background push makes later ones wait."""
 
     def __init__(self, target: bytes, in_background: bool) -> None:
@@ -47,10 +47,10 @@ class Ticket:
         self._ended.settle_result(None)
 
 
-def take_tickets(targets: list[bytes], in_background: bool) -> list[Ticket]:
+def take_places(targets: list[bytes], in_background: bool) -> list[QueuePlace]:
     """All at once, so that no two pushes wait for each other."""
     with _lock:
-        return [Ticket(target, in_background) for target in targets]
+        return [QueuePlace(target, in_background) for target in targets]
 
 
 def in_background(work: Callable[[], None]) -> CUDAFuture[None]:

@@ -19,6 +19,20 @@ class Piece(NamedTuple):
     nbytes: int
 
 
+PlainPiece = tuple[int, tuple[int, ...], tuple[int, ...], int, int]
+"""A piece as it is sent, since tuples take a fraction of a class's time to pickle."""
+
+
+def to_plain(pieces: Iterable[Piece]) -> list[PlainPiece]:
+    return [(weight, box.start, box.shape, offset, nbytes) for weight, box, offset, nbytes in pieces]
+
+
+def from_plain(pieces: Iterable[PlainPiece]) -> list[Piece]:
+    return [
+        Piece(weight, Box(start, shape), offset, nbytes) for weight, start, shape, offset, nbytes in pieces
+    ]
+
+
 def fill_buckets(boxes: Iterable[tuple[int, Box, int]], capacity: int) -> Iterator[list[Piece]]:
     """Cut each (weight, box, bytes of an element) so as to fill buckets to the brim.
 

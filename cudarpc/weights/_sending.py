@@ -19,7 +19,7 @@ from cudarpc._tensors import Box, checksum_each
 from cudarpc.futures import CUDAFuture, wait_all
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
 from cudarpc.optim._claims import between_steps
-from cudarpc.weights._kept import Kept
+from cudarpc.weights._memory import SourceMemory
 from cudarpc.weights._merging import LayerMerge
 from cudarpc.weights._messages import Key, Mode, Offer
 from cudarpc.weights._remote import by_worker, real_tensors
@@ -29,7 +29,7 @@ from cudarpc.weights._state import StateEntry, Weight, devices_of
 from cudarpc.weights._versions import Checksums
 
 
-class Sender:
+class PushShare:
     """One process's share of a push. It sends the values of now, from a copy if `snapshot`."""
 
     def __init__(
@@ -38,7 +38,7 @@ class Sender:
         offer: Offer,
         targets: list[Target],
         timeout: float,
-        kept: Kept,
+        kept: SourceMemory,
         snapshot: bool,
     ) -> None:
         self.kept, self._memory = kept, None
@@ -78,14 +78,14 @@ class Sending:
         targets: list[Target],
         mode: Mode,
         timeout: float,
-        kept: Kept,
+        kept: SourceMemory,
         snapshot: bool = False,
     ) -> None:
         self._targets, self._timeout = targets, timeout
-        self._others: list[RRef[Sender]] = []
+        self._others: list[RRef[PushShare]] = []
         entries = [weight.entry() for weight in weights]
         if not (remote := by_worker(weights)):
-            self._own = Sender(weights, Offer(senders, mode, entries), targets, timeout, kept, snapshot)
+            self._own = PushShare(weights, Offer(senders, mode, entries), targets, timeout, kept, snapshot)
             return
         if senders.total > 1:
             raise ValueError("The source is both sharded into DTensors and split over workers")
@@ -93,7 +93,9 @@ class Sending:
             Senders(senders.push_id, 1 + len(remote), is_split=True),
             current_worker().agent.roster,
         )
-        addresses = [_Address(each.peer.name, each.key, each.reference, each.attribute) for each in targets]
+        addresses = [
+            _TargetAddress(each.peer.name, each.key, each.reference, each.attribute) for each in targets
+        ]
         incarnations = [roster.find(worker).incarnation for worker in remote]
         with between_steps(weight.tensor for weight in weights):
             started = []
@@ -102,7 +104,7 @@ class Sending:
                 share = own, _merges(weights, own), offer, addresses, timeout
                 arguments = *share, kept.elsewhere.get(incarnations[position - 1]), snapshot
                 started.append(rpc_async(worker, _start_sender, arguments, timeout=0))
-            self._own = Sender(weights, Offer(senders, mode, entries), targets, timeout, kept, snapshot)
+            self._own = PushShare(weights, Offer(senders, mode, entries), targets, timeout, kept, snapshot)
             self._others, elsewhere = map(list, zip(*wait_all(started), strict=True))
         kept.elsewhere = dict(zip(incarnations, elsewhere, strict=True))  # type: ignore[arg-type]
 
@@ -116,7 +118,7 @@ class Sending:
         if not self._others:
             return self._own.run(mode)
         for target in self._targets:  # the other senders know nothing of earlier pushes
-            if target.ticket and (turn := target.ticket.turn()):
+            if target.queue_place and (turn := target.queue_place.turn()):
                 turn.wait()
         running: list[CUDAFuture[Checksums]] = []
         try:
@@ -142,7 +144,7 @@ class Sending:
             self._own.push.interrupt(describe(error))
 
 
-class _Address(NamedTuple):
+class _TargetAddress(NamedTuple):
     worker: str
     key: Key
     reference: RRef[Any] | None
@@ -159,11 +161,11 @@ def _start_sender(
     references: dict[int, RRef[torch.Tensor]],
     merges: dict[int, tuple[LayerMerge, str]],
     offer: Offer,
-    addresses: list[_Address],
+    addresses: list[_TargetAddress],
     timeout: float,
-    earlier: RRef[Kept] | None,
+    earlier: RRef[SourceMemory] | None,
     snapshot: bool,
-) -> tuple[RRef[Sender], RRef[Kept]]:
+) -> tuple[RRef[PushShare], RRef[SourceMemory]]:
     weights, latest = list(map(_elsewhere, offer.entries)), dict[LayerMerge, Any]()
     for number, tensor in zip(references, real_tensors(references.values()), strict=True):
         shards = [(Box.whole(tensor.shape), tensor)]
@@ -176,9 +178,9 @@ def _start_sender(
     for worker, *rest in addresses:
         with contextlib.suppress(RpcError):  # the caller finds it lost too
             targets.append(Target(roster.find(worker), *rest))  # type: ignore[arg-type]
-    kept = earlier or RRef(Kept())
+    kept = earlier or RRef(SourceMemory())
     with torch.no_grad():
-        return RRef(Sender(weights, offer, targets, timeout, kept.local_value(), snapshot)), kept
+        return RRef(PushShare(weights, offer, targets, timeout, kept.local_value(), snapshot)), kept
 
 
 def _elsewhere(entry: StateEntry) -> Weight:

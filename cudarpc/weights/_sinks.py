@@ -24,7 +24,7 @@ from cudarpc.weights._state import Weight, devices_of, match, require_own, targe
 from cudarpc.weights._versions import Checksums, history_of
 
 
-class Sink:
+class WeightSink:
     """An update calls these under its lock, except `make_room`, `drain` and `progress`."""
 
     drains = False
@@ -53,7 +53,7 @@ class Sink:
         """When this returns, nothing more is written."""
 
 
-class TensorSink(Sink):
+class TensorSink(WeightSink):
     """Writes into `weights`, which are all of a model or, if `partial`, one worker's share."""
 
     def __init__(self, weights: list[Weight], partial: bool = False) -> None:

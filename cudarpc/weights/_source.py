@@ -31,15 +31,15 @@ from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled
 from cudarpc.weights import _target
 from cudarpc.weights._buckets import changed, checksums_of, pack, room_on, size_of
-from cudarpc.weights._deltas import DEPTHS, Baseline, Delta, Encoder, Holding
+from cudarpc.weights._deltas import DEPTHS, Baseline, Delta, DeltaEncoder, Holding
 from cudarpc.weights._messages import Acceptance, Key, Mode, Offer, Relay
-from cudarpc.weights._order import Ticket
-from cudarpc.weights._pieces import Piece, fill_buckets
+from cudarpc.weights._order import QueuePlace
+from cudarpc.weights._pieces import Piece, fill_buckets, to_plain
 from cudarpc.weights._relays import WINDOW, Delivery, Schedule
 from cudarpc.weights._state import Weight
 from cudarpc.weights._versions import Checksums
 
-BUCKET_BYTES = 4 << 20
+BUCKET_BYTES = 8 << 20
 """In host memory, and at least. For all the senders together, since a target takes from all at once."""
 _FAR_BUCKET_BYTES = 64 << 20  # a relay passes on only whole buckets
 _PAGE = 4096
@@ -57,7 +57,7 @@ class Target:
         self.key = key
         self.reference = reference
         self.attribute = attribute
-        self.ticket: Ticket | None = None
+        self.queue_place: QueuePlace | None = None
         self.acceptance: Acceptance
         self.has_accepted = False
         self.lacking: set[int] = set()
@@ -122,7 +122,7 @@ class Push:
         self._targets = targets
         self._timeout = timeout
         self._baseline = baseline
-        self._encoder = Encoder(baseline, offer.entries)
+        self._encoder = DeltaEncoder(baseline, offer.entries)
         self._is_private = is_private
         self._boxes = [
             (number, box, tensor.element_size())
@@ -184,7 +184,7 @@ class Push:
         try:
             self._agent.roster.connect(target.peer for target in self._targets)
             for target in self._targets:
-                if target.ticket and (turn := target.ticket.turn()):
+                if target.queue_place and (turn := target.queue_place.turn()):
                     self._expect(turn, target, functools.partial(self._hold, target))
                 else:
                     self._hold(target)
@@ -292,7 +292,7 @@ class Push:
 
     def _deliver(self, feed: _Feed, delivery: Delivery, depth: int) -> None:
         target, timeout, number = feed.targets[delivery.target], self._timeout, delivery.bucket
-        origin: slice | _target.Content | Relay
+        origin: int | _target.Content | Relay
         if delivery.relay is not None:
             relay = feed.targets[delivery.relay]
             origin = Relay(relay.peer.name, relay.key, timeout)
@@ -304,7 +304,7 @@ class Push:
         else:
             origin = bucket = self._bucket(number, on_device=False)
             if target.acceptance.reads_ring:
-                origin = slice(start := int(bucket.storage_offset()), start + len(bucket))
+                origin = int(bucket.storage_offset())
 
         def arrived(arrival: _target.Arrival) -> None:
             (feed.schedule.missed if arrival == "missed" else feed.schedule.arrived)(delivery)
@@ -313,7 +313,7 @@ class Push:
             else:
                 target.lacking.add(number)
 
-        arguments = (self._sender, number, feed.schedule.oldest, self._buckets[number], origin)
+        arguments = (self._sender, number, feed.schedule.oldest, to_plain(self._buckets[number]), origin)
         self._call(target, _target.write, arguments, arrived, timeout)
 
     def _delta(self, feed: _Feed, number: int, depth: int) -> Delta | None:
@@ -342,8 +342,8 @@ class Push:
 
     def _done(self, target: Target) -> None:
         target.done = True
-        if target.ticket:
-            target.ticket.end()
+        if target.queue_place:
+            target.queue_place.end()
         if target.model and all(part.done for part in target.model.parts):
             self._finish(target.model)
 
@@ -421,8 +421,8 @@ class Push:
             request = (_target.abort, (target.key, self._agent.roster.me.name, describe(error)), None)
             aborted = self._agent.caller.call(target.peer, request, 0)
             on_settled(aborted, functools.partial(exception_of, aborted))
-        if target.ticket:
-            target.ticket.end()
+        if target.queue_place:
+            target.queue_place.end()
 
 
 def _main_device(weights: Sequence[Weight]) -> torch.device | None:

@@ -25,12 +25,13 @@ from cudarpc._tensors import Box
 from cudarpc.agent import Agent, Peer, WorkerCall, running_call
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.futures._promise import Promise
+from cudarpc.weights._buckets import size_of
 from cudarpc.weights._deltas import Delta
 from cudarpc.weights._loaders import LoaderSink
 from cudarpc.weights._messages import Acceptance, Key, Offer, Relay
-from cudarpc.weights._pieces import Piece
+from cudarpc.weights._pieces import Piece, PlainPiece, from_plain
 from cudarpc.weights._remote import real_tensors
-from cudarpc.weights._sinks import ModuleSink, Sink, TensorSink, claimed
+from cudarpc.weights._sinks import ModuleSink, TensorSink, WeightSink, claimed
 from cudarpc.weights._state import Weight, find, require_module
 from cudarpc.weights._versions import Checksums
 
@@ -64,7 +65,7 @@ class Update:
         self._admitted: Promise[None] = Promise()
         self._ended: Promise[None] = Promise()
         self._held = contextlib.ExitStack()
-        self._sink: Sink | None = None
+        self._sink: WeightSink | None = None
 
     def join(self, peer: Peer, offer: Offer, ring: MemoryFileAddress | None) -> None:
         with self._lock:
@@ -136,7 +137,7 @@ class Update:
                 self._admitted.settle_exception(error, seen=True)
                 self._ended.settle_exception(error, seen=True)
 
-    def _open(self, offer: Offer) -> Sink:
+    def _open(self, offer: Offer) -> WeightSink:
         target, mode = self._locate(), offer.mode
         self._held.enter_context(claimed([target]))
         if mode.loader is not None:
@@ -144,7 +145,7 @@ class Update:
         open_part = functools.partial(_ask_for_part, self.key)
         return ModuleSink(require_module(target, "A target"), mode.adapters == "only", open_part)
 
-    def _drain(self, sink: Sink) -> None:
+    def _drain(self, sink: WeightSink) -> None:
         try:
             sink.drain()
             with self._lock:
@@ -248,18 +249,18 @@ def write(
     sender: int,
     number: int,
     keep_from: int,
-    pieces: list[Piece],
-    origin: slice | Content | Relay,
+    plain_pieces: list[PlainPiece],
+    origin: int | Content | Relay,
 ) -> Arrival:
-    """Take bucket `number` from the ring, the call itself or a relay."""
-    update = _update(key)
+    """Take bucket `number` from an offset in the ring, the call itself or a relay."""
+    update, pieces = _update(key), from_plain(plain_pieces)
     inlet = update.inlets[sender]
     for old in list(inlet.kept):
         if old < keep_from:
             inlet.kept.pop(old, None)
-    if isinstance(origin, slice):
+    if isinstance(origin, int):
         assert inlet.ring is not None
-        return update.write(inlet, pieces, inlet.ring[origin])
+        return update.write(inlet, pieces, inlet.ring[origin : origin + size_of(pieces)])
     if isinstance(origin, Relay):
         try:
             bucket = rpc_sync(origin.worker, fetch, (origin.key, sender, number), timeout=origin.timeout)

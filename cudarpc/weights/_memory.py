@@ -18,12 +18,12 @@ _ALIGNMENT = 64
 _STATE_DICTS_KEPT = 2
 
 
-class Kept:
+class SourceMemory:
     """For one source, in one process."""
 
     def __init__(self) -> None:
         self.baseline = Baseline()
-        self.elsewhere: dict[bytes, RRef[Kept]] = {}
+        self.elsewhere: dict[bytes, RRef[SourceMemory]] = {}
         """For a split model, by the incarnations of its workers."""
         self._spare: list[torch.Tensor] = []
         """The memory of the last snapshot, since new pages take several times as long to fill."""
@@ -53,16 +53,16 @@ class Kept:
 
 
 _of_modules = WeakIdKeyDictionary()
-_of_state_dicts: weakref.WeakKeyDictionary[Agent, dict[Any, Kept]] = weakref.WeakKeyDictionary()
+_of_state_dicts: weakref.WeakKeyDictionary[Agent, dict[Any, SourceMemory]] = weakref.WeakKeyDictionary()
 
 
-def kept_for(source: object, weights: Sequence[Weight], adapters: str | None) -> Kept:
+def kept_for(source: object, weights: Sequence[Weight], adapters: str | None) -> SourceMemory:
     """A state dict is new each time, so it is known by its names and shapes."""
     if isinstance(source, torch.nn.Module):
-        return _of_modules.setdefault(source, {}).setdefault(adapters, Kept())  # type: ignore[no-any-return]
+        return _of_modules.setdefault(source, {}).setdefault(adapters, SourceMemory())  # type: ignore[no-any-return]
     latest = _of_state_dicts.setdefault(current_worker().agent, {})
     key = tuple((weight.names[0], weight.tensor.shape) for weight in weights)
-    latest[key] = kept = latest.pop(key, None) or Kept()
+    latest[key] = kept = latest.pop(key, None) or SourceMemory()
     for old in list(latest)[:-_STATE_DICTS_KEPT]:
         latest.pop(old, None)
     return kept
