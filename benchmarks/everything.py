@@ -22,6 +22,7 @@ SUITES = (
     "streams",
     "tasks",
     "weights",
+    "weight_deltas",
     "ceilings",
     "collectives",
     "training",
