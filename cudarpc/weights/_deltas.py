@@ -132,7 +132,7 @@ def _patch(values: torch.Tensor, positions: Array | None) -> Patch:
     words = _words(values)
     if positions is None:
         return Patch(checksum(values), words.tobytes(), None, b"")
-    ends = np.searchsorted(positions, np.arange(_BLOCK, len(words) + _BLOCK, _BLOCK, np.uint32))
+    ends = np.searchsorted(positions, np.arange(_BLOCK, len(words) + _BLOCK, _BLOCK, dtype=np.uint32))
     low = positions.astype(np.uint16)
     return Patch(
         checksum(values), words[positions].tobytes(), low.tobytes(), ends.astype(np.uint32).tobytes()
@@ -167,7 +167,7 @@ def _write(words: Array, patch: Patch) -> None:
     if patch.positions is None:
         words[:] = new
     elif patch.positions:
-        counts = np.diff(np.frombuffer(patch.ends, np.uint32), prepend=0)
+        counts: Array = np.diff(np.frombuffer(patch.ends, np.uint32), prepend=0)
         starts = np.repeat(np.arange(0, len(counts) * _BLOCK, _BLOCK), counts)
         words[starts + np.frombuffer(patch.positions, np.uint16)] = new
 

@@ -67,7 +67,7 @@ def _copy_with(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], pre
         if name != "forward":
             vars(new)[name] = copy.copy(value) if type(value) in _CONTAINERS else value
     for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
-        vars(new)["_parameters"][name] = torch.nn.Parameter(tensors.get(prefix + name), requires_grad=False)
+        vars(new)["_parameters"][name] = torch.nn.Parameter(tensors.get(prefix + name, torch.empty(0)), False)
     for name, _ in module.named_buffers(recurse=False, remove_duplicate=False):
         vars(new)["_buffers"][name] = tensors.get(prefix + name, torch.empty(0))
     for name, child in vars(module)["_modules"].items():

@@ -106,7 +106,7 @@ class Sending:
                 started.append(rpc_async(worker, _start_sender, arguments, timeout=0))
             self._own = PushShare(weights, Offer(senders, mode, entries), targets, timeout, kept, snapshot)
             self._others, elsewhere = map(list, zip(*wait_all(started), strict=True))
-        kept.elsewhere = dict(zip(incarnations, elsewhere, strict=True))  # type: ignore[arg-type]
+        kept.elsewhere = dict(zip(incarnations, elsewhere, strict=True))
 
     def checksums(self) -> Checksums:
         return _joined(
