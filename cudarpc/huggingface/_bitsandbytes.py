@@ -3,15 +3,21 @@
 The classes have its names, by which PEFT tells them apart.
 """
 
+import copy
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import bitsandbytes as bnb
 import torch
-from bitsandbytes.functional import QuantState
+from bitsandbytes.functional import QuantState, has_avx512bf16
 
-from cudarpc._tensors import map_tensors, plain
+from cudarpc._tensors import checksum, is_wrapper, map_tensors, plain
 from cudarpc.huggingface._packed import Packed, PackedLinear
+
+_TILE_ROWS = 32  # of the library's layout for AVX-512
+_repacked = weakref.WeakKeyDictionary[torch.nn.Module, tuple[Any, Any]]()
+"""Not an attribute of the layer, since a block may not set those while it runs."""
 
 
 class _Form4bit(NamedTuple):
@@ -187,10 +193,35 @@ class Linear4bit(_Layer, bnb.nn.Linear4bit):  # type: ignore[misc]
         return {"weight": values, **{f"weight.{name}": each for name, each in state.items()}}
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """Unlike the library's, it never repacks the weight for AVX-512, which loses bits and gradients."""
         parts, cast = self.parts(), x.to(self.compute_dtype or x.dtype)
+        bias = self.bias_for(cast)
+        if self._may_repack(x, parts["weight"]):
+            result = self._repacked(cast)(cast)
+            return (result if bias is None else result + bias).to(x.dtype)  # type: ignore[no-any-return]
+        _repacked.pop(self, None)
         state = self.packed_form.state(parts)
-        return bnb.matmul_4bit(cast, parts["weight"], state, bias=self.bias_for(cast)).to(x.dtype)  # type: ignore[no-any-return]
+        return bnb.matmul_4bit(cast, parts["weight"], state, bias=bias).to(x.dtype)  # type: ignore[no-any-return]
+
+    def _may_repack(self, x: torch.Tensor, values: torch.Tensor) -> bool:
+        """Where the library would, but never outside a budget. The flag may be from the caller's CPU."""
+        is_inference = x.is_cpu and not (self.training or x.requires_grad)
+        fits = self.out_features % _TILE_ROWS == 0 and self.in_features % self.packed_form.blocksize == 0
+        is_able = self.support_avx512bf16_for_cpu and has_avx512bf16()
+        return bool(is_inference and fits and is_able and not is_wrapper(values))
+
+    def _repacked(self, x: torch.Tensor) -> Any:
+        """The library's own layer, which repacks its weight for a kernel that is many times faster.
+
+        It gets a copy, since it rounds the scales as it does so, and passes no gradient from then on.
+        """
+        key = self.packed_form, [checksum(each.detach()) for each in self.parts().values()]
+        known, layer = _repacked.get(self, (None, None))
+        if known != key:
+            layer = bnb.nn.Linear4bit(self.in_features, self.out_features, False, device="meta").eval()
+            layer.weight, layer.compute_type_is_set = copy.deepcopy(self.weight), True
+            layer(x.new_zeros(1, self.in_features))  # before another thread can see it
+            _repacked[self] = key, layer
+        return layer
 
 
 class _State(bnb.MatmulLtState):  # type: ignore[misc]

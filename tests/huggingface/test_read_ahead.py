@@ -52,6 +52,8 @@ def stop_watching():
 def test_what_is_offloaded_after_one_turn_is_read_before_the_next(group, saved):
     options = {"dtype": "float64"}  # so that each worker's weights exceed its budget
     model = from_pretrained(saved("llama"), REMAT[1:], offload=True, **options)
+    for weight in model.model.layers[::2].parameters():
+        weight.mul_(1)  # from now on it is offloaded to the temporary file
     cudarpc.rpc_sync("b", watch_reads)
     try:
         model(**BATCH, use_cache=False)

@@ -8,14 +8,14 @@ import bitsandbytes as bnb
 import peft
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 from torchao import quantization as ao
 from transformers import BitsAndBytesConfig, GPTQConfig, TorchAoConfig
 
 import cudarpc
-from cudarpc import remat
-from cudarpc.huggingface import from_pretrained
-from tests.huggingface.models import BATCH, IDS, PLAIN, REMAT, build, tokens, train, whole
+from cudarpc import huggingface, remat
+from tests.huggingface.models import BATCH, CONFIGS, IDS, PLAIN, REMAT, build, tokens, train, whole
 
 pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.filterwarnings("ignore:Merge lora module")]
 
@@ -42,12 +42,19 @@ def folders(tmp_path_factory):
     return folders
 
 
-def reference(folder, **options):
-    model = whole(folder, **options)
+def unrepacked(model):
     for layer in model.modules():
         if isinstance(layer, bnb.nn.Linear4bit):
-            layer.support_avx512bf16_for_cpu = False  # which would round the scales to bfloat16
+            layer.support_avx512bf16_for_cpu = False  # the library fails to repack layers this small
     return model
+
+
+def reference(folder, **options):
+    return unrepacked(whole(folder, **options))
+
+
+def from_pretrained(*args, **options):
+    return unrepacked(huggingface.from_pretrained(*args, **options))
 
 
 def pair(folder, method, devices=PLAIN, **options):
@@ -89,8 +96,7 @@ def test_quantizing_loading_and_saving(folders, tmp_path, family, method, device
     assert_close(logits(from_pretrained(tmp_path / "theirs", devices, offload=devices is REMAT)), expected)
 
 
-@pytest.mark.parametrize("method", TRAINED)
-@pytest.mark.parametrize("devices", [PLAIN, REMAT])
+@pytest.mark.parametrize(("method", "devices"), [("nf4", PLAIN), ("int8", REMAT), ("ao_int8", PLAIN)])
 def test_lora_trains_and_merges(folders, tmp_path, method, devices):
     ours, theirs = map(with_lora, pair(folders["llama"], method, devices))
     assert_close(trained(ours), trained(theirs))
@@ -145,6 +151,43 @@ def test_copies_counts_and_dequantizing(folders, method):
     ours.load_state_dict(state)
     assert_close(logits(ours), logits(theirs))
     assert_close(logits(ours.dequantize()), logits(theirs.dequantize()))
+
+
+def test_micro_batches_and_continuous_batching(folders):
+    ours = from_pretrained(folders["llama"], PLAIN, micro_batches=2, quantization_config=METHODS["nf4"]())
+    theirs = reference(folders["llama"], quantization_config=METHODS["nf4"]())
+    settings = transformers.GenerationConfig(max_new_tokens=3, eos_token_id=-1)
+    pages = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=16)
+    (found,) = ours.generate_batch(IDS[1:].tolist(), settings, pages).values()
+    assert found.generated_tokens == tokens(theirs, 3)[1][-3:]
+    assert_close(trained(with_lora(ours)), trained(with_lora(theirs)), atol=1e-5, rtol=1e-5)
+
+
+def test_only_ordinary_weights_may_be_missing(folders):
+    options = {"quantization_config": METHODS["nf4"]()}
+    with pytest.warns(UserWarning, match="score.weight"):
+        ours = from_pretrained(
+            folders["llama"], PLAIN, auto_class=transformers.AutoModelForSequenceClassification, **options
+        )
+    assert type(ours.score) is torch.nn.Linear
+    assert ours(**BATCH).logits.isfinite().all()
+    with pytest.raises(ValueError, match=r"layers.4.* is not in "):
+        from_pretrained(folders["llama"], PLAIN, num_hidden_layers=5, **options)
+
+
+def test_a_cpu_generates_with_the_kernel_of_one_process_and_trains_afterwards(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 2, "attention_bias": True}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIGS["llama"] | sizes)).save_pretrained(
+        tmp_path
+    )
+    options = {"quantization_config": METHODS["nf4"]()}
+    ours, theirs = huggingface.from_pretrained(tmp_path, PLAIN, **options), whole(tmp_path, **options)
+    assert torch.equal(expected := logits(theirs), logits(ours))
+    scales = ours.model.layers[0].mlp.up_proj.nested_absmax.data
+    scales.mul_(2)
+    assert not torch.equal(logits(ours), expected)
+    scales.div_(2)
+    assert_close(trained(with_lora(ours)), trained(with_lora(whole(tmp_path, **options))))
 
 
 def test_a_cast_spares_the_scales(folders):

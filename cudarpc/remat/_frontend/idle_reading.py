@@ -15,6 +15,7 @@ from cudarpc._base.threads import ThreadRefusedError, start_thread
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._storage.capacity import free_bytes
 from cudarpc.remat._storage.checkpoint_backing import InCheckpoint
+from cudarpc.remat._storage.tiers import OnDisk
 
 
 class IdleReader:
@@ -30,7 +31,7 @@ class IdleReader:
             return
         values = (each._cell.value for each in self._weights)
         away = [(value.backing, value.nbytes) for value in values if not value.resident]
-        if in_files := [each for each in away if isinstance(each[0], InCheckpoint)]:
+        if in_files := [each for each in away if isinstance(each[0], InCheckpoint | OnDisk)]:
             with contextlib.suppress(ThreadRefusedError):
                 self._thread = start_thread("cudarpc-read-ahead", _read, in_files)
 

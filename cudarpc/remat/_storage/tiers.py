@@ -11,7 +11,7 @@ from typing import IO, Protocol
 import torch
 
 from cudarpc._base.sizes import format_size, parse_size, size_class
-from cudarpc._checkpoint import read_at, write_at
+from cudarpc._checkpoint import read_at, read_into_cache, write_at
 from cudarpc.remat._storage.capacity import free_bytes, host_bytes
 from cudarpc.remat._storage.files import Mapping
 from cudarpc.remat._storage.layout import Layout
@@ -95,6 +95,9 @@ class OnDisk:
     def read_ahead(self) -> None:
         """Have the kernel start reading, into its page cache, which is no part of the process."""
         os.posix_fadvise(self._descriptor(), self._offset, self._size, os.POSIX_FADV_WILLNEED)
+
+    def read_into_cache(self) -> None:
+        read_into_cache(self._descriptor(), self._offset, self._size)
 
     def map(self) -> Mapping:
         with self._spill.explaining("map its file"):
