@@ -442,3 +442,18 @@ class TestCallsThatHaveBeenSeen:
                 assert_same(evicted(actual), expected)
                 strides.add(actual.stride())
         assert len(strides) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_is_scaled_as_in_torch(dtype):
+    remat.set_budget("4MiB")  # so that the second call of each writes into given memory
+    x, aten = block(256).to(dtype), torch.ops.aten
+    for scale in (
+        lambda x: torch.native_dropout(x, 0.3, True)[0],
+        lambda x: aten.mul.Scalar(x, 1 / 0.7),
+        lambda x: aten.div.Scalar(x, 0.7),
+    ) * 2:
+        torch.manual_seed(0)
+        expected = scale(x)
+        torch.manual_seed(0)
+        assert_same(evicted(scale(on_remat(x))), expected)

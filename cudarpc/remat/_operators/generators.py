@@ -49,4 +49,5 @@ def _dropout(
         result, mask = torch.ops.aten._fused_dropout.default(source, kept, generator)
         return result, mask.view(torch.bool)
     mask = torch.empty_like(source, dtype=torch.bool).bernoulli_(kept, generator=generator)
-    return source.mul(mask).mul_(1 / kept if kept else 0), mask
+    # Unlike the method, this overload rounds the scale to a half-precision dtype, as torch's kernel does.
+    return torch.ops.aten.mul_.Scalar(source.mul(mask), 1 / kept if kept else 0), mask
