@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from cudarpc import remat
-from tests.remat.support import KIB, assert_same, block, in_threads, on_remat, tiny_llama, tokens
+from tests.remat.support import KIB, Calls, assert_same, block, in_threads, on_remat, tiny_llama, tokens
 
 UNIT = 16 * KIB
 
@@ -370,3 +370,20 @@ def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, forward_
             assert_same(actual, expected, (step, number))
         if step == 4:
             assert model.plain and model.is_plain == forward_is_plain
+
+
+@pytest.mark.parametrize(("kib", "plain"), [(64, True), (2048, False)])
+def test_large_gradients_stay_remat_tensors_under_a_full_cpu_budget(kib, plain):
+    def forward(x):
+        x = x * model.weight
+        x.register_hook(lambda gradient: seen.append(not remat.is_remat(gradient)))
+        for _ in range(8):
+            x = (x * 2).sin()
+        return x.sum()
+
+    model, seen = Calls(forward), []
+    model.weight = nn.Parameter(torch.ones(()))
+    remat.manage(model, 7 * kib * KIB)
+    for _ in range(4):
+        model(on_remat(block(kib))).backward()
+    assert seen[-1] == plain and remat.stats().recomputations > 0

@@ -56,7 +56,9 @@ def set_budget(
     budget = None if size is None else parse_size(size, "The remat budget")
     chosen: Policy | None = None
     if budget is not None:
-        chosen = Coop(budget) if policy == "coop" else Planned(engine.pool, budget)
+        chosen = (
+            Coop(budget) if policy == "coop" else Planned(engine.pool, budget, engine.device_type == "cpu")
+        )
     engine.set_budget(budget, chosen)
 
 

@@ -52,6 +52,7 @@ class StepRecord(Recorder):
         self.scopes: list[tuple[int, int, int]] = []  # each one's range of calls, and the functions so far
         self.functions: list[Function] = []
         self.returned: set[int] = set()
+        self.unseen: list[int] = []  # the bytes that each call on plain tensors alone makes
 
 
 def trace_of(step: StepRecord) -> Trace:
@@ -129,6 +130,7 @@ def plain_form(
         elif form.calls and (last := form.calls[-1].reservation) and form.calls[-1].backward == run.backward:
             room = last._replace(peak=max(last.peak, live + made), allocated=last.allocated + made)
             form.calls[-1] = form.calls[-1]._replace(reservation=room)
+            form.unseen.append(made)
         elif position >= start:
             return None
         live += made

@@ -14,6 +14,10 @@ from cudarpc.remat._policies.records import PlainForward, StepRecord, plain_form
 MAX_CALLS = 1 << 15
 """A longer step is not recorded, so inference, which has no backward pass, records no more than this."""
 
+_FAULTED = 640 * 1024
+"""Under a full CPU budget, torch's own allocations fault their pages in. For results of this many bytes on
+average, that costs as much as to bring their calls to remat, which has warm pages."""
+
 _RECORDS_REMEMBERED = 24  # a step has up to three
 _VALUES_PER_CALL = 8
 _DRIFT = 1 / 128  # of the budget: steps whose constants differ by more than this need plans of their own
@@ -25,8 +29,9 @@ _HEADROOM = 2  # plain activations cannot be evicted, so a step that leaves its 
 class Steps:
     """The follower of one pool's steps."""
 
-    def __init__(self, pool: Pool, budget: int | None) -> None:
+    def __init__(self, pool: Pool, budget: int | None, on_cpu: bool = False) -> None:
         self._pool = pool
+        self._on_cpu = on_cpu
         self._budget = math.inf if budget is None else budget
         self._known: deque[StepRecord] = deque(maxlen=_RECORDS_REMEMBERED)
         self._after_backward = True
@@ -142,6 +147,10 @@ class Steps:
         elif step is not None and start is not None:
             kinds = (False, True) if step.scopes and self.forward_tries else (False,)
             self._forms = [form for kind in kinds if (form := plain_form(step, start, gradients, kind))]
+            if self._on_cpu and self._pool.replayer.recomputed_cost > self._cost_before:
+                self._forms = [
+                    each for each in self._forms if sum(each.unseen) <= _FAULTED * len(each.unseen)
+                ]
             if not self._forms:
                 self.leave_plan()
         self._watched = self._plain = None
