@@ -104,8 +104,9 @@ class ForwardPass:
         self._scopes += 1
         hook, self.is_plain = self._hook, False
         nodes = [each.grad_fn for each in _tensors_in(output) if each.grad_fn is not None]
-        for node in nodes if hook is not None else ():
-            node.register_prehook(hook)
+        if hook is not None:
+            for node in nodes:
+                node.register_prehook(hook)
         if nodes or not self._steps.follows(self.plan):
             self._hook = None
 
