@@ -23,7 +23,7 @@ ROWS = 8
 
 def train(model: Any, length: int, is_checkpointed: bool, steps: int) -> tuple[list[float], list[float]]:
     """The seconds and the loss of each step, after two short ones in which a split model tries its blocks."""
-    optimizer, seconds, losses = torch.optim.SGD(model.train().parameters(), lr=1e-3), [], []
+    optimizer, seconds, losses = torch.optim.SGD(model.train().parameters(), lr=1e-5), [], []
     if is_checkpointed:
         model.activation_checkpointing_enable()
     draws = torch.Generator().manual_seed(0)
