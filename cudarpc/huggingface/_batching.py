@@ -65,7 +65,7 @@ def _require_known(options: ContinuousBatchingConfig) -> None:
 def require_success(outputs: dict[str, GenerationOutput]) -> dict[str, GenerationOutput]:
     """A failed request's tokens would pass for a short reply. The error has all the `outputs`."""
     for name, output in outputs.items():
-        if isinstance(output.error, _Failure):
+        if isinstance(output.error, _ErrorText):
             error: Any = output.error.cause
             error.add_note(f"Request {name!r} failed by this. The error's `outputs` has what each one got")
             error.outputs = outputs
@@ -73,7 +73,7 @@ def require_success(outputs: dict[str, GenerationOutput]) -> dict[str, Generatio
     return outputs
 
 
-class _Failure(str):
+class _ErrorText(str):
     """The text of a request's error."""
 
     __slots__ = ("cause",)
@@ -83,10 +83,10 @@ class _Failure(str):
         return str, (str(self),)
 
 
-class _Router(OutputRouter):
+class _CauseRouter(OutputRouter):
     def fail_and_deliver(self, state: RequestState, error: Exception) -> None:
         state.status = RequestStatus.FAILED
-        state.error = failure = _Failure(f"{type(error).__name__}: {error}")
+        state.error = failure = _ErrorText(f"{type(error).__name__}: {error}")
         failure.cause = error
         self.deliver(state.to_generation_output())
 
@@ -94,7 +94,7 @@ class _Router(OutputRouter):
 class _Intake(queue.Queue[RequestState]):
     """Fails a request that could only end the loop for all the others, or that no loop will read."""
 
-    def __init__(self, size: int, router: _Router, vocabulary: int) -> None:
+    def __init__(self, size: int, router: _CauseRouter, vocabulary: int) -> None:
         super().__init__(size)
         self._router, self._vocabulary = router, vocabulary
         self.error: Exception | None = None
@@ -158,7 +158,7 @@ class _Manager(ContinuousBatchingManager):
     background_thread_status: _Status
 
     def adapt(self, options: ContinuousBatchingConfig) -> None:
-        self.output_router = router = _Router()
+        self.output_router = router = _CauseRouter()
         self.input_queue = _Intake(
             options.max_queue_size, router, len(self.model.get_input_embeddings().weight)
         )

@@ -16,7 +16,7 @@ from cudarpc._rpc.api import remote
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import split_device
 from cudarpc.futures import wait_all
-from cudarpc.huggingface._pages import PagedBatch, Pages, Room, Rows
+from cudarpc.huggingface._pages import PagedBatch, PageRows, Room, StagePages
 from cudarpc.huggingface._remote_stage import RemoteStage
 
 _META = torch.device("meta")
@@ -31,6 +31,15 @@ class RemotePagedCache(PagedAttentionCache):
     def __init__(self, model: Any, options: ContinuousBatchingConfig, may_shrink_batches: bool) -> None:
         self._id = uuid.uuid4().bytes
         self._stages: Sequence[RemoteStage] = vars(model)["_split"].stages
+        self._pages: list[RRef[StagePages]] = []
+        try:
+            self._build(model, options, may_shrink_batches)
+        except Exception:
+            self.close()  # the error's traceback would keep them
+            raise
+
+    def _build(self, model: Any, options: ContinuousBatchingConfig, may_shrink_batches: bool) -> None:
+        vars(model)["_split"].update()  # which brings back a lost stage, if the model recovers
         self._open()
         ids = torch.zeros((1, 2), dtype=torch.long, device=model.device)
         with torch.no_grad():
@@ -63,7 +72,7 @@ class RemotePagedCache(PagedAttentionCache):
             write, read = (each.cpu().numpy() for each in indices)
             fresh = np.flatnonzero(read == allocator.sentinel_index)
             found = _rows_of(write, allocator), _rows_of(read, allocator), fresh
-            rows.append(Rows(*(each if each.size else None for each in found)))
+            rows.append(PageRows(*(each if each.size else None for each in found)))
         return PagedBatch(self._id, rows)
 
     def perform_cache_copy(self, copy_src_and_dst: dict[str, tuple[list[int], list[int]]]) -> None:
@@ -95,9 +104,7 @@ class RemotePagedCache(PagedAttentionCache):
                 each.rpc_sync().free()
 
     def _open(self) -> None:
-        self._pages: list[RRef[Pages]] = [
-            remote(each.worker, Pages, (self._id, each.reference)) for each in self._stages
-        ]
+        self._pages = [remote(each.worker, StagePages, (self._id, each.reference)) for each in self._stages]
         wait_all([each.rpc_async().allocate({}) for each in self._pages])  # a batch may come by another way
 
     def _allocate(self) -> None:

@@ -6,7 +6,9 @@ Transformers' allocators run on the caller. A batch comes with the rows that the
 import contextlib
 import contextvars
 import threading
+import uuid
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -24,10 +26,10 @@ from cudarpc.futures._blocking import block
 from cudarpc.huggingface._program import BlockCall
 from cudarpc.remat._storage.capacity import free_bytes
 
-_pages: "weakref.WeakValueDictionary[tuple[bytes, bytes], Pages]" = weakref.WeakValueDictionary()
+_pages: "weakref.WeakValueDictionary[tuple[bytes, bytes], StagePages]" = weakref.WeakValueDictionary()
 """By the ids of the cache and the stage. The caller's references keep them alive."""
 
-_running: "contextvars.ContextVar[tuple[Pages, list[Rows]]]" = contextvars.ContextVar("pages")
+_running: "contextvars.ContextVar[tuple[StagePages, list[PageRows]]]" = contextvars.ContextVar("pages")
 
 Form = tuple[torch.Size, torch.dtype]
 """Of the keys or the values that a layer has given to its cache."""
@@ -37,7 +39,7 @@ class PagesLostError(ReferenceLostError):
     """A stage was started again, and has none of the keys and values that it had."""
 
 
-class Rows(NamedTuple):
+class PageRows(NamedTuple):
     """Where the layers of one kind of attention keep a batch's keys and values."""
 
     write: Any
@@ -49,8 +51,8 @@ class Rows(NamedTuple):
 class PagedBatch(PagedAttentionCache):
     """What the blocks get as their cache for one batch. It never changes. Without `rows` it only measures."""
 
-    def __init__(self, cache: bytes, rows: Sequence[Rows] = ()) -> None:
-        self.cache, self.rows = cache, rows
+    def __init__(self, cache: bytes, rows: Sequence[PageRows] = ()) -> None:
+        self.cache, self.rows, self.id = cache, rows, uuid.uuid4().bytes
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, kwargs: dict[str, Any]
@@ -59,13 +61,19 @@ class PagedBatch(PagedAttentionCache):
             raise RuntimeError("This model uses its cache outside its blocks, so a split one cannot batch")
         pages, rows = running
         if not rows:
+            if layer_idx in pages.forms:
+                raise RuntimeError(f"This model cannot batch: it fills layer {layer_idx} of its cache twice")
             pages.forms[layer_idx] = [(each.shape, each.dtype) for each in (key_states, value_states)]
             return key_states, value_states
         kind, keys, values = pages.layers[layer_idx]
+        if rows[kind].fresh is not None:
+            if self.id in pages.latest[layer_idx]:  # `recover` has sent it again
+                raise PagesLostError("A batch has overwritten the sliding window that its repetition needs")
+            pages.latest[layer_idx].append(self.id)
         return _exchange(keys, key_states, rows[kind]), _exchange(values, value_states, rows[kind])
 
 
-def _exchange(stored: torch.Tensor, new: torch.Tensor, rows: Rows) -> torch.Tensor:
+def _exchange(stored: torch.Tensor, new: torch.Tensor, rows: PageRows) -> torch.Tensor:
     """Keep `new`, and return all that the batch attends to."""
     by_token = new[0].transpose(0, 1)
     if rows.fresh is None:
@@ -89,7 +97,7 @@ class Room(NamedTuple):
     has_budget: bool
 
 
-class Pages:
+class StagePages:
     """One stage's part of one cache."""
 
     def __init__(self, cache: bytes, stage: RRef[Any]) -> None:
@@ -97,6 +105,8 @@ class Pages:
         self.forms: dict[int, list[Form]] = {}
         self.layers: dict[int, tuple[int, torch.Tensor, torch.Tensor]] = {}
         """The number of each one's kind of attention, its keys and its values."""
+        self.latest: dict[int, deque[bytes]] = defaultdict(lambda: deque(maxlen=64))
+        """The ids of the last batches of each layer that slides."""
         self._turn = threading.Lock()
         _pages[cache, self._stage.id] = self
 
@@ -165,7 +175,7 @@ def paged(calls: Sequence[BlockCall], stage: Stage) -> Iterator[None]:
     if (pages := _pages.get((batch.cache, stage.id))) is None:
         raise PagesLostError(f"Worker {get_worker_info().name!r} has lost its part of the paged cache")
     with pages.turn():
-        token = _running.set((pages, [Rows(*map(pages.placed, each)) for each in batch.rows]))
+        token = _running.set((pages, [PageRows(*map(pages.placed, each)) for each in batch.rows]))
         try:
             yield
         finally:

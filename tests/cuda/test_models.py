@@ -16,6 +16,8 @@ PLACES = ["callee/cuda:0", "third/cuda:0+remat"]
 
 
 def use_a_split_model(folder):
+    import transformers
+
     from cudarpc.huggingface import from_pretrained
     from tests.huggingface.models import BATCH, IDS, build, optimizers, tokens, whole
 
@@ -23,6 +25,11 @@ def use_a_split_model(folder):
     split, local = from_pretrained(folder, PLACES, offload=True, local_device="cuda"), whole(folder)
     given = {name: each.cuda() for name, each in BATCH.items()}
     assert tokens(split, 3, **given, num_beams=2) == tokens(local, 3, num_beams=2)
+    settings = transformers.GenerationConfig(max_new_tokens=2, eos_token_id=-1)
+    options = transformers.ContinuousBatchingConfig(page_size=4, num_blocks=6)
+    batched = split.generate_batch(IDS.tolist(), settings, options).values()
+    whole_rows = tokens(local, 2, attention_mask=torch.ones_like(IDS))
+    assert [each.prompt_ids + each.generated_tokens for each in batched] == whole_rows
     split(**given, labels=IDS.cuda()).loss.backward()
     local(**BATCH, labels=IDS).loss.backward()
     for optimizer in optimizers(split, local):
