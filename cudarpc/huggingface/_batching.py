@@ -195,7 +195,7 @@ class _Manager(ContinuousBatchingManager):
         self._free_pages()
 
     def __iter__(self) -> Iterator[GenerationOutput]:
-        yield from super().__iter__()
+        yield from super().__iter__()  # type: ignore[no-untyped-call]
         yield from self._left_over(None)
 
     def request_id_iter(self, request_id: str) -> Generator[GenerationOutput, None, None]:

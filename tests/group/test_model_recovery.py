@@ -10,6 +10,7 @@ import signal
 import peft
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import cudarpc
@@ -28,7 +29,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster():
     options = dict.fromkeys("ab", cudarpc.RpcOptions(remat_budget="256KiB"))
-    with cudarpc.local_cluster(["a", "b"], worker_options=options, max_restarts=9) as cluster:
+    with cudarpc.local_cluster(["a", "b"], worker_options=options, max_restarts=10) as cluster:
         yield cluster
 
 
@@ -81,6 +82,18 @@ def test_a_generation_goes_on(cluster, folder):
     assert split.model.layers[0].mlp.up_proj.weight.weight_id() == weight
     assert_close(outputs[0].scores, outputs[1].scores, rtol=0, atol=0)
     assert outputs[0].sequences.tolist() == outputs[2].sequences.tolist()
+
+
+def test_continuous_batching_goes_on(cluster, folder):
+    split, local = load(folder), whole(folder)
+    split.model.layers[3].mlp.act_fn = torch.nn.Sequential(torch.nn.SiLU(), Dying())
+    settings = transformers.GenerationConfig(max_new_tokens=10, eos_token_id=-1)
+    dead = cudarpc.rpc_sync("b", os.getpid)
+    cudarpc.rpc_sync("b", _light, (7,))
+    outputs = split.generate_batch(IDS.tolist(), settings).values()
+    assert cudarpc.rpc_sync("b", os.getpid) != dead
+    expected = tokens(local, 10, attention_mask=torch.ones_like(IDS))
+    assert [each.prompt_ids + each.generated_tokens for each in outputs] == expected
 
 
 def test_what_outlives_a_restart(cluster, folder, tmp_path):
