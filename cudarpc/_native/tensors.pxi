@@ -21,7 +21,7 @@ cdef struct DLPackExchangeAPI:
     int (*describe)(object tensor, DLTensor *described) except -1
 
 cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter
-cdef object empty_on_cpu = _torch.empty_strided_cpu
+cdef object empty_on_cpu = _torch.empty_strided_cpu, dual_level = _torch.dual_level
 cdef dict dtypes = {str(each).encode(): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 cdef dict dtype_names = {dtype: name for name, dtype in dtypes.items()}
 cdef dict integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -75,7 +75,7 @@ cdef inline bint is_ordinary(tensor) except -1:
         keys = implementation_of(tensor)[keys_word]
     else:
         keys = _torch.dispatch_keys(tensor).raw_repr()
-    return (keys == ordinary_keys[0] or keys == ordinary_keys[1]) and not tensor.__dict__
+    return (keys == ordinary_keys[0] or keys == ordinary_keys[1]) and not tensor.__dict__ and dual_level() < 0
 
 
 cdef object describe_tensor(tensor, DLTensor *described):

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from cudarpc._base import _torch
 from cudarpc._devices.discovery import sparse_components
 from cudarpc._native.core import FREED_STORAGE, arrive, borrow, over_bytes
-from cudarpc._tensors import StandIn, identity_of, is_remat, is_wrapper
+from cudarpc._tensors import StandIn, identity_of, is_dense, is_remat, is_wrapper
 from cudarpc._wire.memory import LARGE_PART, Buffer
 
 Reduction = tuple[Any, ...]
@@ -23,6 +24,8 @@ _KNOWN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], Reduction]) -> Any:
     """Peel off one layer (class and attributes, or layout) and leave plainer tensors to the pickler."""
+    if _torch.dual_level() >= 0 and is_dense(tensor) and unpack_dual(tensor).tangent is not None:
+        raise TypeError("forward-mode derivatives do not cross workers. Send what unpack_dual returns")
     kind = type(tensor)
     if kind is not torch.Tensor or tensor.requires_grad or tensor.__dict__:
         if kind.__reduce_ex__ not in _KNOWN_REDUCERS or is_wrapper(tensor):

@@ -1,7 +1,7 @@
 """Keeps tensors that require grad attached to their graphs as they travel in messages."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -10,6 +10,7 @@ from cudarpc._base.errors import OwnerLostError
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._native.core import DETACHED, OWN_LEAF
 from cudarpc._proto.worker_pb2 import Envelope
+from cudarpc._tensors import is_wrapper, memory_of
 from cudarpc._wire.copying.kept import unclaimed_leaves
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent import Core, Peer, running_call
@@ -74,7 +75,7 @@ class Attacher:
             functools.partial(self._releases.post, peer, Envelope(ticket_return=time))
         )
         ticket = Ticket(peer, time, envelope.dependencies[:] if envelope.is_traced else None, lease)
-        return functools.partial(self._arrive, ticket, envelope.autograd_context)
+        return functools.partial(self._arrive, ticket, envelope.autograd_context, {})
 
     def detached(self, result: Any) -> Any:
         kind = type(result)
@@ -92,12 +93,20 @@ class Attacher:
             raise OwnerLostError(PART_LOST)
         return export
 
-    def _arrive(self, ticket: Ticket, context_id: int, tensor: torch.Tensor, edge: int) -> torch.Tensor:
+    def _arrive(
+        self,
+        ticket: Ticket,
+        context_id: int,
+        first_edges: dict[Hashable, int],
+        tensor: torch.Tensor,
+        edge: int,
+    ) -> torch.Tensor:
         """A leaf is linked in the graphs that its context makes, or without one in those of its call."""
         self._on_arrival()  # here an error fails one call, and not the connection
         link = Link(ticket, edge // 2 - 1)
         if not edge % 2:
-            return attach(tensor, link)
+            memory = None if is_wrapper(tensor) else memory_of(tensor)
+            return attach(tensor, link, memory is not None and first_edges.setdefault(memory, edge) != edge)
         if not tensor.requires_grad:
             tensor.requires_grad_()
         if context_id:

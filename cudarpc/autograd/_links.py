@@ -100,16 +100,16 @@ class Receive(torch.autograd.Function):
     """The node on the receiver, whose backward hands the gradient over to be sent."""
 
     @staticmethod
-    def forward(ctx: Any, _anchor: torch.Tensor, link: Link, boxed: list[torch.Tensor]) -> torch.Tensor:
+    def forward(ctx: Any, _anchor: object, link: Link, boxed: list[torch.Tensor], as_view: bool) -> Any:
         """Asking for the anchor's gradient makes this node run. Unboxed, the result would be a view."""
         ctx.link = link
         ctx.set_materialize_grads(False)
-        return boxed[0]
+        return boxed[0].as_subclass(type(boxed[0])) if as_view else boxed[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, None, None]:
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> tuple[None, ...]:
         _exchange().put(ctx.link, gradient)
-        return None, None, None
+        return None, None, None, None
 
 
 RECEIVE_NODE = _torch.node_type_of(Receive)
@@ -120,11 +120,15 @@ def new_token() -> torch.Tensor:
     return _torch.empty_strided_cpu((0,), (1,), torch.float32)  # type: ignore[no-any-return]
 
 
-def attach(tensor: torch.Tensor, link: Link) -> torch.Tensor:
-    """Give a tensor that has just arrived its `grad_fn`."""
+def attach(tensor: torch.Tensor, link: Link, shares_memory: bool) -> torch.Tensor:
+    """Give a tensor that has just arrived its `grad_fn`.
+
+    If it `shares_memory` with another that has one, a write to either would miss the other's graph. So it
+    becomes a view made in a custom function, which torch refuses to write, or to use after a write.
+    """
     if tensor.requires_grad:
         tensor.requires_grad_(False)
-    return record(Receive, new_token().requires_grad_(), link, [tensor])
+    return record(Receive, new_token().requires_grad_(), link, [tensor], shares_memory)
 
 
 def attach_leaf(leaf: torch.Tensor, link: Link) -> tuple[Node, Link]:

@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import cudarpc
@@ -211,6 +212,36 @@ def test_a_write_to_a_saved_tensor_is_noticed():
     y.rpc_sync().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, Tagged])
+def test_a_write_that_would_miss_the_graph_of_an_identical_view_raises(kind):
+    def with_views(x):
+        y = (x * 1).as_subclass(kind)
+        return y.detach(), y, y.view(2)
+
+    x = leaf()
+    detached, y, view = rpc_sync("a", with_views, (x,))
+    assert type(view) is kind and detached.data_ptr() == y.data_ptr() == view.data_ptr()
+    (y * view).sum().backward(retain_graph=True)
+    assert x.grad.tolist() == [2, 4]
+    with pytest.raises(RuntimeError, match="is being modified inplace"):
+        view.mul_(3)
+    y.mul_(3).sum().backward()
+    assert x.grad.tolist() == [5, 7]
+    with pytest.raises(RuntimeError, match="has been modified inplace"):
+        view.sum()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: x[::2], lambda x: types.SimpleNamespace(x=x * leaf())]
+)
+def test_a_tangent_is_refused_and_not_dropped(wrap):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        with pytest.raises(cudarpc.SerializationError, match="forward-mode"):
+            rpc_sync("a", id, (wrap(dual),))
+        assert rpc_sync("a", torch.add, tuple(forward_ad.unpack_dual(dual))).tolist() == [2, 2]
 
 
 @pytest.mark.parametrize("route", [("c", "b", "main", "a", "b", "c"), ("b", "a", "c")], ids=["long", "short"])
