@@ -37,7 +37,8 @@ test: $(READY_TO_TEST)
 
 # In a copy, so that the checkout keeps its own core. Leaks are not looked for, since Python and torch have many.
 SANITIZED := $(addprefix tests/,logic/test_framing.py logic/test_socket_writer.py logic/test_executor.py \
-	logic/test_payloads.py calls/test_resizing.py calls/test_calling.py calls/test_tensors.py calls/test_bursts.py)
+	logic/test_payloads.py calls/test_resizing.py calls/test_calling.py calls/test_tensors.py calls/test_bursts.py \
+	streams/test_actor_threads.py streams/test_streams.py)
 test-asan: $(READY_TO_TEST)
 	rm -rf build/asan && mkdir -p build/asan && cp -R cudarpc protos tests setup.py pyproject.toml README.md build/asan
 	find build/asan -name '*.pxd' -delete  # remat's hot path reads no bytes from the network

@@ -41,6 +41,8 @@ def reduce_tensor(tensor: torch.Tensor, reduce_dense: Callable[[torch.Tensor], R
         return tensor.clone().__reduce_ex__(5) if is_view else NotImplemented
     if tensor.is_meta:
         return NotImplemented
+    if _torch.is_zero_tensor(tensor):  # it has no memory. The gradient of `sgn` is one
+        return reduce_dense(torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device))
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(FREED_STORAGE)
     return reduce_dense(tensor)

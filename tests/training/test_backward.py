@@ -182,6 +182,12 @@ def test_a_sparse_gradient_stays_sparse():
         assert gradient.is_sparse and gradient.to_dense()[:, 0].tolist() == [0, 2, 0, 1, 0]
 
 
+def test_a_gradient_of_zeros_that_has_no_memory_travels():
+    x = leaf()
+    rpc_sync("a", torch.sgn, (rpc_sync("b", double, (x,)),)).sum().backward()
+    assert x.grad.tolist() == [0, 0]
+
+
 def test_hooks_change_the_gradient_on_its_way():
     def hooked(x):
         x.register_hook(lambda gradient: gradient + 1)
