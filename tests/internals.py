@@ -27,7 +27,6 @@ _HOMES = {
     "agent._transport.connecting.handshake": "Handshake",
     "_base.memory_files": "new_memory_file",
     "autograd._engine": "current_engine",
-    "autograd._links": "live_tickets",
     "collectives._backends": "Backends",
     "collectives._board": "Route",
     "futures._blocking": "this_thread",

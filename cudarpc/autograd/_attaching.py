@@ -43,6 +43,7 @@ class Attacher:
         self.contexts = Contexts(core)
         self.join = self.contexts.join
         self.exports: dict[int, Export] = {}
+        self._me = core.roster.me.incarnation
         self._releases = core.releases
         self._on_arrival = on_arrival
         self._time = 0
@@ -74,7 +75,8 @@ class Attacher:
         lease = self._releases.token(
             functools.partial(self._releases.post, peer, Envelope(ticket_return=time))
         )
-        ticket = Ticket(peer, time, envelope.dependencies[:] if envelope.is_traced else None, lease)
+        dependencies = envelope.dependencies[:] if envelope.is_traced else None
+        ticket = Ticket(self._me, peer, time, dependencies, lease)
         return functools.partial(self._arrive, ticket, envelope.autograd_context, {})
 
     def detached(self, result: Any) -> Any:
@@ -86,7 +88,8 @@ class Attacher:
         return _without_graph(result)
 
     def counts(self) -> tuple[int, int]:
-        return len(self.exports), len(live_tickets)
+        tickets = (reference() for reference in live_tickets.copy())
+        return len(self.exports), sum(each is not None and each.holder == self._me for each in tickets)
 
     def export_at(self, time: int) -> Export:
         if (export := self.exports.get(time)) is None:  # only the death of its holder frees one in use

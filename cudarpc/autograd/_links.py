@@ -34,10 +34,14 @@ live_tickets: set["weakref.ref[Ticket]"] = set()
 class Ticket:
     """The receiver's hold on an export. The owner is told when `lease` is freed."""
 
-    __slots__ = ("__weakref__", "dependencies", "lease", "owner", "time")
+    __slots__ = ("__weakref__", "dependencies", "holder", "lease", "owner", "time")
 
-    def __init__(self, owner: Peer, time: int, dependencies: list[int] | None, lease: object) -> None:
+    def __init__(
+        self, holder: bytes, owner: Peer, time: int, dependencies: list[int] | None, lease: object
+    ) -> None:
         self.owner, self.time, self.lease = owner, time, lease
+        self.holder = holder
+        """The incarnation that took it. A tensor may keep it after that has shut down."""
         self.dependencies = dependencies
         """As in the envelope. None unless the export is known to lead to no worker but its owner and us."""
         live_tickets.add(weakref.ref(self, live_tickets.discard))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import cudarpc
-from tests.internals import current_engine, live_tickets
+from tests.internals import current_engine
 
 WORKERS = ["main", "a", "b", "c"]
 
@@ -17,9 +17,7 @@ class Remains(NamedTuple):
 
 def remains():
     engine = current_engine()
-    return Remains(
-        len(engine.attacher.exports), len(live_tickets), len(engine.parts), len(engine.contexts.live)
-    )
+    return Remains(*engine.attacher.counts(), len(engine.parts), len(engine.contexts.live))
 
 
 def remains_everywhere():

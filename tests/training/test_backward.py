@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import cudarpc
 from cudarpc import remat, remote, rpc_async, rpc_sync
+from tests import puppets
 from tests.puppets import TIMEOUT, eventually, together
 from tests.training.leaves import double, grad_of, leaf, times
 from tests.training.remains import remains_everywhere
@@ -154,6 +155,20 @@ def test_stats_count_a_graph_on_both_sides(stage):
         return y.requires_grad, cudarpc.stats("two").references_owned, cudarpc.stats().references_held
 
     assert stage.group(["one", "two"])[0].run(counts) == (True, 1, 1)
+
+
+def test_stats_do_not_count_a_graph_from_before_the_last_shutdown(stage):
+    def keep_a_result():
+        puppets.state["result"] = rpc_sync("one", lambda: leaf() * 2)
+        cudarpc.shutdown()
+
+    puppet = stage.joined("one", 0, 1)
+    puppet.run(keep_a_result)
+    stage.joined("one", 0, 1, puppet)
+    assert puppet.run(lambda: (puppets.state["result"].requires_grad, cudarpc.stats().references_held)) == (
+        True,
+        0,
+    )
 
 
 def test_a_ladder_of_shared_results_takes_linear_time():
