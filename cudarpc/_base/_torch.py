@@ -277,6 +277,9 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # A module's call with its hooks, and the attribute that takes its place if set, and is not pickled.
 call_of = _attribute("_call_impl", _REMAT)
 COMPILED_CALL = "_compiled_call_impl"
+# How a plain module saves and loads its own weights, for a layer whose base class does otherwise.
+save_to_state_dict = _name("torch.nn.Module._save_to_state_dict", _MODELS)
+load_from_state_dict = _name("torch.nn.Module._load_from_state_dict", _MODELS)
 # Where a module keeps the hooks of `state_dict`.
 STATE_DICT_HOOKS = "_state_dict_hooks"
 # Its forward pre-hooks, which tell the attributes that weight norm and pruning compute before each call.

@@ -53,7 +53,7 @@ def new_stream(device: torch.device, priority: int = 0) -> torch.Stream:
             if not note_if_fatal(error):
                 raise
             return torch.accelerator.current_stream(device.index)  # calls that need no device still take one
-    made: Any = torch.cuda.ExternalStream(handle.value, device)  # type: ignore[no-untyped-call]
+    made: Any = torch.cuda.ExternalStream(handle.value, device)
     return torch.Stream(made.stream_id, made.device_index, made.device_type)
 
 

@@ -62,7 +62,7 @@ def _handle_of(stream: torch.Stream) -> int:
 
 @functools.cache
 def _torchs_streams(device: torch.device) -> set[int]:
-    least, greatest = torch.cuda.Stream.priority_range()
+    least, greatest = torch.cuda.Stream.priority_range()  # type: ignore[call-arg]
     priorities = range(greatest, least + 1)
     pools = {torch.Stream(device, priority=each) for each in priorities for _ in range(_TORCHS_POOL)}
     return set(map(_handle_of, [*pools, default_stream(device)]))

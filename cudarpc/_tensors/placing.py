@@ -111,4 +111,4 @@ def budget_of(device: Device) -> int | None:
 
 def idle_reader(weights: Iterable[torch.Tensor]) -> Callable[[], None]:
     """A function that starts to read those of `weights` that are then offloaded into the page cache."""
-    return _remat()._IdleReader(weights).start if engines else lambda: None  # type: ignore[no-any-return]
+    return _remat()._IdleReader(weights).start if engines else lambda: None

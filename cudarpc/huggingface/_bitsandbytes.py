@@ -12,6 +12,7 @@ import bitsandbytes as bnb
 import torch
 from bitsandbytes.functional import QuantState, has_avx512bf16
 
+from cudarpc._base import _torch
 from cudarpc._tensors import checksum, is_wrapper, map_tensors, plain
 from cudarpc.huggingface._packed import Packed, PackedLinear
 
@@ -48,7 +49,7 @@ class _Form4bit(NamedTuple):
         )
 
 
-class _Weight(torch.nn.Parameter):
+class _PackedParameter(torch.nn.Parameter):
     """What a layer's `weight` gives. It has the library's class, and its operators get the first part."""
 
     _packed: Packed
@@ -56,7 +57,7 @@ class _Weight(torch.nn.Parameter):
 
     @classmethod
     def of(cls, layer: PackedLinear, **attributes: Any) -> torch.Tensor:
-        weight = torch.Tensor._make_subclass(cls, torch.empty(0, device="meta"))
+        weight: torch.Tensor = _torch.make_subclass(cls, torch.empty(0, device="meta"))
         vars(weight).update(attributes, _packed=Packed(type(layer), layer.packed_form, layer.parts()))
         return weight
 
@@ -75,14 +76,14 @@ class _Weight(torch.nn.Parameter):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        args, kwargs = map_tensors(_Weight._values_of, (args, kwargs or {}))
+        args, kwargs = map_tensors(_PackedParameter._values_of, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _values_of(self: Any) -> Any:
-        return self.values() if isinstance(self, _Weight) else self
+        return self.values() if isinstance(self, _PackedParameter) else self
 
     # Past torch's descriptor, which would not know that a stand-in or a remat tensor has its own.
-    data = property(lambda self: self.values().data, lambda self, new: setattr(self.values(), "data", new))  # type: ignore[assignment]
+    data = property(lambda self: self.values().data, lambda self, new: setattr(self.values(), "data", new))
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         goal = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
@@ -101,7 +102,7 @@ class _Weight(torch.nn.Parameter):
         return repr(self.values())
 
 
-class Params4bit(_Weight, bnb.nn.Params4bit):  # type: ignore[misc]
+class Params4bit(_PackedParameter, bnb.nn.Params4bit):  # type: ignore[misc]
     """The weight of a `Linear4bit`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -112,7 +113,7 @@ class Params4bit(_Weight, bnb.nn.Params4bit):  # type: ignore[misc]
 
     @property
     def quant_state(self) -> QuantState:
-        return self._packed.form.state(self._packed.parts)  # type: ignore[no-any-return]
+        return self._packed.form.state(self._packed.parts)
 
     def copied(self) -> Any:
         parts = self._packed.map(lambda part, _: _copy_of(part)).parts
@@ -120,7 +121,7 @@ class Params4bit(_Weight, bnb.nn.Params4bit):  # type: ignore[misc]
         return bnb.nn.Params4bit(values, quant_state=state, **vars(self))
 
 
-class Int8Params(_Weight, bnb.nn.Int8Params):  # type: ignore[misc]
+class Int8Params(_PackedParameter, bnb.nn.Int8Params):  # type: ignore[misc]
     """The weight of a `Linear8bitLt`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +140,7 @@ class _Layer(PackedLinear):
 
     def set_weight(self, weight: torch.Tensor) -> None:
         now = self._parameters.get("weight")
-        if isinstance(weight, _Weight):
+        if isinstance(weight, _PackedParameter):
             if any(each is not self.parts().get(name) for name, each in weight._packed.parts.items()):
                 self.take_packed(weight._packed)
         elif isinstance(weight, bnb.nn.Params4bit | bnb.nn.Int8Params):
@@ -193,7 +194,7 @@ class Linear4bit(_Layer, bnb.nn.Linear4bit):  # type: ignore[misc]
         return {"weight": values, **{f"weight.{name}": each for name, each in state.items()}}
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        parts, cast = self.parts(), x.to(self.compute_dtype or x.dtype)
+        parts, cast = self.parts(), x.to(self.compute_dtype or x.dtype)  # type: ignore[arg-type]
         bias = self.bias_for(cast)
         if self._may_repack(x, parts["weight"]):
             result = self._repacked(cast)(cast)
@@ -224,7 +225,7 @@ class Linear4bit(_Layer, bnb.nn.Linear4bit):  # type: ignore[misc]
         return layer
 
 
-class _State(bnb.MatmulLtState):  # type: ignore[misc]
+class _MatmulState(bnb.MatmulLtState):  # type: ignore[misc]
     """The scratch space of one use of an 8-bit layer. Only its threshold lasts."""
 
     has_fp16_weights = False
@@ -247,13 +248,13 @@ class Linear8bitLt(_Layer, bnb.nn.Linear8bitLt):  # type: ignore[misc]
         return Packed(cls, None, {"weight": weight.data, "SCB": weight.SCB})
 
     def remove_parts(self) -> None:
-        if (state := vars(self).pop("state", None)) is not None:  # that of the library's layer
+        if (state := self.__dict__.pop("state", None)) is not None:  # that of the library's layer
             self.threshold = state.threshold
         super().remove_parts()
 
     @property
-    def state(self) -> _State:
-        return _State(self)
+    def state(self) -> _MatmulState:
+        return _MatmulState(self)
 
     def put_together(self) -> torch.Tensor:
         return Int8Params.of(self, has_fp16_weights=False)

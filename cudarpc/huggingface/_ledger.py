@@ -26,7 +26,7 @@ class UnrecoverableError(OwnerLostError):
     """What a worker had cannot be made again as it was."""
 
 
-class _Stored(NamedTuple):
+class _InCheckpoint(NamedTuple):
     """A weight's place in a checkpoint."""
 
     name: str
@@ -34,10 +34,10 @@ class _Stored(NamedTuple):
     """Of a quantized weight."""
 
 
-class _Entry(NamedTuple):
+class _KnownWeight(NamedTuple):
     """A weight as it was last loaded or saved."""
 
-    origin: _Stored | torch.Tensor
+    origin: _InCheckpoint | torch.Tensor
     """The values themselves for one that the model's files lack, such as an adapter's."""
     writes: Hashable
     checksum: int
@@ -54,9 +54,9 @@ class WeightLedger:
         self.weights: list[RemoteTensor] = list(parts.values())
         """Those that the worker's blocks have now."""
         # By handle, since torch does not swap a tensor that has a weak reference.
-        self._entries = weakref.WeakKeyDictionary[TensorHandle, _Entry]()
+        self._entries = weakref.WeakKeyDictionary[TensorHandle, _KnownWeight]()
         for (origin, weight), checksum in zip(parts.items(), self._checksums(self.weights), strict=True):
-            self._entries[weight.handle] = _Entry(origin, weight.writes(), checksum)
+            self._entries[weight.handle] = _KnownWeight(origin, weight.writes(), checksum)
         self._blocks_have_written = False
 
     def writes(self) -> int:
@@ -64,7 +64,7 @@ class WeightLedger:
         return hash(tuple(each.writes() for each in self.weights))
 
     def note_adopted(self, weight: RemoteTensor, values: torch.Tensor) -> None:
-        self._entries[weight.handle] = _Entry(values, weight.writes(), self._checksums([weight])[0])
+        self._entries[weight.handle] = _KnownWeight(values, weight.writes(), self._checksums([weight])[0])
 
     def note_forward(self) -> None:
         """A block may write its own buffers, as batch normalization does."""
@@ -82,9 +82,9 @@ class WeightLedger:
         for weight, count, checksum in zip(weights, writes, self._checksums(weights), strict=True):
             origin = entry.origin if (entry := self._entries.get(weight.handle)) else None
             if (name := names.get(id(weight))) in self._is_parameter and origin is None:
-                origin = _Stored(name, "")
-            entries[weight.handle] = _Entry(
-                origin if isinstance(origin, _Stored) else weight.fetch(), count, checksum
+                origin = _InCheckpoint(name, "")
+            entries[weight.handle] = _KnownWeight(
+                origin if isinstance(origin, _InCheckpoint) else weight.fetch(), count, checksum
             )
         self._entries.update(entries)
         self._blocks_have_written = False
@@ -103,10 +103,10 @@ class WeightLedger:
     def refill(self, stage: RRef[BlockStage], sources: Sequence[Callable[[], Source]]) -> None:
         """Give a new stage the weights, from the first of `sources` that has them, and move the stand-ins."""
         entries = [self._entries[each.handle] for each in self.weights]
-        stored = {each.origin: each.checksum for each in entries if isinstance(each.origin, _Stored)}
+        stored = {each.origin: each.checksum for each in entries if isinstance(each.origin, _InCheckpoint)}
         loaded = self._load(stage, stored, sources)
         for weight, entry in zip(self.weights, entries, strict=True):
-            if isinstance(entry.origin, _Stored):
+            if isinstance(entry.origin, _InCheckpoint):
                 weight.move_to(loaded[entry.origin])
             else:
                 is_parameter = isinstance(weight, torch.nn.Parameter)
@@ -115,9 +115,9 @@ class WeightLedger:
     def _load(
         self,
         stage: RRef[BlockStage],
-        stored: dict[_Stored, int],
+        stored: dict[_InCheckpoint, int],
         sources: Sequence[Callable[[], Source]],
-    ) -> dict[_Stored, TensorRef]:
+    ) -> dict[_InCheckpoint, TensorRef]:
         names, problems = {each.name: self._is_parameter[each.name] for each in stored}, []
         for find in sources:
             try:
@@ -142,9 +142,9 @@ class WeightLedger:
         return rpc_sync(self._worker, _checksums, (references,), timeout=0)  # type: ignore[no-any-return]
 
 
-def _parts(loaded: Mapping[str, Any]) -> dict[_Stored, Any]:
+def _parts(loaded: Mapping[str, Any]) -> dict[_InCheckpoint, Any]:
     return {
-        _Stored(name, part): each
+        _InCheckpoint(name, part): each
         for name, weight in loaded.items()
         for part, each in (weight.parts.items() if isinstance(weight, Packed) else [("", weight)])
     }

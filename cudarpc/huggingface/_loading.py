@@ -196,7 +196,7 @@ class Loader:
         if self._quantization is not None and is_deserializer(converter):
             for key, pattern in conversion.patterns.items():
                 self._quantization.note_header(self._stored(key).metadata)
-                converter.add_tensor(first, key, pattern, self._stored(key).read)
+                converter.add_tensor(first, key, pattern, self._stored(key).read)  # type: ignore[arg-type]
             return {first: self._quantization.deserialize(first, converter)}
         for key, pattern in conversion.patterns.items():
             read: Any = functools.partial(self._read_key, key, self._state[first].dtype)

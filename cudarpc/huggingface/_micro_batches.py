@@ -79,7 +79,9 @@ class MicroBatches:
         requests = [request._replace(values=v, random=r) for v, r in zip(pieces, seeded, strict=True)]
         # Each stage is two forwards ahead of the next, so that it never waits for a reply in transit.
         joining = [
-            _JoiningTask(**vars(task) | {"schedule": alternating(count, 2 * (len(tasks) - index))})
+            dataclasses.replace(
+                _JoiningTask(**vars(task)), schedule=alternating(count, 2 * (len(tasks) - index))
+            )
             for index, task in enumerate(tasks)
         ]
         outcomes: list[Outcome] = run_stages(joining, requests, modes, len(tasks) + count - 1)

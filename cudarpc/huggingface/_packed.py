@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
+from cudarpc._base import _torch
 from cudarpc._tensors import StandIn, beside
 
 
@@ -90,11 +91,11 @@ class PackedLinear(torch.nn.Linear):
             is_cast = id(tensor) in parts and result.dtype != tensor.dtype
             return beside(tensor, result) if is_cast else result
 
-        return super()._apply(convert, recurse)  # type: ignore[no-any-return]
+        return super()._apply(convert, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
     # Those of bitsandbytes' layers look for the scales in the weight.
-    _save_to_state_dict = torch.nn.Module._save_to_state_dict
-    _load_from_state_dict = torch.nn.Module._load_from_state_dict
+    _save_to_state_dict = _torch.save_to_state_dict
+    _load_from_state_dict = _torch.load_from_state_dict
 
 
 def _placed_like(old: torch.Tensor, part: torch.Tensor) -> torch.Tensor:

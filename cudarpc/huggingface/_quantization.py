@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -60,7 +60,7 @@ class Quantization:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
-        self.quantizer: Any = model.hf_quantizer
+        self.quantizer = cast(Any, model.hf_quantizer)
         self.is_stored = bool(self.quantizer.pre_quantized)
         """Whether the checkpoint is quantized already."""
         self.names = {
@@ -132,7 +132,7 @@ class Quantization:
     def _sparing(self, name: str) -> Iterator[None]:
         """The quantizers leave tensors in a weight's layer, where they would escape the budget."""
         layer = self._layer_of(name)
-        tables = [vars(layer), layer._parameters, *map(vars, layer.parameters(recurse=False))]
+        tables: list[Any] = [vars(layer), layer._parameters, *map(vars, layer.parameters(recurse=False))]
         before = list(map(dict, tables))
         try:
             yield

@@ -166,7 +166,7 @@ class RemoteStage:
                 raise ValueError("A block has been given a computed weight, whose graph cannot be moved")
             is_parameter = isinstance(weight, torch.nn.Parameter)
             remote = self.reference.rpc_sync(timeout=0).adopt(weight.detach().cpu(), is_parameter)
-            values = self.ledger and plain(weight.detach(), "cpu", copy=True)
+            values = plain(weight.detach(), "cpu", copy=True) if self.ledger is not None else None
             try:
                 become_stand_in(weight, remote, self.local_device)
             except RuntimeError as error:

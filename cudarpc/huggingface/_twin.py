@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+from transformers import PreTrainedModel
 
 from cudarpc._rpc.api import rpc_sync
 from cudarpc._rpc.refs.rref import RRef
@@ -23,7 +24,7 @@ class SplitState:
     A model's own `__deepcopy__` would not do: wrappers such as PEFT's pass it off as theirs.
     """
 
-    def __init__(self, model: torch.nn.Module, split: ModelSplit, offload: bool) -> None:
+    def __init__(self, model: PreTrainedModel, split: ModelSplit, offload: bool) -> None:
         self._model, self._split, self._offload = model, split, offload
         self._copies: list[RemoteStage] = []
 
@@ -41,7 +42,7 @@ class SplitState:
             new.blocks = copy.deepcopy(stage.blocks, memo)
         return self
 
-    def split_for(self, model: torch.nn.Module) -> ModelSplit:
+    def split_for(self, model: PreTrainedModel) -> ModelSplit:
         """For the model that has been given this state."""
         if not self._copies:  # it is a shallow copy
             return self._split

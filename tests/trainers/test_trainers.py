@@ -14,6 +14,7 @@ import trl
 from torch.testing import assert_close
 
 from cudarpc.huggingface import from_pretrained
+from examples import quantized_lora
 from tests.huggingface.models import PLAIN, REMAT, build, whole
 
 WORDS = ["<pad>", "<bos>", "<eos>", *(f"w{n}" for n in range(93))]
@@ -148,3 +149,13 @@ def test_lightning_with_clipping(folder, tmp_path, clipping):
         return model, tuned.losses
 
     assert_trains_alike(train, folder, tmp_path, rtol=0, atol=0)
+
+
+def test_the_example_that_tunes_a_quantized_model(folder, tmp_path):
+    options = {"quantization_config": quantized_lora.NF4}
+    ours, theirs = from_pretrained(folder, REMAT, **options), whole(folder, **options)
+    losses = quantized_lora.fine_tune(ours, TEXTS, tmp_path / "ours", steps=2)
+    assert_close(losses, quantized_lora.fine_tune(theirs, TEXTS, tmp_path / "theirs", steps=2))
+    adapters = [peft.load_peft_weights(tmp_path / each) for each in ("ours", "theirs")]
+    assert_close(*adapters)
+    assert all(each.any() for each in adapters[0].values())

@@ -23,7 +23,7 @@ from cudarpc.agent._group.protocol.verdicts import Verdicts
 
 
 @dataclass
-class _Follower:
+class _Reports:
     """What a worker has reported in its present epoch."""
 
     entry: DirectoryEntry
@@ -50,7 +50,7 @@ class Coordinator:
         self._timing = timing
         self._send = send
         self._verdicts = Verdicts(me, links, environment, timing)
-        self._followers: dict[bytes, _Follower] = {}
+        self._followers: dict[bytes, _Reports] = {}
         # The directory, and the changes that have yet to be published:
         self._published = directory
         self._whole: Update | None = None
@@ -103,7 +103,7 @@ class Coordinator:
         worker, body, follower = note.origin, note.body, self._followers.get(note.origin)
         if isinstance(body, Follow):
             if follower is None or follower.epoch < note.epoch:
-                self._on_follow(_Follower(next(unpack(body.sender)), hop, note.epoch), body)
+                self._on_follow(_Reports(next(unpack(body.sender)), hop, note.epoch), body)
         elif follower is None or follower.epoch != note.epoch:
             return
         elif isinstance(body, Report):
@@ -131,7 +131,7 @@ class Coordinator:
         if follower := self._followers.get(worker):
             self._send(follower.hop, Note(self._me.id, worker, follower.epoch, body))
 
-    def _on_follow(self, follower: _Follower, follow: Follow) -> None:
+    def _on_follow(self, follower: _Reports, follow: Follow) -> None:
         worker = follower.entry.id
         if worker in self._departed or worker in self._published.departed:
             return
@@ -143,7 +143,7 @@ class Coordinator:
         elif follow.veteran:
             self._unsynced.add(worker)
 
-    def _on_report(self, follower: _Follower, report: Report) -> None:
+    def _on_report(self, follower: _Reports, report: Report) -> None:
         worker = follower.entry.id
         for entry in unpack(report.offered):
             if not self.lists(entry.id) and entry.id not in self._clashing:
@@ -265,11 +265,11 @@ class Coordinator:
                 holders = self._names.get(question.claim or question.find, ())
                 self._tell(worker, Answer(number=question.number, workers=sorted(holders)))
 
-    def _grant(self, follower: _Follower, name: str) -> None:
+    def _grant(self, follower: _Reports, name: str) -> None:
         follower.names.add(name)
         self._names[name].add(follower.entry.id)
 
-    def _release(self, follower: _Follower, name: str) -> None:
+    def _release(self, follower: _Reports, name: str) -> None:
         follower.names.discard(name)
         self._names[name].discard(follower.entry.id)
         if not self._names[name]:
