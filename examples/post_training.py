@@ -108,7 +108,7 @@ class Learner:
             self.optimizer.zero_grad()
             self.version += 1
             start = time.perf_counter()
-            self.await_pushes(leave=1)  # each holds a snapshot, and the generators must not fall behind
+            self.await_pushes(leave=1)  # to report their failures
             self.pushes.append(
                 weights.push_async(self.model, pool, attribute="model", version=self.version, delta=True)
             )

@@ -188,6 +188,9 @@ class Linear4bit(_Layer, bnb.nn.Linear4bit):  # type: ignore[misc]
             module=None,
         )
 
+    def encoding(self) -> str:
+        return f"{self.packed_form.quant_type} in blocks of {self.packed_form.blocksize}"
+
     def stored(self, parts: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         state = self.packed_form.state(parts).as_dict(packed=True)
         values = _as(self.packed_form.storage, parts["weight"])

@@ -58,6 +58,10 @@ class PackedLinear(torch.nn.Linear):
         """What the library's checkpoints have for these parts, by its names for them."""
         return dict(parts)
 
+    def encoding(self) -> str:
+        """Layers with the same encoding, and parts of the same shapes, can take each other's values."""
+        return str(self.parts()[self.part_names[0]].dtype)
+
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         return self.put_together()

@@ -51,6 +51,8 @@ def merged_weights(module: torch.nn.Module) -> list[Weight]:
         merge.latest = latest
         for name, tensor in _base_weights(layer):
             names = [f"{model.plain(path)}.{name}"]
+            if any(is_instance(tensor, "bitsandbytes.nn", kind) for kind in ("Params4bit", "Int8Params")):
+                raise TypeError(f"The source has {names[0]!r}, which is quantized. Push with adapters='only'")
             (base,) = weights_in([(names[0], tensor)], "The source")
             if any(map(is_dtensor, merge.tensors.values())):  # it takes collectives, so all ranks do it now
                 whole = merge.merged(name)

@@ -24,10 +24,12 @@ from cudarpc.futures import CUDAFuture
 from cudarpc.futures._inspection import wait_settled
 from cudarpc.weights import _target
 from cudarpc.weights._adapters import adapter_weights, merged_weights
+from cudarpc.weights._encodings import encodings_of
 from cudarpc.weights._guard import require_whole
-from cudarpc.weights._memory import SourceMemory, kept_for
+from cudarpc.weights._memory import SourceMemory, kept_for, outline_of
 from cudarpc.weights._messages import Key, Mode
-from cudarpc.weights._order import in_background, take_places
+from cudarpc.weights._order import await_room, in_background, take_places
+from cudarpc.weights._remote import recover
 from cudarpc.weights._sending import Sending
 from cudarpc.weights._shards import Senders, senders_of
 from cudarpc.weights._source import Target
@@ -81,14 +83,15 @@ def push_async(
 ) -> CUDAFuture[None]:
     """As `push`, but it returns a future once it has copied the source's values into host memory.
 
-    A target gets this process's pushes in the order of their calls. Cancelling the future does not stop it.
+    It first waits while two pushes of such a source are unfinished, since each holds a copy. A worker gets
+    this process's pushes in the order of their calls. Cancelling the future does not stop it.
     """
     mode = _checked_mode(version, delta, adapters, loader)
     call = _Call(source, targets, attribute, mode, timeout, in_background=True)
     try:
         return in_background(call.run)
     except RuntimeError:  # no thread could start
-        call.leave_queues()
+        call.end()
         raise
 
 
@@ -102,12 +105,16 @@ class _Call:
         seconds = seconds_of(timeout, worker.agent.options.rpc_timeout)
         _check_attribute(attribute)
         self._references = [_reference_of(each, "A target") for each in _listed(targets)]
-        self._mode = mode
         self._failed: dict[int, BaseException] = {}
         self._targets: dict[int, Target] = {}
         by_key: dict[Key, Target] = {}
-        with torch.no_grad():
+        with torch.no_grad(), contextlib.ExitStack() as held:
             weights = _weights_of(source, mode.adapters)
+            self._mode = mode = mode._replace(
+                encodings=encodings_of(source, weights, mode.adapters == "only")
+            )
+            if in_background:
+                held.callback(await_room(outline_of(weights)))
             senders = senders_of(weight.tensor for weight in weights)
             for position, reference in enumerate(self._references):
                 key = senders.push_id, reference._fork.ref_id
@@ -120,19 +127,20 @@ class _Call:
             self._sending = Sending(
                 weights, senders, list(by_key.values()), mode, seconds, kept, in_background
             )
+            self._held = held.pop_all()
         is_labelled = isinstance(source, torch.nn.Module) and senders.total == 1 and mode.adapters is None
         self._history = history_of(source) if is_labelled else None
         self._entries = [weight.entry() for weight in weights]
-        self._places = take_places([key[1] for key in by_key], in_background)
-        for target, queue_place in zip(by_key.values(), self._places, strict=True):
+        places = take_places([each.peer.incarnation for each in by_key.values()], in_background)
+        for target, queue_place in zip(by_key.values(), places, strict=True):
             target.queue_place = queue_place
+            self._held.callback(queue_place.end)
 
     def run(self) -> None:
         try:
             checksums = self._sending.run(self._mode)
         finally:
-            self.leave_queues()
-            del self._sending  # with its snapshot, which an error's traceback would keep
+            self.end()
         if self._history and checksums and isinstance(self._mode.version, int):
             self._history.label = Label(self._mode.version, self._entries, checksums)
         failed = self._failed | {
@@ -141,9 +149,9 @@ class _Call:
         if failed:
             raise _push_error(dict(sorted(failed.items())), self._references)
 
-    def leave_queues(self) -> None:
-        for queue_place in self._places:
-            queue_place.end()
+    def end(self) -> None:
+        del self._sending  # with its snapshot, which an error's traceback would keep
+        self._held.close()
 
 
 def pull(
@@ -188,6 +196,7 @@ def version(module: Any) -> int | None:
         return rpc_sync(owner.name, _version_here, (reference,))  # type: ignore[no-any-return]
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"version() takes a module, not a {type(module).__name__}")
+    recover(module)
     return history_of(module).version(module)
 
 
@@ -207,10 +216,13 @@ def _serve_pull(source: RRef[Any], attribute: str | None, key: Key, timeout: flo
         for device in devices_of(weights):
             wait_for_all_streams(device)  # its last step may have run on any stream
         target = Target(call.peer, key, None, None)
-        sending = Sending(weights, Senders(key[0]), [target], Mode(None), timeout, SourceMemory())
+        mode = Mode(None, encodings=encodings_of(value, weights, only_adapters=False))
+        sending = Sending(weights, Senders(key[0]), [target], mode, timeout, SourceMemory())
         label = history_of(value).label if isinstance(value, torch.nn.Module) else None
         # Without a label, any number could be one under which the source pushes other values.
-        sending.run(Mode(label.version if label and label.fits(weights, sending.checksums()) else None))
+        if label and label.fits(weights, sending.checksums()):
+            mode = mode._replace(version=label.version)
+        sending.run(mode)
     if target.error is not None:
         raise StoredError(target.error).copy()
 
@@ -222,6 +234,7 @@ def _weights_of(source: object, adapters: str | None = None) -> list[Weight]:
         return source_weights(source)
     source = require_module(source, "The source, unless it is a state dict,")
     require_whole(source)
+    recover(source)
     if adapters is None:
         return source_weights(source)
     return adapter_weights(source, "The source") if adapters == "only" else merged_weights(source)

@@ -1,7 +1,7 @@
 """What a source keeps in host memory from one push to the next, and its snapshots for background pushes."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -56,12 +56,17 @@ _of_modules = WeakIdKeyDictionary()
 _of_state_dicts: weakref.WeakKeyDictionary[Agent, dict[Any, SourceMemory]] = weakref.WeakKeyDictionary()
 
 
+def outline_of(weights: Sequence[Weight]) -> Hashable:
+    """What a model has in common with its copies and its state dicts."""
+    return tuple((weight.names[0], weight.tensor.shape) for weight in weights)
+
+
 def kept_for(source: object, weights: Sequence[Weight], adapters: str | None) -> SourceMemory:
     """A state dict is new each time, so it is known by its names and shapes."""
     if isinstance(source, torch.nn.Module):
         return _of_modules.setdefault(source, {}).setdefault(adapters, SourceMemory())  # type: ignore[no-any-return]
     latest = _of_state_dicts.setdefault(current_worker().agent, {})
-    key = tuple((weight.names[0], weight.tensor.shape) for weight in weights)
+    key = outline_of(weights)
     latest[key] = kept = latest.pop(key, None) or SourceMemory()
     for old in list(latest)[:-_STATE_DICTS_KEPT]:
         latest.pop(old, None)

@@ -1,6 +1,6 @@
 """What a source and its targets tell each other."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from cudarpc._tensors import Box
@@ -15,12 +15,13 @@ Version = int | Literal["next"] | None
 
 
 class Mode(NamedTuple):
-    """The options of a push on which its senders must agree."""
+    """That on which the senders of a push must agree."""
 
     version: Version
     delta: bool = False
     adapters: str | None = None
     loader: str | None = None
+    encodings: Mapping[str, str] = {}
 
 
 class Offer(NamedTuple):

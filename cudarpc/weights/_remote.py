@@ -5,10 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from cudarpc._base.current import current_worker
 from cudarpc._rpc.abandoned import wait_for_abandoned
 from cudarpc._rpc.api import rpc_async
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import Box, checksum_each
+from cudarpc._tensors import Box, checksum_each, is_instance
 from cudarpc._training.local_copies import send_local_writes
 from cudarpc._training.remote_tensor import RemoteTensor
 from cudarpc.futures import wait_all
@@ -20,6 +21,13 @@ def worker_of(tensor: torch.Tensor) -> str | None:
     return tensor.worker if isinstance(tensor, RemoteTensor) else None
 
 
+def recover(module: torch.nn.Module) -> None:
+    """As before a forward, a split model with `recover=True` gets back the blocks of a restarted worker."""
+    for each in module.modules():
+        if is_instance(vars(each).get("_split"), "cudarpc.huggingface._split", "ModelSplit"):
+            vars(each)["_split"].restore()
+
+
 def by_worker(weights: Iterable[Weight]) -> dict[str, dict[int, RRef[torch.Tensor]]]:
     """The real tensors behind the stand-ins, by their places in `weights`, with all writes to them done."""
     stand_ins = {n: each.tensor for n, each in enumerate(weights) if isinstance(each.tensor, RemoteTensor)}
@@ -27,7 +35,8 @@ def by_worker(weights: Iterable[Weight]) -> dict[str, dict[int, RRef[torch.Tenso
         send_local_writes()
     found: defaultdict[str, dict[int, RRef[torch.Tensor]]] = defaultdict(dict)
     for number, tensor in stand_ins.items():
-        found[tensor.worker][number] = tensor.settled().reference
+        found[tensor.worker][number] = reference = tensor.settled().reference
+        current_worker().references.owner_of(reference._fork)  # raises if the name is now another process's
     return dict(found)
 
 

@@ -16,10 +16,11 @@ from cudarpc.futures import wait_all
 from cudarpc.weights import _deltas
 from cudarpc.weights._adapters import adapter_weights, require_unmerged
 from cudarpc.weights._buckets import room_on, unpack
+from cudarpc.weights._encodings import encodings_of, require_alike
 from cudarpc.weights._guard import guard, is_guarded, unguard
 from cudarpc.weights._messages import Key, Needs, Offer, Version
 from cudarpc.weights._pieces import Piece
-from cudarpc.weights._remote import by_worker, worker_of
+from cudarpc.weights._remote import by_worker, recover, worker_of
 from cudarpc.weights._state import Weight, devices_of, match, require_own, target_weights
 from cudarpc.weights._versions import Checksums, history_of
 
@@ -107,6 +108,7 @@ class ModuleSink(TensorSink):
 
     def __init__(self, module: torch.nn.Module, only_adapters: bool, open_part: PartOpener) -> None:
         self._module, self._history, self._only_adapters = module, history_of(module), only_adapters
+        recover(module)
         if only_adapters:
             require_unmerged(module)
             if is_guarded(module) and not self._history.only_adapters_mixed:
@@ -121,6 +123,7 @@ class ModuleSink(TensorSink):
 
     def accept(self, offer: Offer) -> Needs:
         needs = super().accept(offer)
+        require_alike(offer.mode.encodings, encodings_of(self._module, self.weights, self._only_adapters))
         for worker, own in by_worker(self.weights).items() if not self._parts else ():
             names = [self.weights[number].names for number in own]
             self._parts[worker] = self._open_part(worker, names, list(own.values()))

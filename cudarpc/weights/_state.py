@@ -140,7 +140,7 @@ def weights_in(state: Iterable[tuple[str, Any]], whose: str) -> list[Weight]:
             raise TypeError(f"{whose} has a {type(tensor).__name__} as {name!r}, and only tensors are pushed")
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise ValueError(f"{whose} has no memory for {name!r} yet")
-        if not is_dense(tensor):
+        if not is_dense(tensor) or is_instance(tensor, "torchao.utils", "TorchAOBaseTensor"):
             raise TypeError(f"{whose} has {name!r}, which is sparse, quantized or nested")
         identity = identity_of(tensor)
         if identities.setdefault(name, identity) != identity:

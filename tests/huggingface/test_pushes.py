@@ -20,6 +20,7 @@ CONFIGS = {
     "lora": lambda: peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"]),
     "dora": lambda: peft.LoraConfig(r=2, target_modules=["v_proj"], use_dora=True),
     "saved": lambda: peft.LoraConfig(r=2, target_modules=["o_proj"], modules_to_save=["norm"]),
+    "rslora": lambda: peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], use_rslora=True),
     "ia3": lambda: peft.IA3Config(target_modules=["k_proj"], feedforward_modules=[]),
 }
 
@@ -97,6 +98,7 @@ def test_adapters_that_would_have_no_effect_are_refused(saved):
         (merged, "has merged its adapters"),
         (whole(saved("llama")), "with no PEFT adapters"),
         (adapted(whole(saved("llama")), "dora"), "The source lacks"),
+        (adapted(whole(saved("llama")), "rslora"), "scaled by 4 in the source, and scaled by 5.65"),
     ]:
         with pytest.raises(weights.PushError, match=text):
             weights.push(source, [RRef(target)], adapters="only")
