@@ -23,13 +23,13 @@ _runtime = ctypes.PyDLL(None)  # these calls are too short to give up the GIL
 _exchange_mode: Any = getattr(_runtime, "cudaThreadExchangeStreamCaptureMode", None)
 
 
-class _ThisThread(threading.local):
+class _CaptureMode(threading.local):
     """Whether this thread's mode has been set."""
 
     tolerant = False
 
 
-_this_thread = _ThisThread()
+_this_thread = _CaptureMode()
 
 
 def is_nvidia(device: torch.device) -> bool:
