@@ -1,81 +1,87 @@
 """Lets a handler read what the program has made on the default stream, such as a model that it has loaded.
 
-Work from before the worker joined is waited for on the device. Later work is waited for on the host, where
-the wait can be given up: it may be the user's NCCL kernel, which waits for this very call. And if the stream
-is busy again afterwards, a loop is running beside the handlers, and waiting for it orders nothing. Such
-futile waits draw on an allowance, without which every call would take a step of that loop. A tensor that is
-new or changed may still be in the making, so it is waited for longer, and even beside such a loop.
+Work from before the worker joined is waited for on the device. Later work may be the user's NCCL kernel,
+which waits for this very call. So only a handler that can reach the program's tensors waits for it, and on
+the host, where the wait can end in an error.
 """
 
-import logging
+import functools
+import itertools
 import time
+from collections.abc import Callable, Iterator
 
 import torch
 
 from cudarpc._base.device_sets import Devices
+from cudarpc._base.errors import RpcError
 from cudarpc._devices.captures import is_captured, is_idle, is_nvidia
 from cudarpc._devices.events import Event
 from cudarpc._devices.streams import default_stream
 
-_LONGEST_WAIT, _LONGEST_WAIT_FOR_NEW = 1.0, 10.0
-_ALLOWANCE = 2.0
-"""Seconds of futile waits in a row."""
-_FUTILE_SHARE = 0.02
-"""The allowance grows back at this rate."""
+Search = Callable[[torch.device], Iterator[bool]]
+"""Says of one object after another whether it is memory of that device which the default stream may write."""
+
+_LONGEST_WAIT = 30.0
+"""Seconds. It is below a call's default timeout, so that the caller learns the cause."""
 _POLL_SECONDS = 0.0002
-_GAVE_UP = (
-    "The default stream of %s is still busy after %g s. It may be waiting for a call, so handlers go on "
-    "without it. Synchronise it after writing a tensor that they read"
-)
+_OBJECTS_BETWEEN_POLLS = 256
 
 
 class DefaultStream:
     """One device's default stream, as the handlers of one worker follow it."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream = device, default_stream(device)
+    def __init__(self, worker: str, device: torch.device) -> None:
+        self._worker, self._device, self._stream = worker, device, default_stream(device)
         self._earlier_work: Event | None = None
-        self._allowance_whole_at = self._patient_again_at = 0.0
 
     def mark_earlier_work(self) -> None:
         with torch.accelerator.device_index(self._device.index):
-            self._earlier_work = Event(self._stream) if self._has_work() else None
+            self._earlier_work = None if self._is_barred() or is_idle(self._stream) else Event(self._stream)
 
-    def follow(self, new_tensors: bool) -> None:
-        """Order this thread's current stream after the default stream's work."""
+    def follow(self, search: Search) -> None:
+        """Order this thread's current stream after the default stream's work, as far as `search` needs it."""
         with torch.accelerator.device_index(self._device.index):
-            if not self._has_work():
+            if not self._is_barred() and is_idle(self._stream):
                 self._earlier_work = None
                 return
-            mark = Event(self._stream)
-        if self._earlier_work is not None:
-            self._earlier_work.hold_back(torch.accelerator.current_stream(self._device.index))
-        start = time.monotonic()
-        patient = new_tensors and start >= self._patient_again_at
-        if not patient and (self._allowance_whole_at - start) * _FUTILE_SHARE >= _ALLOWANCE:
-            return
-        longest = _LONGEST_WAIT_FOR_NEW if patient else _LONGEST_WAIT
-        while not mark.ended() and (waited := time.monotonic() - start) < longest:
-            time.sleep(max(_POLL_SECONDS, waited / 16))
-        waited = time.monotonic() - start
-        if patient and waited >= longest:
-            self._patient_again_at = start + waited / _FUTILE_SHARE
-            logging.getLogger("cudarpc").warning(_GAVE_UP, self._device, longest)
-        with torch.accelerator.device_index(self._device.index):
-            if self._has_work():
-                whole_at = max(self._allowance_whole_at, start) + waited / _FUTILE_SHARE
-                self._allowance_whole_at = min(whole_at, start + (_ALLOWANCE + _LONGEST_WAIT) / _FUTILE_SHARE)
+            if (earlier_work := self._earlier_work) is not None:
+                earlier_work.hold_back(torch.accelerator.current_stream(self._device.index))
+            finished = functools.partial(self._has_finished, [])
+            findings = search(self._device)
+            while not finished() and (some := list(itertools.islice(findings, _OBJECTS_BETWEEN_POLLS))):
+                if any(some):
+                    return self._wait(finished)
 
-    def _has_work(self) -> bool:
-        return not (is_nvidia(self._device) and is_captured(0)) and not is_idle(self._stream)
+    def _has_finished(self, mark: list[Event]) -> bool:
+        """Whether the work before `mark` is done. An empty one is set as soon as the stream may be used."""
+        if not mark and not self._is_barred():
+            mark.append(Event(self._stream))
+        return bool(mark) and mark[0].ended()
+
+    def _wait(self, finished: Callable[[], bool]) -> None:
+        start = time.monotonic()
+        while not finished():
+            if (waited := time.monotonic() - start) >= _LONGEST_WAIT:
+                raise RpcError(
+                    f"A call on worker {self._worker!r} can reach tensors that the default stream of "
+                    f"{self._device} may be writing, and it is still busy after {_LONGEST_WAIT:g} s. "
+                    "If its work waits for this call, as an NCCL collective may, queue that on another "
+                    "stream. Otherwise synchronise before the call is made"
+                )
+            time.sleep(max(_POLL_SECONDS, waited / 16))
+
+    def _is_barred(self) -> bool:
+        """Whether to use the stream would invalidate the capture of a blocking stream."""
+        return is_nvidia(self._device) and is_captured(0)
 
 
 class DefaultStreams(dict[torch.device, DefaultStream]):
     """Those of a worker's devices, to which more may be added after it has joined."""
 
-    def __init__(self, devices: Devices) -> None:
+    def __init__(self, worker: str, devices: Devices) -> None:
+        self._worker = worker
         for device in devices:
             self[device].mark_earlier_work()
 
     def __missing__(self, device: torch.device) -> DefaultStream:
-        return self.setdefault(device, DefaultStream(device))
+        return self.setdefault(device, DefaultStream(self._worker, device))

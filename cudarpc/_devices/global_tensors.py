@@ -19,7 +19,6 @@ from typing import Any
 
 import torch
 
-from cudarpc._base import _torch
 from cudarpc._base.device_sets import Devices
 from cudarpc._devices.discovery import recordable, sparse_components
 from cudarpc._devices.lifetime import keep_for
@@ -36,44 +35,31 @@ _CONTAINERS: tuple[Any, ...] = (dict, list, tuple, deque)
 _MAY_BE_EMPTY = frozenset({dict, OrderedDict, set, list, tuple})
 """A module has a dozen empty ones, which would use up a glance."""
 
-Versions = dict[torch.UntypedStorage, int]
-"""How often each storage has been written, as its tensor counts that."""
-
 _next_search: dict[tuple[int, torch.Stream], float] = {}
 """By the id of a large value."""
 _searched_modules: "weakref.WeakValueDictionary[tuple[int, torch.Stream], torch.nn.Module]" = (
     weakref.WeakValueDictionary()
 )
-_met: "weakref.WeakKeyDictionary[torch.UntypedStorage, int]" = weakref.WeakKeyDictionary()
+named_storages: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+"""Those that have been found."""
 
 
-def keep_globals_of(handler: object, args: Sequence[object], devices: Devices) -> Versions:
-    """Make it safe to free the tensors that `handler` names, while its work on these devices is queued.
-
-    Returns the storages among them that are new, or have been written since they were marked as met.
-    """
-    changed: Versions = {}
+def keep_globals_of(handler: object, args: Sequence[object], devices: Devices) -> None:
+    """Make it safe to free the tensors that `handler` names, while its work on these devices is queued."""
     if values := list(named_by(handler, args)):
         streams = {device: torch.accelerator.current_stream(device.index) for device in devices}
         keys = [each for each in args if type(each) in ATOMS]
         for value in values:
             for item in _objects_in(value, keys, streams[devices[0]]):
                 if type(item) in _PLAIN and item.device in streams:
-                    _keep(item, streams[item.device], changed)
-    return changed
+                    _keep(item, streams[item.device])
 
 
-def mark_as_met(storages: Versions) -> None:
-    _met.update(storages)
-
-
-def _keep(tensor: torch.Tensor, stream: torch.Stream, changed: Versions) -> None:
+def _keep(tensor: torch.Tensor, stream: torch.Stream) -> None:
     with contextlib.suppress(RuntimeError):  # it has no memory of its own, as inside `vmap`
-        version = 0 if tensor.is_inference() else _torch.version_of(tensor)
         for part in [tensor] if tensor.layout is torch.strided else sparse_components(tensor):
             keep_for(recordable(part), stream)
-            if _met.get(storage := part.untyped_storage()) != version:
-                changed[storage] = version
+            named_storages.add(part.untyped_storage())
 
 
 def _objects_in(value: object, keys: Sequence[Any], stream: torch.Stream) -> Iterable[Any]:

@@ -72,6 +72,11 @@ def default_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(0, device.index, torch.accelerator.current_stream(device.index).device_type)
 
 
+def on_default_stream(devices: Devices) -> bool:
+    """Whether that is the current stream of any of `devices`."""
+    return any(torch.accelerator.current_stream(device.index).stream_id == 0 for device in devices)
+
+
 class StreamGuard:
     """Makes `streams` and the device `device_index` current on this thread, then restores both.
 

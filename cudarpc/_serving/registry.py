@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
+from cudarpc._devices.named_values import published
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[\w./:-]{1,128}")
@@ -57,7 +59,7 @@ def _register(function: _F, name: str | None) -> _F:
                 f"The name {name!r} is exposed already, by {_origin(_functions[name])}. "
                 "Choose another with expose(name=...)"
             )
-        _functions[name] = function
+        _functions[name] = published[id(function)] = function
     return function
 
 

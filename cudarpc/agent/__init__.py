@@ -24,6 +24,7 @@ from cudarpc.agent._group.settings import RendezvousSettings, split_file_url
 from cudarpc.agent._runtime.deferred import Deferred
 from cudarpc.agent._runtime.timers import Bucket
 from cudarpc.agent._transfers.routes import DeviceError, DeviceRoutes
+from cudarpc.agent._transfers.traffic import DeviceTraffic
 from cudarpc.agent._transport.connecting.preauth import Crowded
 from cudarpc.agent._transport.connecting.security import Security
 from cudarpc.agent._transport.connecting.sessions import DIALLING_OPTIONS
@@ -66,7 +67,7 @@ __all__ += ["Dispatcher", "IncomingMessage", "Receiver", "explain"]
 __all__ += ["Bucket", "Deferred", "Releases"]
 
 # Devices. `agent.devices` knows which this worker has, and where each peer's tensors arrive.
-__all__ += ["DeviceError", "DeviceRoutes"]
+__all__ += ["DeviceError", "DeviceRoutes", "DeviceTraffic"]
 
 # Tracing. A call reports each `CallEvent` to a probe, and streams and batches report `Spans`.
 __all__ += ["CallEvent", "Spans"]

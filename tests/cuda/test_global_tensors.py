@@ -10,7 +10,7 @@ import torch
 
 import cudarpc
 from tests import emulator, internals, puppets
-from tests.cuda.workers import PAIR, workers
+from tests.cuda.workers import workers
 from tests.puppets import eventually, together
 
 weight = None
@@ -19,10 +19,6 @@ weight = None
 def load(value=3):
     global weight
     weight = torch.full((8,), value, device="cuda")
-
-
-def increment():
-    weight.add_(1)
 
 
 def read():
@@ -38,8 +34,6 @@ def pair():
 
 def test_a_handler_follows_all_the_work_from_before_init_rpc(stage):
     def load_behind_a_kernel():
-        internals.set_limit("_devices.default_stream", "_LONGEST_WAIT", 0)
-        internals.set_limit("_devices.default_stream", "_LONGEST_WAIT_FOR_NEW", 0)
         puppets.state["gate"] = emulator.Gate(torch.cuda.default_stream())
         load()
 
@@ -50,8 +44,9 @@ def test_a_handler_follows_all_the_work_from_before_init_rpc(stage):
 
 
 def read_and_end_the_kernel():
-    copy = weight + 0
-    puppets.state["gate"].open()
+    """By no name that the search for tensors would follow."""
+    copy = globals()["weight"] + 0
+    vars(puppets)["state"]["gate"].open()
     return copy.tolist(), emulator.races()
 
 
@@ -64,50 +59,6 @@ def test_a_handler_follows_later_work_on_the_default_stream(pair):
         pair[1].run(load_slowly, value)
         assert pair[0].run(cudarpc.rpc_sync, "callee", read) == [value] * 8
         assert pair[1].run(emulator.races) == []
-
-
-def test_a_default_stream_that_waits_for_the_calls_delays_only_the_first_few():
-    def stall():
-        internals.set_limit("_devices.default_stream", "_LONGEST_WAIT", 0.05)
-        internals.set_limit("_devices.default_stream", "_ALLOWANCE", 0.04)
-        internals.set_limit("_devices.default_stream", "_FUTILE_SHARE", 1e-6)
-        puppets.state["gate"] = emulator.Gate(torch.cuda.default_stream())
-
-    def waits():
-        before = emulator.counts()["cudaEventQuery"]
-        assert cudarpc.rpc_sync(PAIR[0], len, ("ab",)) == 2
-        return emulator.counts()["cudaEventQuery"] > before
-
-    with workers(PAIR[:1]) as (alone,):
-        alone.run(stall)
-        assert alone.run(waits)
-        assert not alone.run(waits)
-        alone.run(lambda: puppets.state["gate"].open())
-
-
-def test_a_new_tensor_is_waited_for_even_when_other_waits_have_been_futile():
-    def scenario():
-        internals.set_limit("_devices.default_stream", "_ALLOWANCE", -1e9)
-        for value in range(3):
-            torch.cuda._sleep(40_000_000)
-            load(value)
-            assert cudarpc.rpc_sync(PAIR[0], read) == [value] * 8
-
-    with workers(PAIR[:1]) as (alone,):
-        alone.run(scenario)
-
-
-def test_a_tensor_that_is_written_in_place_is_waited_for_likewise():
-    def scenario():
-        internals.set_limit("_devices.default_stream", "_ALLOWANCE", -1e9)
-        load(0)
-        for value in range(3):
-            assert cudarpc.rpc_sync(PAIR[0], read) == [value] * 8
-            torch.cuda._sleep(40_000_000)
-            increment()
-
-    with workers(PAIR[:1]) as (alone,):
-        alone.run(scenario)
 
 
 class Searched(dict):
@@ -175,7 +126,16 @@ def batched(sources):
     return [use_and_free(sources[0])]
 
 
+class Actor:
+    def call(self, source):
+        return self._helper(source)
+
+    def _helper(self, source):
+        return use_and_free(source)
+
+
 CALLS = {
+    "method": lambda source: cudarpc.actor("callee", Actor).rpc_sync().call(source),
     "plain": lambda source: cudarpc.rpc_sync("callee", use_and_free, (source,)),
     "keyword": lambda source: cudarpc.rpc_sync("callee", use_and_free, kwargs={"source": source}),
     "decorated": lambda source: cudarpc.rpc_sync("callee", decorated, (source,)),

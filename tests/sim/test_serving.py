@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import cudarpc
+from tests import internals
 from tests.devices import rig
 from tests.puppets import eventually
 from tests.serving.client import failure, floats, items_of, result_of
@@ -131,6 +132,25 @@ def test_a_busy_default_stream_holds_up_no_answer(served):
         assert client.call("compute", floats(1, 2, device="sim:0"))[2] == floats(2, 3)
     finally:
         worker.run(lambda: rig.state.pop("resume")())
+    assert worker.run(rig.faults) == []
+
+
+def test_an_exposed_method_does_not_read_what_the_default_stream_has_yet_to_write(served):
+    def expose_and_write_late():
+        weight = torch.zeros(1, device=rig.first)
+        cudarpc.expose(weight.add, name="added")
+        internals.set_limit("_devices.default_stream", "_LONGEST_WAIT", 0.01)
+        rig.state["resume"] = rig.stall(rig.first)
+        weight.fill_(2)
+
+    worker, client = served
+    worker.run(expose_and_write_late)
+    try:
+        assert "may be writing" in failure(client.call, "added", 1)[1]
+    finally:
+        worker.run(internals.set_limit, "_devices.default_stream", "_LONGEST_WAIT", 30)
+        worker.run(lambda: rig.state.pop("resume")())
+    assert client.call("added", 1) == floats(3)
     assert worker.run(rig.faults) == []
 
 

@@ -6,10 +6,12 @@ from typing import Any
 
 from cudarpc._base import pauses
 from cudarpc._base.errors import RpcTimeoutError
+from cudarpc._devices.shared_state import HandedOver
+from cudarpc._devices.streams import on_default_stream
 from cudarpc._native.core import Affinity
 from cudarpc._rpc.streams.opening import Opener
 from cudarpc._rpc.turns import Turns, running_turns
-from cudarpc.agent import Core, DeviceRoutes, IncomingCall
+from cudarpc.agent import Core, DeviceTraffic, IncomingCall, running_call
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
 from cudarpc.futures._promise import Promise
@@ -18,7 +20,7 @@ from cudarpc.futures._promise import Promise
 class Owned:
     """An entry of the reference table: one value, which may not have been made yet."""
 
-    def __init__(self, devices: DeviceRoutes) -> None:
+    def __init__(self, devices: DeviceTraffic) -> None:
         self.turns = Turns(devices)
         self.created = False
         self.copy_of: Callable[[Any], Any] | None = None
@@ -26,6 +28,7 @@ class Owned:
         self._promise: Promise[Any] = Promise(private=True)
         self._future = self._promise.future
         self._devices = devices
+        self._handed_over: HandedOver | None = None
 
     def await_creation(self, call: IncomingCall, max_concurrency: int) -> None:
         """The value is the result of `call`. Unless `max_concurrency` is 0, it is an actor."""
@@ -42,6 +45,8 @@ class Owned:
             self._promise.set_exception(error, seen=seen)
         elif not self._future.done():
             self.turns.mark_work()
+            if on_default_stream(self._devices.bounds):
+                self._handed_over = HandedOver(value)
             self._promise.set_result(value)
         self.turns.open()
 
@@ -50,6 +55,11 @@ class Owned:
         if self._devices.bounds and self.done(None):
             self.turns.follow_latest_work()  # first, because the future passes the order on to CuPy
         value = self._future.wait()
+        if self._handed_over is None:
+            if on_default_stream(self._devices.bounds):
+                self._handed_over = HandedOver(value)
+        elif running_call.get() is not None:
+            self._devices.follow_default_streams(functools.partial(self._handed_over.changes, value))
         return value if self.copy_of is None else self.copy_of(value)
 
     def done(self, timeout: float | None) -> bool:

@@ -10,12 +10,13 @@ from cudarpc._base.device_sets import describe
 from cudarpc._base.errors import RpcError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.options import RpcOptions
-from cudarpc._devices.default_stream import DefaultStreams
+from cudarpc._devices.default_stream import DefaultStreams, Search
 from cudarpc._devices.faults import note_if_fatal, transfer_error
-from cudarpc._devices.global_tensors import keep_globals_of, mark_as_met
+from cudarpc._devices.global_tensors import keep_globals_of
 from cudarpc._devices.receiving import IncomingTransfer, InRing, Receiver
 from cudarpc._devices.ring_ends import RingPiece
 from cudarpc._devices.sending import OutgoingTransfer, Sender
+from cudarpc._devices.shared_state import through_code
 from cudarpc._devices.stream_pool import PoolStreams, StreamOwner, can_borrow
 from cudarpc._devices.unpacking import Received
 from cudarpc._devices.warming import warm_up
@@ -43,7 +44,7 @@ class DeviceTraffic(DeviceRoutes):
         self._receiver = Receiver()
         self._rings = SharedRings(roster)
         self._expected: dict[tuple[bytes, int], IncomingTransfer] = {}
-        self._default_streams = DefaultStreams(self.bounds)
+        self._default_streams = DefaultStreams(roster.me.name, self.bounds)
         self._device_failed = False
         self._begun_after_failure: set[tuple[bytes, int]] = set()
         """Calls that have no device work to lose, since any that they try to queue raises at once."""
@@ -63,10 +64,12 @@ class DeviceTraffic(DeviceRoutes):
 
     def share_state_with(self, handler: object, args: Sequence[object]) -> None:
         """Make the process's own tensors safe for `handler` to read and to free on the current streams."""
-        changed = keep_globals_of(handler, args, self.bounds)
+        self.follow_default_streams(functools.partial(through_code, handler, args))
+        keep_globals_of(handler, args, self.bounds)  # afterwards, as a global may be replaced during the wait
+
+    def follow_default_streams(self, search: Search) -> None:
         for device in self.bounds:
-            self._default_streams[device].follow(any(storage.device == device for storage in changed))
-        mark_as_met(changed)  # only now, so that a handler which comes meanwhile waits too
+            self._default_streams[device].follow(search)
 
     def current_streams(self) -> list[torch.Stream]:
         return [torch.accelerator.current_stream(device.index) for device in self.bounds]
