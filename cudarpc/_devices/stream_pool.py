@@ -30,7 +30,7 @@ _RECENT_SECONDS = 1.0
 _MOST_STREAMS = 32
 
 
-class _Entry:
+class _PoolEntry:
     """A stream of a pool."""
 
     def __init__(self, stream: torch.Stream) -> None:
@@ -42,7 +42,7 @@ class _Entry:
         self.claimed_at = -math.inf
 
 
-_Pools = defaultdict[torch.device, list[_Entry]]
+_Pools = defaultdict[torch.device, list[_PoolEntry]]
 _shared_pools: _Pools = defaultdict(list)
 _thread_pools: _Pools = defaultdict(list)
 _reference_pools: _Pools = defaultdict(list)
@@ -56,10 +56,10 @@ class StreamOwner(ABC):
         self._kept: _Pools = defaultdict(list)
 
     @abstractmethod
-    def claim(self, device: torch.device) -> _Entry:
+    def claim(self, device: torch.device) -> _PoolEntry:
         """A stream on `device`, among whose `users` this owner now is."""
 
-    def _claim_free(self, entries: Iterable[_Entry]) -> _Entry | None:
+    def _claim_free(self, entries: Iterable[_PoolEntry]) -> _PoolEntry | None:
         for entry in entries:
             # Claiming first and checking second needs no lock. At worst, two who come together both move on.
             entry.users.append(self)
@@ -68,15 +68,15 @@ class StreamOwner(ABC):
             entry.users.remove(self)
         return None
 
-    def _claim_least_used(self, entries: list[_Entry]) -> _Entry:
+    def _claim_least_used(self, entries: list[_PoolEntry]) -> _PoolEntry:
         entry = min(entries, key=lambda each: (len(each.users), len(each.owners)))
         entry.users.append(self)
         return entry
 
-    def _claim_new(self, pool: list[_Entry], device: torch.device) -> _Entry:
+    def _claim_new(self, pool: list[_PoolEntry], device: torch.device) -> _PoolEntry:
         if len(pool) >= _MOST_STREAMS:
             return self._claim_free(pool) or self._claim_least_used(pool)
-        entry = _Entry(own_stream(device))
+        entry = _PoolEntry(own_stream(device))
         entry.users.append(self)
         pool.append(entry)
         return entry
@@ -85,7 +85,7 @@ class StreamOwner(ABC):
 class _ThreadStreams(StreamOwner):
     """A thread as an owner: it chooses between the shared streams and one of its own."""
 
-    def claim(self, device: torch.device) -> _Entry:
+    def claim(self, device: torch.device) -> _PoolEntry:
         now = time.monotonic()
         if self._overlaps(device, now):
             _overlap_seen[device] = now
@@ -108,12 +108,12 @@ class _ThreadStreams(StreamOwner):
             for entry in pool
         )
 
-    def _claim_shared(self, device: torch.device) -> _Entry | None:
+    def _claim_shared(self, device: torch.device) -> _PoolEntry | None:
         pool = _shared_pools[device]
         entry = self._claim_free(pool)
         return self._claim_new(pool, device) if entry is None and len(pool) < _FEW_STREAMS else entry
 
-    def _claim_own(self, device: torch.device) -> _Entry | None:
+    def _claim_own(self, device: torch.device) -> _PoolEntry | None:
         kept, pool = self._kept[device], _thread_pools[device]
         if kept:
             return self._claim_free(kept)
@@ -129,7 +129,7 @@ class _ThreadStreams(StreamOwner):
 class ReferenceStreams(StreamOwner):
     """One stream on each device for all the calls on a reference, whichever threads run them."""
 
-    def claim(self, device: torch.device) -> _Entry:
+    def claim(self, device: torch.device) -> _PoolEntry:
         kept, pool = self._kept[device], _reference_pools[device]
         if not kept:
             few = sorted(pool[:_FEW_STREAMS], key=lambda each: len(each.owners))
@@ -173,8 +173,8 @@ class PoolStreams:
         self._owner = owner or thread_streams.streams
         self._given = given
         self._brief = brief
-        self._entries: list[_Entry] | None = None
-        self._claimed: list[_Entry] = []
+        self._entries: list[_PoolEntry] | None = None
+        self._claimed: list[_PoolEntry] = []
 
     def __enter__(self) -> None:
         if self._entries is None:
