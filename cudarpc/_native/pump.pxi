@@ -91,7 +91,7 @@ cdef class Pump:
             if runs:
                 if total != size:
                     raise ValueError(f"tensors of {total} bytes for a move of {size}")
-                for index in range(PUMP_IN_FLIGHT):
+                for index in range(<size_t>PUMP_IN_FLIGHT):
                     job.events[index] = <void *><uintptr_t>events[index]
             with nogil:
                 whole = self.run_job(&job, &error)
