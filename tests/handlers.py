@@ -13,7 +13,7 @@ from tests.puppets import TIMEOUT, eventually
 _lock = threading.Lock()
 _gates = collections.defaultdict(threading.Event)
 _tracked = weakref.WeakValueDictionary()
-events = []
+events = _events = []  # a split model's blocks may write only a private variable
 kept = {}
 
 
@@ -42,7 +42,7 @@ def pass_gate(name, result=None):
 
 
 def note(event):
-    events.append(event)
+    _events.append(event)
 
 
 def noted():

@@ -2,6 +2,7 @@
 
 from cudarpc._tensors.boxes import Box, pieces_of
 from cudarpc._tensors.checksums import checksum, checksum_each
+from cudarpc._tensors.data_assignment import check_data_assignments
 from cudarpc._tensors.identity import identity_of, memory_of
 from cudarpc._tensors.kinds import StandIn, is_dense, is_dtensor, is_instance, is_wrapper
 from cudarpc._tensors.placing import (
@@ -37,6 +38,7 @@ __all__ = [
     "allow_mixing",
     "beside",
     "budget_of",
+    "check_data_assignments",
     "checksum",
     "checksum_each",
     "contents_of",

@@ -17,7 +17,15 @@ from torch.utils.hooks import RemovableHandle
 from cudarpc._base import _torch
 from cudarpc._base.errors import RpcError
 from cudarpc._rpc.refs.rref import RRef
-from cudarpc._tensors import checksum, identity_of, is_dense, is_remat, is_wrapper, plain
+from cudarpc._tensors import (
+    check_data_assignments,
+    checksum,
+    identity_of,
+    is_dense,
+    is_remat,
+    is_wrapper,
+    plain,
+)
 from cudarpc._training import tensor_owner
 from cudarpc._training.contexts import open_context_id
 from cudarpc._training.local_copies import LocalCopy
@@ -364,15 +372,13 @@ def _send_gradient(parameter: RemoteTensor) -> None:
 
 
 @functools.cache
-def _install_hooks() -> torch.library.Library:
+def _install_hooks() -> None:
     register_optimizer_step_pre_hook(_move_state)
     register_optimizer_step_post_hook(_finish_step)
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(_torch.can_take_data, _lend_memory, _torch.SUBCLASS_KEY)
-    return library  # the cache keeps it registered
+    check_data_assignments(_lend_memory)
 
 
-def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> Any:
+def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """`tensor.data = other` is about to take the memory of `other`, which a stand-in must then have."""
     if isinstance(other, RemoteTensor) and not isinstance(tensor, RemoteTensor):
         shape, stride, offset, dtype, _ = other._handle.layout
@@ -381,7 +387,7 @@ def _lend_memory(tensor: torch.Tensor, other: torch.Tensor) -> Any:
             values = torch.empty(size, dtype=dtype, device=other.device).as_strided(shape, stride, offset)
             other._keep_equal(values.copy_(other.fetch()))
             vars(torch.Tensor.__base__)["data"].__set__(other, values)
-    return _torch.can_take_data.decompose(tensor, other)
+    return True
 
 
 def _move_state(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -16,6 +16,7 @@ from cudarpc._rpc.api import get_rpc_timeout, get_worker_info
 from cudarpc._tensors import is_instance
 from cudarpc.futures._blocking import block
 from cudarpc.huggingface._patches import Binding, Name, patches_for
+from cudarpc.huggingface._variables import describe
 
 Settings = list[Any]
 """A value for each of `_SETTINGS`. None leaves one as it is."""
@@ -27,6 +28,8 @@ _SETTINGS = _torch.process_settings() | {
         lambda value: torch.set_anomaly_enabled(*value),
     ),
 }
+_SAVE_EXACTLY = ("torch.utils.checkpoint.", "torch.autograd.graph.", "cudarpc.")
+"""Whose hooks give a backward the very values that were saved, so that the workers can do without them."""
 _GETTERS = [get for get, _ in _SETTINGS.values()]
 _ORDER = list(_SETTINGS).index("sdp_priority_order")
 _FIRST_ORDER = _GETTERS[_ORDER]()
@@ -50,6 +53,9 @@ def require_no_observer() -> None:
             type(mode).__module__.startswith("cudarpc.") or is_instance(mode, *_torch.DEFAULT_DEVICE_MODE)
         )
     ]
+    hooks = _torch.top_saved_tensors_hooks(True) if torch.is_grad_enabled() else None
+    if hooks and not f"{getattr(hooks[0], '__module__', '')}.".startswith(_SAVE_EXACTLY):
+        found.append("saved_tensors_hooks, but for torch's own checkpoint and save_on_cpu,")
     if _torch.has_global_module_hooks():
         found.append("A hook for all modules")
     if _torch.transforms_are_active():
@@ -67,6 +73,8 @@ class Environment(NamedTuple):
     patches: dict[Name, Any]
     unpatched: frozenset[Name] = frozenset()
     """The other names that its blocks use."""
+    variables: tuple[Name, ...] = ()
+    """Those of them that hold data."""
 
     def agrees_with(self, other: "Environment") -> bool:
         return (
@@ -89,7 +97,21 @@ def environment_for(settings: Settings, bindings: Sequence[Binding]) -> Environm
             return next((undo.patches[name] for _, undo in _applied if name in undo.patches), name.get())
 
     patches = patches_for(bindings, own, get_worker_info().name)
-    return Environment(settings, patches, frozenset(each.name for each in bindings).difference(patches))
+    unpatched = frozenset(each.name for each in bindings).difference(patches)
+    return Environment(settings, patches, unpatched, tuple(each.name for each in bindings if each.is_data))
+
+
+@contextlib.contextmanager
+def only_read(variables: Sequence[Name]) -> Iterator[None]:
+    """Refuse a block that writes any of them."""
+    before = [describe(each.get()) for each in variables]
+    yield
+    for name, then in zip(variables, before, strict=True):
+        if describe(name.get()) != then:
+            raise RuntimeError(
+                f"A block has changed {name} on worker {get_worker_info().name!r}, which the caller would "
+                "not see. Use a hook, since those run in the caller"
+            )
 
 
 @contextlib.contextmanager

@@ -101,7 +101,8 @@ class CallBack:
 
     caller: str
     run_there: Callable[[HookCall], HookReply]
-    hook: int
+    number: int
+    """The hook's. Torch's wrapper of a backward hook copies these attributes, and has a `hook` of its own."""
     table: str
     placement: Placement = dataclasses.field(init=False, repr=False, compare=False)
     environment: Callable[[], Environment] = dataclasses.field(init=False, repr=False, compare=False)
@@ -119,7 +120,7 @@ class CallBack:
             is_repeat = run is None and self.table in _torch.FORWARD_HOOKS
             states = _random.states_of(device) if is_repeat else random
             call = HookCall(
-                self.hook, run.session if run else None, arguments, output, Modes.current(), states
+                self.number, run.session if run else None, arguments, output, Modes.current(), states
             )
             reply: HookReply = self.placement.place(rpc_sync(self.caller, self.run_there, (call,), timeout=0))
             if states is not None and reply.random is not None:

@@ -13,7 +13,7 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, initiali
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import build_glob_alternation
 from transformers.integrations.peft import maybe_load_adapters
-from transformers.modeling_utils import LoadStateDictConfig
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, LoadStateDictConfig
 from transformers.utils.hub import resolve_revision
 
 from cudarpc._checkpoint import digest_of, finish_save, read_latest
@@ -78,6 +78,14 @@ class Source:
         config, _ = self._read_config()  # its errors say best what is wrong with a name
         _quantization.require_known(config, self._quantization_config, self.name)
         self.files = WeightFiles(self.name, self._hub, config, variant)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker's skeleton never runs, so it does without an attention that is registered only here."""
+        name = self._options.get("attn_implementation")
+        function = ALL_ATTENTION_FUNCTIONS.get(name) if isinstance(name, str) else None
+        if function is None or getattr(function, "__module__", "").startswith("transformers."):
+            return vars(self)
+        return vars(self) | {"_options": self._options | {"attn_implementation": "eager"}}
 
     def skeleton(self) -> PreTrainedModel:
         """The model on the meta device."""

@@ -17,7 +17,14 @@ from cudarpc._training.remote_tensor import TensorRef
 from cudarpc._training.stages import Stage, Task
 from cudarpc.huggingface import _random
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
-from cudarpc.huggingface._environment import Environment, Settings, environment_for, held, hold_in_backward
+from cudarpc.huggingface._environment import (
+    Environment,
+    Settings,
+    environment_for,
+    held,
+    hold_in_backward,
+    only_read,
+)
 from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, Serving, serving
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._packed import Packed
@@ -98,8 +105,13 @@ class BlockStage(Stage):
     @contextlib.contextmanager
     def running(self, autocast: torch.dtype | None) -> Iterator[None]:
         """A block in which the blocks find their device current, and the caller's settings and patches."""
-        kind = self.placement.device.type
-        with self.placement.current(), held(self._environment()), _autocast(kind, autocast):
+        kind, environment = self.placement.device.type, self._environment()
+        with (
+            self.placement.current(),
+            held(environment),
+            only_read(environment.variables),
+            _autocast(kind, autocast),
+        ):
             yield
 
     def compute(self, calls: list[BlockCall], request: Request, needed: set[int]) -> tuple[Outcome, set[int]]:

@@ -371,6 +371,9 @@ def with_a_patch_that_records(model):
 REFUSED = {
     "sets its own '<lambda>#0.seen'": with_a_patch_that_records,
     "FlopCounterMode cannot follow": inside(lambda _: FlopCounterMode(display=False)),
+    "saved_tensors_hooks": inside(
+        lambda _: torch.autograd.graph.saved_tensors_hooks(torch.Tensor.half, torch.Tensor.float)
+    ),
     "for all modules": inside(
         lambda _: torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
     ),

@@ -258,3 +258,12 @@ def test_the_rest_is_refused_and_changes_nothing(twins):
             pytest.fail(f"{name} was allowed")
     assert_close(loss_of(split), loss_of(local))
     assert weight_of(split).grad is None
+
+
+def test_stand_ins_and_remat_tensors_both_guard_their_memory(group, saved):
+    weight = from_pretrained(saved("llama"), PLAIN).model.layers[1].mlp.up_proj.weight
+    managed, local = cudarpc.remat.to(torch.ones(2), "cpu+remat"), torch.zeros(2)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):
+        local.data = managed
+    local.data = weight.data
+    assert local.data_ptr() and local.tolist() == weight.tolist()

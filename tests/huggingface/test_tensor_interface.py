@@ -221,7 +221,12 @@ ABOUT_NO_WEIGHT = """
     NestedIOFunction Node GradientEdge grad_mode variable enforce_grad_layout_policy
     region_activation_memory_budget set_override_stale_capture_stream
     set_warn_on_accumulate_grad_stream_mismatch"""
-REFUSED_OF_AUTOGRAD = {"get_gradient_edge", "register_multi_grad_hook", "allow_mutation_on_saved_tensors"}
+REFUSED_OF_AUTOGRAD = {
+    "get_gradient_edge",
+    "register_multi_grad_hook",
+    "allow_mutation_on_saved_tensors",
+    "saved_tensors_hooks",
+}
 
 
 def test_all_of_autograd(group, saved):

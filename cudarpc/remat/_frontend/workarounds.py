@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from cudarpc._tensors import check_data_assignments
 from cudarpc.remat._operators.guards import no_torch_function
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.traits import run_composite
@@ -43,9 +44,7 @@ WORKAROUNDS: dict[Function, Workaround] = {
 
 def _can_share_data(target: torch.Tensor, source: torch.Tensor) -> bool:
     """Makes `plain.data = remat_tensor` an error where `plain` is no parameter. It would have no memory."""
-    if isinstance(source, Handle) and not isinstance(target, Handle):
-        return False
-    return bool(run_composite(torch.ops.aten._has_compatible_shallow_copy_type.default, target, source))
+    return isinstance(target, Handle) or not isinstance(source, Handle)
 
 
 def _flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -65,8 +64,8 @@ def _flatten(tensors: list[torch.Tensor]) -> torch.Tensor:
 
 
 def override_kernels() -> torch.library.Library:
-    """These are reached only by calls with a tensor subclass, and last as long as the result does."""
+    """These are reached only by calls with a tensor subclass, and the result must be kept."""
+    check_data_assignments(_can_share_data)
     library = torch.library.Library("aten", "IMPL")
-    library.impl("_has_compatible_shallow_copy_type", _can_share_data, "PythonTLSSnapshot")
     library.impl("flatten_dense_tensors", _flatten, "PythonTLSSnapshot")
     return library
