@@ -66,7 +66,7 @@ def require_no_observer() -> None:
         raise RuntimeError(f"{found[0]} cannot follow a split model's blocks to their workers")
 
 
-class Environment(NamedTuple):
+class StageEnvironment(NamedTuple):
     """What a stage needs its process to be like."""
 
     settings: Settings
@@ -76,7 +76,7 @@ class Environment(NamedTuple):
     variables: tuple[Name, ...] = ()
     """Those of them that hold data."""
 
-    def agrees_with(self, other: "Environment") -> bool:
+    def agrees_with(self, other: "StageEnvironment") -> bool:
         return (
             self.settings == other.settings
             and self.unpatched.isdisjoint(other.patches)
@@ -87,18 +87,20 @@ class Environment(NamedTuple):
 
 _changed = threading.Condition()
 _users = 0
-_applied: list[tuple[Environment, Environment]] = []
+_applied: list[tuple[StageEnvironment, StageEnvironment]] = []
 """Each environment that has been applied since there was last no user, with what undoes it."""
 
 
-def environment_for(settings: Settings, bindings: Sequence[Binding]) -> Environment:
+def environment_for(settings: Settings, bindings: Sequence[Binding]) -> StageEnvironment:
     def own(name: Name) -> Any:
         with _changed:
             return next((undo.patches[name] for _, undo in _applied if name in undo.patches), name.get())
 
     patches = patches_for(bindings, own, get_worker_info().name)
     unpatched = frozenset(each.name for each in bindings).difference(patches)
-    return Environment(settings, patches, unpatched, tuple(each.name for each in bindings if each.is_data))
+    return StageEnvironment(
+        settings, patches, unpatched, tuple(each.name for each in bindings if each.is_data)
+    )
 
 
 @contextlib.contextmanager
@@ -115,7 +117,7 @@ def only_read(variables: Sequence[Name]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def held(environment: Environment) -> Iterator[None]:
+def held(environment: StageEnvironment) -> Iterator[None]:
     global _users
 
     def enter(_blocking: bool, timeout: float) -> bool:
@@ -146,7 +148,7 @@ def held(environment: Environment) -> Iterator[None]:
 
 
 def hold_in_backward(
-    tensors: Iterable[torch.Tensor], environment: Callable[[], Environment], threads: int = 0
+    tensors: Iterable[torch.Tensor], environment: Callable[[], StageEnvironment], threads: int = 0
 ) -> None:
     """A backward that reaches one of `tensors` holds the environment and `threads` from there to its end."""
 
@@ -161,7 +163,7 @@ def hold_in_backward(
             node.register_prehook(enter)
 
 
-def _exchange(wanted: Environment) -> Environment:
+def _exchange(wanted: StageEnvironment) -> StageEnvironment:
     """Returns what undoes it."""
     before = _read() if wanted.settings else []
     is_equal = all(new is None or new == old for new, old in zip(wanted.settings, before, strict=True))
@@ -172,7 +174,7 @@ def _exchange(wanted: Environment) -> Environment:
     replaced = {name: name.get() for name in wanted.patches}
     for name, value in wanted.patches.items():
         name.set(value)
-    return Environment([] if is_equal else before, replaced)
+    return StageEnvironment([] if is_equal else before, replaced)
 
 
 def _read() -> Settings:

@@ -14,7 +14,7 @@ from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import beside, map_tensors, plain, tensors_in
 from cudarpc._training.placement import Modes, Placement, sendable
 from cudarpc.huggingface import _random
-from cudarpc.huggingface._environment import Environment, hold_in_backward
+from cudarpc.huggingface._environment import StageEnvironment, hold_in_backward
 from cudarpc.huggingface._program import ValueSlot
 
 
@@ -65,7 +65,7 @@ class HookReply(NamedTuple):
 
 
 @dataclasses.dataclass
-class Serving:
+class ServedForward:
     """The forward that this thread is running."""
 
     session: int | None
@@ -81,11 +81,11 @@ class Serving:
             attributes.update(before)
 
 
-serving: contextvars.ContextVar[Serving | None] = contextvars.ContextVar("serving", default=None)
+serving: contextvars.ContextVar[ServedForward | None] = contextvars.ContextVar("serving", default=None)
 
 
 @dataclasses.dataclass
-class Recorder:
+class RecorderProxy:
     """For one of transformers' own hooks, which only collect. It is called once the blocks have answered."""
 
     hook: int
@@ -105,7 +105,7 @@ class CallBack:
     """The hook's. Torch's wrapper of a backward hook copies these attributes, and has a `hook` of its own."""
     table: str
     placement: Placement = dataclasses.field(init=False, repr=False, compare=False)
-    environment: Callable[[], Environment] = dataclasses.field(init=False, repr=False, compare=False)
+    environment: Callable[[], StageEnvironment] = dataclasses.field(init=False, repr=False, compare=False)
 
     def __call__(self, module: torch.nn.Module, *given: Any) -> Any:
         run, device = serving.get(), self.placement.device

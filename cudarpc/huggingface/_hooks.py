@@ -22,7 +22,7 @@ from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.huggingface import _random, _transformers
 from cudarpc.huggingface._copies import Observed, node_of
-from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, HookCall, HookReply, Recorder
+from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, HookCall, HookReply, RecorderProxy
 from cudarpc.huggingface._program import ValueSlot
 from cudarpc.huggingface._snapshot import Snapshot, fingerprint
 
@@ -127,7 +127,7 @@ class Hook:
     def proxy(self) -> Callable[..., Any]:
         """What the worker's module has in its place."""
         if _transformers.is_recorder(self.function):
-            return Recorder(self.number)
+            return RecorderProxy(self.number)
         if _transformers.only_adds_keywords(self.function):
             return self.function
         return CallBack(get_worker_info().name, _run_hook, self.number, self.table)

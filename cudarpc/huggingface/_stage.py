@@ -18,14 +18,14 @@ from cudarpc._training.stages import Stage, Task
 from cudarpc.huggingface import _random
 from cudarpc.huggingface._cache import Store, caches_in, real_layers
 from cudarpc.huggingface._environment import (
-    Environment,
     Settings,
+    StageEnvironment,
     environment_for,
     held,
     hold_in_backward,
     only_read,
 )
-from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, Serving, serving
+from cudarpc.huggingface._hook_proxies import CallBack, HookArguments, ServedForward, serving
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._packed import Packed
 from cudarpc.huggingface._pages import paged
@@ -120,7 +120,7 @@ class BlockStage(Stage):
         Also returns the numbers of the latter.
         """
         blocks, values, random, device = self._blocks, request.values, request.random, self.placement.device
-        run = Serving(request.session, request.is_recording)
+        run = ServedForward(request.session, request.is_recording)
         last_use = {number: call for call in calls for number in call.reads}
         own = self.placement.place({number: values[number] for number in last_use.keys() & values.keys()})
         given = {n: (each, fingerprint(each)) for n, each in own.items() if isinstance(each, torch.Tensor)}
@@ -165,9 +165,9 @@ def _autocast(kind: str, dtype: torch.dtype | None) -> contextlib.AbstractContex
 class _Latest:
     """Gives a stage's latest environment to the graphs that it has made, which must not keep the stage."""
 
-    value = Environment([], {})
+    value = StageEnvironment([], {})
 
-    def __call__(self) -> Environment:
+    def __call__(self) -> StageEnvironment:
         return self.value
 
 
@@ -214,7 +214,7 @@ class BlocksTask(Task):
 
 
 def _run(
-    block: torch.nn.Module, snapshot: Snapshot, call: BlockCall, values: dict[int, Any], run: Serving
+    block: torch.nn.Module, snapshot: Snapshot, call: BlockCall, values: dict[int, Any], run: ServedForward
 ) -> None:
     kwargs = {name: filled(each, values) for name, each in call.kwargs.items()}
     token = serving.set(run)
