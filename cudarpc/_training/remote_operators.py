@@ -213,11 +213,13 @@ def _run_there(
         )
         for each, layout in zip(changing, layouts, strict=True):
             each._take_layout(layout)
-        handles = replaced(described, _Result, lambda each: TensorHandle(queue, each.layout, each.reference))
+        handles = replaced(
+            described, _KeptResult, lambda each: TensorHandle(queue, each.layout, each.reference)
+        )
         if key is not None and not flattened(described):
             if len(queue.forms) >= _MAX_FORMS:
                 queue.forms.clear()
-            queue.forms[key] = replaced(described, _Result, lambda each: each.layout)
+            queue.forms[key] = replaced(described, _KeptResult, lambda each: each.layout)
     return replaced(handles, TensorHandle, lambda each: type(anchor)(each, anchor.device, memory))
 
 
@@ -231,7 +233,7 @@ def _signature(value: Any, ignores_floats: bool) -> Any:
     return kind if kind is float and ignores_floats else (kind, value)
 
 
-class _Result:
+class _KeptResult:
     """A tensor that an operator has made, and that stays on its worker."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -242,7 +244,7 @@ def _describe(name: str, args: Any, kwargs: Any, returns_nothing: bool, changing
     """Runs on the worker. A sparse result, for which there is no stand-in, travels."""
     result = tensor_owner.operate(name, args, kwargs)
     kept = None if returns_nothing else result
-    described = replaced(kept, torch.Tensor, lambda each: _Result(each) if is_dense(each) else each.cpu())
+    described = replaced(kept, torch.Tensor, lambda each: _KeptResult(each) if is_dense(each) else each.cpu())
     return described, list(map(TensorLayout.of, changing))
 
 
