@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
+from transformers.utils.hub import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from cudarpc._tensors import ATOMS
 from cudarpc._wire.copying.bytecode import goes_by_name
