@@ -30,7 +30,7 @@ from cudarpc.huggingface._cache import caches_in, hold_stores, stores_in
 from cudarpc.huggingface._environment import require_no_observer
 from cudarpc.huggingface._hooks import Session
 from cudarpc.huggingface._micro_batches import MicroBatches
-from cudarpc.huggingface._pages import PagedBatch
+from cudarpc.huggingface._pages import PagedBatch, is_paged
 from cudarpc.huggingface._pending import Pending, become, settle
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._recovery import Recovery
@@ -74,7 +74,9 @@ class Batch:
         modes = Modes.current(stage.device)
         if not stage.is_current(block):
             self.run()
-            stage.update()
+            # A later stage that was updated only in its turn would end the run, which then could not be cut.
+            for outdated in self._stages if modes.grad and self._micro_batches.count > 1 else [stage]:
+                outdated.update()
         elif modes != self._modes:
             self.run()
         for each in (*args, *kwargs.values()):
@@ -157,7 +159,7 @@ class Batch:
         made = {number for _, call in calls for number in call.writes()} & {*alive, *later, ANYTHING.number}
         stores = stores_in(caches_in(objects.values()))
         session, outcome = self._exchange(
-            calls, given, made | objects.keys(), modes, is_decoding=bool(stores)
+            calls, given, made | objects.keys(), modes, is_decoding=bool(stores) or is_paged(calls[0][1])
         )
         with modes.applied():
             if modes.grad:
@@ -207,7 +209,7 @@ class Batch:
             if random is not None:
                 for stage, call in calls:
                     stage.draws[call.block] = stage.draws.get(call.block) or outcome.random != random
-                random |= outcome.random
+                random |= outcome.random or {}
         self._random = _random.states_of(self.device) if may_draw else None
         return session, outcome
 

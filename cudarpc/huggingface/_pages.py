@@ -9,7 +9,7 @@ import threading
 import uuid
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -165,11 +165,30 @@ class StagePages:
         return stored
 
 
+def require_pages_if_paged(module: torch.nn.Module, arguments: Iterable[Any]) -> None:
+    """A manager switches eager attention to a kind for which transformers makes no causal mask."""
+    attention = getattr(vars(module).get("config"), "_attn_implementation", None)
+    if attention == "paged|eager" and not any(type(each) is PagedBatch for each in arguments):
+        raise RuntimeError(
+            "This model's attention is 'paged|eager', which is right only in continuous batching. Stop its "
+            "manager before you call the model, or load it with attn_implementation='sdpa'"
+        )
+
+
+def is_paged(call: BlockCall) -> bool:
+    """Whether it fills pages, as only happens after a forward that has measured them."""
+    return (batch := _batch_in([call])) is not None and bool(batch.rows)
+
+
+def _batch_in(calls: Sequence[BlockCall]) -> PagedBatch | None:
+    arguments = (each for call in calls for each in (*call.args, *call.kwargs.values()))
+    return next((each for each in arguments if type(each) is PagedBatch), None)
+
+
 @contextlib.contextmanager
 def paged(calls: Sequence[BlockCall], stage: Stage) -> Iterator[None]:
     """A block in which the `PagedBatch` among the arguments of `calls`, if any, has this stage's pages."""
-    arguments = (each for call in calls for each in (*call.args, *call.kwargs.values()))
-    if (batch := next((each for each in arguments if type(each) is PagedBatch), None)) is None:
+    if (batch := _batch_in(calls)) is None:
         yield
         return
     if (pages := _pages.get((batch.cache, stage.id))) is None:

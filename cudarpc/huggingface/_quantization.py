@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_utils import local_torch_dtype
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.auto import get_hf_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from cudarpc.huggingface._packed import Packed, PackedLinear
 
@@ -35,6 +36,10 @@ def require_known(config: PreTrainedConfig, asked: Any, name: str) -> None:
 
 def quantizer_for(config: PreTrainedConfig, asked: Any) -> Any:
     """None for ordinary weights. Its settings are noted in `config`."""
+    for each in (config, config.get_text_config(decoder=True)):
+        # That of a model that has been loaded has an object, and transformers reads only a dict.
+        if isinstance(stored := getattr(each, "quantization_config", None), QuantizationConfigMixin):
+            each.quantization_config = stored.to_dict()
     return get_hf_quantizer(config, copy.deepcopy(asked), {"": "cpu"}, True, {})[0]
 
 

@@ -84,10 +84,10 @@ class ProbeTask(BlocksTask):
         part = {number: self._last(each) if number in by_rows else each for number, each in given.items()}
         before = _random.states_of(device)
         with _WithoutDropout():
-            whole, whole_layers = _run(block, call, given)
+            whole, whole_layers = _run(block, call, given, with_backward=False)
             if _random.states_of(device) != before:
                 raise _MixesRowsError("draws random numbers for something other than dropout")
-            alone, layers = _run(block, call, part, part[activation].is_floating_point())
+            alone, layers = _run(block, call, part, with_backward=True)
         for number, each in whole.items():
             if each.shape == alone[number].shape:
                 is_right = torch.equal(each, alone[number])
@@ -136,15 +136,17 @@ class _MixesRowsError(Exception):
 
 
 def _run(
-    block: torch.nn.Module, call: BlockCall, given: dict[int, Any], with_backward: bool = False
+    block: torch.nn.Module, call: BlockCall, given: dict[int, Any], with_backward: bool
 ) -> tuple[dict[int, torch.Tensor], list[Any]]:
     """The call's results by slot, and all that is in its caches' layers afterwards."""
     buffers = list(block.buffers())
     saved, sums = [each.clone() for each in buffers], checksum_each(buffers)
-    source = given[call.reads[0]].detach().requires_grad_(with_backward)
+    # With grad in either case, since a layer may have a coarser kernel for inference, as bitsandbytes' has.
+    source = given[call.reads[0]].detach()
+    source.requires_grad_(source.is_floating_point())
     own = {n: each.clone() if torch.is_tensor(each) else copy.deepcopy(each) for n, each in given.items()}
     try:
-        with torch.set_grad_enabled(with_backward):
+        with torch.set_grad_enabled(source.requires_grad):
             own[call.reads[0]] = source.clone()
             result = block(*filled(call.args, own), **{k: filled(v, own) for k, v in call.kwargs.items()})
     finally:

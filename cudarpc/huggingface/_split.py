@@ -16,6 +16,7 @@ from cudarpc.huggingface._layout import ModelBlock
 from cudarpc.huggingface._loading import Loader
 from cudarpc.huggingface._micro_batches import MicroBatches
 from cudarpc.huggingface._packed import Packed
+from cudarpc.huggingface._pages import require_pages_if_paged
 from cudarpc.huggingface._pending import settle
 from cudarpc.huggingface._recovery import Recovery
 from cudarpc.huggingface._remote_stage import RemoteStage
@@ -110,6 +111,7 @@ class _OwnerForward(_Forward):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         owner, batch = self._owner(), self._split.batch()
         assert owner is not None
+        require_pages_if_paged(owner, (*args, *kwargs.values()))
         tokens = open_batch.set(batch), comes_first.set(batch.run)
         try:
             result = type(owner).forward(owner, *args, **kwargs)

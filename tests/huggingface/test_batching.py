@@ -199,6 +199,13 @@ def test_what_is_not_known_to_be_right_is_refused_by_name(twins):
         manager.pause(release_memory=True).__enter__()
 
 
+def test_eager_attention_has_no_causal_mask_beside_a_manager(group, saved, expected):
+    split = from_pretrained(saved("llama"), PLAIN, attn_implementation="eager")
+    with manager_of(split), pytest.raises(RuntimeError, match="Stop its manager"):
+        one_by_one(split, PROMPTS[:1])
+    assert one_by_one(split, PROMPTS[:1]) == expected[:1]
+
+
 def test_a_kept_manager_serves_again(twins, expected):
     split, options = twins[0], ContinuousBatchingConfig(**SMALL)
     for _ in range(2):

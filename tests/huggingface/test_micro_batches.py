@@ -72,6 +72,19 @@ def test_lora_under_gradient_checkpointing(saved, is_reentrant):
     assert is_cut(split)
 
 
+def test_the_first_batch_after_an_evaluation_is_cut(saved):
+    """In reinforcement learning, every batch follows a generation."""
+    split, counts = from_pretrained(saved("llama"), PLAIN, micro_batches=3), []
+    for _ in range(2):
+        split.eval().generate(IDS, max_new_tokens=1)
+        split.train()
+        counts.append(calls_made(lambda: split(**BATCH)))
+    split.eval().generate(IDS, max_new_tokens=1)
+    with torch.no_grad():
+        whole_batch = calls_made(lambda: split.train()(**BATCH))
+    assert counts[-1] > whole_batch
+
+
 def test_dropout_follows_the_seed_and_differs_by_row(saved):
     split = from_pretrained(saved("gpt2"), PLAIN, micro_batches=2, embd_pdrop=0.0).train()
     same_rows, logits = IDS[:1].expand(2, -1), []

@@ -15,7 +15,18 @@ from transformers import BitsAndBytesConfig, GPTQConfig, TorchAoConfig
 
 import cudarpc
 from cudarpc import huggingface, remat
-from tests.huggingface.models import BATCH, CONFIGS, IDS, PLAIN, REMAT, build, tokens, train, whole
+from tests.huggingface.models import (
+    BATCH,
+    CONFIGS,
+    IDS,
+    PLAIN,
+    REMAT,
+    build,
+    calls_made,
+    tokens,
+    train,
+    whole,
+)
 
 pytestmark = [pytest.mark.usefixtures("workers"), pytest.mark.filterwarnings("ignore:Merge lora module")]
 
@@ -163,6 +174,14 @@ def test_micro_batches_and_continuous_batching(folders):
     assert_close(trained(with_lora(ours)), trained(with_lora(theirs)), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("method", TRAINED)
+def test_a_save_opens_with_the_models_own_config(folders, tmp_path, method):
+    """As it does for a worker that recovers."""
+    ours = from_pretrained(folders["llama"], PLAIN, quantization_config=METHODS[method]())
+    ours.save_pretrained(tmp_path)
+    assert_close(logits(from_pretrained(tmp_path, PLAIN, config=ours.config)), logits(ours))
+
+
 def test_only_ordinary_weights_may_be_missing(folders):
     options = {"quantization_config": METHODS["nf4"]()}
     with pytest.warns(UserWarning, match="score.weight"):
@@ -188,6 +207,18 @@ def test_a_cpu_generates_with_the_kernel_of_one_process_and_trains_afterwards(tm
     assert not torch.equal(logits(ours), expected)
     scales.div_(2)
     assert_close(trained(with_lora(ours)), trained(with_lora(whole(tmp_path, **options))))
+
+
+@pytest.mark.filterwarnings("error:The batch is not cut")
+def test_that_kernel_does_not_keep_a_batch_from_being_cut(tmp_path):
+    options = {"hidden_size": 64, "num_hidden_layers": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**CONFIGS["llama"] | options)).save_pretrained(
+        tmp_path
+    )
+    ours = huggingface.from_pretrained(tmp_path, PLAIN, micro_batches=2, quantization_config=METHODS["nf4"]())
+    for _ in range(2):
+        ours(**BATCH)
+    assert calls_made(lambda: ours(**BATCH)) >= 2
 
 
 def test_a_cast_spares_the_scales(folders):
