@@ -26,18 +26,21 @@ class UnrecoverableError(OwnerLostError):
     """What a worker had cannot be made again as it was."""
 
 
-class _InCheckpoint(NamedTuple):
+class _StoredPart(NamedTuple):
     """A weight's place in a checkpoint."""
 
     name: str
     part: str
     """Of a quantized weight."""
 
+    def name_in_model(self) -> str:
+        return f"{self.name.rpartition('.')[0]}.{self.part}" if self.part else self.name
+
 
 class _KnownWeight(NamedTuple):
     """A weight as it was last loaded or saved."""
 
-    origin: _InCheckpoint | torch.Tensor
+    origin: _StoredPart | torch.Tensor
     """The values themselves for one that the model's files lack, such as an adapter's."""
     writes: Hashable
     checksum: int
@@ -51,12 +54,14 @@ class WeightLedger:
         self._worker = worker
         self._is_parameter = {name: isinstance(each, torch.nn.Parameter) for name, each in loaded.items()}
         parts = _parts(loaded)
+        self._places = {each.name_in_model(): each for each in parts}
         self.weights: list[RemoteTensor] = list(parts.values())
         """Those that the worker's blocks have now."""
         # By handle, since torch does not swap a tensor that has a weak reference.
         self._entries = weakref.WeakKeyDictionary[TensorHandle, _KnownWeight]()
-        for (origin, weight), checksum in zip(parts.items(), self._checksums(self.weights), strict=True):
-            self._entries[weight.handle] = _KnownWeight(origin, weight.writes(), checksum)
+        self._as_loaded = dict(zip(parts, self._checksums(self.weights), strict=True))
+        for origin, weight in parts.items():
+            self._entries[weight.handle] = _KnownWeight(origin, weight.writes(), self._as_loaded[origin])
         self._blocks_have_written = False
 
     def writes(self) -> int:
@@ -81,13 +86,30 @@ class WeightLedger:
         writes = [each.writes() for each in weights]
         for weight, count, checksum in zip(weights, writes, self._checksums(weights), strict=True):
             origin = entry.origin if (entry := self._entries.get(weight.handle)) else None
-            if (name := names.get(id(weight))) in self._is_parameter and origin is None:
-                origin = _InCheckpoint(name, "")
+            if origin is None:
+                origin = self._places.get(names.get(id(weight), ""))
             entries[weight.handle] = _KnownWeight(
-                origin if isinstance(origin, _InCheckpoint) else weight.fetch(), count, checksum
+                origin if isinstance(origin, _StoredPart) else weight.fetch(), count, checksum
             )
         self._entries.update(entries)
         self._blocks_have_written = False
+
+    def note_added(self, names: Mapping[int, str]) -> None:
+        """Copy the changed weights that the files have no place for. `names` are the parameters', by id.
+
+        Also norms and biases, which are small, and which PEFT casts or trains.
+        """
+        for weight in self.weights:
+            entry, writes = self._entries.get(weight.handle), weight.writes()
+            if entry is None:
+                is_added = weight.requires_grad and names.get(id(weight)) not in self._places
+            else:
+                is_added = not isinstance(entry.origin, _StoredPart)
+            is_small = id(weight) in names and weight.dim() <= 1
+            if (is_added or is_small) and (entry is None or entry.writes != writes):
+                self._entries[weight.handle] = _KnownWeight(
+                    weight.fetch(), writes, self._checksums([weight])[0]
+                )
 
     def objection(self) -> str | None:
         """Why the weights cannot be loaded again, if they cannot."""
@@ -103,10 +125,15 @@ class WeightLedger:
     def refill(self, stage: RRef[BlockStage], sources: Sequence[Callable[[], Source]]) -> None:
         """Give a new stage the weights, from the first of `sources` that has them, and move the stand-ins."""
         entries = [self._entries[each.handle] for each in self.weights]
-        stored = {each.origin: each.checksum for each in entries if isinstance(each.origin, _InCheckpoint)}
-        loaded = self._load(stage, stored, sources)
+        stored = {each.origin: each.checksum for each in entries if isinstance(each.origin, _StoredPart)}
+        # Apart, since `nn.save` writes quantized weights in no library's format. They seldom change.
+        changed = {each.name for each, checksum in stored.items() if checksum != self._as_loaded[each]}
+        loaded: dict[_StoredPart, TensorRef] = {}
+        for is_changed in (True, False):
+            if group := {each: stored[each] for each in stored if (each.name in changed) is is_changed}:
+                loaded |= self._load(stage, group, sources)
         for weight, entry in zip(self.weights, entries, strict=True):
-            if isinstance(entry.origin, _InCheckpoint):
+            if isinstance(entry.origin, _StoredPart):
                 weight.move_to(loaded[entry.origin])
             else:
                 is_parameter = isinstance(weight, torch.nn.Parameter)
@@ -115,9 +142,9 @@ class WeightLedger:
     def _load(
         self,
         stage: RRef[BlockStage],
-        stored: dict[_InCheckpoint, int],
+        stored: dict[_StoredPart, int],
         sources: Sequence[Callable[[], Source]],
-    ) -> dict[_InCheckpoint, TensorRef]:
+    ) -> dict[_StoredPart, TensorRef]:
         names, problems = {each.name: self._is_parameter[each.name] for each in stored}, []
         for find in sources:
             try:
@@ -142,9 +169,9 @@ class WeightLedger:
         return rpc_sync(self._worker, _checksums, (references,), timeout=0)  # type: ignore[no-any-return]
 
 
-def _parts(loaded: Mapping[str, Any]) -> dict[_InCheckpoint, Any]:
+def _parts(loaded: Mapping[str, Any]) -> dict[_StoredPart, Any]:
     return {
-        _InCheckpoint(name, part): each
+        _StoredPart(name, part): each
         for name, weight in loaded.items()
         for part, each in (weight.parts.items() if isinstance(weight, Packed) else [("", weight)])
     }

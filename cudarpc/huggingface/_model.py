@@ -147,6 +147,12 @@ class _Methods:
         if split := state.get("_split"):
             vars(self)["_split"] = split.split_for(self)
 
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """As torch's. This is all that a model that is to recover sees of a `PeftModel`'s save."""
+        if (split := vars(self).get("_split")) and split.recovery and not kwargs.get("keep_vars"):
+            split.recovery.note_adapters(self)
+        return super().state_dict(*args, **kwargs)  # type: ignore[misc]
+
     def init_continuous_batching(
         self: Any,
         generation_config: Any = None,
@@ -188,7 +194,8 @@ class _Methods:
             if _transformers.has_adapters(self):
                 write = functools.partial(save, state_dict=state_dict, **kwargs)
                 replace_files(Path(save_directory).expanduser(), write)
-                self._note_stored_in(save_directory)
+                if split and split.recovery:
+                    split.recovery.note_adapters(self)
                 return
             state = self.state_dict(keep_vars=True) if state_dict is None else state_dict
             write_settings = functools.partial(save, state_dict={}, **kwargs)

@@ -18,6 +18,7 @@ from cudarpc.futures._blocking import block
 from cudarpc.huggingface import _history, _random
 from cudarpc.huggingface._cache import caches_in
 from cudarpc.huggingface._ledger import UnrecoverableError, WeightLedger
+from cudarpc.huggingface._pages import is_paged
 from cudarpc.huggingface._program import BlockCall
 from cudarpc.huggingface._remote_stage import RemoteStage
 from cudarpc.huggingface._source import Source
@@ -64,6 +65,13 @@ class Recovery:
             with contextlib.suppress(RpcError):  # the save has succeeded, and the next forward tells the rest
                 stage.update()
                 ledger.note_saved(names)
+
+    def note_adapters(self, model: torch.nn.Module) -> None:
+        """Keep the values of the weights that the model's files have no place for, as they are now."""
+        names = {id(each): name for name, each in model.named_parameters()}
+        for ledger in self._ledgers:
+            with contextlib.suppress(RpcError):  # whoever reads them is told
+                ledger.note_added(names)
 
     def run(
         self,
@@ -114,14 +122,14 @@ class Recovery:
         def may_draw() -> bool:
             return any(stage.draws.get(call.block, True) for stage, call in calls)
 
-        step, is_decoding = None, bool(_history.mirrors_in(given))
+        tip, is_decoding = None, bool(_history.mirrors_in(given)) or is_paged(calls[0][1])
         if caches_in(given.values()):
             random = _random.states_of(self._stages[0].local_device) if may_draw() else None
             numbered = [(self._stages.index(stage), call) for stage, call in calls]
-            step = _history.begin_step(numbered, given, modes, random, self._model())
+            tip = _history.begin_step(numbered, given, modes, random, self._model())
         result = send()
-        if step is not None:
-            _history.end_step(step if may_draw() else step._replace(random=None), given)
+        if tip is not None:
+            _history.end_step(tip, given, may_draw())
         if not is_decoding or modes.grad:
             for stage in {stage for stage, _ in calls}:
                 self._ledgers[self._stages.index(stage)].note_forward()

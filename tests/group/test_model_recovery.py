@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import gc
 import os
+import pickle
 import shutil
 import signal
 
@@ -14,7 +15,7 @@ import transformers
 from torch.testing import assert_close
 
 import cudarpc
-from cudarpc.huggingface import from_pretrained
+from cudarpc.huggingface import _random, from_pretrained
 from tests.huggingface.models import BATCH, IDS, PLAIN, REMAT, build, references_owned, tokens, whole
 from tests.puppets import eventually
 
@@ -84,7 +85,24 @@ def test_a_generation_goes_on(cluster, folder):
     assert outputs[0].sequences.tolist() == outputs[2].sequences.tolist()
 
 
-def test_continuous_batching_goes_on(cluster, folder):
+def test_a_token_of_a_padded_batch_adds_the_same_after_any_prompt(cluster, folder):
+    def kept_bytes(length, count):
+        ids = IDS.repeat(1, length // IDS.shape[1])
+        mask = torch.ones_like(ids)
+        mask[0, :2] = 0
+        cache = split.generate(
+            ids, attention_mask=mask, max_new_tokens=count, return_dict_in_generate=True
+        ).cache
+        return len(pickle.dumps(cache.layers[0]._link.history[0].step))
+
+    split = from_pretrained(folder, PLAIN, recover=True, attn_implementation="eager")
+    tokens(split, 2)
+    short, long = (kept_bytes(length, 6) - kept_bytes(length, 2) for length in (6, 600))
+    assert 0 < long < 1.1 * short
+    assert kept_bytes(600, 1) < 2.2 * kept_bytes(300, 1)
+
+
+def test_continuous_batching_goes_on(cluster, folder, monkeypatch):
     split, local = load(folder), whole(folder)
     split.model.layers[3].mlp.act_fn = torch.nn.Sequential(torch.nn.SiLU(), Dying())
     settings = transformers.GenerationConfig(max_new_tokens=10, eos_token_id=-1)
@@ -95,6 +113,11 @@ def test_continuous_batching_goes_on(cluster, folder):
     expected = tokens(local, 10, attention_mask=torch.ones_like(IDS))
     assert [each.prompt_ids + each.generated_tokens for each in outputs] == expected
 
+    loans, lent = [], _random.lent
+    monkeypatch.setattr(_random, "lent", lambda device: loans.append(device) or lent(device))
+    split.generate_batch(IDS.tolist(), settings)
+    assert len(loans) == 1  # to the forward that measures the pages, since no block draws
+
 
 def test_what_outlives_a_restart(cluster, folder, tmp_path):
     """One restart serves many models, since a worker takes seconds to start."""
@@ -103,12 +126,18 @@ def test_what_outlives_a_restart(cluster, folder, tmp_path):
     tokens(lora, 1)
     with torch.no_grad():
         prompt = offloaded(IDS).cache
+        long = load(folder)
+        long_cache = long(IDS.repeat(1, 20), attention_mask=BATCH["attention_mask"].repeat(1, 20)).cache
+        exact = long(IDS[:, :1], cache=copy.deepcopy(long_cache)).logits
         stale = shared(IDS).cache
         shared.model.layers[3].mlp.up_proj.weight.mul_(2)  # on the worker that lives
     with_graph = offloaded(IDS).cache
     saved, checkpointed, saved_lora = step(load(folder)), step(load(folder)), step(adapted(load(folder)))
     saved.save_pretrained(tmp_path / "saved")
     saved_lora.save_pretrained(tmp_path / "lora")
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], modules_to_save=["input_layernorm"])
+    wrapped = step(peft.get_peft_model(load(folder), config))
+    wrapped.save_pretrained(tmp_path / "wrapped")
     cudarpc.nn.save(checkpointed, tmp_path / "checkpointed")
     deleted = load(folder)
     deleted.save_pretrained(tmp_path / "deleted")
@@ -136,6 +165,7 @@ def test_what_outlives_a_restart(cluster, folder, tmp_path):
     with pytest.raises(cudarpc.ReferenceLostError):
         ordinary(IDS)
     with torch.no_grad():
+        assert torch.equal(long(IDS[:, :1], cache=long_cache).logits, exact)
         expected = local(IDS[:, :1], cache=local(IDS).cache).logits
         for cache in (copy.deepcopy(prompt), prompt):
             assert_close(offloaded(IDS[:, :1], cache=cache).logits, expected)
@@ -145,6 +175,7 @@ def test_what_outlives_a_restart(cluster, folder, tmp_path):
     for model, twin in [
         (lora, adapted(whole(folder))),
         (saved_lora, step(adapted(whole(folder)))),
+        (wrapped, peft.PeftModel.from_pretrained(whole(folder), tmp_path / "wrapped")),
         (saved, trained),
         (checkpointed, trained),
         (deleted, local),
