@@ -15,6 +15,7 @@ import transformers
 from torch.testing import assert_close
 
 import cudarpc
+from cudarpc import RRef, weights
 from cudarpc.huggingface import _random, from_pretrained
 from tests.huggingface.models import BATCH, IDS, PLAIN, REMAT, build, references_owned, tokens, whole
 from tests.puppets import eventually
@@ -153,9 +154,18 @@ def test_what_outlives_a_restart(cluster, folder, tmp_path):
     seen = []
     saved.model.layers[0].mlp.up_proj.weight.register_hook(seen.append)
 
+    pushed, late_target, late_source = (load(folder) for _ in range(3))
+    weights.push(trained, [RRef(pushed)], delta=True)
+
     cluster.restart("a")
 
-    for model in (stepped, through_data, counting):
+    weights.push(trained, [RRef(late_target)])
+    assert_close(late_target(IDS).logits, trained(IDS).logits)
+    weights.push(late_source, [RRef(late_target)])
+    assert_close(late_target(IDS).logits, local(IDS).logits)
+    with pytest.raises(cudarpc.ReferenceLostError):
+        weights.push(ordinary, [RRef(late_target)])
+    for model in (stepped, through_data, counting, pushed):
         with pytest.raises(cudarpc.WorkerLostError, match="had changed"):
             model(IDS)
     with pytest.raises(cudarpc.WorkerLostError, match="remote_parameters"):
