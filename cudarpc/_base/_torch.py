@@ -344,9 +344,9 @@ def import_compiler() -> None:
 
 
 def hook_compiler(
-    tensor_type: type, compile_graph: Callable[..., Any], call_compiled: Callable[..., Any]
+    tensor_types: tuple[type, ...], compile_graph: Callable[..., Any], call_compiled: Callable[..., Any]
 ) -> None:
-    """Have Dynamo trace `tensor_type` as a plain tensor, and put the two functions around its later stages.
+    """Have Dynamo trace `tensor_types` as plain tensors, and put the two functions around its later stages.
 
     Torch's public protocol is for subclasses that wrap real tensors, and has no say in how a graph is run.
     This imports the compiler. If it raises for a missing name, it has changed nothing.
@@ -363,9 +363,9 @@ def hook_compiler(
         CompiledFxGraph.__call__,
     )
     for table in tables:
-        table[tensor_type] = table[torch.Tensor]
+        table.update(dict.fromkeys(tensor_types, table[torch.Tensor]))
     vars(builder)["infer_subclass_type"] = lambda value: (
-        None if type(value) is tensor_type else subclass_of(value)
+        None if type(value) in tensor_types else subclass_of(value)
     )
     OutputGraph.call_user_compiler = lambda self, graph, examples: compile_graph(  # type: ignore[method-assign, assignment]
         functools.partial(backend, self, graph, examples), graph, examples

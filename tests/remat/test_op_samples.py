@@ -192,6 +192,8 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
         if module.leaves_its_plan:
             torch.ones(())
         results = [t for t in tree_leaves(operator.op(*args, **kwargs)) if is_dense(t) and t.requires_grad]
+        if device == "cuda":  # a sample of `to` is a non-blocking copy to the host
+            torch.cuda.synchronize()
         results[0].register_hook(lambda gradient: plain_gradients.append(not remat.is_remat(gradient)))
         return sum((result * result).real.sum() for result in results)
 

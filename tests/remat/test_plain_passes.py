@@ -7,6 +7,7 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from cudarpc import remat
@@ -297,7 +298,9 @@ class Varied(nn.Module):
     def middle(self, x):
         x = nn.functional.linear(self.norm(x), torch.cat([self.left, self.right])).relu_().clone()
         x[:, 0] *= 2
-        return nn.functional.dropout(nn.functional.scaled_dot_product_attention(x, x, x), 0.1)
+        # The fused kernel, which newer torch picks here, has no second derivative.
+        with sdpa_kernel(SDPBackend.MATH) if self.odd == "penalty" else contextlib.nullcontext():
+            return nn.functional.dropout(nn.functional.scaled_dot_product_attention(x, x, x), 0.1)
 
     def forward(self, ids):
         x = self.convolution(self.rnn(self.embedding(ids))[0].mT).mT
@@ -323,7 +326,7 @@ class Varied(nn.Module):
 
 def odd_step(model, ids):
     odd, weights = model.odd, [*model.parameters()]
-    optimizers = {weight: torch.optim.SGD([weight], lr=0.1) for weight in weights}
+    optimizers = {weight: torch.optim.SGD([weight], lr=1e-4) for weight in weights}
     early = [weights[-1], model.norm.bias] if odd == "optimizer in backward" else []
     hooks = [weight.register_post_accumulate_grad_hook(lambda w: optimizers[w].step()) for weight in early]
     model.zero_grad()
@@ -333,7 +336,7 @@ def odd_step(model, ids):
         loss = loss + model(ids.flip(0)).mean()
     if odd == "penalty":
         loss.backward(create_graph=True)
-        loss = sum(weight.grad.square().sum() for weight in weights)
+        loss = sum(weight.grad.square().sum() for weight in weights) / 1e5
         model.zero_grad()
     if odd == "evaluation":
         with torch.no_grad():
@@ -367,6 +370,7 @@ def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, forward_
             each.odd = kind
             results.append(odd_step(each, move(tokens(2, 3, step))))
         for number, (actual, expected) in enumerate(zip(*results, strict=True)):
+            assert expected.isfinite().all()
             assert_same(actual, expected, (step, number))
         if step == 4:
             assert model.plain and model.is_plain == forward_is_plain

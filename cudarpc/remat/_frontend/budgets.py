@@ -9,7 +9,7 @@ from cudarpc._base.sizes import parse_size
 from cudarpc.remat._frontend.arguments import Device, engine_of, require_remat, require_tensor
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._operators.engine import RematEngine, engine_for
-from cudarpc.remat._operators.handle import Handle
+from cudarpc.remat._operators.handle import Handle, PlainActivation
 from cudarpc.remat._policies.coop import Coop
 from cudarpc.remat._policies.planned import Planned
 from cudarpc.remat._storage.capacity import free_bytes
@@ -122,6 +122,9 @@ def unpin(t: torch.Tensor) -> None:
 
 def _is_plain_by_plan(t: torch.Tensor) -> bool:
     """Whether `t` may be an activation or gradient of a plain pass. The next step's will be remat tensors."""
+    if isinstance(t, PlainActivation):
+        engine_for(t.device).keep_activations()
+        return True
     engine = engine_for(t.device) if type(t) is torch.Tensor and not t.is_meta else None
     if engine is None or (engine.forward is None and engine.backward is None):
         return False

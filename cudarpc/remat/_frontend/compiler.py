@@ -5,6 +5,7 @@ Dynamo traces a remat tensor as a plain one, and a graph that Inductor compiled 
 backends run their graphs operator by operator, which needs no help. Plain tensors pass through every hook.
 """
 
+import functools
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
-from cudarpc.remat._frontend.scope import ModuleMode
+from cudarpc.remat._frontend.scope import EscapedActivation, ModuleMode
 from cudarpc.remat._frontend.tensor import RematTensor
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._operators.compiled import CompiledGraph, run_graph
@@ -25,7 +26,7 @@ from cudarpc.remat._operators.handle import Handle
 def hook_compiler() -> None:
     """This imports the compiler, and must come before that first meets a remat tensor."""
     try:
-        _torch.hook_compiler(RematTensor, _compile, _call_compiled)
+        _torch.hook_compiler((RematTensor, EscapedActivation), _compile, _call_compiled)
     except (AttributeError, ImportError) as error:
         warnings.warn(
             f"With torch {torch.__version__}, torch.compile cannot be used on remat tensors: {error}",
@@ -42,7 +43,17 @@ def keep_out_of_graphs(members: Iterable[Any]) -> None:
 def _compile(backend: Callable[[], Any], graph: torch.fx.GraphModule, examples: Sequence[Any]) -> Any:
     """What Dynamo runs in place of a traced `graph`."""
     engine = _engine_of([*examples, *graph.parameters(), *graph.buffers()])
-    return backend() if engine is None else _CompiledOrEager(backend(), graph, engine).run
+    run = backend() if engine is None else _CompiledOrEager(backend(), graph, engine).run
+    return functools.partial(_run_on_aliases, run) if EscapedActivation in map(type, examples) else run
+
+
+def _run_on_aliases(compiled: Callable[..., Any], *args: Any) -> Any:
+    """Compiled code reads its own results by address, so its inputs must not make them remat tensors."""
+    with _torch.DisableTorchFunctionSubclass():
+        aliases = [
+            each.as_subclass(torch.Tensor) if type(each) is EscapedActivation else each for each in args
+        ]
+    return compiled(*aliases)
 
 
 class _CompiledOrEager:

@@ -8,7 +8,8 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from types import MethodWrapperType
+from typing import Any, SupportsIndex
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -17,11 +18,12 @@ from cudarpc._base import _torch
 from cudarpc._tensors import is_dense
 from cudarpc.remat._frontend.inference import WHOLE_FUNCTIONS, adopt_if_large, call_whole
 from cudarpc.remat._frontend.mixing import mixing_is_allowed
-from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function
+from cudarpc.remat._frontend.tensor import OWN_TYPES, RematTensor, call_function, leaf_like, reduce_as
 from cudarpc.remat._frontend.workarounds import WORKAROUNDS
 from cudarpc.remat._operators.dispatch import dispatch
 from cudarpc.remat._operators.engine import engine_for
-from cudarpc.remat._operators.guards import not_traced
+from cudarpc.remat._operators.guards import no_torch_function, not_traced
+from cudarpc.remat._operators.handle import Handle, PlainActivation
 from cudarpc.remat._operators.passes import ForwardPass, WatchedForward, enter_module
 from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._operators.traits import Kind
@@ -35,6 +37,9 @@ _without_subclasses = _torch.DisableTorchFunctionSubclass
 _NO_REMAT_RESULTS = {*WORKAROUNDS, torch.Tensor.__deepcopy__}  # they work on their tensors' raw memory
 _MAKING = Kind.COMPUTE, Kind.SHAPE_ONLY
 _CALL = _torch.COMPILED_CALL
+_SET_DATA = vars(torch.Tensor.__base__)["data"].__set__
+_BACKWARD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_NAMING_THE_CLASS = {torch.Tensor.__repr__, torch.Tensor.__format__, torch.Tensor.__deepcopy__}
 
 
 class _CurrentModule(threading.local):
@@ -62,14 +67,16 @@ class ModuleMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if (forward := _running.forward) is None:
             return _call(func, types, args, kwargs)
+        if func == _SET_DATA:
+            args = _with_lent_source(*args)
         if forward.needs_remat(func) and func not in _NO_REMAT_RESULTS:
-            with _RematResultsMode():  # type: ignore[no-untyped-call]
+            with _RematResultsMode(_running.device):
                 result = _call(func, types, args, kwargs)
         elif forward.is_plain and RematTensor not in types:
             result = func(*args, **kwargs)
         else:
             result = _call(func, types, args, kwargs)
-        forward.note(func, result)
+        forward.note(func, args, result)
         return result
 
 
@@ -87,6 +94,58 @@ def _call(
     result = func(*args, **kwargs)
     if type(result) is torch.Tensor and not torch.is_grad_enabled():
         return adopt_if_large(func, args, kwargs, result, _running.device)
+    return result
+
+
+def _with_lent_source(target: torch.Tensor, source: Any) -> tuple[torch.Tensor, Any]:
+    """For `target.data = source`. Without the plan, a plain `target` would have been a remat tensor too."""
+    if isinstance(source, Handle) and (type(target) is torch.Tensor or isinstance(target, PlainActivation)):
+        source = source._cell.engine.lend(source._cell.value, source._layout)
+    return target, source
+
+
+class EscapedActivation(PlainActivation):
+    """A plain activation outside its module. What is computed from it is remat, and so within the budget."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not all(kind is cls or kind in OWN_TYPES for kind in types):
+            return NotImplemented
+        with _without_subclasses():
+            return _call_on_escaped(func, args, kwargs)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        with no_torch_function():
+            return reduce_as(leaf_like(self, self.detach()), protocol)
+
+
+def _call_on_escaped(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if func in _NAMING_THE_CLASS:
+        with no_torch_function():
+            return func(args[0].as_subclass(torch.Tensor), *args[1:], **kwargs)
+    if func == _SET_DATA:
+        return func(*_with_lent_source(*args))
+    tensors = _torch.pytree.tree_leaves((args, kwargs))
+    device = next((each.device for each in tensors if type(each) is EscapedActivation), None)
+    in_backward = func in _BACKWARD or _torch.current_backward_id() != -1
+    if device is None or in_backward or _torch.transforms_are_active() or engine_for(device).in_plain_pass():
+        return func(*args, **kwargs)
+    if func in _NO_REMAT_RESULTS or type(func) is MethodWrapperType:
+        result = call_function(func, args, kwargs) if func in WORKAROUNDS else func(*args, **kwargs)
+    else:
+        with _RematResultsMode(device):
+            result = func(*args, **kwargs)
+    for each in result if isinstance(result, tuple | list) else (result,):
+        is_new_view = type(each) is torch.Tensor and each._is_view() and not any(each is t for t in tensors)
+        if is_new_view and each.grad_fn is not None and is_dense(each):
+            each.__class__ = EscapedActivation
     return result
 
 
@@ -120,6 +179,10 @@ class _FactoryMode(_torch.TorchDispatchMode):
 class _RematResultsMode(_FactoryMode):
     """The mode around a function on the plain activations of a planned step that must give remat tensors."""
 
+    def __init__(self, device: torch.device | None) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+
     def __torch_dispatch__(
         self,
         func: Any,
@@ -127,7 +190,7 @@ class _RematResultsMode(_FactoryMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        kwargs, device = kwargs or {}, _running.device
+        kwargs, device = kwargs or {}, self._device
         if device is not None and not types:
             engine, tensors = engine_for(device), operands_in(args)
             operator = engine.operators[func]
@@ -141,6 +204,7 @@ class _RematResultsMode(_FactoryMode):
 for _function in (
     *(ModuleMode.__torch_function__, _FactoryMode.__torch_dispatch__, _RematResultsMode.__torch_dispatch__),
     *(enter_module, mixing_is_allowed, WatchedForward.exit, ForwardPass.exit),
+    *(EscapedActivation.__torch_function__.__func__, _call_on_escaped),  # type: ignore[attr-defined]
 ):
     not_traced(_function)
 
@@ -207,7 +271,7 @@ class ScopedCall:
                 output, completed = call(*args, **kwargs), True
         finally:
             if forward is not None:
-                forward.exit(output, completed)
+                forward.exit(output, completed, EscapedActivation)
         return output
 
     def _move_weights(self, module: torch.nn.Module, args: object) -> None:

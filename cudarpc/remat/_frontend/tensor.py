@@ -19,7 +19,7 @@ from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.dispatch import dispatch
 from cudarpc.remat._operators.engine import engine_for
 from cudarpc.remat._operators.guards import no_torch_function, not_traced
-from cudarpc.remat._operators.handle import Handle
+from cudarpc.remat._operators.handle import Handle, PlainActivation
 from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._storage.layout import layout_of
 
@@ -177,10 +177,7 @@ class RematTensor(Handle):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Pickles a plain copy, so that whoever loads it needs no cudarpc."""
-        plain = leaf_like(self, copy_out(self))
-        if int(protocol) <= torch.serialization.DEFAULT_PROTOCOL:  # torch.load allows only its own functions
-            return plain.__reduce_ex__(protocol)
-        return operator.getitem, ((plain,), 0)  # a pickler with a fast path for tensors gets to see one
+        return reduce_as(leaf_like(self, copy_out(self)), protocol)
 
     def __copy__(self) -> torch.Tensor:
         alias = self.detach().requires_grad_(self.requires_grad)
@@ -214,8 +211,14 @@ def copy_out(handle: Handle, device: torch.device | None = None) -> torch.Tensor
     return handle._read(lambda real: real.to(device, copy=True))
 
 
+def reduce_as(plain: torch.Tensor, protocol: SupportsIndex) -> Any:
+    if int(protocol) <= torch.serialization.DEFAULT_PROTOCOL:  # torch.load allows only its own functions
+        return plain.__reduce_ex__(protocol)
+    return operator.getitem, ((plain,), 0)  # a pickler with a fast path for tensors gets to see one
+
+
 def require_ordinary(tensor: torch.Tensor) -> None:
-    if type(tensor) not in OWN_TYPES:
+    if type(tensor) not in OWN_TYPES and not isinstance(tensor, PlainActivation):
         raise TypeError(f"A {type(tensor).__name__} cannot become a remat tensor: only torch.Tensor can")
     if not is_dense(tensor):
         raise TypeError("A sparse, nested or quantized tensor cannot become a remat tensor")
@@ -249,6 +252,9 @@ class _Transfer(torch.autograd.Function):
 
 def transfer(tensor: torch.Tensor, device: torch.device, *, remat: bool) -> torch.Tensor:
     """Like `Tensor.to`: differentiable, and `tensor` itself if it is already there."""
+    if not remat and isinstance(tensor, PlainActivation):
+        with _without_subclasses():
+            return tensor.to(device, copy=True)
     if not remat and not isinstance(tensor, Handle):
         return tensor.to(device)
     if remat and isinstance(tensor, Handle) and tensor._cell.engine.device == device:

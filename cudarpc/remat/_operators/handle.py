@@ -22,6 +22,10 @@ raw_grad = vars(torch.Tensor.__base__)["grad"]
 """Torch's own descriptor. A remat tensor's may copy, and so lock."""
 
 
+class PlainActivation(torch.Tensor):
+    """What a plain forward pass has made, once its module has returned. It stands in for a remat tensor."""
+
+
 class Handle(torch.Tensor):
     """A wrapper subclass with no storage: a layout on the value of a cell."""
 

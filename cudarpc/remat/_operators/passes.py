@@ -10,11 +10,12 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import MethodWrapperType
 from typing import Any
 
 import torch
+from torch.utils.weak import TensorWeakRef
 
 from cudarpc._base import _torch
 from cudarpc._tensors import ATOMS, is_dense
@@ -22,10 +23,10 @@ from cudarpc.remat._graph.residence import NoRoomError
 from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function, not_traced
-from cudarpc.remat._operators.handle import Handle, raw_grad
+from cudarpc.remat._operators.handle import Handle, PlainActivation, raw_grad
 from cudarpc.remat._policies.records import Function, PlainForward, Shapes, StepRecord
 from cudarpc.remat._policies.steps import Steps
-from cudarpc.remat._storage.layout import layout_of
+from cudarpc.remat._storage.layout import Layout, layout_of
 
 
 class WatchedForward:
@@ -41,13 +42,13 @@ class WatchedForward:
         self._function_start = len(self._step.calls)
         return False
 
-    def note(self, function: Callable[..., Any], result: Any) -> None:
+    def note(self, function: Callable[..., Any], args: Sequence[Any], result: Any) -> None:
         if shapes := _shapes_of(function, result):
             self._step.functions.append(
                 Function(function, shapes, self._function_start, len(self._step.calls))
             )
 
-    def exit(self, output: Any, completed: bool) -> None:
+    def exit(self, output: Any, completed: bool, escaped: type[PlainActivation]) -> None:
         step = self._step
         step.scopes.append((self._start, len(step.calls), len(step.functions)))
         returned = [each._cell.value for each in _tensors_in(output) if isinstance(each, Handle)]
@@ -66,6 +67,10 @@ class ForwardPass:
         self.is_plain = False  # whether a module is running, and within the plan
         self._thread = 0
         self.reached = False  # by a backward pass
+        self._made: list[TensorWeakRef] = []  # the plain results in the module that is running
+        self._activations: list[TensorWeakRef] = []  # those that outlived their module
+        self.snapshots: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Layout, Cell]]
+        self.snapshots = weakref.WeakKeyDictionary()
 
         @not_traced
         def note_reached(gradients: object) -> None:
@@ -91,19 +96,36 @@ class ForwardPass:
             return self.plan.escaping.get(self._functions) is function
         return type(function) is not MethodWrapperType
 
-    def note(self, function: Callable[..., Any], result: Any) -> None:
+    def note(self, function: Callable[..., Any], args: Sequence[Any], result: Any) -> None:
+        for each in result if isinstance(result, tuple | list) else (result,):
+            if type(each) is torch.Tensor and not (args and each is args[0]):
+                self._made.append(TensorWeakRef(each))
         if self.is_plain and (shapes := _shapes_of(function, result)):
             self._functions += 1
             if self.plan.functions[self._functions - 1 : self._functions] != [(function, shapes)]:
-                self._leave(result)
+                self._leave(result, args)
 
-    def exit(self, output: Any, completed: bool) -> None:
-        """A call that left its plan may return a plain activation. A copy would no longer be its alias."""
+    def exit(self, output: Any, completed: bool, escaped: type[PlainActivation]) -> None:
+        """The caller or a hook may have taken plain activations that the plan did not expect them to.
+
+        A copy would no longer be their alias, so each takes the class `escaped` where it is.
+        """
         if self.is_plain and not (completed and self._functions == self.plan.exits[self._scopes]):
             self._leave()
         self._scopes += 1
         hook, self.is_plain = self._hook, False
-        nodes = [each.grad_fn for each in _tensors_in(output) if each.grad_fn is not None]
+        made, self._made, inner = self._made, [], []
+        with no_torch_function():
+            for reference in made:
+                each = reference()
+                if each is None or type(each) is not torch.Tensor or each.grad_fn is None:
+                    continue
+                if is_dense(each) and each.device == self._engine.device:
+                    each.__class__ = escaped
+                    self._activations.append(reference)
+                    inner.append(each.grad_fn)
+        # The tensors in an object of the user's own class cannot be found.
+        nodes = [each.grad_fn for each in _tensors_in(output) if each.grad_fn is not None] or inner
         if hook is not None:
             for node in nodes:
                 node.register_prehook(hook)
@@ -117,13 +139,25 @@ class ForwardPass:
             self._steps.leave_plan()
         if self._engine.backward is None:
             self._engine.pool.residence.reserve(0)
+        self.count(self.survivors())
 
-    def _leave(self, unplanned: Any = None) -> None:
+    def survivors(self) -> list[torch.Tensor]:
+        return [each for reference in self._activations if (each := reference()) is not None]
+
+    def count(self, survivors: list[torch.Tensor]) -> None:
+        """Have activations that outlive the pass count for as long as they live. The caller has the lock."""
+        cells: dict[torch.UntypedStorage, Cell] = {}
+        with torch.inference_mode(False), no_torch_function(), bare_kernels():
+            for each in survivors:
+                cell = _adopt(self._engine, each, cells)
+                self._engine.external.add_if_held(cell.value)
+                weakref.finalize(each, id, cell)  # which keeps the cell until then
+
+    def _leave(self, unplanned: Any = None, args: Sequence[Any] = ()) -> None:
         """`unplanned` is the result that gave the change away. It is plain already, so it needs room too."""
         self.is_plain, plan = False, self.plan
-        plain = [each for each in _tensors_in(unplanned) if type(each) is torch.Tensor and is_dense(each)]
-        storages = {each.untyped_storage() for each in plain if each.device == self._engine.device}
-        nbytes = sum(storage.nbytes() for storage in storages)
+        new = _plain_storages(unplanned, self._engine) - _plain_storages(args, self._engine)
+        nbytes = sum(storage.nbytes() for storage in new)
         with self._engine.exclusive() as pool:
             self._steps.leave_plan()
             if pool.residence.budget is not None:
@@ -183,17 +217,21 @@ class BackwardPass:
     def end(self, completed: bool) -> None:
         engine, forward = self._engine, self._engine.forward
         engine.backward = None
+        ends_forward = forward is not None and completed and forward.reached and not self._keeps_graph
+        survivors = forward.survivors() if forward is not None and ends_forward else []
         if self._steps is not None:
-            if not completed:
+            if survivors or not completed:
                 self._steps.leave_plan()
             gradients = map(raw_grad.__get__, self._bare)
             self._steps.end_backward({each._cell.value for each in gradients if isinstance(each, Handle)})
-        if forward is None or (completed and forward.reached and not self._keeps_graph):
+        if ends_forward:
             engine.forward = None
         residence = engine.pool.residence
         residence.reserve(
             min(residence.reserved_bytes, engine.forward.plan.activation_bytes if engine.forward else 0)
         )
+        if forward is not None:
+            forward.count(survivors)
         # Another pass may be adding to a gradient at this moment. Then `.grad` moves each when it is read.
         if (self.is_plain or forward is not None) and self.is_alone:
             with torch.inference_mode(False), no_torch_function(), bare_kernels():
@@ -209,14 +247,26 @@ class BackwardPass:
                 continue
             if gradient.requires_grad:  # `create_graph` made it, and only a copy can carry its graph on
                 continue
-            storage, layout = gradient.untyped_storage(), layout_of(gradient)
-            if storage not in cells:
-                cells[storage] = Cell(engine.pool.add_gradient(storage.nbytes()), engine)
-                engine.memory.adopt(cells[storage].value, gradient.detach(), layout)
-            raw_grad.__set__(weight, weight._on(cells[storage], layout))
+            raw_grad.__set__(weight, weight._on(_adopt(engine, gradient, cells), layout_of(gradient)))
         gradient = None
         for cell in cells.values():
             engine.external.add_if_held(cell.value)  # by a hook
+
+
+def _adopt(engine: RematEngine, tensor: torch.Tensor, cells: dict[torch.UntypedStorage, Cell]) -> Cell:
+    """The cell of the very storage of a plain `tensor`, which is added to `cells` unless it is there."""
+    if (storage := tensor.untyped_storage()) not in cells:
+        cells[storage] = Cell(engine.pool.add_gradient(storage.nbytes()), engine)
+        engine.memory.adopt(cells[storage].value, tensor.detach(), layout_of(tensor))
+    return cells[storage]
+
+
+def _plain_storages(value: Any, engine: RematEngine) -> set[torch.UntypedStorage]:
+    plain = [
+        each for each in _tensors_in(value) if type(each) is torch.Tensor or isinstance(each, PlainActivation)
+    ]
+    with no_torch_function():
+        return {each.untyped_storage() for each in plain if is_dense(each) and each.device == engine.device}
 
 
 def follow_backward(engine: RematEngine) -> None:

@@ -1,8 +1,11 @@
 """Private copies of the inputs that a recipe cannot rely on, because anyone may write them unseen."""
 
+import functools
+
 import torch
 
 from cudarpc._tensors import is_dense
+from cudarpc.remat._operators.cell import Cell
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._storage.layout import layout_of
@@ -39,5 +42,22 @@ def snapshot(
     if not exact_strides and layout.span_bytes > _MOST_WASTE * layout.element_bytes:
         return cls._on(*engine.take_in(real))
     span = real.as_strided((layout.span_bytes // real.element_size(),), (1,))
-    cell, _ = engine.take_in(layout._replace(conjugate=False, negative=False).with_bits(span))
-    return cls._on(cell, layout)
+    span = layout._replace(conjugate=False, negative=False).with_bits(span)
+    return cls._on(_copy_of(engine, span), layout)
+
+
+def _copy_of(engine: RematEngine, span: torch.Tensor) -> Cell:
+    """A step that has left its plan may read a plain activation many times. One copy serves them all."""
+    if (forward := engine.forward) is None:
+        return engine.take_in(span)[0]
+    copies, layout = forward.snapshots.setdefault(span.untyped_storage(), {}), layout_of(span)
+    is_current = functools.partial(_has_same_bytes, span)
+    if (cell := copies.get(layout)) is None or not engine.read(
+        cell.value, layout._replace(offset=0), is_current
+    ):
+        cell = copies[layout] = engine.take_in(span)[0]
+    return cell
+
+
+def _has_same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return torch.equal(one.view(torch.uint8), other.view(torch.uint8))
