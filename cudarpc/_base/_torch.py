@@ -73,7 +73,7 @@ top_saved_tensors_hooks = _name("torch._C._autograd._top_saved_tensors_default_h
 push_saved_tensors_hooks = _name("torch._C._autograd._push_saved_tensors_default_hooks", _CALLS)
 pop_saved_tensors_hooks = _name("torch._C._autograd._pop_saved_tensors_default_hooks", _CALLS)
 # Negative unless forward-mode derivatives are being taken. Asking each tensor for its tangent is far slower.
-dual_level = functools.partial(vars(torch.autograd.forward_ad).get, "_current_level", 0)
+dual_level: Any = functools.partial(vars(torch.autograd.forward_ad).get, "_current_level", 0)
 # Where `set_default_device` remembers, by thread, the mode that it pushed.
 default_device_holder = _name("torch._GLOBAL_DEVICE_CONTEXT", _CALLS)
 # The guard inside `torch.inference_mode`, at a third of the cost. It restores all of autograd's switches.
