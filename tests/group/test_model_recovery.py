@@ -16,7 +16,8 @@ from torch.testing import assert_close
 
 import cudarpc
 from cudarpc import RRef, weights
-from cudarpc.huggingface import _random, from_pretrained
+from cudarpc.huggingface import from_pretrained
+from tests import internals
 from tests.huggingface.models import BATCH, IDS, PLAIN, REMAT, build, references_owned, tokens, whole
 from tests.puppets import eventually
 
@@ -114,8 +115,9 @@ def test_continuous_batching_goes_on(cluster, folder, monkeypatch):
     expected = tokens(local, 10, attention_mask=torch.ones_like(IDS))
     assert [each.prompt_ids + each.generated_tokens for each in outputs] == expected
 
-    loans, lent = [], _random.lent
-    monkeypatch.setattr(_random, "lent", lambda device: loans.append(device) or lent(device))
+    random = internals.module("huggingface._random")
+    loans, lent = [], random.lent
+    monkeypatch.setattr(random, "lent", lambda device: loans.append(device) or lent(device))
     split.generate_batch(IDS.tolist(), settings)
     assert len(loans) == 1  # to the forward that measures the pages, since no block draws
 
