@@ -10,7 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from queue import Empty, SimpleQueue
+from queue import Empty
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from cudarpc._base.errors import RpcError, RpcTimeoutError, WorkerLostError
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._base.stored_error import StoredError
 from cudarpc._base.threads import ThreadRefusedError, start_thread
+from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._devices.stream_pool import on_pool_streams
 from cudarpc._devices.streams import Fence
 from cudarpc.agent import Agent, Peer
@@ -57,7 +58,7 @@ class _RouteQueue(deque[_Operation]):
     """A route's operations, of which the first is running. Its thread takes one of `wakeups` for each."""
 
     def __init__(self) -> None:
-        self.wakeups: SimpleQueue[None] = SimpleQueue()
+        self.wakeups: TimedQueue[None] = TimedQueue()
 
     def add(self, operation: _Operation) -> None:
         self.append(operation)

@@ -1,10 +1,13 @@
 """The queue for waits with a timeout."""
 
 import queue
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import cudarpc
 from cudarpc._base.timed_queue import TimedQueue
 from tests.puppets import TIMEOUT
 
@@ -18,6 +21,13 @@ def test_a_wait_ends_even_if_its_time_is_up_before_it_has_begun(timeout):
         assert items.get(timeout) == number
         with pytest.raises(queue.Empty):
             items.get(timeout)
+
+
+def test_no_module_waits_on_a_simple_queue_with_a_timeout():
+    sources = {path: path.read_text() for path in Path(cudarpc.__file__).parent.rglob("*.py")}
+    users = {path: text for path, text in sources.items() if "SimpleQueue()" in text}
+    assert users
+    assert [path for path, text in users.items() if re.search(r"\.get\((True, *)?timeout", text)] == []
 
 
 def test_items_come_in_order():

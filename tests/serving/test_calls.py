@@ -5,6 +5,7 @@ import gc
 import queue
 import signal
 import sys
+import time
 import weakref
 
 import pytest
@@ -286,7 +287,11 @@ def test_a_call_leaves_no_tensor_behind(servers):
 
 
 def open_gate_at_signal():
-    signal.signal(signal.SIGUSR2, lambda *_: handlers.open_gate("held"))
+    def handle(*_):
+        time.sleep(0.3)  # outlasts the timed wait of `shutdown` that the signal interrupts
+        handlers.open_gate("held")
+
+    signal.signal(signal.SIGUSR2, handle)
 
 
 def test_shutdown_refuses_new_calls_and_waits_for_the_accepted(servers):

@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 
 from cudarpc._base.addresses import port_is_free
 from cudarpc._base.errors import RpcError, RpcTimeoutError
+from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._proto.group_pb2 import Answer, GroupNote, Question
 from cudarpc._proto.worker_pb2 import Envelope, Refusal
 from cudarpc._wire.memory import Buffer
@@ -54,7 +55,7 @@ class GroupRuntime:
     ) -> None:
         """`activity()` is None while this worker is busy, else a count that changes when it has been."""
         self.activity = activity
-        self._changes: queue.SimpleQueue[None] = queue.SimpleQueue()  # which a signal's handler may use
+        self._changes: TimedQueue[None] = TimedQueue()  # which a signal's handler may use
         self.ready_to_stop = False
         self.notes_sent = 0
         self.receivers = {"group_note": self._on_note}

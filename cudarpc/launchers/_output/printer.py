@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from cudarpc._base.sizes import format_size
 from cudarpc._base.threads import start_thread
+from cudarpc._base.timed_queue import TimedQueue
 from cudarpc.launchers._console import Console
 from cudarpc.launchers._output.capture import Chunk
 from cudarpc.launchers._output.folding import Folding, Line
@@ -26,7 +27,7 @@ class Printer:
 
     def __init__(self, console: Console) -> None:
         self._console = console
-        self._queue: queue.SimpleQueue[_Batch | threading.Event | None] = queue.SimpleQueue()
+        self._queue: TimedQueue[_Batch | threading.Event | None] = TimedQueue()
         self._streams: dict[tuple[str, bool], Lines] = collections.defaultdict(Lines)
         self._folding = Folding()
         self._closing = threading.Event()
