@@ -42,5 +42,5 @@ def test_ipc_is_on_by_default():
 
 
 def test_only_cuda_memory_is_shared():
-    with pytest.raises(RuntimeError, match="not a CUDA device"):
+    with pytest.raises(RuntimeError, match="not an NVIDIA GPU"):
         cuda_runtime.export_memory(torch.device("xpu", 0), 64)

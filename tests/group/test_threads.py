@@ -25,20 +25,21 @@ def test_a_handler_has_the_number_of_threads_that_was_set_last(stage):
     assert stage.joined("x", 0, 1).run(counts) == [3, 1, 5]
 
 
-counts = []
-
-
 class Counting(torch.nn.SiLU):
     """Notes the threads of each forward and backward in the process that runs it."""
 
+    def __init__(self, path):
+        super().__init__()
+        self.path = str(path)
+
     def forward(self, x):
-        counts.append(openmp_threads())
-        x.register_hook(lambda _: counts.append(openmp_threads()))
+        self.note()
+        x.register_hook(self.note)
         return super().forward(x)
 
-
-def taken_counts():
-    return {counts.pop() for _ in range(len(counts))}
+    def note(self, _gradient=None):
+        with open(self.path, "a") as file:
+            print(openmp_threads(), file=file)
 
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
@@ -48,14 +49,16 @@ def test_a_split_models_only_user_lends_its_threads_to_the_workers(stage, tmp_pa
         from tests.huggingface import models
 
         def used():
+            counts.write_text("")
             model(**models.BATCH, labels=models.IDS).loss.backward()
-            return cudarpc.rpc_sync("a", taken_counts)
+            return set(map(int, counts.read_text().split()))
 
+        counts = tmp_path / "counts"
         models.build("llama").save_pretrained(tmp_path)
         del os.environ["OMP_NUM_THREADS"]
         with cudarpc.local_cluster(["a"], env={"a": {"MKL_NUM_THREADS": 2, "MKL_DYNAMIC": "false"}}):
             model = from_pretrained(tmp_path, ["a"])
-            model.model.layers[1].mlp.act_fn = Counting()
+            model.model.layers[1].mlp.act_fn = Counting(counts)
             assert used() == {1}
             torch.set_num_threads(8)
             assert used() == {2}  # all that the worker's host has

@@ -123,8 +123,8 @@ MISTAKES = {
     # Callbacks
     "no pool streams": Mistake(
         POOL,
-        "_Entry(own_stream(device))",
-        "_Entry(torch.accelerator.current_stream(device))",
+        "_PoolEntry(own_stream(device))",
+        "_PoolEntry(torch.accelerator.current_stream(device))",
         "a_callback_has_a_pool_stream_on_every_bounding_device",
     ),
     "a pool stream on the first device only": Mistake(
