@@ -4,9 +4,11 @@ import argparse
 import dataclasses
 import importlib
 import json
+import multiprocessing
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from report import Figure, show
@@ -83,6 +85,17 @@ def plot_remat(path: Path) -> None:
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
+def measure(suite: str, quick: bool) -> list[Figure]:
+    module, _, function = suite.partition(".")
+    return getattr(importlib.import_module(module), function or "figures")(quick)
+
+
+def measure_apart(suite: str, quick: bool) -> list[Figure]:
+    """In a fresh process, since a suite leaves budgets, threads and process groups behind."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+        return fresh.submit(measure, suite, quick).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = ("headline", *SUITES)
@@ -100,9 +113,8 @@ def main() -> None:
     figures: list[Figure] = []
     try:
         for suite in suites or SUITES:
-            module, _, function = suite.partition(".")
-            began = time.monotonic()
-            figures += getattr(importlib.import_module(module), function or "figures")(arguments.quick)
+            module, began = suite.partition(".")[0], time.monotonic()
+            figures += measure_apart(suite, arguments.quick)
             print(f"{module} took {time.monotonic() - began:.0f} s", file=sys.stderr)
             if module in ("rpc", "actors"):
                 plot_calls(figures, plots / "calls.png")
