@@ -19,8 +19,9 @@ WORKERS := 3
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 CROSS_SECTION := $(addprefix tests/,training remat futures replicas calls/test_tensors.py calls/test_remat.py \
 	programs/test_definitions.py programs/test_torch_without_rpc.py)
+SWEEPS := tests/remat/test_op_samples.py tests/calls/test_huge_messages.py
 
-.PHONY: demo core test test-asan test-cuda test-newest test-trainers test-ssh test-slurm test-kubernetes gpu-check emulator simulator lint bench chaos soak protos format
+.PHONY: demo core test test-sweeps test-asan test-cuda test-newest test-trainers test-ssh test-slurm test-kubernetes gpu-check emulator simulator lint bench chaos soak protos format
 
 demo: $(READY)
 	$(BIN)/python examples/parameter_server.py
@@ -32,8 +33,11 @@ core: $(call stamp,VENV,.ready)
 # The simulated device takes over torch.accelerator, so its tests get processes of their own.
 test: $(READY_TO_TEST)
 	@$(MAKE) --no-print-directory --jobs=2 lint simulator
-	$(BIN)/python $(PYTEST) --ignore=tests/sim --ignore=tests/trainers
+	$(BIN)/python $(PYTEST) $(addprefix --ignore=,tests/sim tests/trainers $(SWEEPS))
 	$(BIN)/python $(PYTEST) tests/sim
+
+test-sweeps: $(READY_TO_TEST)
+	$(BIN)/python $(PYTEST) $(SWEEPS)
 
 # In a copy, so that the checkout keeps its own core. Leaks are not looked for, since Python and torch have many.
 SANITIZED := $(addprefix tests/,logic/test_framing.py logic/test_socket_writer.py logic/test_executor.py \
