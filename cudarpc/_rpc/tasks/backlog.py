@@ -12,7 +12,7 @@ _BYTES_OF_A_TASK = 2048  # apart from its arguments
 _ENOUGH_TASKS = 2048
 _BATCH = 128
 """A submitter is woken when there is room for this many small tasks, and not for each one."""
-_PATIENCE = 0.1
+_PATIENCE = 0.05
 
 
 class TaskBacklog(Generic[_Task]):
@@ -61,7 +61,8 @@ class TaskBacklog(Generic[_Task]):
                 room = self._room = self._room or Promise()
                 only_pacing = self._bytes < self._limit
             if only_pacing:
-                if not wait_settled(room.future, _PATIENCE):
+                # Twice, since a pause of this process, such as a full collection, can use up one wait.
+                if not (wait_settled(room.future, _PATIENCE) or wait_settled(room.future, _PATIENCE)):
                     self._enough = 2 * max(len(self.sizes), _ENOUGH_TASKS)
             elif not wait_settled(room.future, deadline and max(0.0, deadline - time.monotonic())):
                 return False
