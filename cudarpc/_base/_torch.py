@@ -277,6 +277,8 @@ TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 # A module's call with its hooks, and the attribute that takes its place if set, and is not pickled.
 call_of = _attribute("_call_impl", _REMAT)
 COMPILED_CALL = "_compiled_call_impl"
+# `Module.__call__` as torch defines it, whatever a subclass or a patch has put in its place.
+plain_call = _name("torch.nn.Module._wrapped_call_impl", _MODELS)
 # How a plain module saves and loads its own weights, for a layer whose base class does otherwise.
 save_to_state_dict = _name("torch.nn.Module._save_to_state_dict", _MODELS)
 load_from_state_dict = _name("torch.nn.Module._load_from_state_dict", _MODELS)

@@ -197,9 +197,10 @@ class Batch:
         session = Session(self.device, before_backward, [stage.hooks_for_backward() for stage, _ in runs])
         calls_back = calls[-1][1].block in calls[-1][0].calling_back  # such a block ends its run
         may_draw = calls_back or any(stage.draws.get(call.block, True) for stage, call in calls)
+        lends = may_draw or not is_decoding
         send_local_writes()
         with (
-            _random.lent(self.device) if may_draw or not is_decoding else contextlib.nullcontext() as random,
+            _random.lent(self.device, self._uses_python()) if lends else contextlib.nullcontext() as random,
             session.serving() if calls_back else contextlib.nullcontext(),
         ):
             autocast = modes.autocast.get(self.device.type)
@@ -210,8 +211,11 @@ class Batch:
                 for stage, call in calls:
                     stage.draws[call.block] = stage.draws.get(call.block) or outcome.random != random
                 random |= outcome.random or {}
-        self._random = _random.states_of(self.device) if may_draw else None
+        self._random = _random.states_of(self.device, self._uses_python()) if may_draw else None
         return session, outcome
+
+    def _uses_python(self) -> bool:
+        return any(stage.may_draw_from_python for stage in self._stages)
 
     def _may_draw_between(self) -> bool:
         """Whether this process may draw between two blocks, as for LayerDrop, and so must wait for each."""
@@ -219,7 +223,7 @@ class Batch:
         return bool(self.forms.get(_LOOP_DRAWS)) or any(stage.has_outer_hooks for stage in self._stages)
 
     def _watch_draws(self) -> None:
-        if self._random not in (None, now := _random.states_of(self.device)):
+        if self._random not in (None, now := _random.states_of(self.device, self._uses_python())):
             self.forms[_LOOP_DRAWS] = True
         self._random = now
 

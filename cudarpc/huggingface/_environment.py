@@ -58,6 +58,8 @@ def require_no_observer() -> None:
         found.append("saved_tensors_hooks, but for torch's own checkpoint and save_on_cpu,")
     if _torch.has_global_module_hooks():
         found.append("A hook for all modules")
+    if getattr(_torch.call_of(torch.nn.Module), "__globals__", None) is not vars(torch.nn.modules.module):
+        found.append("A patch inside the call of all modules")
     if _torch.transforms_are_active():
         found.append("A transform of torch.func")
     if _torch.is_tracing() or torch.compiler.is_exporting():

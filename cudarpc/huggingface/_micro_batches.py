@@ -69,6 +69,8 @@ class MicroBatches:
         count = min(self.count, rows)
         starts = [-(-rows * index // count) for index in range(count + 1)]
         objection, by_rows = _observer(runs, request), frozenset[int]()
+        if any(stage.may_draw_from_python for stage, _ in runs):
+            objection = "its blocks use Python's or NumPy's random generator"
         if objection is None:
             _, by_rows, objection = self._verdict(runs, tasks, request, modes, starts)
         if objection is not None:

@@ -17,6 +17,7 @@ from transformers.utils.generic import GeneralInterface
 
 from cudarpc._tensors import ATOMS
 from cudarpc._wire.copying.bytecode import goes_by_name
+from cudarpc.huggingface._random import is_python_draw
 from cudarpc.huggingface._variables import describe, is_users_variable
 
 ABSENT: Any = object()
@@ -81,6 +82,7 @@ class Code:
         for kind in self.sources[0]:
             for method in ("forward", "__call__"):
                 self._visit_method(kind, method)
+        self._visit(self._note("torch.nn:Module", torch.nn.Module, "__call__"), None)
         for function in self.sources[2]:
             self._visit(function, None)
         # What the blocks are given has methods too.
@@ -91,6 +93,10 @@ class Code:
         self._getters = [_contents(owner).get for owner, _ in self._found.values()]
         self._names = [each.name for each in self._found]
         self._values = [value for _, value in self._found.values()]
+        self.names_python_generators = any(
+            name.owner in ("random:", "numpy.random:") or is_python_draw(value)
+            for name, (_, value) in self._found.items()
+        )
 
     def holds(self) -> bool:
         now = map(operator.call, self._getters, self._names, itertools.repeat(ABSENT))

@@ -2,9 +2,12 @@
 
 import contextlib
 import hashlib
+import pickle
+import random
 import threading
 from collections.abc import Iterator
 
+import numpy.random
 import torch
 
 from cudarpc.futures._blocking import block
@@ -12,20 +15,37 @@ from cudarpc.futures._blocking import block
 States = dict[str, bytes]
 """The states of default generators, by the type of their device."""
 
+PYTHON = "python"
+"""The key for those of `random` and NumPy. Other threads may count on them, so they are lent only if used."""
+
 _lending = threading.RLock()
 _borrowing = threading.Lock()
 _borrower: int | None = None
+_has_borrowed_python = False
 
 
-def states_of(device: torch.device) -> States:
+def is_python_draw(function: object) -> bool:
+    """Whether it is a function of `random` or `numpy.random`, under any name."""
+    owner = getattr(function, "__self__", None)
+    return any(owner is each.random.__self__ for each in (random, numpy.random))
+
+
+def states_of(device: torch.device, python: bool = False) -> States:
     """Those of the CPU and of `device`."""
     states = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
         states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return {kind: state.numpy().tobytes() for kind, state in states.items()}
+    found = {kind: state.numpy().tobytes() for kind, state in states.items()}
+    if python:
+        found[PYTHON] = pickle.dumps((random.getstate(), numpy.random.get_state(legacy=False)))
+    return found
 
 
 def set_states(states: States, device: torch.device) -> None:
+    if PYTHON in states:
+        of_python, of_numpy = pickle.loads(states[PYTHON])
+        random.setstate(of_python)
+        numpy.random.set_state(of_numpy)
     for kind in states.keys() & {"cpu", device.type}:
         state = torch.frombuffer(bytearray(states[kind]), dtype=torch.uint8)
         if kind == "cpu":
@@ -35,7 +55,7 @@ def set_states(states: States, device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def lent(device: torch.device) -> Iterator[States | None]:
+def lent(device: torch.device, python: bool) -> Iterator[States | None]:
     """On the caller, yields its states, and afterwards takes them as they have been updated.
 
     While another thread has them it yields None, since two forwards must not draw the same numbers.
@@ -44,10 +64,12 @@ def lent(device: torch.device) -> Iterator[States | None]:
         yield None
         return
     try:
-        before = states_of(device)
+        before = states_of(device, python)
         yield (states := dict(before))
-        if states != before and states_of(device) == before:  # never rewind another thread's draws
-            set_states(states, device)
+        if states != before:
+            now = states_of(device, python)
+            # Never rewind another thread's draws.
+            set_states({kind: states[kind] for kind in now if now[kind] == before[kind]}, device)
     finally:
         _lending.release()
 
@@ -58,7 +80,7 @@ def drawing_from(states: States, device: torch.device) -> Iterator[None]:
 
     If `states` has none for the type of `device`, that is seeded from the CPU's.
     """
-    own, seeded = states_of(device), None
+    own, seeded = states_of(device, PYTHON in states), None
     try:
         set_states(states, device)
         if device.type not in states:
@@ -68,7 +90,9 @@ def drawing_from(states: States, device: torch.device) -> Iterator[None]:
         yield
         if seeded and states_of(device)[device.type] != seeded:
             torch.rand((), device="cpu")  # so that the next seed is another
-        states |= {kind: state for kind, state in states_of(device).items() if kind in states}
+        states |= {
+            kind: state for kind, state in states_of(device, PYTHON in states).items() if kind in states
+        }
     finally:
         set_states(own, device)
 
@@ -76,7 +100,7 @@ def drawing_from(states: States, device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def borrowed(states: States, device: torch.device) -> Iterator[None]:
     """`drawing_from` on a worker, whose callers take turns at its generators."""
-    _take_turn()
+    _take_turn(PYTHON in states)
     try:
         with drawing_from(states, device):
             yield
@@ -90,20 +114,20 @@ def handed_back(device: torch.device) -> Iterator[States | None]:
     if _borrower != threading.get_ident():
         yield None
         return
-    states = states_of(device)
+    states = states_of(device, _has_borrowed_python)
     _end_turn()
     try:
         yield states
     finally:
-        _take_turn()
+        _take_turn(PYTHON in states)
         set_states(states, device)
 
 
-def _take_turn() -> None:
-    global _borrower
+def _take_turn(python: bool) -> None:
+    global _borrower, _has_borrowed_python
     if not _borrowing.acquire(False):
         block(_borrowing.acquire, None)
-    _borrower = threading.get_ident()
+    _borrower, _has_borrowed_python = threading.get_ident(), python
 
 
 def _end_turn() -> None:

@@ -124,7 +124,8 @@ class Recovery:
 
         tip, is_decoding = None, bool(_history.mirrors_in(given)) or is_paged(calls[0][1])
         if caches_in(given.values()):
-            random = _random.states_of(self._stages[0].local_device) if may_draw() else None
+            python = any(stage.may_draw_from_python for stage in self._stages)
+            random = _random.states_of(self._stages[0].local_device, python) if may_draw() else None
             numbered = [(self._stages.index(stage), call) for stage, call in calls]
             tip = _history.begin_step(numbered, given, modes, random, self._model())
         result = send()

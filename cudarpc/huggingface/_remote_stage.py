@@ -67,6 +67,10 @@ class RemoteStage:
         self._settings: Settings = []
         self._lock = threading.RLock()
 
+    @property
+    def may_draw_from_python(self) -> bool:
+        return self._code is not None and self._code.names_python_generators
+
     def is_lost(self) -> bool:
         return self._peer.departure is not None
 

@@ -148,7 +148,8 @@ def _run(
     try:
         with torch.set_grad_enabled(source.requires_grad):
             own[call.reads[0]] = source.clone()
-            result = block(*filled(call.args, own), **{k: filled(v, own) for k, v in call.kwargs.items()})
+            kwargs = {name: filled(each, own) for name, each in call.kwargs.items()}
+            result = _torch.plain_call(block, *filled(call.args, own), **kwargs)
     finally:
         if is_written := checksum_each(buffers) != sums:
             for buffer, values in zip(buffers, saved, strict=True):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from cudarpc._base import cores
+from cudarpc._base import _torch, cores
 from cudarpc._rpc.refs.rref import RRef
 from cudarpc._tensors import budget_of, idle_reader, tensors_in, to_device
 from cudarpc._training.placement import Placement, repeatable
@@ -219,7 +219,8 @@ def _run(
     kwargs = {name: filled(each, values) for name, each in call.kwargs.items()}
     token = serving.set(run)
     try:
-        result = block(*filled(call.args, values), **kwargs)
+        # The block's own `__call__` is already running on the caller.
+        result = _torch.plain_call(block, *filled(call.args, values), **kwargs)
     finally:
         serving.reset(token)
         run.undo_hooks()  # the caller sends those changes before it next calls this block

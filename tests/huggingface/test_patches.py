@@ -1,8 +1,11 @@
 """A patch anywhere in the code that blocks run gives the result of one process, or raises."""
 
+import random
 import sys
 import types
+from random import uniform
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -143,3 +146,87 @@ def test_an_old_backward_hook_and_exact_saving(twins):
         yield gradients(model)
 
     assert_same(program, twins)
+
+
+LAYER = modeling_llama.LlamaDecoderLayer
+CALL, LAYER_CALL = torch.nn.Module.__call__, LAYER.__call__
+
+
+def call_and_halve_mlps(self, *args, **kwargs):
+    result = CALL(self, *args, **kwargs)
+    return result / 2 if type(self) is MLP else result
+
+
+def call_and_halve_layers(self, *args, **kwargs):
+    result = CALL(self, *args, **kwargs)
+    return result / 2 if type(self) is LAYER else result
+
+
+def call_and_halve(self, *args, **kwargs):
+    return LAYER_CALL(self, *args, **kwargs) / 2
+
+
+@pytest.mark.parametrize(
+    "patch",
+    [
+        (torch.nn.Module, "__call__", call_and_halve_mlps),
+        (torch.nn.Module, "__call__", call_and_halve_layers),
+        (LAYER, "__call__", call_and_halve),
+        (MLP, "__call__", call_and_halve_mlps),
+    ],
+)
+def test_a_patch_of_calling_applies_once(twins, monkeypatch, patch):
+    def program(model):
+        yield loss_of(model)
+        with monkeypatch.context() as patcher:
+            patcher.setattr(*patch)
+            (loss := loss_of(model)).backward()
+        yield from (loss, gradients(model), loss_of(model))
+
+    assert_same(program, twins)
+
+
+def test_a_patch_inside_every_call_is_refused(twins, monkeypatch):
+    inner = torch.nn.Module._call_impl
+    monkeypatch.setattr(torch.nn.Module, "_call_impl", lambda *args, **kwargs: inner(*args, **kwargs))
+    with pytest.raises(RuntimeError, match="inside the call of all modules"):
+        loss_of(twins[0])
+
+
+def scaled_by_python(self, x):
+    return x * random.random()
+
+
+def scaled_by_numpy(self, x):
+    return torch.dropout(x, 0.5, True) * np.random.rand()
+
+
+def scaled_by_an_imported_name(self, x):
+    return x * uniform(0, 1)
+
+
+def states_of_generators():
+    return random.getstate(), np.random.get_state()[1].tolist(), np.random.get_state()[2]
+
+
+@pytest.mark.filterwarnings("ignore:The batch is not cut into micro-batches")
+@pytest.mark.parametrize(
+    ("forward", "micro_batches"),
+    [(scaled_by_python, 1), (scaled_by_numpy, 1), (scaled_by_an_imported_name, 1), (scaled_by_python, 2)],
+)
+def test_blocks_draw_from_the_callers_python_generators(group, saved, monkeypatch, forward, micro_batches):
+    def program(model):
+        random.seed(1)
+        np.random.seed(2)
+        yield from (loss_of(model), loss_of(model), random.random())
+        yield model.generate(IDS, max_new_tokens=3, do_sample=False)
+        hook = model.model.layers[1].mlp.register_forward_hook(lambda _, __, out: out * random.random())
+        yield loss_of(model)
+        hook.remove()
+        yield states_of_generators()
+
+    monkeypatch.setattr(MLP, "forward", forward)
+    split = from_pretrained(saved("llama"), PLAIN, micro_batches=micro_batches)
+    before = cudarpc.rpc_sync("a", states_of_generators)
+    assert_same(program, (split, whole(saved("llama"))))
+    assert cudarpc.rpc_sync("a", states_of_generators) == before
