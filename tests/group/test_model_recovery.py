@@ -117,7 +117,7 @@ def test_continuous_batching_goes_on(cluster, folder, monkeypatch):
 
     random = internals.module("huggingface._random")
     loans, lent = [], random.lent
-    monkeypatch.setattr(random, "lent", lambda device: loans.append(device) or lent(device))
+    monkeypatch.setattr(random, "lent", lambda *given: loans.append(given) or lent(*given))
     split.generate_batch(IDS.tolist(), settings)
     assert len(loans) == 1  # to the forward that measures the pages, since no block draws
 
