@@ -34,7 +34,7 @@ from cudarpc.huggingface._pages import PagedBatch, is_paged
 from cudarpc.huggingface._pending import Pending, become, settle
 from cudarpc.huggingface._program import ANYTHING, BlockCall, ValueSlot
 from cudarpc.huggingface._recovery import Recovery
-from cudarpc.huggingface._remote_stage import RemoteStage
+from cudarpc.huggingface._remote_stage import RemoteStage, may_draw_from_python
 from cudarpc.huggingface._snapshot import fingerprint
 from cudarpc.huggingface._stage import BlocksTask, Outcome, Request, ResultChangedError
 
@@ -197,10 +197,10 @@ class Batch:
         session = Session(self.device, before_backward, [stage.hooks_for_backward() for stage, _ in runs])
         calls_back = calls[-1][1].block in calls[-1][0].calling_back  # such a block ends its run
         may_draw = calls_back or any(stage.draws.get(call.block, True) for stage, call in calls)
-        lends = may_draw or not is_decoding
+        lends, python = may_draw or not is_decoding, may_draw_from_python(self._stages)
         send_local_writes()
         with (
-            _random.lent(self.device, self._uses_python()) if lends else contextlib.nullcontext() as random,
+            _random.lent(self.device, python) if lends else contextlib.nullcontext() as random,
             session.serving() if calls_back else contextlib.nullcontext(),
         ):
             autocast = modes.autocast.get(self.device.type)
@@ -211,11 +211,8 @@ class Batch:
                 for stage, call in calls:
                     stage.draws[call.block] = stage.draws.get(call.block) or outcome.random != random
                 random |= outcome.random or {}
-        self._random = _random.states_of(self.device, self._uses_python()) if may_draw else None
+        self._random = _random.states_of(self.device, python) if may_draw else None
         return session, outcome
-
-    def _uses_python(self) -> bool:
-        return any(stage.may_draw_from_python for stage in self._stages)
 
     def _may_draw_between(self) -> bool:
         """Whether this process may draw between two blocks, as for LayerDrop, and so must wait for each."""
@@ -223,7 +220,8 @@ class Batch:
         return bool(self.forms.get(_LOOP_DRAWS)) or any(stage.has_outer_hooks for stage in self._stages)
 
     def _watch_draws(self) -> None:
-        if self._random not in (None, now := _random.states_of(self.device, self._uses_python())):
+        now = _random.states_of(self.device, may_draw_from_python(self._stages))
+        if self._random not in (None, now):
             self.forms[_LOOP_DRAWS] = True
         self._random = now
 

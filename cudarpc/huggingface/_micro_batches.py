@@ -24,7 +24,7 @@ from cudarpc.futures import CUDAFuture
 from cudarpc.huggingface._cache import LayerMirror, caches_in, real_layers
 from cudarpc.huggingface._program import ANYTHING, BlockCall
 from cudarpc.huggingface._random import States
-from cudarpc.huggingface._remote_stage import RemoteStage
+from cudarpc.huggingface._remote_stage import RemoteStage, may_draw_from_python
 from cudarpc.huggingface._row_probe import ProbeTask, Trial, has_rows
 from cudarpc.huggingface._stage import BlockStage, BlocksTask, Outcome, Request
 
@@ -69,7 +69,7 @@ class MicroBatches:
         count = min(self.count, rows)
         starts = [-(-rows * index // count) for index in range(count + 1)]
         objection, by_rows = _observer(runs, request), frozenset[int]()
-        if any(stage.may_draw_from_python for stage, _ in runs):
+        if may_draw_from_python(stage for stage, _ in runs):
             objection = "its blocks use Python's or NumPy's random generator"
         if objection is None:
             _, by_rows, objection = self._verdict(runs, tasks, request, modes, starts)

@@ -20,7 +20,7 @@ from cudarpc.huggingface._cache import caches_in
 from cudarpc.huggingface._ledger import UnrecoverableError, WeightLedger
 from cudarpc.huggingface._pages import is_paged
 from cudarpc.huggingface._program import BlockCall
-from cudarpc.huggingface._remote_stage import RemoteStage
+from cudarpc.huggingface._remote_stage import RemoteStage, may_draw_from_python
 from cudarpc.huggingface._source import Source
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ class Recovery:
 
         tip, is_decoding = None, bool(_history.mirrors_in(given)) or is_paged(calls[0][1])
         if caches_in(given.values()):
-            python = any(stage.may_draw_from_python for stage in self._stages)
+            python = may_draw_from_python(self._stages)
             random = _random.states_of(self._stages[0].local_device, python) if may_draw() else None
             numbered = [(self._stages.index(stage), call) for stage, call in calls]
             tip = _history.begin_step(numbered, given, modes, random, self._model())

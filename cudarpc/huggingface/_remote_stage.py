@@ -3,7 +3,7 @@
 import io
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 import cloudpickle
@@ -66,10 +66,6 @@ class RemoteStage:
         self._bindings: list[Binding] = []
         self._settings: Settings = []
         self._lock = threading.RLock()
-
-    @property
-    def may_draw_from_python(self) -> bool:
-        return self._code is not None and self._code.names_python_generators
 
     def is_lost(self) -> bool:
         return self._peer.departure is not None
@@ -183,6 +179,11 @@ class RemoteStage:
                 self.ledger.note_adopted(cast(RemoteTensor, weight), values)
         elif isinstance(weight, torch.nn.Parameter):
             weight.send_gradients()  # it may be new, and made of another's data
+
+
+def may_draw_from_python(stages: Iterable[RemoteStage]) -> bool:
+    """Whether the code of their blocks names the generators of `random` or NumPy."""
+    return any((code := stage._code) is not None and code.names_python_generators for stage in stages)
 
 
 class _BlockPickler(cloudpickle.Pickler):  # type: ignore[misc]
