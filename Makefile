@@ -17,7 +17,7 @@ INSTALL := $(BIN)/python $(PIP_INSTALL) --constraint constraints.txt
 # Three workers keep two cores busy, since tests also wait. xdist's own order would leave the slowest files last.
 WORKERS := 3
 PYTEST := -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
-CROSS_SECTION := $(addprefix tests/,training remat futures replicas calls/test_tensors.py calls/test_remat.py \
+CROSS_SECTION := $(addprefix tests/,huggingface training remat futures replicas calls/test_tensors.py calls/test_remat.py \
 	programs/test_definitions.py programs/test_torch_without_rpc.py)
 SWEEPS := tests/remat/test_op_samples.py tests/calls/test_huge_messages.py
 
@@ -160,7 +160,8 @@ $(NEWEST_VENV)/.torch: constraints.txt
 	$(call UV_PIP,freeze) | grep '^torch==' >>$(NEWEST_VENV)/constraints.txt
 	@touch $@
 
-$(NEWEST_VENV)/.ready: $(NEWEST_VENV)/.torch pyproject.toml tools/development.txt
+$(NEWEST_VENV)/.ready: $(NEWEST_VENV)/.torch pyproject.toml tools/development.txt tools/protoc.txt
 	CUDARPC_SKIP_CORE=1 $(call UV_PIP,install) --constraint $(NEWEST_VENV)/constraints.txt \
 		--requirement tools/development.txt --editable '.[examples]'
+	$(call UV_PIP,install) --constraint $(NEWEST_VENV)/constraints.txt --no-deps --requirement tools/protoc.txt
 	@touch $@

@@ -296,7 +296,11 @@ class Batch:
         return ValueSlot(self._count)
 
     def _pending(self) -> Pending:
-        tensor: Pending = _torch.make_wrapper_subclass(Pending, (0,), device=self.device)
+        # An autograd.Function reads this unnoticed. Its edge then holds the tensor, which `become` sees.
+        requires_grad = torch.is_grad_enabled()
+        tensor: Pending = _torch.make_wrapper_subclass(
+            Pending, (0,), device=self.device, requires_grad=requires_grad
+        )
         vars(tensor).update(batch=self, slot=self._new_slot())
         self._results[tensor.slot.number] = tensor
         return tensor

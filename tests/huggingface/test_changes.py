@@ -41,6 +41,18 @@ class Doubled(torch.autograd.Function):
     def forward(ctx, x):
         return x * 2
 
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+class Ones(Doubled):
+    """Never looks at its input."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return torch.ones(*IDS.shape, 32)
+
 
 def assert_same_logits(split, local):
     torch.testing.assert_close(split(**BATCH).logits, local(**BATCH).logits)
@@ -119,10 +131,6 @@ def test_hidden_states_attentions_and_hooks(twins):
     [
         (lambda m: copy.deepcopy(m.model), "cannot be copied"),
         (cloudpickle.dumps, "cannot be pickled"),
-        (
-            lambda m: m.model.layers[1].register_forward_hook(lambda *given: Doubled.apply(given[2])),
-            "given to an autograd.Function",
-        ),
     ],
 )
 def test_what_cannot_reach_a_worker_is_refused(group, saved, change, problem):
@@ -130,6 +138,22 @@ def test_what_cannot_reach_a_worker_is_refused(group, saved, change, problem):
     with pytest.raises((RuntimeError, ValueError, TypeError), match=problem):
         change(split)
         tokens(split)
+
+
+@pytest.mark.parametrize("function", [Doubled, Ones])
+def test_an_autograd_function_never_cuts_the_graph(group, saved, function):
+    split, local = from_pretrained(saved("llama"), PLAIN), whole(saved("llama"))
+    hook = split.model.layers[1].register_forward_hook(lambda *given: function.apply(given[2]))
+    with pytest.raises(RuntimeError, match=r"given to an autograd\.Function"):
+        for _ in range(4):  # the first results are not pending
+            split(IDS, labels=IDS).loss.backward()
+    hook.remove()
+    for model in (split, local):
+        model.model.layers[1].register_forward_hook(lambda *given: function.apply(given[2].clone()))
+        for _ in range(4):
+            model.zero_grad()
+            model(IDS, labels=IDS).loss.backward()
+    torch.testing.assert_close(split.model.embed_tokens.weight.grad, local.model.embed_tokens.weight.grad)
 
 
 @pytest.mark.parametrize(

@@ -220,7 +220,7 @@ AUTOGRAD = {
 ABOUT_NO_WEIGHT = """
     NestedIOFunction Node GradientEdge grad_mode variable enforce_grad_layout_policy
     region_activation_memory_budget set_override_stale_capture_stream
-    set_warn_on_accumulate_grad_stream_mismatch"""
+    set_warn_on_accumulate_grad_stream_mismatch queue_callback node_creation_hook"""
 REFUSED_OF_AUTOGRAD = {
     "get_gradient_edge",
     "register_multi_grad_hook",
