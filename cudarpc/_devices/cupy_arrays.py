@@ -71,18 +71,19 @@ _Entered = list[tuple[int, Any, Any]]
 """For each device: its index, the stream that was entered, and the one that was current before."""
 
 
-def enter_streams(streams: Sequence[torch.Stream]) -> _Entered:
+def enter_streams(streams: Sequence[torch.Stream], current: int) -> _Entered:
     """Make torch's `streams` CuPy's current ones on this thread, if CuPy is in use.
 
-    It changes the current device, as `leave_streams` does. `with cupy.cuda.Device` would return to a new
-    thread's device 0, and so make a context there.
+    It changes the device from `current`, as `leave_streams` does. `with cupy.cuda.Device` would return to a
+    new thread's device 0, and so make a context there.
     """
     entered: _Entered = []
     for stream in streams if _follows(streams) else ():
         cuda, index, native = sys.modules["cupy"].cuda, stream.device_index, native_stream(stream)
         outer = cuda.get_current_stream(index)
         if outer.ptr != native.__cuda_stream__()[1]:
-            torch.accelerator.set_device_index(index)  # a wrapped stream belongs to this one
+            if index != current:
+                torch.accelerator.set_device_index(current := index)  # a wrapped stream belongs to this one
             # Entered and not just `use`d, because a user's own `with stream:` returns to the last entered.
             entered.append((index, _wrap(cuda, native).__enter__(), outer))
     return entered

@@ -40,7 +40,8 @@ class DefaultStream:
 
     def follow(self, search: Search) -> None:
         """Order this thread's current stream after the default stream's work, as far as `search` needs it."""
-        with torch.accelerator.device_index(self._device.index):
+        is_current = torch.accelerator.current_device_index() == self._device.index
+        with torch.accelerator.device_index(None if is_current else self._device.index):
             if not self._is_barred() and is_idle(self._stream):
                 self._earlier_work = None
                 return

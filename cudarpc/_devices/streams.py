@@ -93,7 +93,7 @@ class StreamGuard:
             tolerate(self._streams[0].device)
         self._outer_device = torch.accelerator.current_device_index()
         self._outer_streams = [torch.accelerator.current_stream(s.device_index) for s in self._streams]
-        self._cupys = cupy_arrays.enter_streams(self._streams)
+        self._cupys = cupy_arrays.enter_streams(self._streams, self._outer_device)
         wanted = self._outer_device if self._device_index is None else self._device_index
         _make_current(self._streams, wanted, None if self._cupys else self._outer_device)
 
