@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+from xxhash import xxh3_64
 
-from cudarpc._base.hashing import Hash, new_hash
 from cudarpc._tensors.boxes import pieces_of
 from cudarpc._tensors.kinds import is_dense, is_wrapper
 from cudarpc._tensors.placing import contiguous_copy
@@ -55,9 +55,9 @@ def checksum_each(tensors: Iterable[torch.Tensor], batch_bytes: int = _BATCH_BYT
     return [digest.intdigest() for digest in digests]
 
 
-def start_checksum(dtype: torch.dtype, shape: tuple[int, ...]) -> Hash:
+def start_checksum(dtype: torch.dtype, shape: tuple[int, ...]) -> xxh3_64:
     """Once it has been given the elements in row-major order, its digest is a CPU tensor's `checksum`."""
-    return new_hash(f"{dtype}{shape}".encode())
+    return xxh3_64(f"{dtype}{shape}".encode())
 
 
 class _Summer:
@@ -70,9 +70,9 @@ class _Summer:
         self._size = 0
         self._zeros: torch.Tensor | None = None
         self._sums: list[torch.Tensor] = []
-        self._rows: list[tuple[Hash, int]] = []
+        self._rows: list[tuple[xxh3_64, int]] = []
 
-    def add(self, tensor: torch.Tensor, digest: Hash) -> None:
+    def add(self, tensor: torch.Tensor, digest: xxh3_64) -> None:
         size = 0
         for piece in _flat_pieces(tensor, self._batch_bytes):
             if self._size + piece.nbytes > self._batch_bytes and self._size >= _ROW_BYTES:

@@ -67,7 +67,7 @@ def test_it_looks_for_every_dependency():
 def test_a_worker_runs_without_the_packages_that_it_does_not_look_for(python):
     script = f"""
         import sys, torch, cudarpc
-        sys.modules["grpc_health"] = sys.modules["grpc_reflection"] = sys.modules["xxhash"] = None
+        sys.modules["grpc_health"] = sys.modules["grpc_reflection"] = None
         sys.modules["cryptography"] = None
         cudarpc.init_rpc("a", None, 0, 1, cudarpc.RpcOptions(init_method="tcp://127.0.0.1:{free_port()}"))
         weights, sums = torch.zeros(3), []

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 import torch
+from xxhash import xxh3_64
 
 from cudarpc._base import _torch
-from cudarpc._base.hashing import new_hash
 from cudarpc._tensors import ATOMS, Opaque, StandIn, checksum, is_dense, is_remat, is_wrapper, reachable
 from cudarpc._wire.copying.bytecode import is_importable
 from cudarpc._wire.main_module import CachedFunction
@@ -141,7 +141,7 @@ class _HashingFile:
     """A file that keeps only the hash and the size of what is written to it."""
 
     def __init__(self) -> None:
-        self.hash, self.size = new_hash(), 0
+        self.hash, self.size = xxh3_64(), 0
 
     def write(self, data: Any) -> None:
         raw = data.raw() if type(data) is pickle.PickleBuffer else data
