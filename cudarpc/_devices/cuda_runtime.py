@@ -19,8 +19,9 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._devices.captures import is_nvidia, tolerate
 from cudarpc._devices.discovery import bytes_of
+from cudarpc._devices.events import native_stream
 from cudarpc._devices.faults import note_if_fatal
-from cudarpc._native.core import wait_for_streams
+from cudarpc._native.core import copy_runs, wait_for_streams
 
 _SLEEPING_EVENT = 3  # cudaEventBlockingSync and cudaEventDisableTiming
 _LAZY_PEER_ACCESS = 1  # cudaIpcMemLazyEnablePeerAccess
@@ -75,6 +76,15 @@ def synchronize_streams(device: torch.device, handles: list[int]) -> None:
         ctypes.PyDLL(None).cudaGetLastError()  # asking about a capture may have left one
     finally:
         _spare_events[device].append(events)
+
+
+def queue_copies(device: torch.device, runs: list[tuple[int, int, int]]) -> None:
+    """Each is a target's address, a source's and a size. They go on the current stream of `device`."""
+    stream = native_stream(torch.accelerator.current_stream(device.index)).cuda_stream
+    with torch.accelerator.device_index(device.index):
+        if code := copy_runs(runs, _addresses_of("cudaMemcpyAsync")[0], stream):
+            note_if_fatal(error := error_of("A copy", code))
+            raise error
 
 
 def export_memory(device: torch.device, size: int) -> tuple[torch.Tensor, bytes]:

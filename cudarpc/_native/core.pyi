@@ -56,6 +56,7 @@ class OffsetRing:
 
 # pump.pxi
 
+def copy_runs(runs: list[tuple[int, int, int]], call: int = 0, stream: int = 0) -> int: ...
 def wait_for_streams(streams: list[int], events: list[int], calls: list[int]) -> int: ...
 
 @final

@@ -47,6 +47,17 @@ class Box(NamedTuple):
             box = box.narrow(dim, 0, size)
         return box, rest
 
+    def run_in(self, held: "Box") -> int | None:
+        """The place of its first element among those of `held`, if it is one run of them."""
+        if self == held:
+            return 0
+        first, is_wide = 0, False
+        for start, size, own_start, length in zip(*self, *held, strict=True):
+            if not 0 <= start - own_start <= length - size or (is_wide and size != length):
+                return None
+            first, is_wide = first * length + start - own_start, is_wide or size > 1
+        return first
+
     def view(self, tensor: torch.Tensor, held: "Box | None" = None) -> torch.Tensor:
         """This box of `tensor`, which is the whole, or else the part `held` of the whole."""
         held = held or Box.whole(tensor.shape)

@@ -17,20 +17,20 @@ class Piece(NamedTuple):
     box: Box
     offset: int
     nbytes: int
+    checksum: tuple[int, bool] | None = None
+    """That of the source's values, and whether it was taken in host memory."""
 
 
-PlainPiece = tuple[int, tuple[int, ...], tuple[int, ...], int, int]
+PlainPiece = tuple[int, tuple[int, ...], tuple[int, ...], int, int, tuple[int, bool] | None]
 """A piece as it is sent, since tuples take a fraction of a class's time to pickle."""
 
 
 def to_plain(pieces: Iterable[Piece]) -> list[PlainPiece]:
-    return [(weight, box.start, box.shape, offset, nbytes) for weight, box, offset, nbytes in pieces]
+    return [(weight, *box, offset, nbytes, checksum) for weight, box, offset, nbytes, checksum in pieces]
 
 
 def from_plain(pieces: Iterable[PlainPiece]) -> list[Piece]:
-    return [
-        Piece(weight, Box(start, shape), offset, nbytes) for weight, start, shape, offset, nbytes in pieces
-    ]
+    return [Piece(weight, Box(start, shape), *rest) for weight, start, shape, *rest in pieces]  # type: ignore[arg-type]
 
 
 def fill_buckets(boxes: Iterable[tuple[int, Box, int]], capacity: int) -> Iterator[list[Piece]]:

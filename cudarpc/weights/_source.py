@@ -30,12 +30,13 @@ from cudarpc.futures import CUDAFuture
 from cudarpc.futures._blocking import block
 from cudarpc.futures._inspection import exception_of, on_settled
 from cudarpc.weights import _target
-from cudarpc.weights._buckets import changed, checksums_of, pack, room_on, size_of
+from cudarpc.weights._buckets import changed, checksums_of, pack, room_on, size_of, with_checksums
 from cudarpc.weights._deltas import DEPTHS, Baseline, Delta, DeltaEncoder, Holding
 from cudarpc.weights._messages import Acceptance, Key, Mode, Offer, Relay
 from cudarpc.weights._order import QueuePlace
-from cudarpc.weights._pieces import Piece, fill_buckets, to_plain
+from cudarpc.weights._pieces import Piece, PlainPiece, fill_buckets, to_plain
 from cudarpc.weights._relays import WINDOW, Delivery, Schedule
+from cudarpc.weights._rings import leave_file, take_file
 from cudarpc.weights._state import Weight
 from cudarpc.weights._versions import Checksums
 
@@ -60,6 +61,8 @@ class Target:
         self.queue_place: QueuePlace | None = None
         self.acceptance: Acceptance
         self.has_accepted = False
+        self.is_near = False
+        """Whether it takes each bucket from the source, with which it shares memory."""
         self.lacking: set[int] = set()
         """The buckets that it has yet to get right."""
         self.parts: list[Target] = []
@@ -81,7 +84,7 @@ class _Feed:
 
     def __init__(self, targets: list[Target], buckets: int) -> None:
         self.targets = targets
-        near = [number for number, each in enumerate(targets) if each.acceptance.reads_ring]
+        near = [number for number, each in enumerate(targets) if each.is_near]
         far = [number for number in range(len(targets)) if number not in near]
         self.schedule = Schedule(buckets, near, far, set[int]().union(*(each.lacking for each in targets)))
         self.holdings: defaultdict[int, set[Holding]] = defaultdict(set)
@@ -133,6 +136,7 @@ class Push:
         self._device = device = None if offer.mode.delta else _main_device(weights)
         self._room = room_on([device], weights) if device and any(map(self._by_device, targets)) else 0
         self._cut(self._capacity_for(targets))
+        self._file: MemoryFile | None = None
         self._calls: dict[CUDAFuture[Any], tuple[Target, Callable[[Any], object]]] = {}
         self._answered: TimedQueue[CUDAFuture[Any] | str] = TimedQueue()
 
@@ -160,6 +164,7 @@ class Push:
         self._capacity = capacity
         self._buckets = list(fill_buckets(self._boxes, capacity))
         self.checksums = {} if self._is_private else self._checksums_of(self._buckets)
+        self._plain_pieces: dict[int, list[PlainPiece]] = {}
         self._packed: dict[tuple[int, bool], tuple[int, torch.Tensor]] = {}
         """For each place in the window, on the device and in the ring: the bucket that is there."""
 
@@ -179,8 +184,6 @@ class Push:
         boxes = [(number, box) for number, box, _ in self._boxes] if mode.loader else []
         self._offer = self._offer._replace(mode=mode, boxes=boxes)
         cause = "The push was interrupted"
-        self._file = MemoryFile(WINDOW * min(self._capacity, max(BUCKET_BYTES, _PAGE)))
-        self._ring = Ring.over(self._file.memory, WINDOW)
         try:
             self._agent.roster.connect(target.peer for target in self._targets)
             for target in self._targets:
@@ -203,8 +206,11 @@ class Push:
             cause = describe(error)
             raise
         finally:
-            self._file.close()
             self._packed.clear()
+            if self._file and all(target.done for target in self._targets):
+                leave_file(self._agent, self._file)
+            elif self._file:
+                self._file.close()
             for target in self._targets:
                 if not target.done:
                     self._fail(target, RpcError(cause))
@@ -215,13 +221,19 @@ class Push:
 
     def _hold(self, target: Target, _turn: None = None) -> None:
         shares_memory = target.peer.lane.shares_memory or target.peer.name == self._agent.roster.me.name
-        arguments = (
-            target.reference,
-            target.attribute,
-            self._offer,
-            self._file.address if shares_memory else None,
-        )
+        target.is_near = shares_memory and self._by_device(target)
+        ring = self._host_file().address if shares_memory and not target.is_near else None
+        arguments = (target.reference, target.attribute, self._offer, ring)
         self._call(target, _target.hold, arguments, functools.partial(self._accepted, target))
+
+    def _host_file(self) -> MemoryFile:
+        if self._file is None:
+            self._file = take_file(self._agent, WINDOW * max(BUCKET_BYTES, _PAGE))
+        return self._file
+
+    @functools.cached_property
+    def _ring(self) -> Ring:
+        return Ring.over(self._host_file().memory, WINDOW)
 
     def _accepted(self, target: Target, acceptance: Acceptance) -> None:
         for first, *others in acceptance.needs.tied:
@@ -233,6 +245,7 @@ class Push:
                     )
                     return
         target.acceptance, target.has_accepted = acceptance, True
+        target.is_near |= acceptance.reads_ring
         _last_rooms[target.peer] = acceptance.needs.room
         try:
             for worker, key in acceptance.needs.parts:
@@ -267,6 +280,9 @@ class Push:
                 for number, pieces in enumerate(self._buckets)
                 if any(p.weight in wanted for p in pieces)
             }
+        for model in filter(self._takes_all_at_once, models):
+            self._finish(model, (self._pieces_of(0), self._bucket(0, on_device=True)))
+            model.lacking, models = set(), [each for each in models if each is not model]
         if self._offer.mode.delta:
             entries = self._offer.entries
             self._baseline.fit([(entries[p.weight].names[0], p.box) for each in self._buckets for p in each])
@@ -276,6 +292,12 @@ class Push:
                 models = [each for each in models if each is not model]
                 for target in model.parts or [model]:
                     self._finish(target)
+
+    def _takes_all_at_once(self, model: Target) -> bool:
+        """Whether its one bucket can go with `finish`: nobody fetches that from it, or reuses its memory."""
+        is_plain = not model.parts and self._offer.mode.loader is None
+        is_one_bucket = len(self._buckets) == 1 and bool(model.lacking)
+        return is_one_bucket and is_plain and model.is_near and self._by_device(model)
 
     def _send_lacking(self, targets: list[Target], depth: int) -> None:
         """As deltas that go `depth` pushes back, or with 0 whole."""
@@ -313,8 +335,14 @@ class Push:
             else:
                 target.lacking.add(number)
 
-        arguments = (self._sender, number, feed.schedule.oldest, to_plain(self._buckets[number]), origin)
+        arguments = (self._sender, number, feed.schedule.oldest, self._pieces_of(number), origin)
         self._call(target, _target.write, arguments, arrived, timeout)
+
+    def _pieces_of(self, number: int) -> list[PlainPiece]:
+        if number not in self._plain_pieces:
+            pieces = with_checksums(self._weights, self._buckets[number], self.checksums)
+            self._plain_pieces[number] = to_plain(pieces)
+        return self._plain_pieces[number]
 
     def _delta(self, feed: _Feed, number: int, depth: int) -> Delta | None:
         if feed.deltas.get(place := number % WINDOW, (None,))[0] != number:
@@ -325,20 +353,22 @@ class Push:
             )
         return feed.deltas[place][1]
 
-    def _finish(self, target: Target, progress: int = -1, since: float = 0) -> None:
+    def _finish(
+        self, target: Target, only_bucket: object = None, progress: int = -1, since: float = 0
+    ) -> None:
         """It may have to wait for other senders or for its loader, for as long as those get on."""
 
         def answered(now: int | None) -> None:
             if now is None:
                 self._done(target)
             elif now != progress:
-                self._finish(target, now, time.monotonic())
+                self._finish(target, None, now, time.monotonic())
             elif time.monotonic() - since < self._timeout / 2:
-                self._finish(target, progress, since)
+                self._finish(target, None, progress, since)
             else:
                 self._fail(target, RpcTimeoutError(f"The push got no further for {self._timeout:g} s"))
 
-        self._call(target, _target.finish, (self._sender, self._timeout / 2 or None), answered)
+        self._call(target, _target.finish, (self._sender, self._timeout / 2 or None, only_bucket), answered)
 
     def _done(self, target: Target) -> None:
         target.done = True

@@ -93,7 +93,11 @@ def state_of(module: torch.nn.Module) -> Iterator[tuple[str, Any]]:
     wrapped = {(name, id(getattr(each, name))) for each in modules if (name := _wrapped_child(each))}
     # Not `named_parameters`: FSDP2 goes back to its shards in a hook of this, and some wrappers mend names.
     state = module.state_dict(keep_vars=True)
-    own = set(map(id, own_tensors(module).values()))
+    has_extra = any(key.endswith(_torch.EXTRA_STATE) for key in state)
+    own = set(map(id, own_tensors(module).values())) if has_extra else set()
+    if not (has_extra or wrapped):
+        yield from state.items()
+        return
     for key, value in state.items():
         *path, last = key.split(".")
         if last != _torch.EXTRA_STATE or id(value) in own:

@@ -1,7 +1,8 @@
 """The target's side of a push: the functions that a source calls, and the update that they work on.
 
 `hold` waits until every sender has come and the calls on the target have ended, and checks the names.
-`write` takes one bucket. `finish`, from the last sender, sets the version and lets calls in again.
+`write` takes one bucket. `finish`, from the last sender, sets the version and lets calls in again. It brings
+the bucket along if that is the only one.
 An update that does not get that far is aborted, by its source or by that worker's loss.
 """
 
@@ -283,7 +284,11 @@ def fetch(key: Key, sender: int, number: int) -> Content:
     return bucket if reaches else bucket.cpu()
 
 
-def finish(key: Key, sender: int, patience: float | None) -> int | None:
+def finish(
+    key: Key, sender: int, patience: float | None, only_bucket: tuple[list[PlainPiece], torch.Tensor] | None
+) -> int | None:
+    if only_bucket is not None:
+        write(key, sender, 0, 0, *only_bucket)
     if (update := updates.get(key)) is None and key in _completed:
         return None
     return (update or _update(key)).finish(sender, patience)

@@ -66,10 +66,12 @@ def assert_on_devices(counts):
 
 def test_a_push_is_one_bucket_that_stays_on_the_devices(group):
     sides, calls = counted_push(group, 1)
-    assert calls == 3  # to hold, to write and to finish
+    assert calls == 2  # to hold, and to write and finish
     for side in sides:
         assert_on_devices(side)
         assert side["kernel"] <= LAYERS
+    for target in sides[1:]:  # it neither casts nor takes checksums
+        assert not target["kernel"]
 
 
 def test_waiting_for_all_streams_takes_four_calls_for_each(emulated):
@@ -107,7 +109,7 @@ def test_each_rank_of_a_sharded_source_sends_one_bucket_that_stays_on_the_device
     before, first_call = target.run(lambda: (emulator.counts(), cudarpc.stats().calls_received))
     together(ranks, push)
     after, last_call = target.run(lambda: (emulator.counts(), cudarpc.stats().calls_received))
-    assert last_call - first_call == 2 * 3
+    assert last_call - first_call == 2 * 2
     assert_on_devices(after - before)
     assert target.run(lambda: equals(puppets.state["own"], 4))
 

@@ -1,6 +1,7 @@
 """The cutting of buckets and the schedule of relays, over many seeds."""
 
 import collections
+import itertools
 import random
 
 import torch
@@ -25,6 +26,16 @@ def test_buckets_hold_each_element_once_and_are_full():
                 end = piece.offset + piece.nbytes
             assert capacity - 16 < end <= capacity or (bucket is buckets[-1] and end <= capacity), seed
         assert all((each == 1).all() for each in counts), seed
+
+
+def test_a_box_is_a_run_exactly_if_its_elements_follow_one_another():
+    held, places = Box((1, 0, 2), (2, 3, 2)), torch.arange(12).view(2, 3, 2)
+    for start in itertools.product(range(4), repeat=3):
+        for shape in itertools.product(range(1, 4), repeat=3):
+            box = Box(start, shape)
+            own = box.view(places, held).flatten().tolist() if box.overlap(held) == box else []
+            is_run = bool(own) and own == list(range(own[0], own[-1] + 1))
+            assert box.run_in(held) == (own[0] if is_run else None), box
 
 
 def test_every_live_target_gets_every_bucket_and_the_source_sends_little():

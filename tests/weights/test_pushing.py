@@ -1,6 +1,7 @@
 """What a push and a pull write, and what they refuse."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import cudarpc
 from cudarpc import remat, weights
 from cudarpc.nn import Pipeline, RemoteModule
 from tests import handlers, internals
+from tests.puppets import eventually
 from tests.weights.support import Holder, Level, Model, assert_same, holders, state_of, values_in
 
 pytestmark = pytest.mark.usefixtures("group")
@@ -307,6 +309,29 @@ def test_a_target_that_has_been_changed_has_no_version(change):
     if change != "one more":
         weights.pull(reference, late)
         assert weights.version(late) is None
+
+
+def test_a_version_is_of_the_sources_values_even_if_others_arrive(monkeypatch):
+    module, model = internals.module("weights._source"), Level(0)
+    pack = module.pack
+    monkeypatch.setattr(module, "pack", lambda *args: (pack(*args), args[2][:1].add_(1)))
+    weights.push(Level(1), [cudarpc.RRef(model)], version=5)
+    assert weights.version(model) is None
+
+
+def test_pushes_in_a_row_share_a_ring_that_is_then_freed(monkeypatch):
+    def rings():
+        spares = internals.module("weights._rings")._spares[internals.agent()]
+        return [file.address for file in spares.values()]
+
+    target = cudarpc.remote("a", Level)
+    weights.push(Level(1), [target])
+    (ring,) = rings()
+    monkeypatch.setattr(internals.module("weights._rings"), "_IDLE_SECONDS", 0)
+    assert ring.name in os.readlink(ring.path)
+    weights.push(Level(2), [target])
+    eventually(lambda: ring.open() is None)
+    assert values_in(target.to_here()) == {2}
 
 
 def test_a_version_is_back_when_its_values_are():
