@@ -49,11 +49,10 @@ def prepare(nixl: bool) -> None:
     torch.set_num_threads(1)
     if nixl:
         test_nixl.prepare()
-        endpoint = internals.module("agent._transport.nixl.endpoint").Endpoint
-        read = endpoint.read
-        endpoint.read = lambda self, peer, *spans: read(
-            self, peer, *(span.part(0, min(span.size, 4096)) for span in spans)
-        )
+        library = internals.module("agent._transport.nixl.library")
+        calls = library.agents_calls()
+        calls[1] = emulator.shortened_nixl_ranges(calls[1])
+        library.agents_calls = calls.copy
 
 
 def start(stage: Any, names: list[str], **options: Any) -> list[Any]:

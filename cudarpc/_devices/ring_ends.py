@@ -20,7 +20,7 @@ from cudarpc._base.threads import start_thread
 from cudarpc._devices import cuda_runtime
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event, native_stream
-from cudarpc._native.core import Pump
+from cudarpc._native.core import Pump, RemoteRing
 
 SLOTS = 4
 PROGRESS_BYTES = 64
@@ -29,6 +29,8 @@ _ANSWER_SECONDS = 2.0
 _STOP_SECONDS = 5.0
 
 Job = Callable[[], object]
+Reading = Callable[[], contextlib.AbstractContextManager[RemoteRing | None]]
+"""Gives what one move needs in order to read a remote ring. If that fails, it ends the lane."""
 
 
 class RingEnd:
@@ -37,14 +39,15 @@ class RingEnd:
     _sends: bool
 
     def __init__(self, ring_id: int, slot_bytes: int, remote: bool) -> None:
-        """The ends of a `remote` ring have no memory in common, so messages tell of each piece."""
+        """The ends of a `remote` ring have no memory in common, so the receiver reads through NIXL."""
         self.id = ring_id
         self.slot_bytes = slot_bytes
         self.remote = remote
         self.device_bytes: dict[torch.device, int] = {}
         """What this end has taken of a device's memory."""
         self.pump: Pump | None = None
-        self._stopped = False
+        self.reading: Reading = contextlib.nullcontext
+        self._stopped = threading.Event()
         self._stream, self._event_handles = 0, [0, 0]
         self._events: list[Event] = []
         self._unfinished: list[None] = []
@@ -54,8 +57,8 @@ class RingEnd:
 
     def open(self, memory: torch.Tensor, progress: memoryview | None) -> None:
         progress = memoryview(bytearray(PROGRESS_BYTES)) if progress is None else progress
-        self.pump = Pump(memory, progress, self._sends, cuda_runtime.pump_calls())
-        if self._stopped:
+        self.pump = Pump(memory, progress, self._sends, self.remote, cuda_runtime.pump_calls())
+        if self._stopped.is_set():
             self.pump.stop()
 
     def submit(self, job: Job) -> None:
@@ -67,7 +70,7 @@ class RingEnd:
 
     def stop(self) -> None:
         """From now on, no job waits for the other end."""
-        self._stopped = True
+        self._stopped.set()
         if pump := self.pump:
             pump.stop()
 
@@ -86,8 +89,11 @@ class RingEnd:
 
     def _move(self, size: int, runs: list[torch.Tensor]) -> None:
         assert self.pump is not None
-        code = self.pump.move(size, runs, self._stream, self._event_handles)
+        with self.reading() as remote:
+            code = self.pump.move(size, runs, self._stream, self._event_handles, remote)
+        del remote  # or a traceback would keep NIXL running
         if code is None:
+            self._stopped.wait(_STOP_SECONDS)  # so that a call fails with the peer's loss
             raise RpcError("the other worker is gone")
         if code:
             raise cuda_runtime.error_of("A copy", code)
@@ -105,10 +111,9 @@ def _serve(jobs: "queue.SimpleQueue[Job | None]", unfinished: list[None]) -> Non
 
 
 class RingPiece(NamedTuple):
-    """What a sender tells its receiver: the next `size` bytes come through a ring, from `slot` if remote."""
+    """What a sender tells its receiver: the next `size` bytes come through a ring."""
 
     ring_id: int
-    slot: int
     size: int
 
 
@@ -122,7 +127,6 @@ class SendingEnd(RingEnd):
         self.usable = False
         self._answered = threading.Event()
         self._deadline = time.monotonic() + _ANSWER_SECONDS
-        self._pieces = 0
 
     def answer(self, accepted: bool) -> None:
         self.usable = accepted
@@ -149,16 +153,10 @@ class SendingEnd(RingEnd):
     def send(self, runs: list[torch.Tensor], stream: torch.Stream, tell: Callable[[RingPiece], None]) -> None:
         """On this end's thread. The bytes of `runs` must be ready, and have been read when this returns."""
         self._prepare(stream)
-        left, unsent = sum(map(len, runs)), deque(runs)
+        size = sum(map(len, runs))
         try:
-            if not self.remote:
-                tell(RingPiece(self.id, 0, left))
-                self._move(left, runs)
-            while self.remote and left:
-                size = min(left, self.slot_bytes)
-                self._move(size, take_bytes(unsent, size))
-                tell(RingPiece(self.id, self._pieces % SLOTS, size))
-                self._pieces, left = self._pieces + 1, left - size
+            tell(RingPiece(self.id, size))
+            self._move(size, runs)
         except Exception:
             self.usable = False  # the receiver believes no more of its pieces
             raise
@@ -169,25 +167,16 @@ class ReceivingEnd(RingEnd):
 
     _sends = False
 
-    def __init__(self, ring_id: int, slot_bytes: int, give_back: Callable[[], None] | None) -> None:
-        """Only a remote ring has `give_back`, which tells the sender that a piece has left its slot."""
-        super().__init__(ring_id, slot_bytes, give_back is not None)
-        self._give_back = give_back
-
     def receive(self, size: int, runs: list[torch.Tensor], stream: torch.Stream | None) -> None:
         """On this end's thread. Returns when `runs`, if there are any, hold the next `size` bytes."""
         assert self.pump is not None
-        with contextlib.ExitStack() as stack:
-            if self._give_back is not None:
-                self.pump.count_for_peer()
-                stack.callback(self._give_back)
-            try:
-                if stream:
-                    self._prepare(stream)
-            except Exception:
-                self._move(size, [])
-                raise
-            self._move(size, runs)
+        try:
+            if stream:
+                self._prepare(stream)
+        except Exception:
+            self._move(size, [])
+            raise
+        self._move(size, runs)
         if code := self.pump.senders_error():
             raise RpcError(str(cuda_runtime.error_of("The sender's copy", code)))
 

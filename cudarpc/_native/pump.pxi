@@ -45,6 +45,7 @@ cdef class Pump:
 
     Both ends move the same sizes in the same order. Each counts a piece in `progress`, which starts as
     zeros, when the host has seen its copy finish. So no device stream ever waits for another process.
+    If the ring `is_remote`, its receiver has slots and a progress of its own, which a `RemoteRing` fills.
     """
 
     cdef object memory
@@ -53,17 +54,17 @@ cdef class Pump:
     cdef uint32_t *theirs
     cdef char *slots
     cdef size_t slot_bytes
-    cdef bint sends
+    cdef bint sends, is_remote
     cdef uint32_t stopped
     cdef CopyCall copy
     cdef RecordCall record
     cdef SynchronizeCall synchronize
 
-    def __init__(self, slots, memoryview progress not None, bint sends, calls):
+    def __init__(self, slots, memoryview progress not None, bint sends, bint is_remote, calls):
         """`slots` is a tensor of bytes. `calls` are the addresses of the three functions above."""
         if progress.readonly or <size_t>progress.nbytes < sizeof(RingProgress):
             raise ValueError("a ring's progress needs more memory, which can be written")
-        self.memory, self.sends = (slots, progress), sends
+        self.memory, self.sends, self.is_remote = (slots, progress), sends, is_remote
         self.slots, self.slot_bytes = <char *><uintptr_t>slots.data_ptr(), slots.nbytes // PUMP_SLOTS
         self.progress = <RingProgress *>PyMemoryView_GET_BUFFER(progress).buf
         self.ours = &self.progress.filled if sends else &self.progress.emptied
@@ -71,10 +72,10 @@ cdef class Pump:
         self.copy, self.record = <CopyCall><uintptr_t>calls[0], <RecordCall><uintptr_t>calls[1]
         self.synchronize = <SynchronizeCall><uintptr_t>calls[2]
 
-    def move(self, size_t size, list runs not None, uintptr_t stream, events):
+    def move(self, size_t size, list runs not None, uintptr_t stream, events, RemoteRing remote):
         """Move `size` bytes from or into the tensors `runs`, or with none only let them pass.
 
-        Returns CUDA's error or 0, or None if it was stopped. `stream` and the two `events` are handles.
+        Returns CUDA's error or 0, or None if it broke off. `stream` and the two `events` are handles.
         """
         cdef PumpJob job
         cdef DeviceRun *first = <DeviceRun *>malloc((len(runs) + 1) * sizeof(DeviceRun))
@@ -94,7 +95,7 @@ cdef class Pump:
                 for index in range(<size_t>PUMP_IN_FLIGHT):
                     job.events[index] = <void *><uintptr_t>events[index]
             with nogil:
-                whole = self.run_job(&job, &error)
+                whole = self.run_job(&job, remote, &error)
         finally:
             free(first)
         return error if whole or error else None
@@ -105,20 +106,16 @@ cdef class Pump:
     def in_use(self):
         return load_count(self.ours) != load_count(self.theirs)
 
-    def count_for_peer(self):
-        """Count one piece for an end that has no memory in common with this one."""
-        store_count(self.theirs, load_count(self.theirs) + 1)
-        wake_sleeper(self.theirs)
-
     def stop(self):
         store_count(&self.stopped, 1)
         wake_sleeper(self.theirs)
 
-    cdef bint run_job(self, PumpJob *job, int *error) noexcept nogil:
-        """False if it was stopped. After an error it copies no more, but keeps step with the other end."""
+    cdef bint run_job(self, PumpJob *job, RemoteRing remote, int *error) noexcept nogil:
+        """False if it broke off. After an error it copies no more, but keeps step with the other end."""
         cdef size_t pieces = (job.size + self.slot_bytes - 1) // self.slot_bytes, begun = 0, ended = 0
         cdef uint32_t first = load_count(self.ours), seen
         cdef int outcome
+        cdef double since = 0
         cdef timespec limit = timespec(0, 100_000_000)  # `stop` may come just before the sleep
         while ended < pieces:
             seen = load_count(self.theirs)
@@ -129,6 +126,12 @@ cdef class Pump:
                     outcome = self.record(job.events[begun % PUMP_IN_FLIGHT], job.stream)
                     error[0] = error[0] or outcome
                 begun += 1
+                since = 0
+            elif remote is not None and <uint32_t>(seen - first) < min(pieces, ended + PUMP_SLOTS):
+                if not self.fetch(job, remote, seen, job.size - <uint32_t>(seen - first) * self.slot_bytes):
+                    if job.run != NULL and ended < begun:  # the copies so far still write to the tensors
+                        self.synchronize(job.events[(begun - 1) % PUMP_IN_FLIGHT])
+                    return False
             elif ended < begun:
                 if job.run != NULL:
                     outcome = self.synchronize(job.events[ended % PUMP_IN_FLIGHT])
@@ -140,8 +143,21 @@ cdef class Pump:
                 wake_sleeper(self.ours)
             elif load_count(&self.stopped):
                 return False
+            elif self.is_remote:  # a write by NIXL wakes nobody
+                since = since or now()
+                pause_after(since, 2)
             else:
                 sleep_while(self.theirs, seen, &limit)
+        if remote is not None:
+            remote.finish(&remote.writing, &self.stopped)
+        return True
+
+    cdef bint fetch(self, PumpJob *job, RemoteRing remote, uint32_t piece, size_t left) noexcept nogil:
+        cdef size_t size = min(left, self.slot_bytes) if job.run != NULL else 0
+        if not remote.fetch(piece, piece % PUMP_SLOTS * self.slot_bytes, size, &self.stopped):
+            return False
+        store_count(&self.progress.failure, remote.seen.failure)
+        store_count(self.theirs, piece + 1)
         return True
 
     cdef inline bint may_begin(self, uint32_t piece, uint32_t seen) noexcept nogil:

@@ -146,7 +146,7 @@ class Refusal(_message.Message):
     def __init__(self, reason: _Optional[_Union[Refusal.Reason, str]] = ..., detail: _Optional[str] = ..., group_size: _Optional[int] = ...) -> None: ...
 
 class Envelope(_message.Message):
-    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "ticket", "is_traced", "dependencies", "cancel", "credit", "group_note", "goodbye", "owners", "fork_notes", "chunk", "piece", "stream_credit", "ring_offer", "ring_answer", "ring_return", "backward_note", "context_end", "ticket_return", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
+    __slots__ = ("kind", "call_id", "pickle", "pickle_parts", "part_sizes", "shared_offsets", "pieces_id", "nixl_id", "abandoned", "forks", "piggybacked", "function", "timeout", "depth", "target", "creates", "actor", "bundle", "error_text", "device_tensors", "transfer_id", "no_grad", "autograd_context", "ticket", "is_traced", "dependencies", "cancel", "credit", "group_note", "goodbye", "owners", "fork_notes", "chunk", "piece", "stream_credit", "ring_offer", "ring_answer", "backward_note", "context_end", "ticket_return", "observability_note", "nixl_ring", "nixl_piece", "nixl_return", "loaded_code")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         KIND_CONTROL: _ClassVar[Envelope.Kind]
@@ -198,7 +198,6 @@ class Envelope(_message.Message):
     STREAM_CREDIT_FIELD_NUMBER: _ClassVar[int]
     RING_OFFER_FIELD_NUMBER: _ClassVar[int]
     RING_ANSWER_FIELD_NUMBER: _ClassVar[int]
-    RING_RETURN_FIELD_NUMBER: _ClassVar[int]
     BACKWARD_NOTE_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_END_FIELD_NUMBER: _ClassVar[int]
     TICKET_RETURN_FIELD_NUMBER: _ClassVar[int]
@@ -244,7 +243,6 @@ class Envelope(_message.Message):
     stream_credit: StreamCredit
     ring_offer: RingOffer
     ring_answer: RingAnswer
-    ring_return: RingSlot
     backward_note: BackwardNote
     context_end: int
     ticket_return: int
@@ -253,7 +251,7 @@ class Envelope(_message.Message):
     nixl_piece: NixlPiece
     nixl_return: int
     loaded_code: LoadedCode
-    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., ticket: _Optional[int] = ..., is_traced: bool = ..., dependencies: _Optional[_Iterable[int]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., group_note: _Optional[bytes] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., owners: _Optional[bytes] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., ring_return: _Optional[_Union[RingSlot, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., ticket_return: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
+    def __init__(self, kind: _Optional[_Union[Envelope.Kind, str]] = ..., call_id: _Optional[int] = ..., pickle: _Optional[bytes] = ..., pickle_parts: _Optional[int] = ..., part_sizes: _Optional[_Iterable[int]] = ..., shared_offsets: _Optional[_Iterable[int]] = ..., pieces_id: _Optional[int] = ..., nixl_id: _Optional[int] = ..., abandoned: bool = ..., forks: _Optional[_Iterable[_Union[Fork, _Mapping]]] = ..., piggybacked: _Optional[_Iterable[_Union[Envelope, _Mapping]]] = ..., function: _Optional[str] = ..., timeout: _Optional[float] = ..., depth: _Optional[int] = ..., target: _Optional[bytes] = ..., creates: _Optional[bytes] = ..., actor: _Optional[int] = ..., bundle: bool = ..., error_text: _Optional[str] = ..., device_tensors: _Optional[_Iterable[_Union[DeviceTensor, _Mapping]]] = ..., transfer_id: _Optional[int] = ..., no_grad: bool = ..., autograd_context: _Optional[int] = ..., ticket: _Optional[int] = ..., is_traced: bool = ..., dependencies: _Optional[_Iterable[int]] = ..., cancel: _Optional[_Union[Cancel, _Mapping]] = ..., credit: _Optional[_Union[Credit, _Mapping]] = ..., group_note: _Optional[bytes] = ..., goodbye: _Optional[_Union[Goodbye, _Mapping]] = ..., owners: _Optional[bytes] = ..., fork_notes: _Optional[_Union[ForkNotes, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., stream_credit: _Optional[_Union[StreamCredit, _Mapping]] = ..., ring_offer: _Optional[_Union[RingOffer, _Mapping]] = ..., ring_answer: _Optional[_Union[RingAnswer, _Mapping]] = ..., backward_note: _Optional[_Union[BackwardNote, _Mapping]] = ..., context_end: _Optional[int] = ..., ticket_return: _Optional[int] = ..., observability_note: _Optional[bytes] = ..., nixl_ring: _Optional[_Union[NixlBlock, _Mapping]] = ..., nixl_piece: _Optional[_Union[NixlPiece, _Mapping]] = ..., nixl_return: _Optional[int] = ..., loaded_code: _Optional[_Union[LoadedCode, _Mapping]] = ...) -> None: ...
 
 class LoadedCode(_message.Message):
     __slots__ = ("version", "modules", "shipments", "reloads")
@@ -330,7 +328,7 @@ class NixlPiece(_message.Message):
     def __init__(self, part_sizes: _Optional[_Mapping[int, int]] = ..., slot: _Optional[int] = ...) -> None: ...
 
 class NixlBlock(_message.Message):
-    __slots__ = ("metadata", "segment", "device_index", "address", "size", "lease_address", "lease")
+    __slots__ = ("metadata", "segment", "device_index", "address", "size", "lease_address", "lease", "progress_address")
     METADATA_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_FIELD_NUMBER: _ClassVar[int]
     DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -338,14 +336,16 @@ class NixlBlock(_message.Message):
     SIZE_FIELD_NUMBER: _ClassVar[int]
     LEASE_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     metadata: _containers.RepeatedScalarFieldContainer[bytes]
-    segment: str
+    segment: int
     device_index: int
     address: int
     size: int
     lease_address: int
     lease: bytes
-    def __init__(self, metadata: _Optional[_Iterable[bytes]] = ..., segment: _Optional[str] = ..., device_index: _Optional[int] = ..., address: _Optional[int] = ..., size: _Optional[int] = ..., lease_address: _Optional[int] = ..., lease: _Optional[bytes] = ...) -> None: ...
+    progress_address: int
+    def __init__(self, metadata: _Optional[_Iterable[bytes]] = ..., segment: _Optional[int] = ..., device_index: _Optional[int] = ..., address: _Optional[int] = ..., size: _Optional[int] = ..., lease_address: _Optional[int] = ..., lease: _Optional[bytes] = ..., progress_address: _Optional[int] = ...) -> None: ...
 
 class Goodbye(_message.Message):
     __slots__ = ("kind", "detail")
@@ -450,8 +450,8 @@ class Chunk(_message.Message):
     LENT_FIELD_NUMBER: _ClassVar[int]
     transfer_id: int
     error: str
-    lent: RingSlot
-    def __init__(self, transfer_id: _Optional[int] = ..., error: _Optional[str] = ..., lent: _Optional[_Union[RingSlot, _Mapping]] = ...) -> None: ...
+    lent: RingBytes
+    def __init__(self, transfer_id: _Optional[int] = ..., error: _Optional[str] = ..., lent: _Optional[_Union[RingBytes, _Mapping]] = ...) -> None: ...
 
 class RingOffer(_message.Message):
     __slots__ = ("ring_id", "ipc_handle", "probe", "size", "shared_offset", "device", "progress_offset", "nixl_block")
@@ -481,12 +481,10 @@ class RingAnswer(_message.Message):
     refusal: str
     def __init__(self, ring_id: _Optional[int] = ..., refusal: _Optional[str] = ...) -> None: ...
 
-class RingSlot(_message.Message):
-    __slots__ = ("ring_id", "slot", "size")
+class RingBytes(_message.Message):
+    __slots__ = ("ring_id", "size")
     RING_ID_FIELD_NUMBER: _ClassVar[int]
-    SLOT_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     ring_id: int
-    slot: int
     size: int
-    def __init__(self, ring_id: _Optional[int] = ..., slot: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    def __init__(self, ring_id: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...

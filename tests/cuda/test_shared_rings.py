@@ -1,8 +1,9 @@
-"""CUDA IPC and pinned shared memory, through the runtime's own calls."""
+"""CUDA IPC, pinned shared memory and NIXL, through the runtime's own calls."""
 
 import ctypes
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ import torch
 
 import cudarpc
 from tests import emulator, internals, puppets
-from tests.cuda.workers import MIB, echo, echo_checked, join, prepare, workers
+from tests.cuda.workers import MIB, PAIR, echo, echo_checked, join, prepare, workers
 from tests.internals import ring_ends, traffic
 from tests.puppets import eventually, together
 
@@ -118,9 +119,21 @@ def test_rings_keep_to_their_share_of_free_memory():
         assert "in pieces of 32 MiB by CUDA IPC: MemoryError: rings may take only 1/16" in caller.log()[-1]
 
 
-@both_rings
-def test_pieces_move_while_both_workers_keep_the_gil(cuda_ipc, tmp_path):
-    size, pieces, flag = (1024 if cuda_ipc else 256) * MIB, 32, bytes(tmp_path / "the receiver has the GIL")
+def hold_up_a_request(size):
+    """Call with `size` bytes, whose first piece waits for `puppets.state["gate"]`."""
+    (stream,) = internals.agent().devices._sender._streams.values()
+    puppets.state["gate"] = emulator.Gate(internals.module("_devices.events").native_stream(stream))
+    tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
+    puppets.state["call"] = cudarpc.rpc_async("callee", len, (tensor,))
+
+
+@pytest.mark.parametrize(
+    ("options", "mib", "pieces"),
+    [({}, 1024, 32), ({"cuda_ipc": False}, 256, 32), ({"transport": "nixl"}, 48, 24)],
+    ids=["ipc", "host", "nixl"],
+)
+def test_pieces_move_while_both_workers_keep_the_gil(options, mib, pieces, tmp_path):
+    size, flag = mib * MIB, bytes(tmp_path / "the receiver has the GIL")
 
     def copies():
         (counts := ctypes.PyDLL(None).emulator_counts).restype = ctypes.c_char_p
@@ -130,12 +143,6 @@ def test_pieces_move_while_both_workers_keep_the_gil(cuda_ipc, tmp_path):
         move = ring_ends.RingEnd._move
         ring_ends.RingEnd._move = lambda *args: (puppets.state.update(first=copies()), move(*args))
         sys.setswitchinterval(1000)
-
-    def begin():
-        (stream,) = internals.agent().devices._sender._streams.values()
-        puppets.state["gate"] = emulator.Gate(internals.module("_devices.events").native_stream(stream))
-        tensor = torch.empty(size, dtype=torch.uint8, device="cuda")
-        puppets.state["call"] = cudarpc.rpc_async("callee", len, (tensor,))
 
     def keep_the_gil():
         """No call through `PyDLL` releases it. Returns the copies that were made meanwhile."""
@@ -151,12 +158,44 @@ def test_pieces_move_while_both_workers_keep_the_gil(cuda_ipc, tmp_path):
             keeping.usleep(1000)
         return copies() - puppets.state["first"]
 
-    with workers(settings=LARGE, cuda_ipc=cuda_ipc) as pair:
+    with workers(settings=LARGE, **options) as pair:
         pair[0].run(copies_of_a_request, size)
         together(pair, note_moves)
-        pair[0].run(begin)
+        pair[0].run(hold_up_a_request, size)
         assert together(pair, keep_the_gil) == [pieces] * 2
         assert pair[0].run(lambda: puppets.state["call"].wait()) == size
+
+
+@pytest.mark.parametrize("fault", ["sender killed", "sender frozen", "receiver killed", "lease ended"])
+def test_a_transfer_by_nixl_that_breaks_off_loses_the_peer_and_holds_up_nobody(stage, fault):
+    def is_moving():
+        return internals.agent().devices._rings.busy()
+
+    def end_lease():
+        (progress,) = internals.peer("callee").lane._channel._progresses
+        progress[16:24] = bytes(8)
+
+    options = {"transport": "nixl", "dead_after": 2 if fault == "sender frozen" else 60}
+    caller, callee = pair = [join(stage, name, rank, None, **options) for rank, name in enumerate(PAIR)]
+    for puppet in pair:
+        puppet.result()
+    caller.run(copies_of_a_request, 12 * MIB)
+    eventually(lambda: not callee.run(is_moving))
+    caller.run(hold_up_a_request, 12 * MIB)
+    eventually(lambda: callee.run(is_moving))
+    survivor = caller if fault == "receiver killed" else callee
+    if fault == "lease ended":
+        caller.run(end_lease)
+    else:
+        pair[survivor is caller].signal(signal.SIGSTOP if fault == "sender frozen" else signal.SIGKILL)
+    if "sender" not in fault:
+        caller.run(lambda: puppets.state["gate"].open())
+        with pytest.raises(cudarpc.WorkerLostError):
+            caller.run(lambda: puppets.state["call"].wait())
+    eventually(lambda: survivor.run(lambda: len(cudarpc.workers())) == 1)
+    eventually(lambda: survivor.run(lambda: not internals.agent().devices._rings._in_use))
+    assert not [line for line in survivor.log() if line.startswith("ERROR")]
+    survivor.run(cudarpc.shutdown, graceful=False)
 
 
 def test_a_worker_sends_to_itself_through_device_memory():

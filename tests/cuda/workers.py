@@ -7,6 +7,7 @@ import torch
 
 import cudarpc
 from tests import emulator, internals
+from tests.gpu import test_nixl
 from tests.puppets import Stage, together
 
 MIB = 1 << 20
@@ -27,6 +28,8 @@ def join(stage, name, rank, world_size, settings=None, **options):
     """A puppet that has begun `init_rpc`, by default with "cuda:0"."""
     puppet = stage.puppet()
     puppet.run(prepare, settings or {})
+    if options.get("transport") == "nixl":
+        puppet.run(test_nixl.prepare)
     return stage.joining(name, rank, world_size, puppet, **{"devices": ["cuda:0"]} | options)
 
 

@@ -146,6 +146,11 @@ def hang_nccl_aborts(hang=True):
     _call("hang_nccl_aborts", hang)
 
 
+def shortened_nixl_ranges(add):
+    """For the address of `nixl_capi_xfer_dlist_add_desc`, that of one which takes only the first 4 KiB."""
+    return _call("shortened_nixl_ranges", ctypes.c_void_p(add))
+
+
 class Gate:
     """Stands for a kernel on a `torch.cuda.Stream` that runs until `open()`, or the end of a `with` block.
 

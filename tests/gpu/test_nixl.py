@@ -25,7 +25,7 @@ def prepare():
     """UCX's CUDA module does not run on the emulator. There, device memory is host memory to UCX."""
     if emulator.active():
         os.environ.update(UCX_TLS="tcp", UCX_MODULES="^cuda,gda,gdp")
-        internals.module("agent._transport.nixl.endpoint").SEGMENTS["cuda"] = "DRAM_SEG"
+        internals.module("agent._transport.nixl.endpoint").SEGMENTS["cuda"] = 0
         runtime = internals.module("_devices.cuda_runtime")
         runtime.export_memory = functools.partial(export_for_the_host, runtime.export_memory)
 

@@ -9,7 +9,6 @@ moment until the receiver has read that. Without a ring, bytes go by staging. La
 larger messages, and each message keeps to the ring of its size.
 """
 
-import functools
 import itertools
 import logging
 import secrets
@@ -26,7 +25,7 @@ from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices import cuda_runtime, slots
 from cudarpc._devices.ring_ends import PROGRESS_BYTES, SLOTS, ReceivingEnd, RingEnd, SendingEnd
 from cudarpc._devices.warming import on_setup_stream
-from cudarpc._proto.worker_pb2 import Envelope, RingAnswer, RingOffer, RingSlot
+from cudarpc._proto.worker_pb2 import Envelope, RingAnswer, RingOffer
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
@@ -39,7 +38,7 @@ SLOT_BYTES = {
     _IPC: (2 << 20, 8 << 20, 32 << 20),
     _OWN: (2 << 20, 8 << 20, 32 << 20),
     _PINNED: (2 << 20, 8 << 20),
-    _NIXL: (2 << 20, 16 << 20, 128 << 20),  # its pieces cost most, since its bindings need the GIL
+    _NIXL: (2 << 20, 16 << 20, 128 << 20),  # each piece costs two round trips
 }
 """The sizes of slot for each way. A message takes the largest ring that it can fill, or else the first."""
 _FREE_MEMORY_SHARE = 16
@@ -86,7 +85,6 @@ class SharedRings:
         self.receivers = {
             "ring_offer": self._on_offer,
             "ring_answer": self._on_answer,
-            "ring_return": self._on_return,
         }
 
     def for_sending(
@@ -184,8 +182,7 @@ class SharedRings:
                 else:
                     self._claim_memory(end, source)
                     if isinstance(peer.lane, NixlLane):
-                        memory, nixl_block = peer.lane.lend_device_ring(source, size)
-                        offer.nixl_block.CopyFrom(nixl_block)
+                        memory, progress = peer.lane.lend_device_ring(source, offer)
                     else:
                         memory, offer.ipc_handle = cuda_runtime.export_memory(source, size)
                 if peer.lane.shares_memory:
@@ -226,15 +223,13 @@ class SharedRings:
         progress: memoryview | None,
     ) -> None:
         answer, lane = RingAnswer(ring_id=offer.ring_id), peer.session_lane
-        returned = Envelope(ring_return=RingSlot(ring_id=offer.ring_id))
         try:
             device = torch.device(offer.device)
-            give_back = functools.partial(lane.send, returned) if isinstance(lane, NixlLane) else None
-            end = ReceivingEnd(offer.ring_id, offer.size // SLOTS, give_back)
+            end = ReceivingEnd(offer.ring_id, offer.size // SLOTS, remote=isinstance(lane, NixlLane))
             with on_setup_stream(device):
                 if isinstance(lane, NixlLane):
                     self._claim_memory(end, device)
-                    memory = lane.mirror_device_ring(offer, device, end.slot_bytes)
+                    memory, end.reading = lane.mirror_device_ring(offer, device)
                 elif block is None:
                     memory = cuda_runtime.import_memory(device, offer.ipc_handle, offer.size)
                 else:
@@ -270,8 +265,3 @@ class SharedRings:
             level = logging.INFO if first else logging.DEBUG
             _log.log(level, "Worker %r sends %s by %s", self._roster.me.name, route, kind.way)
         rings.ours[kind].answer(accepted=not refusal)
-
-    def _on_return(self, peer: Peer, envelope: Envelope, _parts: Sequence[Buffer]) -> None:
-        rings = self._peers.get(peer.incarnation)
-        if rings and (pump := rings.ours[rings.kinds[envelope.ring_return.ring_id]].pump):
-            pump.count_for_peer()

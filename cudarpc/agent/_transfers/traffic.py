@@ -21,7 +21,7 @@ from cudarpc._devices.stream_pool import PoolStreams, StreamOwner, can_borrow
 from cudarpc._devices.unpacking import Received
 from cudarpc._devices.warming import warm_up
 from cudarpc._native.core import LostParts
-from cudarpc._proto.worker_pb2 import Chunk, Envelope, RingSlot
+from cudarpc._proto.worker_pb2 import Chunk, Envelope, RingBytes
 from cudarpc._wire.exceptions import printable
 from cudarpc._wire.memory import Buffer
 from cudarpc.agent._group.peer import Peer
@@ -181,6 +181,6 @@ def _send_chunk(peer: Peer, transfer_id: int, content: memoryview | RingPiece | 
     if isinstance(content, str):
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, error=printable(content))))
     elif isinstance(content, RingPiece):
-        peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, lent=RingSlot(**content._asdict()))))
+        peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id, lent=RingBytes(**content._asdict()))))
     else:
         peer.lane.send(Envelope(chunk=Chunk(transfer_id=transfer_id)), [content] if content else ())

@@ -20,11 +20,22 @@ const char *as_text(const Table &table) {
   return keep(text.str());
 }
 
+int (*add_nixl_range)(void *, uintptr_t, size_t, uint64_t);
+
+int add_short_nixl_range(void *list, uintptr_t address, size_t size, uint64_t device) {
+  return add_nixl_range(list, address, std::min<size_t>(size, 4096), device);
+}
+
 auto &gates = *new std::vector<Hold>;
 
 }  // namespace
 
 extern "C" {
+
+long emulator_shortened_nixl_ranges(decltype(add_nixl_range) add) {
+  add_nixl_range = add;
+  return reinterpret_cast<long>(add_short_nixl_range);
+}
 
 const char *emulator_counts() { return as_text(process.counts); }
 const char *emulator_contexts() { return as_text(process.contexts); }

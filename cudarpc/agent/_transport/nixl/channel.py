@@ -2,27 +2,35 @@
 
 A worker that has lost its peer gives that memory to others. But the peer may only have been frozen, and
 read on. So the memory comes with a lease: a random word, which its owner wipes when the lane ends. Bytes
-count only if the word is still there after they have been read.
+count only if the word is still there after they have been read. A ring of device memory has a copy of it
+beside its progress, so that one read gets both.
 """
 
 import contextlib
 import itertools
 import mmap
 import secrets
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
 from cudarpc._base.errors import describe
 from cudarpc._base.reentry import tracked_lock
+from cudarpc._devices.ring_ends import PROGRESS_BYTES
+from cudarpc._native.core import RemoteRing
 from cudarpc._proto.worker_pb2 import NixlBlock
+from cudarpc.agent._transport.nixl import library
 from cudarpc.agent._transport.nixl.endpoint import Endpoint, MemoryRange, RegisteredBlock, Task
 
 CPU = torch.device("cpu")
 READ_SECONDS = 30.0
 """A slot takes milliseconds. After this long, UCX cannot reach a peer that our own connections can."""
 
+_OVERDUE = -100
+_TAKEN_BACK = "it has taken its memory back"
+_LEASE_IN_PROGRESS = slice(16, 24)
 _WORD = 8
 _WORDS = mmap.PAGESIZE // _WORD
 
@@ -49,8 +57,9 @@ class Channel:
         self._page: RegisteredBlock | None = None
         """Our lease, and then room for copies of the peer's."""
         self._copies = itertools.cycle(range(1, _WORDS))
-        self._peer = ""
-        self._reading = 0
+        self._progresses: list[memoryview] = []
+        self._peer = b""
+        self._reading: list[None] = []
 
     def lend(self, device: torch.device, size: int) -> tuple[torch.Tensor, NixlBlock]:
         """A block, and the offer with which the peer can read it."""
@@ -60,7 +69,7 @@ class Channel:
             self._lent.append(block)
         span = block.span
         return block.memory, NixlBlock(
-            metadata=[self._endpoint.metadata(page.span), self._endpoint.metadata(span)],
+            metadata=self._endpoint.metadata(page.span, span),
             segment=span.segment,
             device_index=span.device_index,
             address=span.address,
@@ -68,6 +77,48 @@ class Channel:
             lease_address=page.span.address,
             lease=self._lease,
         )
+
+    def lend_progress(self, offer: NixlBlock) -> memoryview:
+        """Memory for the progress of the ring in `offer`, which is told where that is."""
+        page, offset = self._endpoint.new_progress()
+        offer.metadata.append(self._endpoint.metadata(page.span)[-1])
+        offer.progress_address = page.span.address + offset
+        progress = page.memory.numpy().data[offset : offset + PROGRESS_BYTES]
+        with self._lock:
+            self._require_open()
+            progress[_LEASE_IN_PROGRESS] = self._lease
+            self._progresses.append(progress)
+        return progress
+
+    @contextlib.contextmanager
+    def reading_ring(
+        self, mirror: MirroredBlock, page: RegisteredBlock, failed: Callable[[str], None]
+    ) -> Iterator[RemoteRing]:
+        """For one move out of the peer's ring. `page` is ours, for its progress."""
+        offer = mirror.offer
+        theirs = page.span._replace(address=offer.progress_address)
+        spans = mirror.block.span, mirror.source, page.span, theirs
+        lease = int.from_bytes(offer.lease, sys.byteorder)
+        remote = RemoteRing(self._endpoint.agent(), self._peer, *spans, lease, READ_SECONDS)
+        with self._lock:
+            self._require_open()
+            self._reading.append(None)
+        try:
+            yield remote
+        finally:
+            if remote.lease_ended:
+                failed(_TAKEN_BACK)
+            elif status := remote.status:
+                failed(_overdue() if status == _OVERDUE else str(library.error_of("transfer", status)))
+            if remote.is_under_way():
+                self._endpoint.start(self._outlast(remote, mirror, page))
+            else:
+                self._reading.pop()
+
+    def _outlast(self, remote: RemoteRing, *_memory: object) -> Task:
+        while remote.is_under_way():
+            yield
+        self._reading.pop()
 
     def mirror(self, offer: NixlBlock, device: torch.device) -> MirroredBlock:
         return MirroredBlock(offer, self._endpoint.take(device, offer.size))
@@ -81,7 +132,9 @@ class Channel:
             self._closed = True
             if self._page is not None:
                 _words(self._page, 0)[:] = bytes(_WORD)
-            self._lent, self._page = [], None
+            for progress in self._progresses:
+                progress[_LEASE_IN_PROGRESS] = bytes(_WORD)
+            self._lent, self._page, self._progresses = [], None, []
         self._endpoint.start(self._forget_peer())
 
     def _lease_page(self) -> RegisteredBlock:
@@ -101,17 +154,17 @@ class Channel:
     ) -> Task:
         deadline, failure = time.monotonic() + READ_SECONDS, None
         overdue = False
-        self._reading += 1
+        self._reading.append(None)
         try:
             for _ in self._read_under_lease(mirror, offset, size):
                 if not overdue and time.monotonic() > deadline:
                     overdue = True
-                    done(f"it took over {READ_SECONDS:g} s. Does a firewall block UCX's port?")
+                    done(_overdue())
                 yield
         except Exception as error:
             failure = describe(error)
         finally:
-            self._reading -= 1
+            self._reading.pop()
         if not overdue:
             done(failure)
 
@@ -127,7 +180,7 @@ class Channel:
         theirs = page.span._replace(address=offer.lease_address, size=_WORD)
         yield from self._endpoint.read(self._peer, theirs, page.span.part(index * _WORD, _WORD))
         if _words(page, index) != offer.lease:
-            raise ConnectionError("it has taken its memory back")
+            raise ConnectionError(_TAKEN_BACK)
 
     def _forget_peer(self) -> Task:
         while self._reading:
@@ -135,6 +188,10 @@ class Channel:
         if self._peer:
             with contextlib.suppress(Exception):  # NIXL forgets by itself a peer whose connection has failed
                 self._endpoint.forget(self._peer)
+
+
+def _overdue() -> str:
+    return f"it took over {READ_SECONDS:g} s. Does a firewall block UCX's port?"
 
 
 def _words(page: RegisteredBlock, index: int) -> memoryview:

@@ -1,5 +1,7 @@
 """A worker's NIXL agent, with its pool of registered memory and the thread that reads from peers."""
 
+import contextlib
+import ctypes
 import functools
 import mmap
 import os
@@ -8,7 +10,7 @@ import threading
 import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,11 +25,14 @@ from cudarpc._base.timed_queue import TimedQueue
 from cudarpc._devices import cuda_runtime
 from cudarpc._devices.discovery import bytes_of
 from cudarpc._devices.faults import never_free
+from cudarpc._devices.ring_ends import PROGRESS_BYTES
+from cudarpc._native.core import NixlAgent, NixlRequest
 from cudarpc.agent._transport.nixl import library
 
-SEGMENTS = {"cpu": "DRAM_SEG", "cuda": "VRAM_SEG"}
-"""NIXL's name for the memory of each type of device."""
+SEGMENTS = {"cpu": 0, "cuda": 1}
+"""NIXL's number for the memory of each type of device."""
 
+_IN_PROGRESS = 1
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.00005, 0.1
 
 Task = Generator[None, None, None]
@@ -37,7 +42,7 @@ Task = Generator[None, None, None]
 class MemoryRange(NamedTuple):
     """Some registered memory, here or on a peer."""
 
-    segment: str
+    segment: int
     device_index: int
     address: int
     size: int
@@ -62,11 +67,13 @@ class Endpoint:
     """
 
     def __init__(self, address: str) -> None:
-        self._bindings = library.load()
-        self._agent, self.listeners = library.start_agent(self._bindings, address)
-        self._memory: list[tuple[MemoryRange, object]] = []
+        self._agent: NixlAgent | None
+        self._agent, self.listeners = library.start_agent(address)
+        self._memory: list[tuple[MemoryRange, object]] = self._agent.memory
+        self._progress_pages: list[RegisteredBlock] = []
+        self._progress_offset = mmap.PAGESIZE
         self._leases: defaultdict[tuple[torch.device, int], Leases[int]] = defaultdict(Leases)
-        self._registering = threading.Lock()
+        self._registering = threading.RLock()
         self._arrivals: TimedQueue[Task | None] = TimedQueue()
         self._thread = start_thread("cudarpc-nixl", self._run)
         _endpoints.add(self)
@@ -87,34 +94,55 @@ class Endpoint:
         leases.lend(number, holder)
         return RegisteredBlock(memory, span)
 
-    def metadata(self, span: MemoryRange) -> bytes:
-        """What a peer needs in order to read `span`, which is a whole block."""
-        return self._agent.getLocalPartialMD(self._registration(span), True)  # type: ignore[no-any-return]
+    def new_progress(self) -> tuple[RegisteredBlock, int]:
+        """A page, and the offset of zeros for a ring's progress. A peer may write late, so none is reused."""
+        with self._registering:
+            if self._progress_offset == mmap.PAGESIZE:
+                self._progress_pages.append(page := self.take(torch.device("cpu"), mmap.PAGESIZE))
+                page.memory.numpy().fill(0)
+                self._progress_offset = 0
+            self._progress_offset += PROGRESS_BYTES
+            return self._progress_pages[-1], self._progress_offset - PROGRESS_BYTES
 
-    def meet(self, metadata: bytes) -> str:
+    def agent(self) -> NixlAgent:
+        """Whoever uses its handle keeps it meanwhile."""
+        if (agent := self._agent) is None:
+            raise ConnectionError("NIXL has been stopped")
+        return agent
+
+    def metadata(self, *blocks: MemoryRange) -> list[bytes]:
+        """What a peer needs in order to connect, and to reach each of `blocks`, which are whole."""
+        agent, found = self.agent(), []
+        for block in (None, *blocks):
+            data, size = ctypes.c_void_p(), ctypes.c_size_t()
+            with _registration(block) as listed:
+                library.call(
+                    "get_local_partial_md", agent.handle, listed, *map(ctypes.byref, (data, size)), None
+                )
+            found.append(library.taken(data, size.value))
+        return found
+
+    def meet(self, metadata: bytes) -> bytes:
         """Returns the name of the peer's agent."""
-        return self._agent.loadRemoteMD(metadata).decode()  # type: ignore[no-any-return]
+        agent, name = self.agent(), ctypes.c_void_p()
+        library.call("load_remote_md", agent.handle, metadata, len(metadata), ctypes.byref(name))
+        return library.taken(name)
 
-    def forget(self, peer: str) -> None:
-        self._agent.invalidateRemoteMD(peer)
+    def forget(self, peer: bytes) -> None:
+        agent = self.agent()
+        library.call("invalidate_remote_md", agent.handle, peer)
 
-    def read(self, peer: str, source: MemoryRange, target: MemoryRange) -> Task:
+    def read(self, peer: bytes, source: MemoryRange, target: MemoryRange) -> Task:
         """Read a peer's memory. Nothing can stop that, so the caller keeps `target` until it has ended."""
-        bindings = self._bindings
-        ours, theirs = (
-            bindings.nixlXferDList(
-                getattr(bindings, span.segment), [(span.address, span.size, span.device_index)]
-            )
-            for span in (target, source)
-        )
-        request = self._agent.createXferReq(bindings.NIXL_READ, ours, theirs, peer)
+        request = NixlRequest(self.agent(), target, source, peer)
         try:
-            status = self._agent.postXferReq(request)
-            while status == bindings.NIXL_IN_PROG:
+            while request.status == _IN_PROGRESS:
                 yield
-                status = self._agent.getXferStatus(request)
+                request.poll()
+            if request.status:
+                raise library.error_of("read", request.status)
         finally:
-            self._agent.releaseXferReq(request)
+            del request  # or a traceback would keep the agent
 
     def start(self, task: Task) -> None:
         self._arrivals.put(task)
@@ -123,8 +151,7 @@ class Endpoint:
         self._arrivals.put(None)
         self._thread.join()
         self.listeners = []
-        self._agent = None  # first, so that nothing touches the memory any more
-        self._memory = []
+        self._memory, self._agent = [], None
 
     def _register(self, device: torch.device, size: int) -> int:
         owner: Any
@@ -135,14 +162,12 @@ class Endpoint:
             owner, _ = cuda_runtime.export_memory(device, size)
             address = owner.data_ptr()
         span = MemoryRange(SEGMENTS[device.type], device.index or 0, address, size)
-        self._agent.registerMem(self._registration(span))
+        agent = self.agent()
+        with _registration(span) as listed:
+            library.call("register_mem", agent.handle, listed, None)
         with self._registering:
-            self._memory.append((span, owner))
-            return len(self._memory) - 1
-
-    def _registration(self, span: MemoryRange) -> Any:
-        entry = (span.address, span.size, span.device_index, "")
-        return self._bindings.nixlRegDList(getattr(self._bindings, span.segment), [entry])
+            agent.memory.append((span, owner))
+            return len(agent.memory) - 1
 
     def _run(self) -> None:
         service.serving = True
@@ -166,6 +191,14 @@ class Endpoint:
                 last_news = time.monotonic()
         while tasks:
             _guarded(tasks.pop().close)
+
+
+@contextlib.contextmanager
+def _registration(block: MemoryRange | None) -> Iterator[Any]:
+    with library.made("reg_dlist", block.segment if block else SEGMENTS["cpu"]) as listed:
+        if block:
+            library.call("reg_dlist_add_desc", listed, block.address, block.size, block.device_index, None, 0)
+        yield listed
 
 
 def _step(task: Task) -> bool:

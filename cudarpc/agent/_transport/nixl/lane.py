@@ -7,13 +7,14 @@ comes back in time the piece itself goes over TCP, so a slow peer never holds up
 The receiver starts with all the slots, and gives them up once it has read the ring. So where UCX cannot
 connect, as to a worker behind NAT, or cannot register memory, everything stays on TCP.
 
-A message that has arrived waits for its pieces, or for the slot of device memory that it names. Those after
-it wait too, which keeps the order.
+A message that has arrived waits for its pieces. Those after it wait too, which keeps the order. Rings of
+device memory are only set up here, and their ends move the pieces.
 """
 
 import functools
 import itertools
 import logging
+import mmap
 import queue
 import time
 from collections import deque
@@ -24,6 +25,7 @@ import torch
 from cudarpc._base.errors import describe
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._devices.ring import Ring
+from cudarpc._devices.ring_ends import Reading
 from cudarpc._native.core import STALL_SECONDS, FramingError, LostParts, cut, total_size, yield_cpu
 from cudarpc._proto.worker_pb2 import Envelope, NixlBlock, NixlPiece, RingOffer
 from cudarpc._wire.memory import LARGE_PART, Buffer, copy_into
@@ -97,7 +99,6 @@ class NixlLane(Lane):
         self._lending = tracked_lock()
         self._stalled = False
         self._their_ring: MirroredBlock | None = None
-        self._their_device_rings: dict[int, tuple[MirroredBlock, int]] = {}
         self._announced: dict[int, _PendingMessage] = {}
         self._arrived: deque[_PendingMessage] = deque()
         self._delivering = tracked_lock()
@@ -139,24 +140,26 @@ class NixlLane(Lane):
     def trim(self) -> None:
         self._inner.trim()
 
-    def lend_device_ring(self, device: torch.device, size: int) -> tuple[torch.Tensor, NixlBlock]:
-        """Registered memory on `device`, and the offer with which the peer can read it."""
-        return self._channel.lend(device, size)
+    def lend_device_ring(self, device: torch.device, offer: RingOffer) -> tuple[torch.Tensor, memoryview]:
+        """Registered memory on `device`, and for its progress. `offer` is told how to reach them."""
+        memory, block = self._channel.lend(device, offer.size)
+        offer.nixl_block.CopyFrom(block)
+        return memory, self._channel.lend_progress(offer.nixl_block)
 
-    def mirror_device_ring(self, offer: RingOffer, device: torch.device, slot_bytes: int) -> torch.Tensor:
-        """Memory on `device` into which each slot that the peer lends is read, before its chunk arrives.
+    def mirror_device_ring(self, offer: RingOffer, device: torch.device) -> tuple[torch.Tensor, Reading]:
+        """Memory on `device` into which the peer's ring is read, and the way to do that.
 
         This blocks until it has read the offer's probe.
         """
         mirror = self._channel.mirror(offer.nixl_block, device)
+        page = self._endpoint.take(CPU, mmap.PAGESIZE)
         outcome: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._channel.read(mirror, 0, len(offer.probe), outcome.put)
         while outcome.empty() and self._open:
             time.sleep(0.002)
         if failure := outcome.get() if self._open else "the lane has closed":
             raise ConnectionError(failure)
-        self._their_device_rings[offer.ring_id] = mirror, slot_bytes
-        return mirror.block.memory
+        return mirror.block.memory, functools.partial(self._channel.reading_ring, mirror, page, self._fail)
 
     def _send_piece(self, message_id: int, piece: NixlPiece, run: list[Buffer]) -> None:
         if self._open and (ring := self._own_ring()):
@@ -203,12 +206,6 @@ class NixlLane(Lane):
             if arrival.unnamed:
                 raise FramingError("a message that its pieces do not match")
             self._queue(arrival, envelope, arrival.joined_with(parts))
-        elif control == "chunk" and (ring := self._their_device_rings.get(envelope.chunk.lent.ring_id)):
-            (mirror, slot_bytes), lent, arrival = ring, envelope.chunk.lent, _PendingMessage(1)
-            self._queue(arrival, envelope, parts)
-            self._channel.read(
-                mirror, lent.slot * slot_bytes, lent.size, functools.partial(self._on_read, arrival)
-            )
         else:
             with self._delivering:
                 if self._arrived or self._broken:
@@ -279,7 +276,11 @@ class NixlLane(Lane):
                 arrival.missing -= 1
                 self._deliver_complete()
             else:
-                self._break(f"NIXL could not read its tensors ({failure})")
+                self._fail(failure)
+
+    def _fail(self, failure: str) -> None:
+        with self._delivering:
+            self._break(f"NIXL could not read its tensors ({failure})")
 
     def _queue(self, arrival: _PendingMessage, envelope: Envelope, parts: Sequence[Buffer]) -> None:
         arrival.envelope, arrival.parts = envelope, parts
@@ -320,7 +321,7 @@ class NixlLane(Lane):
             self._break(reason)
         self._channel.close()
         self._ring = self._their_ring = None
-        self._their_device_rings, self._announced = {}, {}
+        self._announced = {}
         closed = self._closed
         del self._deliver, self._closed
         closed(reason)
