@@ -12,6 +12,7 @@ import torch
 from cudarpc._base.errors import RpcError
 from cudarpc._base.threads import ThreadRefusedError
 from cudarpc._devices import slots
+from cudarpc._devices.captures import tolerate
 from cudarpc._devices.copy_thread import CopyThread
 from cudarpc._devices.discovery import span
 from cudarpc._devices.events import Event
@@ -36,9 +37,10 @@ class InRing(NamedTuple):
     size: int
 
     def discard(self) -> None:
-        self.ring.submit(self._discard)
+        self.ring.submit(self.let_pass)
 
-    def _discard(self) -> None:
+    def let_pass(self) -> None:
+        """On the ring's thread."""
         with contextlib.suppress(RpcError):  # its sender has failed too
             self.ring.receive(self.size, [], None)
 
@@ -64,6 +66,10 @@ class IncomingTransfer:
         """An item for each chunk that a ring's thread has yet to copy."""
         self.all_begun = self.over = False
         self._ended = [ended]
+
+    def allocate(self) -> None:
+        self.packs = allocate(self.layout)
+        self.unfilled.extend(buffer for buffer, _ in self.packs if len(buffer))
 
     def end_if_whole(self) -> None:
         if self.all_begun and not self.in_rings:
@@ -102,6 +108,9 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
             transfer.unreceived = 0
         elif isinstance(chunk, InRing):
             transfer.unreceived -= chunk.size
+            if stream := self._stream_for_whole(transfer, chunk):
+                chunk.ring.submit(functools.partial(_receive_whole, transfer, chunk, stream))
+                return True
         elif len(chunk) == transfer.size <= slots.SMALL_SLOT_BYTES and not transfer.over:
             transfer.end(OnHost(transfer.worker, transfer.layout, chunk))
             return True
@@ -120,6 +129,15 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
         unwanted = IncomingTransfer("", (), lambda _: None)
         unwanted.over = True
         self.add(unwanted, chunk)
+
+    def _stream_for_whole(self, transfer: IncomingTransfer, chunk: InRing) -> torch.Stream | None:
+        """If `chunk` is all of `transfer` and overtakes nothing, it need not pass through this thread.
+
+        Beside a busy Python thread, each thread on the way waits a switch interval for the GIL.
+        """
+        if chunk.size != transfer.size or len(transfer.devices) != 1 or transfer.over or self.busy():
+            return None
+        return self._streams.get(*transfer.devices)
 
     def _has_work(self) -> bool:
         return bool(self._arrivals)
@@ -174,8 +192,7 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
         if not transfer.packs:
             for device in transfer.devices:
                 self._use_stream(device)
-            transfer.packs = allocate(transfer.layout)
-            transfer.unfilled.extend(buffer for buffer, _ in transfer.packs if len(buffer))
+            transfer.allocate()
 
     def _fill(self, transfer: IncomingTransfer, source: torch.Tensor, done: list[Event]) -> None:
         written, start = set(), 0
@@ -192,6 +209,21 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
         while self._copying and all(event.ended() for event in self._copying[0].done):
             self._pinned.give_back(self._copying.popleft().slot)
         return self._pinned.has_free()
+
+
+def _receive_whole(transfer: IncomingTransfer, chunk: InRing, stream: torch.Stream) -> None:
+    """On the ring's thread."""
+    try:
+        tolerate(stream.device)
+        torch.accelerator.set_stream(stream)
+        transfer.allocate()
+    except Exception as error:
+        transfer.end(error)
+        chunk.let_pass()
+    else:
+        transfer.in_rings.append(None)
+        transfer.all_begun = True
+        _receive_through(transfer, chunk, list(transfer.unfilled), stream)
 
 
 def _receive_through(

@@ -112,6 +112,20 @@ def test_pieces_grow_with_the_message_and_a_message_is_one_chunk(cuda_ipc, piece
         assert caller.run(copies_of_a_request, 6 * MIB) == (3, 1)
 
 
+def test_a_whole_transfer_goes_from_the_lanes_thread_straight_to_the_rings():
+    def note_chunks():
+        receiver, puppets.state["chunks"] = internals.agent().devices._receiver, []
+        eventually(lambda: not receiver.busy())
+        enqueue = receiver._enqueue
+        receiver._enqueue = lambda item: (puppets.state["chunks"].append(None), enqueue(item))
+
+    with workers() as (caller, callee):
+        caller.run(echo_checked, MIB)
+        callee.run(note_chunks)
+        caller.run(echo_checked, MIB)
+        assert not callee.run(lambda: puppets.state["chunks"])
+
+
 def test_rings_keep_to_their_share_of_free_memory():
     with workers(settings=LARGE | {"memory_mib": 1536}) as (caller, _):
         assert caller.run(copies_of_a_request, 256 * MIB) == (32, 1)
