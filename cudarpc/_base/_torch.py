@@ -159,6 +159,9 @@ maybe_exchange_device = _name("torch._C._accelerator_maybeExchangeDevice", _STRE
 storage_address = _name("torch._C.StorageBase._cdata.__get__", _STREAMS)
 owns_cuda_memory = _name("torch._C._has_Standard_Deleter", _STREAMS)
 free_cuda_memory = _name("torch._C._free_And_Remove_DeleterFn", _STREAMS)
+# The C type whose setters and methods replace a tensor's memory, and a guard that hides operators from modes.
+TensorBase = _name("torch._C.TensorBase", _STREAMS)
+DisableTorchDispatch = _name("torch._C._DisableTorchDispatch", _STREAMS)
 # Wraps memory that torch did not allocate, without asking CUDA whose it is.
 storage_at = _name("torch._C._construct_storage_from_data_pointer", "CUDA IPC")
 

@@ -71,6 +71,12 @@ def is_idle(stream: torch.Stream) -> bool:
         return True
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether this thread's current stream on `device` is being captured."""
+    handle = torch.cuda.current_stream(device).cuda_stream if is_nvidia(device) else 0
+    return handle != 0 and is_captured(handle)
+
+
 def is_captured(handle: int) -> bool:
     """Whether the stream with this handle is being captured, or cannot be used because another is.
 

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._devices.captures import is_nvidia, tolerate
+from cudarpc._devices.captures import is_captured, is_nvidia, tolerate
 from cudarpc._devices.discovery import bytes_of
 from cudarpc._devices.events import native_stream
-from cudarpc._devices.faults import note_if_fatal
-from cudarpc._native.core import copy_runs, wait_for_streams
+from cudarpc._devices.faults import STICKY, note_if_fatal
+from cudarpc._native.core import copy_runs, shield_allocator, wait_for_streams
 
 _SLEEPING_EVENT = 3  # cudaEventBlockingSync and cudaEventDisableTiming
 _LAZY_PEER_ACCESS = 1  # cudaIpcMemLazyEnablePeerAccess
@@ -56,6 +56,25 @@ def new_stream(device: torch.device, priority: int = 0) -> torch.Stream:
             return torch.accelerator.current_stream(device.index)  # calls that need no device still take one
     made: Any = torch.cuda.ExternalStream(handle.value, device)
     return torch.Stream(made.stream_id, made.device_index, made.device_type)
+
+
+def keep_faults_from_allocator(device: torch.device) -> None:
+    """Or threads that allocate as a device fails would crash. Call it on one of our streams of `device`."""
+    if torch.cuda.get_allocator_backend() != "native" or is_captured(0):
+        return
+
+    def trial(blocks: int) -> None:
+        tensors = [torch.empty(1, device=device) for _ in range(blocks)]
+        for index in range(blocks):
+            tensors[index].record_stream(torch.cuda.default_stream(device))
+        tensors.clear()
+        torch.empty(1, device=device)
+
+    calls = _addresses_of("cudaEventQuery", "cudaEventRecord", "cudaEventCreateWithFlags")
+    with contextlib.suppress(RuntimeError):  # the device is full, or has failed already
+        for blocks in (1, 64, 2048):  # it creates an event only when it has no spare one
+            if shield_allocator(calls, STICKY, functools.partial(trial, blocks)):
+                return
 
 
 def synchronize_streams(device: torch.device, handles: list[int]) -> None:

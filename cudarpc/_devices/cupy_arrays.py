@@ -7,7 +7,6 @@ import importlib.util
 import logging
 import sys
 import weakref
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 
 from cudarpc._base.device_sets import Devices
 from cudarpc._devices.events import Event, native_stream
+from cudarpc._devices.lifetime import release_retired, retire
 
 DEVICE_TYPE = "cuda"
 
@@ -152,8 +152,6 @@ def over_bytes(flat: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: An
 _Streams = dict[tuple[int, int], tuple[torch.Stream, object]]
 _users: dict[int, _Streams] = {}
 """By the id of a live array, the streams that may be using it."""
-_retired: deque[tuple[object, list[Event]]] = deque()
-"""The memory of freed arrays, and the events after which it may be reused."""
 
 
 def make_safe(arrays: Sequence[Any]) -> None:
@@ -178,13 +176,5 @@ def make_safe(arrays: Sequence[Any]) -> None:
 
 def _retire(key: int, memory: object) -> None:
     with contextlib.suppress(RuntimeError):  # this is a forked child
-        _retired.append((memory, [Event(stream) for stream, _ in _users.pop(key).values()]))
-
-
-def release_retired() -> None:
-    """Takes no lock, because an array may be freed at any point of any thread."""
-    for _ in range(len(_retired)):
-        with contextlib.suppress(IndexError, RuntimeError):  # another thread was first, or the device failed
-            entry = _retired.popleft()
-            if not all(event.query() for event in entry[1]):
-                _retired.append(entry)
+        retire(memory, [stream for stream, _ in _users[key].values()])
+    del _users[key]  # only now, since it keeps CuPy's streams alive

@@ -12,7 +12,7 @@ from cudarpc._base.errors import RpcError, describe
 
 # The values of `cudaError_t` that are sticky: every later CUDA call of the process fails with them.
 # They are a kernel's bad access, assertion or timeout, and the hardware's uncorrectable errors.
-_STICKY = frozenset({214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719})
+STICKY = frozenset({214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719})
 
 on_fatal: list[Callable[[], None]] = []
 """Functions that are called once, when the first fatal error is seen."""
@@ -28,7 +28,7 @@ def note_if_fatal(error: BaseException) -> bool:
 
     Call it for every device error that is caught, so that `on_fatal` runs early.
     """
-    if getattr(error, "error_code", None) not in _STICKY:
+    if getattr(error, "error_code", None) not in STICKY:
         return False
     with contextlib.suppress(IndexError):
         while True:
@@ -44,7 +44,7 @@ def watch_for_faults(probe: Callable[[], object]) -> None:
 
     def set_code(error: BaseException, code: int) -> None:
         vars(error)["error_code"] = code
-        if code in _STICKY and on_fatal and _probing.acquire(blocking=False):
+        if code in STICKY and on_fatal and _probing.acquire(blocking=False):
             try:
                 probe()
             finally:

@@ -9,12 +9,14 @@ import atexit
 import contextlib
 import os
 import weakref
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 
 import torch
 
 from cudarpc._base import _torch
-from cudarpc._devices.captures import outside_capture, tolerate
+from cudarpc._devices.captures import is_captured, is_idle, is_nvidia, outside_capture, tolerate
+from cudarpc._devices.events import Event, native_stream
 from cudarpc._devices.faults import never_free, on_fatal
 
 _guarded: dict[int, "weakref.ref[torch.UntypedStorage]"] = {}
@@ -22,6 +24,8 @@ _guarded: dict[int, "weakref.ref[torch.UntypedStorage]"] = {}
 _foreign_users: "weakref.WeakKeyDictionary[torch.UntypedStorage, set[torch.Stream]]" = (
     weakref.WeakKeyDictionary()
 )
+_retired: deque[tuple[object, list[Event]]] = deque()
+"""Memory that has been let go of, and the events after which it may be reused."""
 _cache_is_off = False
 
 
@@ -34,6 +38,26 @@ def keep_for(tensor: torch.Tensor, stream: torch.Stream) -> None:
         _keep_foreign_for(storage, stream)
     elif tensor.is_cuda:
         _guard_free(storage)
+
+
+def retire(memory: object, streams: Iterable[torch.Stream]) -> None:
+    """Hold `memory`, which is not torch's, until `release_retired` finds the streams' present work done."""
+    if events := [Event(stream) for stream in streams if _has_work(stream)]:
+        _retired.append((memory, events))
+
+
+def _has_work(stream: torch.Stream) -> bool:
+    captured = is_nvidia(stream.device) and is_captured(native_stream(stream).cuda_stream)
+    return not (captured or is_idle(stream))
+
+
+def release_retired() -> None:
+    """Takes no lock, because memory may be freed at any point of any thread."""
+    for _ in range(len(_retired)):
+        with contextlib.suppress(IndexError, RuntimeError):  # another thread was first, or the device failed
+            entry = _retired.popleft()
+            if not all(event.query() for event in entry[1]):
+                _retired.append(entry)
 
 
 def wait_when_freed(owner: object, synchronize: Callable[..., object], *args: object) -> None:

@@ -23,6 +23,7 @@ import torch
 
 from cudarpc._base.device_sets import Devices
 from cudarpc._devices.captures import is_idle
+from cudarpc._devices.freeing import begin_use, end_use
 from cudarpc._devices.streams import StreamGuard, own_stream
 
 _FEW_STREAMS = 3
@@ -157,7 +158,7 @@ class PoolStreams:
     """Makes a pool stream current on each of `devices`, and the device `device_index`, then restores all.
 
     The streams are those of `owner`, or else this thread's. Those in `given` are made current as well.
-    A `brief` use does not keep others away from them.
+    A `brief` use does not keep others away from them. With `for_user`, the block runs the user's code.
     """
 
     def __init__(
@@ -167,12 +168,14 @@ class PoolStreams:
         owner: StreamOwner | None = None,
         given: Sequence[torch.Stream] = (),
         brief: bool = False,
+        for_user: bool = False,
     ) -> None:
         self._devices = devices
         self._device_index = device_index
         self._owner = owner or thread_streams.streams
         self._given = given
         self._brief = brief
+        self._for_user = for_user
         self._entries: list[_PoolEntry] | None = None
         self._claimed: list[_PoolEntry] = []
 
@@ -186,6 +189,7 @@ class PoolStreams:
             [*self._given, *(each.stream for each in self._entries)], self._device_index
         )
         self._guard.__enter__()
+        self._uses = begin_use(each.stream for each in self._entries) if self._for_user else []
         self._claimed = self._entries
         thread_streams.entered.append(self)
         if self._brief:
@@ -193,6 +197,7 @@ class PoolStreams:
 
     def __exit__(self, *exc_info: object) -> None:
         thread_streams.entered.pop().release()
+        end_use(self._uses)
         self._guard.__exit__(*exc_info)
 
     def release(self) -> None:
@@ -208,9 +213,11 @@ def release_pool_streams() -> None:
         entered[-1].release()
 
 
-def on_pool_streams(devices: Devices, owner: StreamOwner | None = None) -> AbstractContextManager[None]:
+def on_pool_streams(
+    devices: Devices, owner: StreamOwner | None = None, for_user: bool = False
+) -> AbstractContextManager[None]:
     """`PoolStreams` on `devices`, if there are any, with the first as the current device."""
-    return PoolStreams(devices, devices[0].index, owner) if devices else nullcontext()
+    return PoolStreams(devices, devices[0].index, owner, for_user=for_user) if devices else nullcontext()
 
 
 def thread_keeps_streams() -> bool:

@@ -33,6 +33,22 @@ def own_stream(device: torch.device, priority: int = 0) -> torch.Stream:
     return stream
 
 
+def is_own(stream: torch.Stream) -> bool:
+    return stream in _ours[stream.device]
+
+
+def memory_of_own_streams(device: torch.device) -> list[range]:
+    """The addresses that torch's allocator keeps for our streams. Only its native one on CUDA can tell."""
+    if not is_nvidia(device) or torch.cuda.get_allocator_backend() != "native":
+        return []
+    handles = set(map(_handle_of, list(_ours[device])))
+    return [
+        range(each["address"], each["address"] + each["total_size"])
+        for each in torch.cuda.memory_snapshot()
+        if each["stream"] in handles
+    ]
+
+
 def copy_stream(device: torch.device) -> torch.Stream:
     """A stream for transfers, which no handler gets. They come in turn, so that their number is bounded."""
     return _copy_stream(device, next(_copy_turns[device]) % _TORCHS_POOL)

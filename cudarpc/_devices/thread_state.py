@@ -14,7 +14,8 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._base.device_sets import Devices
-from cudarpc._devices.streams import StreamGuard
+from cudarpc._devices.freeing import begin_use, end_use
+from cudarpc._devices.streams import StreamGuard, is_own
 
 _T = TypeVar("_T")
 
@@ -53,7 +54,10 @@ class ThreadState:
     """
 
     def __init__(self, devices: Devices) -> None:
-        self._devices = devices
+        self.devices = devices
+        self._own_streams = (
+            [*filter(is_own, map(torch.accelerator.current_stream, devices))] if devices else []
+        )
         self._save()
         if self._modes is not None:
             self._modes.put()
@@ -66,9 +70,11 @@ class ThreadState:
             torch.set_grad_enabled(self._grad)
             if self._modes is not None:
                 self._modes.put()
+            uses = begin_use(self._own_streams) if self._own_streams else []
             try:
                 yield
             finally:
+                end_use(uses)
                 self._save()
                 if outer is not None:
                     outer.put()
@@ -76,7 +82,7 @@ class ThreadState:
     def _save(self) -> None:
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         self._modes = _OtherThreadState.take() if _any_modes() else None
-        self._streams = guard_of_current_streams(self._devices)
+        self._streams = guard_of_current_streams(self.devices)
 
 
 def guard_of_current_streams(devices: Devices) -> contextlib.AbstractContextManager[None]:

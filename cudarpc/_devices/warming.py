@@ -11,6 +11,8 @@ import torch
 
 from cudarpc._base.device_sets import Devices
 from cudarpc._devices import slots, snapshot
+from cudarpc._devices.captures import is_nvidia
+from cudarpc._devices.cuda_runtime import keep_faults_from_allocator
 from cudarpc._devices.streams import StreamGuard, copy_stream
 from cudarpc._devices.unpacking import Pack
 
@@ -27,6 +29,8 @@ def warm_up(devices: Devices) -> None:
     """What fails here is tried again by the first transfer, which reports it."""
     for device in devices:
         with contextlib.suppress(RuntimeError), on_setup_stream(device):
+            if is_nvidia(device):
+                keep_faults_from_allocator(device)
             slots.pin_all()
             # Torch has several kernels that join tensors, and chooses by their alignment.
             for sizes in ([64, 64], [8, 8], [1, 3]):

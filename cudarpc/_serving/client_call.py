@@ -98,7 +98,7 @@ class ClientCall(IncomingCall):
         (self._credit.overdraw if queued else self._credit.give_back)(self.size)
 
     def _device_streams(self) -> contextlib.AbstractContextManager[None]:
-        return on_pool_streams(self._agent.devices.bounds)
+        return on_pool_streams(self._agent.devices.bounds, for_user=True)
 
     def _open(self, request: Arguments) -> tuple[Any, list[Any], dict[str, Any]]:
         self._started = True

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
-from cudarpc._devices.named_values import published
+from cudarpc._devices.shared_state import Sharing, sharing_of
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[\w./:-]{1,128}")
 
 _functions: dict[str, Callable[..., Any]] = {}
+_sharings: list[Sharing] = []
 _lock = threading.Lock()
 
 
@@ -59,7 +60,9 @@ def _register(function: _F, name: str | None) -> _F:
                 f"The name {name!r} is exposed already, by {_origin(_functions[name])}. "
                 "Choose another with expose(name=...)"
             )
-        _functions[name] = published[id(function)] = function
+        _functions[name] = function
+        _sharings.append(sharing := sharing_of(function))
+        sharing.has_it = True
     return function
 
 

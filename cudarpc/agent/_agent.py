@@ -11,7 +11,7 @@ from cudarpc._base.addresses import LOOPBACK, bound_socket, host_id, is_loopback
 from cudarpc._base.auth import TRUST_ADVICE
 from cudarpc._base.errors import RpcError
 from cudarpc._base.options import RpcOptions
-from cudarpc._devices import cupy_arrays
+from cudarpc._devices.lifetime import release_retired
 from cudarpc._proto.worker_pb2 import Envelope, Goodbye, Member
 from cudarpc.agent._calls.callee import Callee, Router
 from cudarpc.agent._calls.caller import Caller
@@ -205,6 +205,6 @@ class Agent:
     def _housekeeping(self) -> None:
         self.timers.after(_HOUSEKEEPING_SECONDS, self._housekeeping)
         self._pool.trim()
-        cupy_arrays.release_retired()
+        release_retired()
         for peer in self.roster.in_use():
             peer.lane.trim()

@@ -4,7 +4,7 @@ import math
 import numbers
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from cudarpc._base.interrupts import interruptible
@@ -13,6 +13,8 @@ from cudarpc._base.reentry import require_free_to_wait
 # A signal that the kernel hands to another thread does not end the main thread's wait.
 _SIGNAL_CHECK_INTERVAL = 0.2
 _A_DAY = 86400.0
+_never_free = threading.Lock()
+_never_free.acquire()
 
 
 class HeldSlot(Protocol):
@@ -55,6 +57,11 @@ def block(acquire: Callable[[bool, float], bool], timeout: float | None) -> bool
     finally:
         if slot is not None:
             slot.take_again()
+
+
+def sleep_through(pauses: Iterable[float]) -> None:
+    for seconds in pauses:
+        block(_never_free.acquire, seconds)
 
 
 def check_timeout(timeout: float | None) -> None:

@@ -9,13 +9,15 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import torch
 
 from cudarpc._base.device_sets import DeviceLike, Devices, bounding_set, require_present
-from cudarpc._base.errors import CallCancelledError, RpcTimeoutError, log_exception
+from cudarpc._base.errors import CallCancelledError, RpcError, RpcTimeoutError, log_exception
 from cudarpc._base.interrupts import interruptible, raised_by_handler, uninterrupted
+from cudarpc._devices.default_stream import follow_default_streams, pauses_for_default_streams
+from cudarpc._devices.shared_state import Reach, is_our_code
 from cudarpc._devices.stream_pool import PoolStreams, release_pool_streams
 from cudarpc._devices.streams import Fence
 from cudarpc._devices.thread_state import run_clean
 from cudarpc._native.core import add_unless_done, begin_future, complete_base, store_outcome
-from cudarpc.futures._blocking import block, check_timeout
+from cudarpc.futures._blocking import block, check_timeout, sleep_through, this_thread
 from cudarpc.futures._failure import Failure
 
 T = TypeVar("T")
@@ -271,6 +273,8 @@ class CUDAFuture(torch.futures.Future[T]):
             with streams:
                 if self._fence is not None:
                     self._fence.order_current_streams()
+                if self._devices and not is_our_code(callback):
+                    self._follow_default_streams(callback, may_fail=child is not None)
                 result = run_clean(interruptible, callback, self)
                 if self._devices:
                     release_pool_streams()
@@ -286,10 +290,20 @@ class CUDAFuture(torch.futures.Future[T]):
             log_exception("A callback given to add_done_callback raised")
             return False
 
+    def _follow_default_streams(self, callback: Callable[[Any], Any], may_fail: bool) -> None:
+        """A thread of the pool waits as a handler does. The program's own never waits for the GPU."""
+        if this_thread.slot is not None:
+            try:
+                return sleep_through(pauses_for_default_streams(self._devices, callback, Reach.NAMED))
+            except RpcError:
+                if may_fail:
+                    raise
+        follow_default_streams(self._devices, callback, Reach.NAMED)
+
     def _callback_streams(self) -> contextlib.AbstractContextManager[None]:
         if not self._devices:
             return contextlib.nullcontext()
-        return PoolStreams(self._devices, self._fence.device_index if self._fence else None)
+        return PoolStreams(self._devices, self._fence.device_index if self._fence else None, for_user=True)
 
     def _watch(self, watcher: Callable[[], object]) -> None:
         """Call `watcher()` on completion, before any callback. It must neither block nor raise."""

@@ -4,6 +4,9 @@ import contextlib
 import ctypes
 import gc
 import os
+import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -64,9 +67,13 @@ def allocate():
     torch.empty(4, device="cuda")
 
 
-def bad_index(tensor):
+def leave_an_event_to_poll():
     emulator.Gate(side := torch.cuda.Stream())
-    torch.empty(4, device="cuda").record_stream(side)  # leaves the allocator with an event to poll
+    torch.empty(4, device="cuda").record_stream(side)
+
+
+def bad_index(tensor):
+    leave_an_event_to_poll()
     return tensor[torch.tensor([len(tensor)], device=tensor.device)]
 
 
@@ -113,6 +120,48 @@ def test_a_device_side_assert_fails_calls_by_name_and_spares_the_worker(handler)
         pair[0].run(scenario)
         together(pair, cudarpc.shutdown, timeout=20)
         together(pair, gc.collect)
+
+
+def allocate_on_two_threads():
+    """The first has its error but not yet the GIL, so no Python code has heard of the fault."""
+
+    def attempt():
+        with contextlib.suppress(RuntimeError):
+            allocate()
+
+    leave_an_event_to_poll()
+    emulator.fail()
+    sys.setswitchinterval(10)
+    (first := threading.Thread(target=attempt)).start()
+    end = time.thread_time() + 0.1
+    while time.thread_time() < end:
+        pass
+    with contextlib.suppress(RuntimeError):
+        torch.UntypedStorage(8, device="cuda")
+    first.join()
+    sys.setswitchinterval(0.005)
+    return torch.ones(4, device="cuda").tolist()
+
+
+def free_what_another_stream_used():
+    """As autograd and NCCL do. The allocator then needs new events, inside a destructor."""
+    tensors, side = [torch.empty(4, device="cuda") for _ in range(100)], torch.cuda.Stream()
+    for index in range(len(tensors)):
+        tensors[index].record_stream(side)
+    emulator.fail()
+    tensors.clear()
+    return torch.ones(4, device="cuda").tolist()
+
+
+@pytest.mark.parametrize("handler", [allocate_on_two_threads, free_what_another_stream_used])
+def test_a_handler_that_uses_the_allocator_as_the_device_fails_gets_the_error(handler):
+    def scenario():
+        with pytest.raises((cudarpc.RpcError, torch.AcceleratorError), match=ASSERT):
+            cudarpc.rpc_sync("callee", handler, timeout=20)
+        assert cudarpc.rpc_sync("callee", echo, (1,)) == 1
+
+    with workers() as pair:
+        pair[0].run(scenario)
 
 
 def test_a_caller_whose_device_fails_hears_of_it_and_can_free_its_results():

@@ -1,15 +1,15 @@
 """Tensors that reach a handler through a global, with no synchronising and no `record_stream` by hand."""
 
+import asyncio
 import collections
 import functools
-import math
 import threading
 
 import pytest
 import torch
 
 import cudarpc
-from tests import emulator, internals, puppets
+from tests import emulator, puppets
 from tests.cuda.workers import workers
 from tests.puppets import eventually, together
 
@@ -32,22 +32,21 @@ def pair():
         together(group, torch.cuda.synchronize)
 
 
-def test_a_handler_follows_all_the_work_from_before_init_rpc(stage):
+def test_a_handler_follows_the_work_from_before_init_rpc(stage):
     def load_behind_a_kernel():
         puppets.state["gate"] = emulator.Gate(torch.cuda.default_stream())
         load()
 
+    def call_then_end_the_kernel():
+        future = cudarpc.rpc_async("alone", read)
+        eventually(lambda: emulator.counts()["cudaEventQuery"] > 3)
+        puppets.state["gate"].open()
+        return future.wait(), emulator.races()
+
     alone = stage.puppet()
     alone.run(load_behind_a_kernel)
     stage.joining("alone", 0, 1, alone, devices=["cuda:0"]).result()
-    assert alone.run(cudarpc.rpc_sync, "alone", read_and_end_the_kernel) == ([3] * 8, [])
-
-
-def read_and_end_the_kernel():
-    """By no name that the search for tensors would follow."""
-    copy = globals()["weight"] + 0
-    vars(puppets)["state"]["gate"].open()
-    return copy.tolist(), emulator.races()
+    assert alone.run(call_then_end_the_kernel) == ([3] * 8, [])
 
 
 def test_a_handler_follows_later_work_on_the_default_stream(pair):
@@ -61,11 +60,8 @@ def test_a_handler_follows_later_work_on_the_default_stream(pair):
         assert pair[1].run(emulator.races) == []
 
 
-class Searched(dict):
-    """Says that every large value has been searched a moment ago, as by an earlier call."""
-
-    def get(self, key, default=None):
-        return math.inf
+class Subclass(torch.Tensor):
+    pass
 
 
 class Holder:
@@ -76,15 +72,24 @@ cache, queue = {}, collections.deque()
 
 
 def make():
+    import cupy
+
     load()
     Holder.weight = weight.clone()
     cache.clear()
-    cache.update((key, weight.clone()) for key in [*range(150), "a key of the cache", *range(150, 300)])
+    cache.update((key, weight.clone()) for key in range(300))
     queue.clear()
     queue.extend(weight.clone() for _ in range(300))
     model = torch.nn.Sequential(*(torch.nn.Linear(1, 8, device="cuda") for _ in range(60)))
     model[-1].bias.data.fill_(3)
     puppets.state["model"] = model
+    (model[0].bias * 3).sum().backward()
+    globals()["computed"] = {
+        "subclass": weight.clone().as_subclass(Subclass),
+        "array": cupy.empty(8, "int64"),
+    }
+    globals()["computed"]["array"].fill(3)
+    globals()["computed"]["foreign"] = torch.from_dlpack(weight.clone().__dlpack__())
 
 
 def take():
@@ -99,17 +104,49 @@ def take_from(source):
         return taken
     if source == "model":
         return puppets.state.pop("model")[-1].bias.detach()
+    if source in ("subclass", "array", "foreign"):
+        return globals()["computed"].pop(source)
+    if source == "middle":
+        return cache.pop(77)
+    if source == "grad":
+        bias = puppets.state["model"][0].bias
+        taken, bias.grad = bias.grad, None
+        return taken
     if source == "queue":
         return queue.popleft()
-    return take() if source == "global" else cache.pop(source)
+    return take()
 
 
 def use_and_free(source):
     """Its kernel has yet to read the tensor when that is freed."""
     puppets.state["gate"] = emulator.Gate(torch.cuda.current_stream())
-    result = take_from(source) + 1
+    result = weight + 1 if source in REPLACEMENTS else take_from(source) + 1
+    REPLACEMENTS.get(source, bool)()
     puppets.state["freed"].set()
-    return result
+    return result.as_subclass(torch.Tensor) if source == "subclass" else result
+
+
+def free_on_another_thread():
+    (thread := threading.Thread(target=take)).start()
+    thread.join()
+
+
+REPLACEMENTS = {
+    "data": lambda: setattr(globals()["weight"], "data", torch.empty(1, device="cuda")),
+    "set_": lambda: globals()["weight"].set_(),
+    "resize_": lambda: globals()["weight"].resize_(4096),
+    "another thread": free_on_another_thread,
+}
+
+
+async def resumed_coroutine(source):
+    await asyncio.sleep(0)
+    return globals()["use_and_free"](source)
+
+
+@cudarpc.functions.async_execution
+def in_a_callback(source):
+    return cudarpc.rpc_async("caller", int).then(lambda _: globals()["use_and_free"](source))
 
 
 @torch.no_grad()
@@ -142,6 +179,8 @@ CALLS = {
     "partial": lambda source: cudarpc.rpc_sync("callee", functools.partial(use_and_free, source)),
     "remote": lambda source: cudarpc.remote("callee", use_and_free, (source,)).to_here(),
     "stream": lambda source: [*cudarpc.rpc_stream("callee", generator, (source,))].pop(),
+    "coroutine": lambda source: cudarpc.rpc_sync("callee", resumed_coroutine, (source,)),
+    "callback": lambda source: cudarpc.rpc_sync("callee", in_a_callback, (source,)),
     "batched": lambda source: cudarpc.rpc_sync("callee", batched, (source,)),
 }
 
@@ -150,25 +189,28 @@ CALLS = {
     ("maker", "source", "call"),
     [
         *(("main thread", "global", call) for call in CALLS),
-        ("main thread", "model", "plain"),
+        *(("main thread", source, "plain") for source in ("model", "middle", "grad", *REPLACEMENTS)),
+        *(("main thread", source, "plain") for source in ("subclass", "array", "foreign")),
         ("call", "global", "plain"),
         *(("call", source, "plain") for source in ("model", "class", "queue")),
-        *(("call", "a key of the cache", call) for call in ("plain", "keyword", "batched")),
+        ("call", "middle", "plain"),
     ],
 )
 def test_a_handler_may_free_a_tensor_that_another_made(pair, maker, source, call):
     def make_then_reuse_the_memory():
+        import cupy
+
         make()
-        torch.cuda.current_stream().synchronize()
+        torch.cuda.synchronize()
         puppets.state["made"] = True
         assert puppets.state["freed"].wait(30)
         [torch.zeros(8, device="cuda") for _ in range(2000)].clear()
+        cupy.empty(8, "int64").fill(0)
         torch.cuda.current_stream().synchronize()
         puppets.state["gate"].open()
 
     caller, callee = pair
     callee.run(lambda: puppets.state.update(freed=threading.Event(), made=False))
-    callee.run(lambda: internals.set_limit("_devices.global_tensors", "_next_search", Searched()))
     if maker == "call":
         callee.start(cudarpc.rpc_sync, "callee", make_then_reuse_the_memory)
     else:
@@ -180,4 +222,24 @@ def test_a_handler_may_free_a_tensor_that_another_made(pair, maker, source, call
 
 
 def has_made():
-    return vars(puppets)["state"]["made"]  # by no name that the search for tensors would follow
+    return puppets.state["made"]
+
+
+def test_temporaries_are_reused_at_once_while_another_handler_has_a_long_kernel(pair):
+    def churn():
+        with emulator.counting() as counts:
+            addresses = {torch.ones(1 << 16, device="cuda").data_ptr() for _ in range(200)}
+        return len(addresses), counts["cudaEventRecord"]
+
+    def scenario():
+        long = cudarpc.rpc_async("callee", start_a_long_kernel)
+        eventually(lambda: "long" in puppets.state)
+        assert churn() == cudarpc.rpc_sync("callee", churn) == (1, 0)
+        puppets.state.pop("long").open()
+        long.wait()
+
+    pair[1].run(scenario)
+
+
+def start_a_long_kernel():
+    puppets.state["long"] = emulator.Gate(torch.cuda.current_stream())

@@ -141,8 +141,8 @@ MISTAKES = {
     ),
     "pool streams do not wait": Mistake(
         FUTURE,
-        "self._fence.order_current_streams()\n                result",
-        "pass\n                result",
+        "self._fence.order_current_streams()\n                if self._devices and",
+        "pass\n                if self._devices and",
         "a_callbacks_streams_wait_for_the_value",
     ),
     "a late callback gets no streams": Mistake(

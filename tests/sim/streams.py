@@ -36,7 +36,17 @@ def event_on(stream):
     return event
 
 
+@contextlib.contextmanager
 def new_stream_for_each_callback():
-    """Within it, callbacks take torch's next stream, as torch's do, so none is ordered by sharing one."""
-    owner = sys.modules["cudarpc._devices.stream_pool"]._ThreadStreams  # a mutated copy, if there is one
-    return mock.patch.object(owner, "claim", lambda self, device: self._claim_new([], device))
+    """Within it, callbacks take torch's next stream, as torch's do, so none is ordered by sharing one.
+
+    Nor do they get the protection of shared tensors, which torch's lack, and which would hide a mistake.
+    """
+    pool = sys.modules["cudarpc._devices.stream_pool"]  # a mutated copy, if there is one
+    future = sys.modules["cudarpc.futures._future"].CUDAFuture
+    with (
+        mock.patch.object(pool._ThreadStreams, "claim", lambda self, device: self._claim_new([], device)),
+        mock.patch.object(pool, "begin_use", lambda _streams: []),
+        mock.patch.object(future, "_follow_default_streams", lambda *_args, **_kwargs: None),
+    ):
+        yield

@@ -199,7 +199,7 @@ class _BatchQueue:
         batch: list[_BatchedCall] | None = None
         try:
             with (
-                on_pool_streams(devices, turns.streams if turns else None),
+                on_pool_streams(devices, turns.streams if turns else None, for_user=True),
                 turns.taken() if turns else contextlib.nullcontext(),
             ):
                 batch = self.take()
@@ -217,7 +217,7 @@ class _BatchQueue:
     def _call_all_as_job(self, batch: list[_BatchedCall], turns: Turns, done: Promise[None]) -> None:
         """On the actor's own thread, and on the streams that the thread which has the turn is using."""
         try:
-            with on_pool_streams(self._batches.agent.devices.bounds, turns.streams):
+            with on_pool_streams(self._batches.agent.devices.bounds, turns.streams, for_user=True):
                 self._call_all(batch)
         except BaseException as error:
             self._deliver(batch, None, error)

@@ -4,14 +4,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from cudarpc._base import pauses
 from cudarpc._base.errors import RpcTimeoutError
-from cudarpc._devices.shared_state import HandedOver
-from cudarpc._devices.streams import on_default_stream
+from cudarpc._devices.default_stream import follow_default_streams, pauses_for_default_streams
+from cudarpc._devices.shared_state import Reach, Sharing, running_function, sharing_of
+from cudarpc._devices.streams import is_own, on_default_stream
 from cudarpc._native.core import Affinity
 from cudarpc._rpc.streams.opening import Opener
 from cudarpc._rpc.turns import Turns, running_turns
 from cudarpc.agent import Core, DeviceTraffic, IncomingCall, running_call
+from cudarpc.futures._blocking import sleep_through
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._inspection import exception_of, has_failed, on_settled, wait_settled
 from cudarpc.futures._promise import Promise
@@ -28,7 +32,7 @@ class Owned:
         self._promise: Promise[Any] = Promise(private=True)
         self._future = self._promise.future
         self._devices = devices
-        self._handed_over: HandedOver | None = None
+        self._sharing: Sharing | None = None
 
     def await_creation(self, call: IncomingCall, max_concurrency: int) -> None:
         """The value is the result of `call`. Unless `max_concurrency` is 0, it is an actor."""
@@ -45,21 +49,31 @@ class Owned:
             self._promise.set_exception(error, seen=seen)
         elif not self._future.done():
             self.turns.mark_work()
-            if on_default_stream(self._devices.bounds):
-                self._handed_over = HandedOver(value)
+            if bounds := self._devices.bounds:
+                self._sharing = sharing = sharing_of(value)
+                sharing.has_it |= on_default_stream(bounds)
+                sharing.maker = sharing.maker or running_function.get()
             self._promise.set_result(value)
         self.turns.open()
 
     def wait(self) -> Any:
         """The value, safe on the current streams."""
+        value = self._ordered()
+        if self.copy_of is None and (bounds := self._devices.bounds):
+            if on_default_stream(bounds):
+                self._sharing = sharing_of(value)
+                self._sharing.has_it = True
+            elif running_call.get() is not None:
+                sleep_through(pauses_for_default_streams(bounds, value, Reach.HELD))
+            elif is_own(torch.accelerator.current_stream(bounds[0].index)):  # in a callback
+                follow_default_streams(bounds, value, Reach.HELD)
+        return value
+
+    def _ordered(self) -> Any:
+        """The value, safe on the current streams but for the work of the default stream."""
         if self._devices.bounds and self.done(None):
             self.turns.follow_latest_work()  # first, because the future passes the order on to CuPy
         value = self._future.wait()
-        if self._handed_over is None:
-            if on_default_stream(self._devices.bounds):
-                self._handed_over = HandedOver(value)
-        elif running_call.get() is not None:
-            self._devices.follow_default_streams(functools.partial(self._handed_over.changes, value))
         return value if self.copy_of is None else self.copy_of(value)
 
     def done(self, timeout: float | None) -> bool:
@@ -110,7 +124,7 @@ class Owned:
         self.turns.admit(call)
 
     def _bind(self, method: str | Opener | None) -> Any:
-        value = self.wait() if self._devices.bounds or self.copy_of else self._future.value()
+        value = self._ordered() if self._devices.bounds or self.copy_of else self._future.value()
         running_turns.set(self.turns)
         if type(method) is str:
             return getattr(value, method)

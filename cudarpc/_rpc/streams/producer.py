@@ -18,12 +18,15 @@ import torch
 
 from cudarpc._base.errors import log_exception
 from cudarpc._base.reentry import tracked_lock
+from cudarpc._devices.default_stream import pauses_for_default_streams
+from cudarpc._devices.shared_state import Reach
 from cudarpc._devices.thread_state import ThreadState
 from cudarpc._rpc.streams.call_stream import CallStream, Interrupt, step_interrupt
 from cudarpc._rpc.streams.flow import ProducerWindow
 from cudarpc._rpc.streams.thread_locals import OwnThreadLocals, take_own_locals
 from cudarpc._rpc.turns import Turns
 from cudarpc.agent import Agent, IncomingCall, Spans
+from cudarpc.futures._blocking import sleep_through
 from cudarpc.futures._promise import Promise
 
 _lock = tracked_lock()
@@ -196,6 +199,9 @@ class _PlainProducer(Producer):
         self._call.thread = threading.get_ident()
         try:
             going = self._begin_turn()
+            if going and (devices := self._agent.devices.bounds):
+                sleep_through(pauses_for_default_streams(devices, self._iterator, Reach.HELD))
+                self._began = self._step_began = time.monotonic_ns()
             while going:
                 going = self._send(next(self._iterator)) or self._await_room()
         except BaseException as error:

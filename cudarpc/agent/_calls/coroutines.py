@@ -2,12 +2,15 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any
 
 from cudarpc._base.device_sets import Devices
+from cudarpc._base.errors import RpcError
 from cudarpc._base.reentry import tracked_lock
 from cudarpc._base.threads import ThreadRefusedError
+from cudarpc._devices.default_stream import pauses_for_default_streams
+from cudarpc._devices.shared_state import Reach
 from cudarpc._devices.thread_state import ThreadState
 from cudarpc.agent._runtime.executor import HandlerPool
 from cudarpc.agent._runtime.loop import LoopThread
@@ -97,14 +100,30 @@ class _Isolated(Coroutine[Any, Any, Any]):
     def __init__(self, coroutine: AnyCoroutine, state: ThreadState) -> None:
         self._coroutine = coroutine
         self._state = state
+        self._delayed: tuple[Iterator[float], Callable[..., Any], tuple[Any, ...]] | None = None
+        """A step that waits for the default stream."""
+        self._sleep: AnyCoroutine | None = None
 
     def send(self, value: Any, /) -> Any:
-        with self._state.applied():
-            return self._step(self._coroutine.send, value)
+        return self._resume(self._coroutine.send, value)
 
     def throw(self, *error: Any) -> Any:
+        self._delayed = self._delayed and (self._delayed[0], self._coroutine.throw, error)
+        return self._resume(self._coroutine.throw, *error)
+
+    def _resume(self, resume: Callable[..., Any], *args: Any) -> Any:
         with self._state.applied():
-            return self._step(self._coroutine.throw, *error)
+            if devices := self._state.devices:
+                pauses = pauses_for_default_streams(devices, self._coroutine, Reach.HELD)
+                (pauses, resume, args), self._delayed = self._delayed or (pauses, resume, args), None
+                try:
+                    seconds = next(pauses, None)
+                except RpcError as error:
+                    seconds, resume, args = None, self._coroutine.throw, (error,)
+                if seconds is not None:  # only this task sleeps, and not the loop
+                    self._delayed, self._sleep = (pauses, resume, args), asyncio.sleep(seconds)
+                    return self._sleep.send(None)
+            return self._step(resume, *args)
 
     def close(self) -> None:
         self._coroutine.close()

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import types
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -10,13 +12,12 @@ from cudarpc._base.device_sets import describe
 from cudarpc._base.errors import RpcError
 from cudarpc._base.interrupts import uninterrupted
 from cudarpc._base.options import RpcOptions
-from cudarpc._devices.default_stream import DefaultStreams, Search
+from cudarpc._devices.default_stream import pauses_for_default_streams
 from cudarpc._devices.faults import note_if_fatal, transfer_error
-from cudarpc._devices.global_tensors import keep_globals_of
 from cudarpc._devices.receiving import IncomingTransfer, InRing, Receiver
 from cudarpc._devices.ring_ends import RingPiece
 from cudarpc._devices.sending import OutgoingTransfer, Sender
-from cudarpc._devices.shared_state import through_code
+from cudarpc._devices.shared_state import Reach, running_function
 from cudarpc._devices.stream_pool import PoolStreams, StreamOwner, can_borrow
 from cudarpc._devices.unpacking import Received
 from cudarpc._devices.warming import warm_up
@@ -28,6 +29,7 @@ from cudarpc.agent._group.peer import Peer
 from cudarpc.agent._group.roster import Roster
 from cudarpc.agent._transfers.routes import DeviceRoutes
 from cudarpc.agent._transfers.shared_rings import SharedRings
+from cudarpc.futures._blocking import sleep_through
 from cudarpc.futures._future import CUDAFuture
 from cudarpc.futures._promise import Promise
 
@@ -44,7 +46,6 @@ class DeviceTraffic(DeviceRoutes):
         self._receiver = Receiver()
         self._rings = SharedRings(roster)
         self._expected: dict[tuple[bytes, int], IncomingTransfer] = {}
-        self._default_streams = DefaultStreams(roster.me.name, self.bounds)
         self._device_failed = False
         self._begun_after_failure: set[tuple[bytes, int]] = set()
         """Calls that have no device work to lose, since any that they try to queue raises at once."""
@@ -60,16 +61,12 @@ class DeviceTraffic(DeviceRoutes):
         if self._device_failed:
             self._begun_after_failure.add((peer.incarnation, call_id))
         bounds = self.bounds
-        return PoolStreams(bounds, bounds[0].index, owner)
+        return PoolStreams(bounds, bounds[0].index, owner, for_user=True)
 
     def share_state_with(self, handler: object, args: Sequence[object]) -> None:
-        """Make the process's own tensors safe for `handler` to read and to free on the current streams."""
-        self.follow_default_streams(functools.partial(through_code, handler, args))
-        keep_globals_of(handler, args, self.bounds)  # afterwards, as a global may be replaced during the wait
-
-    def follow_default_streams(self, search: Search) -> None:
-        for device in self.bounds:
-            self._default_streams[device].follow(search)
+        """Block until the process's own tensors are safe for `handler` to use."""
+        running_function.set(weakref.ref(handler) if type(handler) is types.FunctionType else None)
+        sleep_through(pauses_for_default_streams(self.bounds, handler, Reach.HELD, args))
 
     def current_streams(self) -> list[torch.Stream]:
         return [torch.accelerator.current_stream(device.index) for device in self.bounds]

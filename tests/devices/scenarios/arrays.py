@@ -53,7 +53,7 @@ def check(array, value, device=None):
 
 def release_freed_arrays():
     """Now, and not when the product would next think of it."""
-    internals.module("_devices.cupy_arrays").release_retired()
+    internals.module("_devices.lifetime").release_retired()
 
 
 def bytes_in_use():
