@@ -181,6 +181,10 @@ class Fence:
         if self._arrays:
             cupy_arrays.make_safe(self._arrays)
 
+    def is_passed(self) -> bool:
+        """Whether the marked work is done. Raises if the device has failed."""
+        return all(event.query() for event in self._events.values())
+
     def make_safe_on_any_stream(self) -> None:
         """Block the host until the marked work is done."""
         for event in self._events.values():

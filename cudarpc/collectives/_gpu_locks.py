@@ -5,14 +5,21 @@ warns that they can deadlock unless every GPU runs the operations of all communi
 
 So an operation holds the lock of each member's GPU from before its launch until all have finished. Members
 who have to wait take their locks one after another, in order of their names, so no cycle of waits can form.
+They may keep the locks for their next operation, if all have it ready and nobody waits for one of them.
 """
 
 import threading
+from collections import Counter
 
 import torch
 
 _changed = threading.Condition()
 _holders: dict[torch.device, "GpuLocks"] = {}
+_waiting: Counter[torch.device] = Counter()
+
+
+def is_awaited(device: torch.device) -> bool:
+    return _waiting[device] > 0
 
 
 class GpuLocks:
@@ -22,7 +29,11 @@ class GpuLocks:
 
     def acquire(self, device: torch.device) -> None:
         with _changed:
-            _changed.wait_for(lambda: self.try_acquire(device))
+            _waiting[device] += 1
+            try:
+                _changed.wait_for(lambda: self.try_acquire(device))
+            finally:
+                _waiting[device] -= 1
 
     def try_acquire(self, device: torch.device) -> bool:
         with _changed:

@@ -27,6 +27,7 @@ from cudarpc._devices.streams import Fence
 from cudarpc.agent import Agent, Peer
 from cudarpc.collectives._backends import Backends, uses_nccl
 from cudarpc.collectives._board import EVERYONE, Route
+from cudarpc.collectives._gpu_locks import is_awaited
 from cudarpc.collectives._rendezvous import arrive
 from cudarpc.collectives._store import MirroredStore
 from cudarpc.futures._future import CUDAFuture
@@ -52,6 +53,8 @@ class _Operation:
     number: int
     inputs_ready: Fence | None
     on_nccl: bool
+    is_agreed: bool = False
+    """Whether all members have it ready, and have kept their GPUs' locks for it."""
 
 
 class _RouteQueue(deque[_Operation]):
@@ -178,6 +181,8 @@ class Member:
         expire = functools.partial(self._expire, operation, route)
         timer = self._agent.timers.after(self._timeout, expire) if self._timeout else {}
         try:
+            if operation.is_agreed:
+                return self._perform_on_nccl(operation, route)
             if operation.on_nccl and operation.inputs_ready is not None:
                 operation.inputs_ready.make_safe_on_any_stream()  # or it would hold GPUs while it waits
             calls = self._backends.compare_calls(operation.call, route) if operation.call else {}
@@ -207,7 +212,9 @@ class Member:
 
     def _perform_on_nccl(self, operation: _Operation, route: Route) -> None:
         backends, (device,) = self._backends, operation.promise.future.devices
-        backends.lock_gpu(device, route)  # if it raises, the group ends, and that unlocks the GPU
+        if not operation.is_agreed:
+            backends.lock_gpu(device, route)  # if it raises, the group ends, and that unlocks the GPU
+        following = None
         try:
             torch.accelerator.set_stream(stream := backends.stream_on(device))  # which selects the device too
             try:
@@ -216,10 +223,24 @@ class Member:
                 stream.synchronize()  # the inputs were made on other streams
             # Torch may call a kernel complete that a member's loss has cut short. And a send may finish
             # before its receive starts, which the next operation must not overtake.
-            backends.compare_calls(operation.call, route)
+            following = self._ready_to_follow(route, device)
+            if not backends.compare_calls(following.call if following else "", route) and following:
+                following.is_agreed = True
         finally:
-            backends.gpu_locks.release(device)
+            if not (following and following.is_agreed):
+                backends.gpu_locks.release(device)
         self._succeed(operation, result)
+
+    def _ready_to_follow(self, route: Route, device: torch.device) -> _Operation | None:
+        """The route's next operation, if this member could start it now under the lock that it holds."""
+        queue = self._queues[route]
+        if len(queue) < 2 or is_awaited(device):
+            return None
+        following = queue[1]
+        is_here = following.promise.future.devices == (device,)
+        return (
+            following if is_here and following.inputs_ready and following.inputs_ready.is_passed() else None
+        )
 
     def _succeed(self, operation: _Operation, result: object) -> None:
         promise = operation.promise

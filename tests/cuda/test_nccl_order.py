@@ -156,6 +156,23 @@ def test_a_repeated_operation_starts_no_thread_and_leaves_gloo_alone():
         assert together(pair, scenario) == [[2] * 4] * 2
 
 
+def test_a_burst_takes_one_comparison_for_each_operation_and_still_finds_a_difference():
+    def queue_up():
+        group, backends = Group(PAIR), internals.module("collectives._backends").Backends
+        tensors = [torch.ones(4 + (each == 6) * group.rank, device=f"cuda:{group.rank}") for each in range(8)]
+        compare, compared, queued = backends.compare_calls, [], threading.Event()
+        backends.compare_calls = lambda *args: (queued.wait(), compared.append(None), compare(*args))[2]
+        futures = list(map(group.all_reduce, tensors))
+        torch.cuda.synchronize(group.rank)
+        queued.set()
+        with pytest.raises(ValueError, match="disagree"):
+            futures.pop(6).wait()
+        return [each.wait().tolist() for each in futures], len(compared)
+
+    with workers() as pair:
+        assert together(pair, queue_up) == [([[2] * 4] * 7, 8 + 2 * 2)] * 2  # two more to begin each burst
+
+
 def test_members_that_share_no_memory_compare_their_calls_over_gloo():
     def scenario():
         if cudarpc.get_worker_info().name == "callee":
