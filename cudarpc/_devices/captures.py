@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from cudarpc._devices.faults import note_if_fatal
+from cudarpc._devices.faults import STICKY, note_if_fatal
 
 _T = TypeVar("_T")
 
@@ -85,4 +85,4 @@ def is_captured(handle: int) -> bool:
     status = ctypes.c_int()
     if error := _runtime.cudaStreamIsCapturing(ctypes.c_void_p(handle), ctypes.byref(status)):
         _runtime.cudaGetLastError()  # or torch would blame this thread's next kernel
-    return bool(error or status.value)
+    return bool(status.value or (error and error not in STICKY))

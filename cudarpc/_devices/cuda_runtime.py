@@ -70,7 +70,8 @@ def keep_faults_from_allocator(device: torch.device) -> None:
         tensors.clear()
         torch.empty(1, device=device)
 
-    calls = _addresses_of("cudaEventQuery", "cudaEventRecord", "cudaEventCreateWithFlags")
+    events = (f"cudaEvent{each}" for each in ("Query", "Record", "CreateWithFlags", "RecordWithFlags"))
+    calls = _addresses_of(*events, "cudaStreamIsCapturing")
     with contextlib.suppress(RuntimeError):  # the device is full, or has failed already
         for blocks in (1, 64, 2048):  # it creates an event only when it has no spare one
             if shield_allocator(calls, STICKY, functools.partial(trial, blocks)):

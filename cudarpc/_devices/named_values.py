@@ -9,9 +9,21 @@ UNKNOWN = object()
 """Stands for whatever some code may reach by a way that cannot be followed."""
 
 _KNOWN_PACKAGES = frozenset({*sys.stdlib_module_names, "cudarpc", "cupy", "numpy", "torch"})
-_FINDING_MODULES = frozenset({"sys", "torch.ops", "torch._ops"})
+_OPERATOR_MODULES = ("torch.ops", "torch._ops")  # a custom operator may be the program's function
 _FINDING_PACKAGES = frozenset(
-    {"_ctypes", "_pickle", "ctypes", "gc", "importlib", "inspect", "pickle", "pkgutil", "pydoc", "runpy"}
+    {
+        "_ctypes",
+        "_pickle",
+        "ctypes",
+        "gc",
+        "importlib",
+        "inspect",
+        "pickle",
+        "pkgutil",
+        "pydoc",
+        "runpy",
+        "sys",
+    }
 )
 FINDING_BUILT_INS = (globals, eval, exec, __import__)
 _FINDING_ATTRIBUTES = frozenset(
@@ -26,7 +38,7 @@ def is_known(module: object) -> bool:
 
 def finds_objects(module: object) -> bool:
     """Whether its functions can come by objects that they were not given."""
-    return module in _FINDING_MODULES or str(module).partition(".")[0] in _FINDING_PACKAGES
+    return str(module).startswith(_OPERATOR_MODULES) or str(module).partition(".")[0] in _FINDING_PACKAGES
 
 
 def named_by(function: types.FunctionType) -> list[object]:

@@ -12,15 +12,16 @@ import enum
 import functools
 import gc
 import logging
-import threading
 import types
 import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from cudarpc._base import _torch
 from cudarpc._devices import cupy_arrays
 from cudarpc._devices.discovery import find_device_use
 from cudarpc._devices.named_values import FINDING_BUILT_INS, UNKNOWN, finds_objects, is_known, named_by
@@ -28,7 +29,7 @@ from cudarpc._devices.streams import memory_of_own_streams
 from cudarpc._tensors.walks import ATOMS, Opaque, contents_of
 
 _HEAP_TYPE = 1 << 9
-_ENDS = (Opaque, logging.Logger, threading.Thread, asyncio.AbstractEventLoop, contextvars.Context)
+_ENDS = (Opaque, logging.Logger, asyncio.AbstractEventLoop, contextvars.Context)
 """Through these the whole program is reachable. A reference's value is searched when it is asked for."""
 _SUSPENDED = (types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType)
 _CODE: tuple[Any, ...] = (Callable, Iterator, AsyncIterator, Coroutine)
@@ -125,7 +126,9 @@ def _leads(item: Any, reach: Reach) -> tuple[Iterable[object], Iterable[object]]
     if _is_ours(kind.__module__):
         inside = [*gc.get_referents(item), *(vars(item).values() if kind.__dictoffset__ else ())]
         return inside if reach is Reach.NAMED else _code_in(inside), ()
-    return contents_of(item), (UNKNOWN,) if _hides_memory(kind) else (kind,)
+    if _hides_memory(kind) or (issubclass(kind, torch.nn.Module) and _torch.has_global_module_hooks()):
+        return (), (UNKNOWN,)
+    return contents_of(item) if issubclass(kind, np.ndarray) else gc.get_referents(item), (kind,)
 
 
 def _leads_of_function(function: types.FunctionType, reach: Reach) -> tuple[Iterable[object], list[object]]:

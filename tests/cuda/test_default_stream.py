@@ -1,6 +1,7 @@
 """A handler never reads what the default stream has yet to write. It waits, or its call raises."""
 
 import asyncio
+import concurrent.futures
 import functools
 import importlib
 import json
@@ -20,7 +21,7 @@ from tests.cuda.workers import workers
 from tests.puppets import eventually
 
 ME = "alone"
-weight = array = made = None
+weight = array = made = loaded = None
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +31,9 @@ def alone():
 
 
 def load():
-    global weight
+    global weight, loaded
     installed.kept = weight = torch.zeros(2, device="cuda")
+    (loaded := concurrent.futures.Future()).set_result(weight)
     weak[:] = [weakref.ref(weight)]
     return weight
 
@@ -127,12 +129,17 @@ def by_eval():
     return eval("weight")
 
 
+def by_a_loaders_future():
+    return loaded.result()
+
+
 def by_a_weak_reference():
     return weak[0]()
 
 
 COMPUTED = {
-    each.__name__: each for each in (by_getattr, by_globals, by_importlib, by_eval, by_a_weak_reference)
+    each.__name__: each
+    for each in (by_getattr, by_globals, by_importlib, by_eval, by_a_weak_reference, by_a_loaders_future)
 }
 
 

@@ -153,12 +153,24 @@ def free_what_another_stream_used():
     return torch.ones(4, device="cuda").tolist()
 
 
-@pytest.mark.parametrize("handler", [allocate_on_two_threads, free_what_another_stream_used])
+def free_pinned_memory():
+    batches = [torch.empty(1000).pin_memory() for _ in range(100)]
+    [each.to("cuda", non_blocking=True) for each in batches].clear()
+    emulator.fail()
+    emulator.refuse("cudaStreamIsCapturing", emulator.DEVICE_ASSERT, 10_000)  # as any call may
+    batches.clear()
+    (event := torch.cuda.Event()).record()
+    return event.query()
+
+
+@pytest.mark.parametrize(
+    "handler", [allocate_on_two_threads, free_what_another_stream_used, free_pinned_memory]
+)
 def test_a_handler_that_uses_the_allocator_as_the_device_fails_gets_the_error(handler):
     def scenario():
         with pytest.raises((cudarpc.RpcError, torch.AcceleratorError), match=ASSERT):
             cudarpc.rpc_sync("callee", handler, timeout=20)
-        assert cudarpc.rpc_sync("callee", echo, (1,)) == 1
+        assert cudarpc.rpc_sync("callee", lambda: eval("1"), timeout=20) == 1  # it may reach any tensor
 
     with workers() as pair:
         pair[0].run(scenario)

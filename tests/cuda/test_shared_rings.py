@@ -212,6 +212,24 @@ def test_a_transfer_by_nixl_that_breaks_off_loses_the_peer_and_holds_up_nobody(s
     survivor.run(cudarpc.shutdown, graceful=False)
 
 
+def test_on_rocm_tensors_arrive_with_no_call_that_only_cuda_has(stage):
+    pair = [stage.puppet() for _ in PAIR]
+    for rank, (name, puppet) in enumerate(zip(PAIR, pair, strict=True)):
+        puppet.run(lambda: (torch.cuda.init(), setattr(torch.version, "hip", "7.0"))[1])
+        stage.joining(name, rank, 2, puppet, devices=["cuda:0"])
+    for puppet in pair:
+        puppet.result()
+    for elements in (4, 2 * MIB, 2 * MIB):
+        pair[0].run(echo_checked, elements)
+    for counts in together(pair, emulator.counts):
+        assert counts["cudaEventRecord"]
+        assert not counts.keys() & {
+            "cudaIpcGetMemHandle",
+            "cudaHostRegister",
+            "cudaThreadExchangeStreamCaptureMode",
+        }
+
+
 def test_a_worker_sends_to_itself_through_device_memory():
     def counted_echo():
         sent = torch.arange(3 * MIB, dtype=torch.int32).cuda()

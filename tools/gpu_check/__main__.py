@@ -27,7 +27,7 @@ def checks(small: bool) -> list[Check]:
     return [
         Check("The packages", 2, ["-m", "tools.gpu_check.packages"], essential=True),
         Check("The machine", 15, ["-m", "tools.gpu_check.machine"], essential=True),
-        Check("The compiled core", 20, ["setup.py", "--quiet", "build_ext", "--inplace"]),
+        Check("The compiled core", 90, ["setup.py", "--quiet", "build_ext", "--inplace"]),
         Check("The demo", 45, [*PYTEST, "-s", demo]),
         Check("Calls, futures and CuPy", 100, [*PYTEST, calls]),
         Check("Graph capture", 35, [*PYTEST, graphs]),
@@ -41,7 +41,7 @@ def checks(small: bool) -> list[Check]:
             ["benchmarks/gpu_weights.py", *remat_sizes],
         ),
         Check("IPC, host memory and the other transports", 80, [*PYTEST, transfers]),
-        Check("NIXL and the rest", 35, [*PYTEST, *the_rest]),
+        Check("Globals, faults and NIXL", 45, [*PYTEST, *the_rest]),
     ]
 
 
