@@ -21,7 +21,7 @@ void queue_kernel(StreamHandle on, const std::string &name, const std::vector<Sp
   if (std::ranges::none_of(spans, is_too_large)) return enqueue(stream, {std::move(run)});
   for (const Span &span : spans)  // so that a reduction gives the same each time
     if (span.written && !is_too_large(span))
-      enqueue(stream, {[out = bytes_at(span.address), size = span.size] { std::fill_n(out, size, 0); }});
+      enqueue(stream, {[out = bytes_at(span.address), size = span.size] { std::memset(out, 0, size); }});
 }
 
 void order_streams(StreamHandle later, StreamHandle earlier) {
