@@ -7,8 +7,11 @@ from itertools import groupby
 import torch
 
 from cudarpc._devices import slots
+from cudarpc._devices.captures import is_nvidia
+from cudarpc._devices.cuda_runtime import queue_copies
 from cudarpc._devices.discovery import flat_bytes, span
 from cudarpc._devices.slots import SmallSlot
+from cudarpc._native.core import FREED_STORAGE
 
 _private: "weakref.WeakValueDictionary[int, torch.Tensor]" = weakref.WeakValueDictionary()
 
@@ -54,4 +57,10 @@ def is_private(tensor: torch.Tensor) -> bool:
 
 
 def _joined(run: list[torch.Tensor]) -> torch.Tensor:
+    if len(run) == 1 and is_nvidia((lone := run[0]).device):  # each view would give up the GIL twice
+        copy = torch.empty(lone.nbytes, dtype=torch.uint8, device=lone.device)
+        if lone.untyped_storage().nbytes() < lone.storage_offset() * lone.element_size() + lone.nbytes:
+            raise ValueError(FREED_STORAGE)
+        queue_copies(lone.device, [(copy.data_ptr(), lone.data_ptr(), lone.nbytes)])
+        return copy
     return torch.cat([flat_bytes(tensor) for tensor in run])

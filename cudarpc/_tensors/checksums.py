@@ -49,8 +49,23 @@ def checksum_each(tensors: Iterable[torch.Tensor], batch_bytes: int = _BATCH_BYT
         else:
             if (device := tensor.device) not in summers:
                 summers[device] = _Summer(device, max(batch_bytes, _BATCH_BYTES))
-            summers[device].add(tensor, digest)
+            pieces = _flat_pieces(tensor, max(batch_bytes, _BATCH_BYTES))
+            runs = (each.as_strided((each.numel(),), (1,)).view(torch.uint8) for each in pieces)
+            summers[device].add(runs, digest)
     for summer in summers.values():
+        summer.finish()
+    return [digest.intdigest() for digest in digests]
+
+
+def checksum_packed(
+    packed: torch.Tensor, parts: Iterable[tuple[int, int, torch.dtype, tuple[int, ...]]]
+) -> list[int]:
+    """As `checksum_each` of tensors in the device's bytes `packed`, by offset, size, dtype and shape."""
+    digests, summer = [], _Summer(packed.device, max(len(packed), _BATCH_BYTES))
+    for offset, size, dtype, shape in parts:
+        digests.append(digest := start_checksum(dtype, shape))
+        summer.add([packed.as_strided((size,), (1,), packed.storage_offset() + offset)], digest)
+    if digests:
         summer.finish()
     return [digest.intdigest() for digest in digests]
 
@@ -72,12 +87,13 @@ class _Summer:
         self._sums: list[torch.Tensor] = []
         self._rows: list[tuple[xxh3_64, int]] = []
 
-    def add(self, tensor: torch.Tensor, digest: xxh3_64) -> None:
+    def add(self, runs: Iterable[torch.Tensor], digest: xxh3_64) -> None:
+        """`runs` are the bytes of one tensor."""
         size = 0
-        for piece in _flat_pieces(tensor, self._batch_bytes):
+        for piece in runs:
             if self._size + piece.nbytes > self._batch_bytes and self._size >= _ROW_BYTES:
                 self._sum_batch()
-            self._batch.append(piece.as_strided((piece.numel(),), (1,)).view(torch.uint8))
+            self._batch.append(piece)
             self._size += piece.nbytes
             size += piece.nbytes
         if padding := -size % _ROW_BYTES:

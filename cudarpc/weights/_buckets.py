@@ -14,7 +14,7 @@ from cudarpc._devices.cuda_runtime import queue_copies
 from cudarpc._devices.slots import free_bytes
 from cudarpc._native.core import borrow, bytes_at, copy_into, copy_runs
 from cudarpc._tensors import Box, beside, checksum_each, is_remat, is_wrapper, plain
-from cudarpc._tensors.checksums import is_flat, start_checksum
+from cudarpc._tensors.checksums import checksum_packed, is_flat, start_checksum
 from cudarpc.weights._pieces import Piece
 from cudarpc.weights._state import StateEntry, Weight
 from cudarpc.weights._versions import Checksums
@@ -70,7 +70,7 @@ def pack(
     weights: Sequence[Weight], pieces: Sequence[Piece], bucket: torch.Tensor, expected: Checksums | None
 ) -> None:
     """Copies in the order of the current streams. Raises unless the values have the `expected` checksums."""
-    copies, checked, found = _Copies(bucket), {}, {}
+    copies, checked, in_bucket, found = _Copies(bucket), {}, {}, {}
     for piece in pieces:
         key = (weight := weights[piece.weight]).names[0], piece.box
         place = copies.start + piece.offset
@@ -82,7 +82,7 @@ def pack(
             continue
         if not bucket.is_cpu and (run := copies.run_of(weight, piece.box)):
             copies.runs.append((place, run[0], piece.nbytes))
-            checked[key] = place_of(piece, bucket, run[1].dtype)
+            in_bucket[key] = piece.offset, piece.nbytes, run[1].dtype, piece.box.shape
             continue
         own = weight.part(piece.box)
         packed = place_of(piece, bucket, own.dtype)
@@ -96,6 +96,7 @@ def pack(
     copies.run()
     if expected is not None:
         found.update(zip(checked, checksum_each(checked.values(), len(bucket)), strict=True))
+        found.update(zip(in_bucket, checksum_packed(bucket, in_bucket.values()), strict=True))
         for key, each in found.items():
             if each != expected[key]:
                 raise changed(key[0])
@@ -179,7 +180,7 @@ def _run_of(weight: Weight, box: Box) -> tuple[int, torch.Tensor] | None:
 
 def _borrowed_bytes(weight: Weight, box: Box) -> tuple[memoryview, torch.dtype] | None:
     """As `Weight.part`, for a piece of a weight in plain memory."""
-    if (run := _run_of(weight, box)) is None or not run[1].is_cpu:
+    if not weight.shards[0][1].is_cpu or (run := _run_of(weight, box)) is None:
         return None
     address, tensor = run
     return borrow(tensor.untyped_storage(), address, box.numel() * tensor.element_size()), tensor.dtype

@@ -63,10 +63,14 @@ class TensorSink(WeightSink):
         self.is_written = False
         self._partial = partial
         self._takers: dict[int, list[list[Weight]]] = {}
+        self._matched: tuple[Offer, Needs] | None = None
         for device in devices_of(weights):
             wait_for_all_streams(device)  # a graph or a stream of the module's own may read them
 
     def accept(self, offer: Offer) -> Needs:
+        if self._matched and self._matched[0].entries == offer.entries:  # as for the ranks of one source
+            self._takers[offer.senders.position] = self._takers[self._matched[0].senders.position]
+            return self._matched[1]
         takers, tied = match(offer.entries, self.weights, self._partial)
         self._takers[offer.senders.position] = takers
         wanted = [n for n, own in enumerate(takers) if any(worker_of(each.tensor) is None for each in own)]
@@ -75,7 +79,8 @@ class TensorSink(WeightSink):
             for number in (wanted if offer.mode.delta else ())
         }
         room = room_on(current_worker().agent.devices.bounds, self.weights)
-        return Needs(frozenset(wanted), holdings, tied, [], room)
+        self._matched = offer, Needs(frozenset(wanted), holdings, tied, [], room)
+        return self._matched[1]
 
     def write(self, offer: Offer, pieces: Sequence[Piece], content: torch.Tensor | _deltas.Delta) -> bool:
         self.begin()

@@ -1,6 +1,7 @@
 """What a push of weights on a GPU costs on one host. The emulator has no clock, so these are counts."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -112,6 +113,19 @@ def test_each_rank_of_a_sharded_source_sends_one_bucket_that_stays_on_the_device
     assert last_call - first_call == 2 * 2
     assert_on_devices(after - before)
     assert target.run(lambda: equals(puppets.state["own"], 4))
+
+
+def test_a_source_that_changes_before_it_is_packed_is_an_error(group):
+    def scenario():
+        module, source = internals.module("weights._source"), model(5)
+        pack = module.pack
+        with (
+            mock.patch.object(module, "pack", lambda *args: (source[7].data[-1:].add_(1), pack(*args))),
+            pytest.raises(cudarpc.RpcError, match="were being sent, as '7' was"),
+        ):
+            weights.push(source, puppets.state["targets"])
+
+    group[0].run(scenario)
 
 
 def test_a_target_with_little_room_gets_smaller_buckets(group):
