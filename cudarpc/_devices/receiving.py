@@ -137,7 +137,7 @@ class Receiver(CopyThread[tuple[IncomingTransfer, Chunk | RpcError]]):
         """
         if chunk.size != transfer.size or len(transfer.devices) != 1 or transfer.over or self.busy():
             return None
-        return self._streams.get(*transfer.devices)
+        return self._streams.get(next(iter(transfer.devices)))
 
     def _has_work(self) -> bool:
         return bool(self._arrivals)
