@@ -1,5 +1,6 @@
 """Finds the globals that a function's code names, or says that they cannot be known."""
 
+import builtins
 import dis
 import functools
 import sys
@@ -48,7 +49,7 @@ def named_by(function: types.FunctionType) -> list[object]:
         return [UNKNOWN]
     values = []
     for first, *attributes in paths:
-        value = function.__globals__.get(first, function.__builtins__.get(first))
+        value = function.__globals__.get(first, vars(builtins).get(first))
         for name in attributes:
             if not issubclass(type(value), types.ModuleType) or name not in vars(value):
                 break

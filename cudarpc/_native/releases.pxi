@@ -11,8 +11,14 @@ cdef extern from *:
     typedef struct { PyObject *object; PyThreadState *thread; uint64_t time; } Birth;
     #define BIRTH_BITS 15
     static Birth births[1 << BIRTH_BITS];
+    /* Of four entries: its own, or else a free one, or else the oldest. */
     static Birth *birth_of(PyObject *object) {
-        return &births[((uint64_t)(uintptr_t)object * 0x9E3779B97F4A7C15ULL) >> (64 - BIRTH_BITS)];
+        Birth *set = &births[((uintptr_t)object * 0x9E3779B97F4A7C15ULL) >> (64 - BIRTH_BITS) & ~3ULL], *spare = set;
+        for (Birth *entry = set; entry < set + 4; entry++) {
+            if (entry->object == object) return entry;
+            if (spare->object && (!entry->object || entry->time < spare->time)) spare = entry;
+        }
+        return spare;
     }
     static void forget_birth(PyObject *object) {
         if (birth_of(object)->object == object) birth_of(object)->object = NULL;
