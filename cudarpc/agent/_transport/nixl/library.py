@@ -26,6 +26,7 @@ _UCX_DEFAULTS = {
     "UCX_HANDLE_ERRORS": "none",  # or it takes over SIGSEGV and its kin
     "UCX_DEBUG_SIGNO": "0",  # and SIGHUP
     "UCX_TCP_CONN_NB": "y",  # or connecting to a host that is gone would hold the GIL
+    "UCX_USE_MT_MUTEX": "y",  # or its thread spins for a time slice whenever it has preempted one of ours
 }
 _STRICT_LOCKING = 1
 _ERRORS = {-1: "an invalid parameter", -2: "an error of UCX", -3: "an invalid state"}
