@@ -60,7 +60,6 @@ def test_it_looks_for_every_dependency():
         "cryptography",
         "grpcio-health-checking",
         "grpcio-reflection",
-        "xxhash",
     }
 
 

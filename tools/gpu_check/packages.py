@@ -15,8 +15,9 @@ NEEDED = {
     "scikit-learn": "sklearn",
     "setuptools": "setuptools",
     "torch": "torch",
+    "xxhash": "xxhash",
 }
-"""The module of each package. The checks run without xxhash, and without gRPC's health and reflection."""
+"""The module of each package. The checks run without cryptography, and without gRPC's health and reflection."""
 
 
 def _is_installed(module: str) -> bool:
