@@ -19,7 +19,7 @@ import torch
 from cudarpc._base import _torch
 from cudarpc._devices import cupy_arrays
 from cudarpc._devices.captures import is_capturing, is_idle
-from cudarpc._devices.discovery import recordable, sparse_components
+from cudarpc._devices.discovery import bytes_of, recordable, sparse_components
 from cudarpc._devices.lifetime import keep_for, release_retired, retire
 from cudarpc._native.core import advance_release_clock, watch_instances, watch_tensors
 from cudarpc._tensors import is_wrapper
@@ -76,6 +76,11 @@ def _watch(array_type: type | None) -> None:
 
 
 def _on_release(owner: Any, birth: int, made_here: bool) -> None:
+    if isinstance(owner, torch.UntypedStorage):  # it is being resized
+        if not (_streams_using(owner.device, birth, made_here) and owner.nbytes()) or _torch.is_tracing():
+            return
+        with _torch.DisableTorchDispatch():
+            owner = bytes_of(owner)
     is_tensor = isinstance(owner, torch.Tensor)
     if is_wrapper(owner) or _torch.is_tracing() if is_tensor else owner.data is None:
         return  # the tensors inside a wrapper are freed in their turn

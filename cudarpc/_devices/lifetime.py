@@ -7,6 +7,7 @@ aborts the process. After a device-side assert, and in a forked child, every CUD
 
 import atexit
 import contextlib
+import functools
 import os
 import weakref
 from collections import deque
@@ -18,6 +19,7 @@ from cudarpc._base import _torch
 from cudarpc._devices.captures import is_captured, is_idle, is_nvidia, outside_capture, tolerate
 from cudarpc._devices.events import Event, native_stream
 from cudarpc._devices.faults import never_free, on_fatal
+from cudarpc._native.core import finalize_uninterrupted
 
 _guarded: dict[int, "weakref.ref[torch.UntypedStorage]"] = {}
 """The CUDA storages that have had `record_stream`, by the address of their C++ object."""
@@ -87,7 +89,7 @@ class _Guard(weakref.ref[torch.UntypedStorage]):
 def _guard_free(storage: torch.UntypedStorage) -> None:
     address = _torch.storage_address(storage)
     if address not in _guarded:
-        guard = _Guard(storage, _free)
+        guard = _Guard(storage, functools.partial(finalize_uninterrupted, _free))
         guard.address = address
         _guarded.setdefault(address, guard)
         if _cache_is_off:

@@ -51,7 +51,7 @@ from contextvars import ContextVar
 import torch
 from google.protobuf.message import DecodeError
 
-from cudarpc._base import _torch
+from cudarpc._base import _torch, interrupts
 from cudarpc._base.errors import MessageTooLargeError, RpcError, describe, log_exception
 from cudarpc._base.interrupts import hold, interruptible, raised_by_handler, release, uninterrupted
 from cudarpc._proto.worker_pb2 import Cancel, Credit, Envelope, Piece

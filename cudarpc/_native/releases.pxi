@@ -48,6 +48,16 @@ cdef extern from *:
     }
     REPLACING(0) REPLACING(1) REPLACING(2)
 
+    static PyCFunction torchs_resize_storage, torchs_swap;
+    static PyObject *resize_storage(PyObject *self, PyObject *size) {
+        before_replacing(self);
+        return torchs_resize_storage(self, size);
+    }
+    static PyObject *swap_tensors(PyObject *module, PyObject *pair) {
+        for (Py_ssize_t n = 0; n < PyTuple_GET_SIZE(pair); n++) forget_birth(PyTuple_GET_ITEM(pair, n));
+        return torchs_swap(module, pair);
+    }
+
     /* Autograd makes a gradient long before Python first asks for it. */
     static getter torchs_get_grad;
     static PyObject *get_grad(PyObject *self, void *closure) {
@@ -56,14 +66,22 @@ cdef extern from *:
         return grad;
     }
 
-    static int hook_replacements(PyObject *data, PyObject *grad, PyObject *methods, void (*before)(PyObject *)) {
+    static int is_method(PyObject *method, int flags) {
+        return Py_IS_TYPE(method, &PyMethodDescr_Type) && ((PyMethodDescrObject *)method)->d_method->ml_flags == flags;
+    }
+    static PyCFunction exchange_method(PyMethodDef *method, void *ours) {
+        PyCFunction torchs = method->ml_meth;
+        method->ml_meth = (PyCFunction)ours;
+        return torchs;
+    }
+    static int hook_replacements(
+        PyObject *data, PyObject *grad, PyObject *methods, PyObject *resize, PyObject *swap, void (*before)(PyObject *)
+    ) {
         PyCFunctionWithKeywords ours[] = {replacing_0, replacing_1, replacing_2};
         int known = Py_IS_TYPE(data, &PyGetSetDescr_Type) && Py_IS_TYPE(grad, &PyGetSetDescr_Type);
-        for (int n = 0; n < 3; n++) {
-            PyObject *method = PyTuple_GET_ITEM(methods, n);
-            known = known && Py_IS_TYPE(method, &PyMethodDescr_Type)
-                && ((PyMethodDescrObject *)method)->d_method->ml_flags == (METH_VARARGS | METH_KEYWORDS);
-        }
+        for (int n = 0; n < 3; n++)
+            known = known && is_method(PyTuple_GET_ITEM(methods, n), METH_VARARGS | METH_KEYWORDS);
+        known = known && is_method(resize, METH_O) && PyCFunction_Check(swap) && PyCFunction_GET_FLAGS(swap) == METH_VARARGS;
         if (!known || before_replacing) return known;
         before_replacing = before;
         torchs_set_data = ((PyGetSetDescrObject *)data)->d_getset->set;
@@ -72,9 +90,10 @@ cdef extern from *:
         ((PyGetSetDescrObject *)grad)->d_getset->get = get_grad;
         for (int n = 0; n < 3; n++) {
             PyMethodDef *method = ((PyMethodDescrObject *)PyTuple_GET_ITEM(methods, n))->d_method;
-            torchs_methods[n] = (PyCFunctionWithKeywords)(void *)method->ml_meth;
-            method->ml_meth = (PyCFunction)(void *)ours[n];
+            torchs_methods[n] = (PyCFunctionWithKeywords)(void *)exchange_method(method, ours[n]);
         }
+        torchs_resize_storage = exchange_method(((PyMethodDescrObject *)resize)->d_method, resize_storage);
+        torchs_swap = exchange_method(((PyCFunctionObject *)swap)->m_ml, swap_tensors);
         return 1;
     }
     """
@@ -86,12 +105,13 @@ cdef extern from *:
     Birth *birth_of(object)
     void forget_birth(object)
     void note_births(object)
-    bint hook_replacements(object data, object grad, tuple methods, void (*before)(PyObject *) noexcept)
+    bint hook_replacements(data, grad, tuple methods, resize, swap, void (*before)(PyObject *) noexcept)
     void *this_thread_state "PyThreadState_Get"()
-    void PyErr_SetInterrupt()
+    int Py_AddPendingCall(int (*function)(void *) except -1, void *argument)
 
 cdef set release_listeners = set()
 cdef object on_release = None
+cdef set watched_classes = set()
 
 
 def advance_release_clock():
@@ -110,22 +130,31 @@ def watch_tensors(set listeners not None, callback):
     release_listeners, on_release = listeners, callback
     members = vars(_torch.TensorBase)
     methods = members["set_"], members["resize_"], members["resize_as_"]
-    if not hook_replacements(members["data"], members["grad"], methods, report_release):
+    resize, swap = torch.UntypedStorage.resize_, _torch.swap_tensor_contents
+    if not hook_replacements(members["data"], members["grad"], methods, resize, swap, report_release):
         raise RuntimeError(f"Devices cannot be used with torch {torch.__version__}. Install a newer cudarpc")
     watch_instances(torch.Tensor)
 
 
 def watch_instances(kind):
     """Do the same for the instances of another class, which must be written in Python."""
-    kind.__del__ = finalize_instance
+    if kind in watched_classes:
+        return
+    watched_classes.add(kind)
+    earlier = getattr(kind, "__del__", None)
+
+    @cython.binding(True)
+    def __del__(self):
+        note_births(type(self))  # a subclass does not inherit that hook
+        report_release(<PyObject *>self)
+        forget_birth(self)
+        if earlier is not None:
+            earlier(self)
+        elif type(self) is not kind and (hidden := getattr(super(kind, self), "__del__", None)) is not None:
+            hidden()  # a later base class's
+
+    kind.__del__ = __del__
     note_births(kind)
-
-
-@cython.binding(True)
-def finalize_instance(self):
-    note_births(type(self))  # a subclass does not inherit that hook
-    report_release(<PyObject *>self)
-    forget_birth(self)
 
 
 cdef void report_release(PyObject *address) noexcept:
@@ -137,9 +166,30 @@ cdef void report_release(PyObject *address) noexcept:
     cdef bint made_here = birth.made == address and birth.thread == this_thread_state()
     if made_here and time == release_clock:
         return
+    with _torch.DisableTorchFunction():
+        if not (isinstance(owner, torch.Tensor) and owner.is_cpu):
+            finalize_uninterrupted(on_release, owner, time, made_here)
+
+
+def finalize_uninterrupted(function, *args):
+    """For a finalizer, which would swallow what a signal's handler raises. The handler runs after it.
+
+    This is `interrupts.hold` without a line of Python, since a handler may run at any.
+    """
+    if interrupts._holding or PyThread_get_thread_ident() != interrupts._main_thread:
+        return function(*args)
+    interrupts._holding = True
     try:
-        with _torch.DisableTorchFunction():
-            if not (isinstance(owner, torch.Tensor) and owner.is_cpu):
-                on_release(owner, time, made_here)
-    except KeyboardInterrupt:  # a finalizer would swallow it
-        PyErr_SetInterrupt()
+        if not interrupts._installed:
+            interrupts._install()
+        return function(*args)
+    finally:
+        interrupts._holding = False
+        if interrupts._pending:
+            Py_AddPendingCall(run_signal_handlers, NULL)
+
+
+cdef int run_signal_handlers(void *unused) except -1:
+    if not interrupts._holding:  # or its holder will
+        interrupts._run_pending()
+    return 0

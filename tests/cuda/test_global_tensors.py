@@ -3,7 +3,9 @@
 import asyncio
 import collections
 import functools
+import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -135,6 +137,8 @@ REPLACEMENTS = {
     "data": lambda: setattr(globals()["weight"], "data", torch.empty(1, device="cuda")),
     "set_": lambda: globals()["weight"].set_(),
     "resize_": lambda: globals()["weight"].resize_(4096),
+    "storage": lambda: globals()["weight"].untyped_storage().resize_(0),
+    "swap": lambda: torch.utils.swap_tensors(globals()["weight"], torch.empty(1, device="cuda")),
     "another thread": free_on_another_thread,
 }
 
@@ -243,3 +247,43 @@ def test_temporaries_are_reused_at_once_while_another_handler_has_a_long_kernel(
 
 def start_a_long_kernel():
     puppets.state["long"] = emulator.Gate(torch.cuda.current_stream())
+
+
+def test_the_hook_hides_no_finalizer_of_another_base_class(pair):
+    def scenario():
+        class Noting:
+            def __del__(self):
+                freed.append(type(self).__name__)
+
+        freed = []
+        cudarpc.rpc_sync("callee", int)
+        torch.ones(1).as_subclass(type("Both", (torch.Tensor, Noting), {}))
+        return freed
+
+    assert pair[1].run(scenario) == ["Both"]
+
+
+@pytest.mark.parametrize("error", [SystemExit, RuntimeError, KeyboardInterrupt])
+def test_what_a_signal_raises_while_tensors_are_freed_reaches_the_program(pair, error):
+    def stop(*_):
+        raise error
+
+    def free_until_the_signal(tensors):
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+        tensors.clear()
+        time.sleep(5)
+
+    def scenario():
+        tensors = [torch.empty(1, device="cuda") for _ in range(500)]
+        long = cudarpc.rpc_async("callee", start_a_long_kernel)
+        eventually(lambda: "long" in puppets.state)
+        before = signal.signal(signal.SIGALRM, stop)
+        try:
+            with pytest.raises(error):
+                free_until_the_signal(tensors)
+        finally:
+            signal.signal(signal.SIGALRM, before)
+            puppets.state.pop("long").open()
+        long.wait()
+
+    pair[1].run(scenario)
