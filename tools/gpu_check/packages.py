@@ -17,7 +17,7 @@ NEEDED = {
     "torch": "torch",
     "xxhash": "xxhash",
 }
-"""The module of each package. The checks run without cryptography, and without gRPC's health and reflection."""
+"""The module of each package. The checks run without cryptography, or gRPC's health and reflection."""
 
 
 def _is_installed(module: str) -> bool:
