@@ -3,13 +3,18 @@
 import builtins
 import dis
 import functools
+import os
 import sys
 import types
 
 UNKNOWN = object()
 """Stands for whatever some code may reach by a way that cannot be followed."""
 
-_KNOWN_PACKAGES = frozenset({*sys.stdlib_module_names, "cudarpc", "cupy", "numpy", "torch"})
+_KNOWN_PACKAGES = frozenset({"cudarpc", "cupy", "numpy", "torch"})
+_PYTHONS_FOLDERS = (
+    os.path.dirname(os.__file__) + os.sep,
+    os.path.join(sys.base_exec_prefix, sys.platlibdir, ""),
+)
 _OPERATOR_MODULES = ("torch.ops", "torch._ops")  # a custom operator may be the program's function
 _FINDING_PACKAGES = frozenset(
     {
@@ -29,12 +34,18 @@ _FINDING_PACKAGES = frozenset(
 FINDING_BUILT_INS = (globals, eval, exec, __import__)
 _FINDING_ATTRIBUTES = frozenset(
     {"__builtins__", "__globals__", "__subclasses__", "f_back", "f_globals", "f_locals"}
+    # Programs keep state on what these return.
+    | {"current_process", "current_thread", "get_event_loop", "get_running_loop", "main_thread"}
 )
 
 
 def is_known(module: object) -> bool:
     """Whether the code of the module with this name keeps none of the program's tensors."""
-    return str(module).partition(".")[0] in _KNOWN_PACKAGES
+    package = str(module).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _KNOWN_PACKAGES
+    file = getattr(sys.modules.get(package), "__file__", None)  # the program may have its own `code.py`
+    return file is None or file.startswith(_PYTHONS_FOLDERS)
 
 
 def finds_objects(module: object) -> bool:

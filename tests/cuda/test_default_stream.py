@@ -32,7 +32,8 @@ def alone():
 
 def load():
     global weight, loaded
-    installed.kept = weight = torch.zeros(2, device="cuda")
+    sys.modules["wave"] = wave
+    installed.kept = wave.kept = threading.main_thread().kept = weight = torch.zeros(2, device="cuda")
     (loaded := concurrent.futures.Future()).set_result(weight)
     weak[:] = [weakref.ref(weight)]
     return weight
@@ -115,6 +116,17 @@ def read_through_a_package():
 installed = types.ModuleType("installed")
 exec(compile("def get(): return kept", json.__file__, "exec"), vars(installed))
 weak = []
+wave = types.ModuleType("wave")  # the program's own, in place of Python's
+wave.__file__ = __file__
+exec("def get(): return kept", vars(wave))
+
+
+def by_a_name_of_pythons():
+    return wave.get()
+
+
+def by_a_thread():
+    return threading.main_thread().kept
 
 
 def by_globals():
@@ -157,6 +169,8 @@ ROUTES = {
     "global": lambda _: call(read),
     "import": lambda _: call(read_after_importing),
     **{how: lambda _, get=get: call(read_from, get) for how, get in COMPUTED.items()},
+    "module with a name of Python's": lambda _: call(read_from, by_a_name_of_pythons),
+    "thread's attribute": lambda _: call(read_from, by_a_thread),
     "installed package": lambda _: call(read_through_a_package),
     "callback": lambda _: after_an_answer,
     "class": lambda _: call(read_by_a_class),
