@@ -5,6 +5,7 @@ an error that says which feature is lost.
 """
 
 import functools
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -266,6 +267,12 @@ set_negative = _name("torch._C._set_neg", _REMAT)
 is_zero_tensor = _name("torch.Tensor._is_zerotensor", _REMAT)
 # Whether a backward pass leaves the saved tensors alive.
 backward_keeps_graph = _name("torch._C._autograd._get_current_graph_task_keep_graph", _REMAT)
+# As `version_of`, with no Python frame.
+tensor_version = operator.attrgetter("_version")
+# What `no_grad` calls, which a function mode sees.
+set_grad_mode = _name("torch._C._set_grad_enabled", _REMAT)
+# The number that autograd will give its next node.
+next_sequence_number = _name("torch._C._autograd._get_sequence_nr", _REMAT)
 # Shows whether a collective or a custom operator still has a storage.
 storage_use_count = _name("torch._C._storage_Use_Count", _REMAT)
 # The tensor types for which optimizers and clipping choose their `foreach` kernels.
@@ -376,6 +383,14 @@ def hook_compiler(
         functools.partial(backend, self, graph, examples), graph, examples
     )
     CompiledFxGraph.__call__ = lambda self, inputs: call_compiled(self, functools.partial(run, self), inputs)  # type: ignore[method-assign]
+
+
+_global_step_pre_hooks = _name("torch.optim.optimizer._global_optimizer_pre_hooks", _REMAT)
+
+
+def step_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    """In the order in which they run. A later one could change what an earlier one has seen."""
+    return [*_global_step_pre_hooks.values(), *optimizer_hooks(optimizer, "step_pre")]
 
 
 def optimizer_hooks(optimizer: torch.optim.Optimizer, event: str) -> list[Callable[..., Any]]:

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.internals import engine, module
+from tests.internals import engine, module, plans
 from tests.remat.invariants import check_invariants, cpu_pool
 
 
@@ -21,4 +21,12 @@ def fresh_engines(monkeypatch):
 
 @pytest.fixture(params=["dtr", "coop"])
 def policy(request):
+    return request.param
+
+
+@pytest.fixture(params=["roomy", "by operator"])
+def way(request, monkeypatch):
+    """How a step that fits twice is played: as it would be, or as one that does not."""
+    if request.param != "roomy":
+        monkeypatch.setattr(plans, "HEADROOM", 1 << 40)
     return request.param

@@ -50,8 +50,8 @@ def _check_value(pool, value, real):
     assert value.resident or value.recipe is not None or value.backing is not None, "lost for good"
     assert value.resident or not (value.pinned or value.address is not None)
     if real:
-        assert value.resident == (value.data is not None)
-        assert not value.resident or value.data.storage.nbytes() == value.nbytes
+        assert value.resident == (value.data is not None) or value.anchored  # the room of plain tensors
+        assert value.data is None or value.data.storage.nbytes() == value.nbytes
     for reader in value.readers:
         assert value in reader.inputs
         assert any(reader.outputs), "a recipe for nothing"

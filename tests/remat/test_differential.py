@@ -70,7 +70,7 @@ def test_steps_that_repeat_and_then_diverge_equal_plain_torch(first_seed, fresh_
 
 
 def check_modules_on_plain_tensors(seeds, device="cpu"):
-    """Under a tight budget the backward pass of a repeated step is plain, and under a roomy one both are."""
+    """Under a tight budget a repeated step is played by operator, and under a roomy one by function."""
     plain = collections.Counter()
     for seed in seeds:
         rng = random.Random(seed)
@@ -104,7 +104,7 @@ def check_modules_on_plain_tensors(seeds, device="cpu"):
         del models, model, results, actual, x
         remat.set_budget(None, device)
     assert plain[0, "activations"] >= len(seeds) // 2 and plain["evicting"] >= len(seeds) // 2, plain
-    assert not plain[1, "activations"], plain
+    assert plain[1, "activations"] >= len(seeds) // 2, plain
 
 
 @pytest.mark.parametrize("first_seed", range(0, PROGRAMS // 5, STEP_BATCH))

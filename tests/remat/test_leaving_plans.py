@@ -11,6 +11,8 @@ from cudarpc import remat
 from tests.remat.support import assert_same, block, on_remat
 from tests.remat.test_plain_passes import UNIT, Chain, Ending, Pair, allocating_at_most
 
+pytestmark = pytest.mark.usefixtures("way")
+
 
 class Showing(Chain):
     """As a model that is asked for its hidden states, it may return more and yet compute the same."""
@@ -73,7 +75,7 @@ def test_a_loss_on_what_a_new_hook_keeps_is_within_the_budget():
 
 
 def test_activations_that_a_new_hook_piles_up_are_counted():
-    pair, kept = Pair(None), []
+    pair, kept = Pair(40 * UNIT), []
     resident = remat.stats().resident_bytes
     pair.model.layers[5].register_forward_hook(lambda module, args, output: kept.append(output))
     for _ in range(6):
@@ -100,7 +102,7 @@ def test_a_plain_output_may_be_written_between_the_operators_that_read_it():
 
 
 def test_a_plain_output_does_all_that_a_remat_one_does():
-    pair = Pair(None, make=Showing)
+    pair = Pair(40 * UNIT, make=Showing)
     pair.set(shows=True)
     compiled = torch.compile(lambda x: x.square().mean(), backend="aot_eager")
     expected, output = step_with(pair, lambda x: x.retain_grad() or compiled(x))
@@ -132,7 +134,7 @@ def binarized(x):
 @pytest.mark.parametrize("steps_before", [0, 4])
 @pytest.mark.parametrize("ending", [binarized, lambda x: binarized(x).cos()])
 def test_the_data_of_an_activation_may_be_replaced(ending, steps_before):
-    pair = Pair(None, steps=steps_before, make=Ending)
+    pair = Pair(40 * UNIT, steps=steps_before, make=Ending)
     pair.set(ending=ending)
     for _ in range(7):
         for model, move in ((pair.reference, torch.clone), (pair.model, on_remat)):

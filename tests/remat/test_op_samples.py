@@ -14,12 +14,13 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from cudarpc import remat
-from tests.internals import coop, heap
+from tests.internals import coop, heap, playback
 from tests.remat.invariants import check_invariants, cpu_pool
 from tests.remat.support import Calls, assert_same, on_remat, plain
 
 SAMPLES = int(os.environ.get("REMAT_SAMPLES", "1"))
 PARTS = 4
+BALLAST = 1 << 22
 STRIDE = 1 if "REMAT_SAMPLES" in os.environ else 3  # among the operators of repeated steps
 DTYPES = [getattr(torch, name) for name in os.environ.get("REMAT_DTYPES", "float32").split(",")]
 
@@ -177,25 +178,35 @@ def test_op_samples_equal_plain_torch(operators, part, dtype, monkeypatch):
     assert remat.stats().recomputations > 100
 
 
-def check_repeated_steps(operator, sample, device, forward_is_plain):
-    """The sample's tensors are a module's weights. Whether its third step was plain, if torch can run it."""
+def check_repeated_steps(operator, sample, device, is_tight):
+    """The sample's tensors are a module's weights. Whether its third step was plain, if torch can run it.
+
+    With `is_tight`, a temporary then fills the budget, so that the tape must recompute what was saved.
+    """
     leaves, structure = tree_flatten(([sample.input, *sample.args], sample.kwargs))
     leaves = [leaf.to(device) if is_dense(leaf) else leaf for leaf in leaves]
     places = [at for at, leaf in enumerate(leaves) if is_dense(leaf) and leaf.requires_grad]
     plain_gradients = []
 
-    def forward(module):
+    def total_of(module):
         arguments = [*leaves]
         for at, weight in zip(places, module.weights, strict=True):
             arguments[at] = weight if at % 2 else weight.clone()
         args, kwargs = structure.unflatten(arguments)
-        if module.leaves_its_plan:
+        if module.leaves_its_plan == "before":
             torch.ones(())
         results = [t for t in tree_leaves(operator.op(*args, **kwargs)) if is_dense(t) and t.requires_grad]
         if device == "cuda":  # a sample of `to` is a non-blocking copy to the host
             torch.cuda.synchronize()
         results[0].register_hook(lambda gradient: plain_gradients.append(not remat.is_remat(gradient)))
         return sum((result * result).real.sum() for result in results)
+
+    def forward(module):
+        total = total_of(module)
+        (total.detach() > 0).expand(module.ballast).clone()
+        if module.leaves_its_plan == "after":
+            torch.ones((), device=device)
+        return total + 1
 
     def step(module):
         torch.manual_seed(0)
@@ -207,23 +218,34 @@ def check_repeated_steps(operator, sample, device, forward_is_plain):
     modules = Calls(forward), Calls(forward)
     for module in modules:
         module.weights = torch.nn.ParameterList(leaves[at].detach().clone() for at in places)
-        module.leaves_its_plan = False
+        module.leaves_its_plan, module.ballast = None, 1
     try:
         expected = step(modules[0])
     except Exception:
         return None
     remat.to(modules[1], f"{device}+remat")
-    remat.set_budget(None if forward_is_plain else "64MiB", device)
-    if not forward_is_plain:
-        remat.evict(modules[1].weights[0])
+    remat.set_budget(None, device)
+    if is_tight:
+        modules[1].ballast = BALLAST
+        pinned, loss = remat.stats(device).pinned_bytes, modules[1](modules[1])
+        constants = max(pinned, remat.stats(device).pinned_bytes)
+        del loss
+        remat.set_budget((BALLAST + constants + 64) * 128 // 127, device)  # a plan leaves that share free
     for _ in range(3):
+        actual = None
+        remat.reset_stats(device)
         actual = step(modules[1])
     on_the_device = [each for each in actual if each.device.type == device]
     assert all(map(remat.is_remat, on_the_device)) or operator.name == "sgn"  # whose gradient has no memory
-    was_plain = plain_gradients[-1]
-    if forward_is_plain:  # once more, and the operator meets plain activations after the plan is left
-        modules[1].leaves_its_plan = True
-        actual, expected = actual + step(modules[1]), expected * 2
+    was_plain = (
+        "recomputed" if plain_gradients[-1] and remat.stats(device).recomputations else plain_gradients[-1]
+    )
+    actual = [plain(each) for each in actual]
+    del on_the_device
+    for when in ("after", "before"):  # the pool gets the operator's recipe, or the operator plain activations
+        modules[1].leaves_its_plan = when
+        actual += map(plain, step(modules[1]))
+    expected *= 3
     for ours, theirs in zip(actual, expected, strict=True):
         if operator.name in (*OTHER_DERIVATIVE, "min", "max"):  # there, a zero may have the other sign
             torch.testing.assert_close(plain(ours), plain(theirs), equal_nan=True)
@@ -247,10 +269,11 @@ def check_samples_on_plain_tensors(operators, dtype, device):
                 except Exception as error:
                     failures[operator.full_name] = f"{error!r:.200}"
     assert not failures, "\n".join(f"{name}: {problem}" for name, problem in failures.items())
-    assert plain_steps[True] > 3 * plain_steps[False], plain_steps
+    assert min(plain_steps[True], plain_steps["recomputed"]) > 1.5 * plain_steps[False], plain_steps
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_op_samples_in_repeated_steps_equal_plain_torch(operators, dtype, monkeypatch):
     monkeypatch.setattr(heap, "_MIN_PAGED_BYTES", 1)
+    monkeypatch.setattr(playback, "_WORTH_WARM_PAGES", 1)
     check_samples_on_plain_tensors(operators[::STRIDE], dtype, "cpu")

@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 from cudarpc import remat
-from tests.remat.support import KIB, Calls, assert_same, block, in_threads, on_remat, tiny_llama, tokens
+from tests.internals import playback
+from tests.remat.support import KIB, assert_same, block, in_threads, on_remat, tiny_llama, tokens
 
 UNIT = 16 * KIB
 
@@ -75,31 +76,33 @@ class Pair:
 
 
 @contextlib.contextmanager
-def allocating_at_most(nbytes):
+def allocating_at_most(nbytes, at_least=0.5):
     """By torch's own allocator, with room for a kernel's temporaries."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as run:
         yield
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    assert nbytes / 2 < max(itertools.accumulate(changes)) <= nbytes + UNIT
+    assert nbytes * at_least < max(itertools.accumulate(changes)) <= nbytes + UNIT
 
 
-@pytest.mark.parametrize(
-    ("budget", "plain"),
-    [(None, [True, True]), (40 * UNIT, [True, True]), (20 * UNIT, [False, True]), (10 * UNIT, [False, True])],
-)
-def test_a_repeated_step_is_plain_as_far_as_it_fits_and_is_counted_all_the_same(budget, plain):
-    pair = Pair(budget, steps=2)
+@pytest.mark.parametrize("budget", [None, 40 * UNIT, 20 * UNIT, 10 * UNIT])
+def test_a_repeated_step_is_plain_and_is_counted_all_the_same(budget):
+    pair = Pair(budget, steps=1)
     assert pair.step() == [False, False]
     before = remat.stats()
-    assert pair.step() == plain
-    assert pair.step(around=lambda: allocating_at_most(before.peak_bytes)) == plain
+    assert pair.step() == [True, True]
+    assert pair.step(
+        around=lambda: allocating_at_most(budget if before.evictions else before.peak_bytes)
+    ) == [True, True]
     after = remat.stats()
     assert before.peak_bytes - UNIT <= after.peak_bytes <= (budget or before.peak_bytes + 2 * UNIT)
     assert after.resident_bytes == before.resident_bytes and after.planned_evictions == after.evictions
+    assert bool(after.recomputations) == (budget == 10 * UNIT)
 
 
-def test_a_step_that_grows_where_no_weight_is_read_stays_within_the_budget_and_later_ones_are_plain_again():
+def test_a_step_that_grows_where_no_weight_is_read_stays_within_the_budget_and_later_ones_are_plain_again(
+    way,
+):
     pair = Pair(40 * UNIT)
     pair.set(rounds=100)
     assert pair.step(around=lambda: allocating_at_most(40 * UNIT))[0]
@@ -146,8 +149,8 @@ def test_a_backward_pass_that_raises_gives_its_room_back_and_keeps_its_gradients
     assert [pair.step() for _ in range(3)][-1][1]
 
 
-def test_plain_activations_are_counted_for_as_long_as_their_graph_lives():
-    pair = Pair(None)
+def test_plain_activations_are_counted_for_as_long_as_their_graph_lives(way):
+    pair = Pair(40 * UNIT)
     pair.model.zero_grad()
     x = on_remat(block(16).view(-1, 16))
     resident = remat.stats().resident_bytes
@@ -159,8 +162,8 @@ def test_plain_activations_are_counted_for_as_long_as_their_graph_lives():
     assert remat.stats().resident_bytes == resident
 
 
-def test_a_gradient_that_a_hook_keeps_stays_an_alias():
-    pair, kept = Pair(None), []
+def test_a_gradient_that_a_hook_keeps_stays_an_alias(way):
+    pair, kept = Pair(40 * UNIT), []
     weight = pair.model.layers[0].weight
     weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad))
     assert pair.step() == [True, True]
@@ -172,21 +175,21 @@ def test_a_gradient_that_a_hook_keeps_stays_an_alias():
     assert kept[0].all()
 
 
-def test_what_a_module_keeps_for_later_is_a_remat_tensor():
-    pair, kept = Pair(None, steps=0), {}
+def test_what_a_module_keeps_for_later_is_a_remat_tensor(way):
+    pair, kept = Pair(40 * UNIT, steps=0), {}
     pair.model.layers[5].register_forward_hook(lambda module, args, output: kept.update(output=output))
-    assert [pair.step() for _ in range(4)][-1] == [True, True] and remat.is_remat(kept["output"])
+    assert [pair.step() for _ in range(5)][-1] == [True, True] and remat.is_remat(kept["output"])
 
 
 def test_a_model_that_evicts_by_hand_keeps_remat_activations():
     pair = Pair(None, steps=0)
     pair.model.layers[5].register_forward_hook(lambda module, args, output: remat.evict(output) and None)
-    assert [pair.step() for _ in range(4)][-1] == [False, True]
+    assert [pair.step() for _ in range(4)][-1] == [False, False]
 
 
-def test_another_thread_gets_remat_tensors_in_the_middle_of_a_plain_step():
+def test_another_thread_gets_remat_tensors_in_the_middle_of_a_plain_step(way):
     x, made = on_remat(torch.ones(2)), []
-    pair = Pair(None)
+    pair = Pair(40 * UNIT)
     meddle = lambda *_: made.extend(in_threads(lambda: torch.zeros_like(x), lambda: x + 1))  # noqa: E731
     pair.model.layers[5].register_forward_hook(meddle)
     assert pair.step()[0] and len(made) == 2 and all(map(remat.is_remat, made))
@@ -208,12 +211,13 @@ def test_a_llama_with_adam_and_accumulated_gradients(budget):
             if step % 2:
                 optimizer.step()
                 optimizer.zero_grad()
-    assert plain[-2:] == [(True, budget is None)] * 2
+    assert plain[-2:] == [(True, True)] * 2 and bool(remat.stats().planned_evictions) == bool(budget)
     for expected, actual in zip(*(model.parameters() for model in models), strict=True):
         assert_same(actual, expected)
 
 
-def test_a_large_gradient_that_a_hook_keeps_stays_an_alias_under_a_budget():
+def test_a_large_gradient_that_a_hook_keeps_stays_an_alias_under_a_budget(way, monkeypatch):
+    monkeypatch.setattr(playback, "_WORTH_WARM_PAGES", 1)
     model, kept = remat.manage(nn.Sequential(nn.Linear(256, 256), nn.Tanh()), "8MiB"), []
     weight = model[0].weight
     for step in range(5):
@@ -221,7 +225,6 @@ def test_a_large_gradient_that_a_hook_keeps_stays_an_alias_under_a_budget():
             weight.register_post_accumulate_grad_hook(lambda weight: kept.append(weight.grad))
         model.zero_grad()
         output = model(on_remat(block().view(-1, 256)))
-        remat.pin(output)  # so that only the backward pass is plain
         output.square().sum().backward()
     assert not remat.is_remat(kept[0]) and remat.is_remat(weight.grad)
     kept[0].fill_(3)  # as a collective does that the hook has started
@@ -237,8 +240,8 @@ class Ending(Chain):
         return self.ending(super().forward(x))
 
 
-def test_the_outputs_of_a_call_that_leaves_its_plan_stay_aliases():
-    pair, outputs = Pair(None, make=Ending), []
+def test_the_outputs_of_a_call_that_leaves_its_plan_stay_aliases(way):
+    pair, outputs = Pair(40 * UNIT, make=Ending), []
     pair.set(ending=lambda x: (doubled := x * 2, doubled[0]))
     for model, move in ((pair.reference, torch.clone), (pair.model, on_remat)):
         model.zero_grad()
@@ -251,7 +254,7 @@ def test_the_outputs_of_a_call_that_leaves_its_plan_stay_aliases():
     pair.compare()
 
 
-def test_a_result_that_the_plan_did_not_expect_is_counted():
+def test_a_result_that_the_plan_did_not_expect_is_counted(way):
     pair, x = Pair(60 * UNIT, steps=0, make=Ending), on_remat(block(16).view(-1, 16))
     for times in (1, 1, 1, 1, 100):
         pair.model.ending = lambda x, n=times: (x.repeat(n, 1), x.sum())[1]
@@ -261,18 +264,18 @@ def test_a_result_that_the_plan_did_not_expect_is_counted():
     assert pair.model.plain[0]
 
 
-def test_a_hook_may_begin_to_evict_and_pin_after_many_steps():
-    pair, evicted = Pair(None), []
+def test_a_hook_may_begin_to_evict_and_pin_after_many_steps(way):
+    pair, evicted = Pair(40 * UNIT), []
 
     def by_hand(module, args, output):
         remat.pin(output), remat.unpin(output)
         evicted.append(remat.evict(output))
 
     pair.model.layers[5].register_forward_hook(by_hand)
-    assert pair.step()[0] and not pair.step()[0] and evicted == [False, True]
+    assert [pair.step()[0] for _ in range(3)] == [True, True, False] and evicted == [False, False, True]
 
 
-def test_the_policy_may_change_between_a_plain_forward_pass_and_its_backward_pass():
+def test_the_policy_may_change_between_a_plain_forward_pass_and_its_backward_pass(way):
     pair = Pair(40 * UNIT)
     for model, move in ((pair.reference, torch.clone), (pair.model, on_remat)):
         model.zero_grad()
@@ -357,13 +360,10 @@ ODD_STEPS = (
 
 
 @pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
-@pytest.mark.parametrize("forward_is_plain", [True, False])
 @pytest.mark.parametrize("odd", ODD_STEPS)
-def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, forward_is_plain):
+def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, way):
     reference, model = Varied(), remat.manage(Varied(), "4MiB")
-    if not forward_is_plain:
-        remat.evict(model.left)
-    for step, kind in enumerate([None] * 5 + [odd] * 2 + [None]):
+    for step, kind in enumerate([None] * 4 + [odd] * 4 + [None]):
         results = []
         for each, move in ((model, on_remat), (reference, torch.clone)):
             torch.manual_seed(step)
@@ -372,22 +372,5 @@ def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, forward_
         for number, (actual, expected) in enumerate(zip(*results, strict=True)):
             assert expected.isfinite().all()
             assert_same(actual, expected, (step, number))
-        if step == 4:
-            assert model.plain and model.is_plain == forward_is_plain
-
-
-@pytest.mark.parametrize(("kib", "plain"), [(64, True), (2048, False)])
-def test_large_gradients_stay_remat_tensors_under_a_full_cpu_budget(kib, plain):
-    def forward(x):
-        x = x * model.weight
-        x.register_hook(lambda gradient: seen.append(not remat.is_remat(gradient)))
-        for _ in range(8):
-            x = (x * 2).sin()
-        return x.sum()
-
-    model, seen = Calls(forward), []
-    model.weight = nn.Parameter(torch.ones(()))
-    remat.manage(model, 7 * kib * KIB)
-    for _ in range(4):
-        model(on_remat(block(kib))).backward()
-    assert seen[-1] == plain and remat.stats().recomputations > 0
+        if step == 3:
+            assert model.plain and model.is_plain

@@ -5,7 +5,6 @@ from unittest.mock import Mock
 import pytest
 
 from tests.internals import Drop, Dtr, Eviction, Plan, Planned, Run, Simulation, plan, steps
-from tests.internals import planned as planned_policy
 from tests.remat.invariants import check_invariants, records
 
 UNIT = 1 << 16
@@ -54,11 +53,11 @@ class Trainer:
 class TestPlanner:
     def test_what_is_needed_last_goes_however_fresh_it_is(self):
         trace = [value(), value(), value(), use(2), value(), use(0), use(1), Drop(3), use(2)]
-        assert plan(trace, 3 * UNIT) == ([Eviction(during=4, maker=2, output=0)], 1.0)
+        assert plan(trace, 3 * UNIT)[:2] == ([Eviction(during=4, maker=2, output=0)], 1.0)
 
     def test_what_is_never_needed_again_goes_however_much_it_cost(self):
         trace = [value(), value(cost=1e9), value(), use(0)]
-        assert plan(trace, 2 * UNIT) == ([Eviction(2, 1, 0)], 0.0)
+        assert plan(trace, 2 * UNIT)[:2] == ([Eviction(2, 1, 0)], 0.0)
 
     def test_an_input_that_will_be_gone_by_then_counts(self):
         trace = [
@@ -71,7 +70,7 @@ class TestPlanner:
             Drop(3),
             use(1, 2),
         ]
-        assert plan(trace, 3 * UNIT) == ([Eviction(4, 2, 0)], 5.0)
+        assert plan(trace, 3 * UNIT)[:2] == ([Eviction(4, 2, 0)], 5.0)
 
     def test_a_trace_that_does_not_fit_has_no_plan(self):
         assert plan([value(), value(), value(0, 1)], 2 * UNIT) is None
@@ -107,7 +106,7 @@ class TestFollowing:
         assert all(planned > 0 and online == 0 for planned, online, _ in rounds[-1])
 
     def test_steps_that_never_repeat_are_never_planned(self, monkeypatch):
-        monkeypatch.setattr(planned_policy, "plan", None)
+        monkeypatch.setattr(steps, "plan", None)
         trainer = Trainer()
         assert all(trainer.step(layers=layers)[0] == 0 for layers in range(10, 30))
 
@@ -120,7 +119,7 @@ class TestFollowing:
 
     def test_a_plan_that_does_worse_than_dtr_is_given_up(self, monkeypatch):
         foolish = [Eviction(during, during - 2, 0) for during in range(9, 17)]
-        monkeypatch.setattr(planned_policy, "plan", lambda *_: Plan(foolish, 0.0))
+        monkeypatch.setattr(steps, "plan", lambda *_: Plan(foolish, 0.0))
         trainer = Trainer()
         _, online, planned, after = (trainer.step() for _ in range(4))
         assert planned[0] > 0 and planned[2] > online[2] and after == online
@@ -128,7 +127,7 @@ class TestFollowing:
     def test_an_interrupt_while_planning_loses_nothing(self, monkeypatch):
         trainer = Trainer()
         trainer.step(), trainer.step()
-        monkeypatch.setattr(planned_policy, "plan", Mock(side_effect=KeyboardInterrupt))
+        monkeypatch.setattr(steps, "plan", Mock(side_effect=KeyboardInterrupt))
         with pytest.raises(KeyboardInterrupt):
             trainer.step()
         check_invariants(trainer.pool, real=False)

@@ -11,8 +11,9 @@ from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._operators.engine import RematEngine, engine_for
 from cudarpc.remat._operators.handle import Handle, PlainActivation
 from cudarpc.remat._policies.coop import Coop
-from cudarpc.remat._policies.planned import Planned
+from cudarpc.remat._policies.steps import Planned
 from cudarpc.remat._storage.capacity import free_bytes
+from cudarpc.remat._tapes.survivors import is_survivor
 
 _AUTO_SHARE = 0.85
 # The heap lets the process outgrow the budget by a quarter, and on the CPU running out is fatal.
@@ -56,9 +57,7 @@ def set_budget(
     budget = None if size is None else parse_size(size, "The remat budget")
     chosen: Policy | None = None
     if budget is not None:
-        chosen = (
-            Coop(budget) if policy == "coop" else Planned(engine.pool, budget, engine.device_type == "cpu")
-        )
+        chosen = Coop(budget) if policy == "coop" else Planned(engine.pool, budget)
     engine.set_budget(budget, chosen)
 
 
@@ -93,7 +92,7 @@ def evict(t: torch.Tensor) -> bool:
         return False
     cell = require_remat(t, "evict")._cell
     with cell.engine.exclusive() as pool:
-        cell.engine.keep_activations()
+        cell.engine.end_tape()
         if cell.value.evictable:
             pool.residence.evict(cell.value)
         elif pool.residence.offloading.may_leave(cell.value):
@@ -107,7 +106,7 @@ def pin(t: torch.Tensor) -> None:
         return
     cell = require_remat(t, "pin")._cell
     with cell.engine.exclusive() as pool:
-        cell.engine.keep_activations()
+        cell.engine.end_tape()
         pool.set_pinned(cell.value, True)
 
 
@@ -121,15 +120,13 @@ def unpin(t: torch.Tensor) -> None:
 
 
 def _is_plain_by_plan(t: torch.Tensor) -> bool:
-    """Whether `t` may be an activation or gradient of a plain pass. The next step's will be remat tensors."""
-    if isinstance(t, PlainActivation):
-        engine_for(t.device).keep_activations()
-        return True
+    """Whether `t` may be an activation or a gradient that a tape has made plain. If so, the tape ends."""
     engine = engine_for(t.device) if type(t) is torch.Tensor and not t.is_meta else None
-    if engine is None or (engine.forward is None and engine.backward is None):
-        return False
-    engine.keep_activations()
-    return True
+    if engine is None:
+        return isinstance(t, PlainActivation)
+    was_taped = engine.tape is not None or engine.backward is not None
+    engine.leave_tape()
+    return was_taped or is_survivor(engine, t)
 
 
 def stats(device: Device = "cpu") -> Stats:

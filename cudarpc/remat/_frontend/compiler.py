@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from cudarpc._base import _torch
-from cudarpc.remat._frontend.scope import EscapedActivation, ModuleMode
+from cudarpc.remat._frontend.escaped import EscapedActivation
+from cudarpc.remat._frontend.scope import ModuleMode, leave_tape
 from cudarpc.remat._frontend.tensor import RematTensor
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._operators.compiled import CompiledGraph, run_graph
@@ -64,7 +65,7 @@ class _CompiledOrEager:
         self._too_small = 0  # the largest budget at which it has failed
 
     def run(self, *args: Any) -> Any:
-        self._engine.keep_activations()  # plain ones would have the graph compiled again
+        self._engine.leave_tape()
         budget = self._engine.pool.residence.budget
         with ModuleMode():
             if budget is None or budget > self._too_small:
@@ -85,6 +86,7 @@ class _CompiledOrEager:
 
 def _call_compiled(artifact: Any, runner: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
     """What runs in place of the code that Inductor made of one forward or backward graph."""
+    leave_tape()
     engine = _engine_of(inputs)
     if engine is None:
         return runner(inputs)

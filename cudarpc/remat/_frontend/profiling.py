@@ -11,7 +11,7 @@ from cudarpc.remat._graph.demand import Demand
 from cudarpc.remat._graph.errors import BudgetError
 from cudarpc.remat._graph.trace import Recorder, Run, Simulation, Trace
 from cudarpc.remat._graph.values import Value
-from cudarpc.remat._policies.planned import Planned
+from cudarpc.remat._policies.steps import Planned
 
 _MARGIN = 1.01  # history is cut at other moments under another budget
 _BACKWARD_COST = 2  # in forward passes: its operators leave no recipes, and so have no costs of their own
@@ -97,6 +97,7 @@ def profile(device: Device = "cpu") -> Iterator[Profile]:
     """Record what every thread does on the remat `device` during the block, under any budget or none."""
     engine = engine_of(device)
     found = Profile(engine.name)
+    engine.leave_tape()
     with engine.exclusive() as pool:
         if pool.observer is not None:
             raise RuntimeError(f"{engine.name} is being profiled already")

@@ -14,17 +14,12 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc.remat._graph.values import Value
-from cudarpc.remat._operators.cell import Cell
+from cudarpc.remat._operators.cell import SecondCell
 from cudarpc.remat._operators.handle import Handle
 
 
-class _StateCell(Cell):
+class _StateCell(SecondCell):
     """The cell of a state dict's tensor, and so of its views. The module's own cell drops the value."""
-
-    __slots__ = ("own",)
-
-    def __init__(self, own: Cell) -> None:
-        self.value, self.engine, self.own = own.value, own.engine, own
 
 
 class _StorageIdentity(torch.UntypedStorage):

@@ -98,6 +98,7 @@ class RematTensor(Handle):
 
     @data.setter
     def data(self, source: torch.Tensor) -> None:
+        self._cell.engine.leave_tape()  # it may have saved an alias in place of this tensor
         if isinstance(source, torch.Tensor) and not isinstance(source, Handle):
             require_ordinary(source)
             source = RematTensor._on(engine_for(source.device).adopt(source), layout_of(source))
@@ -285,9 +286,11 @@ def call_function(func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping
 def _keep_remat(func: Callable[..., Any], arguments: Sequence[Any], result: torch.Tensor) -> torch.Tensor:
     """Some composites, such as `one_hot`, build their result in a plain tensor. The user expects remat."""
     remat = _first_remat(arguments)
-    if remat is None or result.device != remat._cell.engine.device or not is_dense(result):
+    if (
+        remat is None or remat._cell.engine.in_plain_pass() or _torch.transforms_are_active()
+    ):  # or only looks plain
         return result
-    if _torch.transforms_are_active() or remat._cell.engine.in_plain_pass():  # the first only looks plain
+    if result.device != remat._cell.engine.device or not is_dense(result):
         return result
     if func in _PLAIN_ON_PURPOSE or property_of(func) is not None:
         return result
@@ -316,7 +319,10 @@ def property_of(func: Callable[..., Any]) -> object | None:
 
 
 def _first_remat(arguments: Sequence[Any]) -> Handle | None:
-    return next((tensor for tensor in operands_in(arguments) if isinstance(tensor, Handle)), None)
+    for tensor in operands_in(arguments):
+        if isinstance(tensor, Handle):
+            return tensor
+    return None
 
 
 # Code between two compiled graphs uses remat tensors while the compiler watches every frame.

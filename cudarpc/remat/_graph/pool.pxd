@@ -21,6 +21,7 @@ cdef class Pool:
     @cython.locals(value=Value)
     cpdef commit(self, OpCall call, list outputs)
 
+    cdef _keep_recipe(self, OpCall call, list outputs)
     cpdef drop(self, Value value)
 
     @cython.locals(value=Value)

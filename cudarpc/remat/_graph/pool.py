@@ -15,7 +15,7 @@ from cudarpc.remat._graph.liveness import PeakCache, bytes_of
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.replay import Replayer, ReplayError
 from cudarpc.remat._graph.residence import Backend, NoRoomError, Residence
-from cudarpc.remat._graph.values import OpCall, Reservation, Value, lock, supersede, unlock
+from cudarpc.remat._graph.values import OpCall, Value, lock, supersede, unlock
 
 
 class Observer(Protocol):
@@ -28,13 +28,14 @@ class Observer(Protocol):
 
 @runtime_checkable
 class Follower(Observer, Protocol):
-    """An observer that recognises repeated steps, and says how much room their plain gradients need."""
+    """An observer that recognises repeated steps."""
 
     upcoming: OpCall | None
 
-    def reservation_for(self, call: OpCall) -> Reservation | None: ...
+    def skip_step(self) -> None:
+        """Take no record of the step that is under way, since most of its calls do not come to the pool."""
 
-    def leave_plan(self) -> None: ...
+    def end_step(self) -> None: ...
 
 
 class Pool:
@@ -57,24 +58,19 @@ class Pool:
         self.residence.offloading.scanning = not (call.replayable or call.backward or call.writes)
         if self.follower is not None:
             self.follower.upcoming = call
-            if call.backward and call.reservation is None:
-                call.reservation = self.follower.reservation_for(call)
         overwritten = call.writes and _read_constants(call.writes)
         if self.history.review_is_due(overwritten, self.residence.budget):
             self._review_history(overwritten, out_of_room=False)
         try:
             return self._prepare(call)
         except BudgetError:
-            if call.reservation is not None and self.follower is not None:
-                call.reservation = None
-                self.follower.leave_plan()
-            elif not self._review_history(_read_constants(call.writes), out_of_room=True):
+            if not self._review_history(_read_constants(call.writes), out_of_room=True):
                 raise
         return self._prepare(call)
 
     def write_is_trivial(self, target: Value, inputs: Sequence[Value]) -> bool:
         """Whether a write with nothing to allocate may skip `begin` and `commit`. If so, it is noted."""
-        if target.recipe is not None or target.readers or self.observer is not None:
+        if target.recipe is not None or target.readers or target.locks or self.observer is not None:
             return False
         for value in inputs:
             if not value.resident:
@@ -98,12 +94,27 @@ class Pool:
         value.nbytes = nbytes
         self._admit_anyway(value)
 
-    def add_gradient(self, nbytes: int) -> Value:
-        """A new constant for a gradient that a backward pass has left plain. The caller fills it."""
-        value = Value(nbytes)
-        value.held = value.gradient = True
+    def add_constant(self, value: Value) -> Value:
+        """Count a new `value` whose memory was a plain tensor's until now. The caller fills it."""
+        value.held = True
         self._admit_anyway(value)
         return value
+
+    def add_recipe(self, call: OpCall, outputs: list[Value]) -> None:
+        """For a replayable `call` that ran outside the pool. Nothing comes into memory for it."""
+        for value in call.writes:
+            self._retire_recipe(call, value)
+        for value in outputs:
+            value.held = True
+        self._keep_recipe(call, outputs)
+
+    def borrow(self, value: Value) -> None:
+        """Bring `value` in, and lock it until the caller unlocks it."""
+        call = OpCall("a plan", [value])
+        try:
+            self._fetch(call.inputs)
+        except ReplayError as failure:
+            raise self._no_room(call, failure) from None
 
     def _admit_anyway(self, value: Value) -> None:
         try:
@@ -129,6 +140,9 @@ class Pool:
             self.history.note_backward()
             if self.forecast.passes_bytes is None and self.residence.budget is not None:
                 self.forecast.note_first_backward()
+        self._keep_recipe(call, outputs)
+
+    def _keep_recipe(self, call: OpCall, outputs: list[Value]) -> None:
         if call.overwrites is not None:
             (written,) = call.writes
             call.inputs = [call.overwrites if each is written else each for each in call.inputs]
@@ -201,9 +215,6 @@ class Pool:
 
     def _prepare(self, call: OpCall) -> list[Value]:
         operands = [*call.inputs, *call.writes] if call.writes else call.inputs
-        room = call.reservation if call.backward else None  # a forward pass reserves all at its start
-        if room is not None:
-            self.residence.reserve(min(room.before, self.residence.reserved_bytes))
         try:
             self._fetch(operands)
         except ReplayError as failure:
@@ -213,11 +224,6 @@ class Pool:
             for value in call.writes:
                 if value.recipe is None and value.readers:
                     self._copy_on_write(call, value)
-            if room is not None:
-                try:
-                    self.residence.reserve(room.peak)
-                except NoRoomError:
-                    raise self._no_room(call) from None
             self._reserve(call, outputs)
         except BaseException:
             self._cancel(outputs)

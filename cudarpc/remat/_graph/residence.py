@@ -95,6 +95,9 @@ class Residence:
             self._make_room(value, expensive, policy)
         self.count_in(value)
 
+    def has_room(self, nbytes: int) -> bool:
+        return self.budget is None or self.nbytes + nbytes <= self.budget
+
     def reserve(self, nbytes: int) -> None:
         """Keep `nbytes` for the tensors of a plain pass, in place of what was kept before."""
         growth = nbytes - self.reserved_bytes

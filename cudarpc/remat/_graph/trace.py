@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.pool import Pool
-from cudarpc.remat._graph.values import OpCall, Reservation, Value
+from cudarpc.remat._graph.values import OpCall, Value
 
 
 class Run(NamedTuple):
@@ -20,8 +20,6 @@ class Run(NamedTuple):
     replayable: bool = True
     expensive: bool = False
     backward: bool = False
-    simple: bool = False
-    reservation: Reservation | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Recorder:
         inputs, writes = self.numbers_of(call.inputs), self.numbers_of(call.writes) if call.writes else ()
         run = (
             call.name, inputs, tuple(call.sizes), writes, call.cost,
-            call.replayable, call.expensive, call.backward, call.simple, call.reservation,
+            call.replayable, call.expensive, call.backward,
         )  # fmt: skip
         self._add(tuple.__new__(Run, run), outputs)  # the generated constructor takes twice as long
 
@@ -92,7 +90,7 @@ def interleave(calls: Sequence[Run], drops: Sequence[tuple[int, int]]) -> Trace:
     return trace
 
 
-class _NoBytes:
+class NoBytes:
     """A backend with nothing to do."""
 
     def replay(self, call: OpCall, outputs: Sequence[Value | None]) -> None: ...
@@ -123,8 +121,10 @@ class _NoBytes:
 class Simulation:
     """A pool without tensors. `pool` has the counts, and `values` every value by its number."""
 
-    def __init__(self, budget: int | None = None, policy: Policy | None = None) -> None:
-        self.pool = Pool(_NoBytes(), "the trace")
+    def __init__(
+        self, budget: int | None = None, policy: Policy | None = None, backend: NoBytes | None = None
+    ) -> None:
+        self.pool = Pool(backend or NoBytes(), "the trace")
         self.pool.set_budget(budget, policy)
         self.values: list[Value] = []
 
@@ -145,8 +145,11 @@ class Simulation:
             expensive=event.expensive,
             backward=event.backward,
         )
-        call.cost, call.reservation = event.cost, event.reservation
-        outputs = self.pool.begin(call)
+        call.cost = event.cost
+        outputs = self.begin(call)
         self.pool.commit(call, outputs)
         self.values += outputs
         return call
+
+    def begin(self, call: OpCall) -> list[Value]:
+        return self.pool.begin(call)

@@ -10,12 +10,12 @@ cdef class Value:
 
 
 cdef class OpCall:
-    cdef public bint replayable, expensive, backward, simple
+    cdef public bint replayable, expensive, backward
     cdef public double cost
     cdef public Py_ssize_t depth
     cdef public list inputs, outputs
     cdef public Value overwrites
-    cdef public object name, sizes, writes, kernel, reservation
+    cdef public object name, sizes, writes, kernel
 
 
 @cython.locals(past=Value, reader=OpCall)

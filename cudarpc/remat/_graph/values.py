@@ -7,7 +7,7 @@ has been offloaded.
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 SMALL_BYTES = 10 * 1024
 """Evicting a value of this size or less costs as much as any other, and frees next to nothing."""
@@ -50,19 +50,6 @@ class Value:
         return self.resident and self.recipe is not None and not self.locks and not self.pinned
 
 
-class Reservation(NamedTuple):
-    """The room that one call of a planned backward pass keeps for the pass's plain gradients."""
-
-    before: int
-    """What they take when it begins."""
-    peak: int
-    """The most that they take until the next call that the pool sees."""
-    made: int | None
-    """The bytes of the call's own results, if those are plain too."""
-    allocated: int
-    """The bytes of all that are made until then."""
-
-
 class OpCall:
     """One run of an operation. If it is `replayable`, it lives on as the recipe of its outputs.
 
@@ -87,8 +74,6 @@ class OpCall:
         self.replayable = replayable
         self.expensive = expensive
         self.backward = backward
-        self.simple = False  # it wrote nothing and made only new tensors, so they could have been plain
-        self.reservation: Reservation | None = None
         self.cost = 0.0
         self.depth = 0  # of a recipe: the longest chain of recipes that led to it
         self.outputs: list[Value | None] = []  # None where an output is gone or has lost its recipe

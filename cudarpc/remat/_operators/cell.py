@@ -24,6 +24,15 @@ class Cell:
         next(self._finalizer)
 
 
+class SecondCell(Cell):
+    """A cell beside the `own` one that drops the value. Its end shows that one kind of holder has let go."""
+
+    __slots__ = ("own",)
+
+    def __init__(self, own: Cell) -> None:
+        self.value, self.engine, self.own = own.value, own.engine, own
+
+
 @not_traced  # which takes a Python frame, so this module is not compiled
 def _drop_when_closed(value: Value, engine: "RematEngine") -> Generator[None, None, None]:
     """Not `__del__`: Ctrl-C can end a function before its first line, but not a suspended `finally`."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -26,11 +26,9 @@ from cudarpc.remat._operators.template import (
     without_statistics,
 )
 from cudarpc.remat._operators.traits import Operator
-from cudarpc.remat._storage.heap import Heap
 from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
 
 _storage_of = attrgetter("data.storage")
-_TENSOR_OR_NONE = frozenset({torch.Tensor, type(None)})
 
 
 def compute(cls: type[Handle], invocation: OperatorInvocation) -> Any:
@@ -39,7 +37,8 @@ def compute(cls: type[Handle], invocation: OperatorInvocation) -> Any:
     try:
         if invocation.backward:
             follow_backward(engine)
-        if (engine.forward or engine.backward) and (result := _run_as_planned(invocation)) is not None:
+        is_plain = engine.tape is not None and engine.tape.wants_plain_results()
+        if is_plain and (result := _make_plain_results(invocation)) is not None:
             return result
         estimate = engine.estimates.lookup(operator, invocation.template, invocation.names)
         call = _plan(invocation, estimate)
@@ -51,7 +50,6 @@ def compute(cls: type[Handle], invocation: OperatorInvocation) -> Any:
             else:
                 ran = _run(invocation, call, outputs, estimate)
             result, tensors, made = ran
-            call.simple = estimate.simple
             if call.kernel is not None:
                 if estimate.cost is None:
                     results = list(made.values()) or invocation.layouts[:1]
@@ -91,60 +89,27 @@ def _real_arguments(engine: RematEngine, invocation: OperatorInvocation) -> list
     return bind(invocation.template, map(engine.memory.view, invocation.values, invocation.layouts))
 
 
-def _run_as_planned(invocation: OperatorInvocation) -> Any:
-    """The plain results of a call that the plan of a plain pass expects, or else None."""
+def _make_plain_results(invocation: OperatorInvocation) -> Any:
+    """The results of a call that reads remat tensors in a plain pass. None if they cannot be plain."""
     operator, engine = invocation.operator, invocation.engine
-    pool = engine.pool
-    if not (operator.only_makes and pool.follower and engine.in_plain_pass()):
+    if not operator.only_makes or not all(map(is_dense, invocation.plain)):
         return None
-    for tensor in invocation.plain:
-        if tensor.layout is not torch.strided:
-            return None
-    inputs, writes = invocation.values, []
-    if invocation.targets:  # a batch norm's statistics
-        writes = [each._cell.value for each in invocation.targets if isinstance(each, Handle)]
-        inputs = [value for value in inputs if value not in writes]
-    call = OpCall(operator.name, inputs, (), writes, False, False, invocation.backward)
-    room = call.reservation = pool.follower.reservation_for(call)
-    if room is None and not invocation.values:  # as `zeros_like`, which the plan expects not to come here
-        return invoke(operator.run, invocation.template, invocation.names)
-    if room is None or room.made is None:
-        return None
+    call = OpCall(operator.name, invocation.values, backward=invocation.backward)
     outputs = engine.begin(call)
     try:
-        if call.reservation is None:  # it did not fit
+        if engine.tape is None:  # it did not fit
             return None
-        arguments, heap = _real_arguments(engine, invocation), engine.memory.heap
-        if heap is not None:
-            out = (
-                None if operator.into is None or engine.forward else _warm_result(invocation, heap, room.made)
-            )
-            heap.note_allocation(room.allocated - (0 if out is None else room.made))
-            if out is not None:
-                return run_into(operator, arguments, invocation.names, out)
-        result = pool.residence.retrying(invoke, operator.run, arguments, invocation.names)
+        arguments = _real_arguments(engine, invocation)
+        result = engine.pool.residence.retrying(invoke, operator.run, arguments, invocation.names)
         if operator.into is None:  # its schema may not admit to an alias
-            taken = [value.data.storage for value in call.inputs]
-            result = map_operands(lambda t: t.clone() if t.untyped_storage() in taken else t, result)
-        made = result.nbytes if type(result) is torch.Tensor else sum([t.nbytes for t in operands_in(result)])
-        if made > room.made:
-            pool.follower.leave_plan()
+            taken = list(map(_storage_of, call.inputs))
+            result = map_operands(
+                lambda t: t.clone() if is_dense(t) and t.untyped_storage() in taken else t, result
+            )
+        engine.tape.note_plain_results(sum([t.nbytes for t in operands_in(result) if is_dense(t)]))
         return result
     finally:
-        pool.commit(call, outputs)
-
-
-def _warm_result(invocation: OperatorInvocation, heap: Heap, nbytes: int) -> torch.Tensor | None:
-    """A plain tensor in the heap's pages, laid out as the result was when its operands were remat tensors."""
-    if not heap.has_pages_for(nbytes):
-        return None
-    template = [layout_of(item) if type(item) is torch.Tensor else item for item in invocation.template]
-    layout = invocation.engine.estimates.lookup(invocation.operator, template, invocation.names).results.get(
-        0
-    )
-    if layout is None or layout.span_bytes != nbytes or (storage := heap.take(nbytes)) is None:
-        return None
-    return layout.on(storage)
+        engine.pool.commit(call, outputs)
 
 
 def _run(
@@ -179,7 +144,6 @@ def _run(
         result = call.kernel.draw.first(arguments, invocation.names)
 
     tensors = [result] if type(result) is torch.Tensor else operands_in(result)
-    returned = [*tensors]
     written = _written_operands(invocation, arguments) if invocation.targets else {}
     made = _take_outputs(invocation, call, outputs, values, tensors, written)
     if written and _follow_resizes(invocation, written):
@@ -187,10 +151,6 @@ def _run(
     if not operator.data_dependent and all(map(is_dense, invocation.plain)):
         # Meta kernels know nothing of a library's workspace.
         estimate.sizes, estimate.results = call.sizes, made
-        parts = result if type(result) is tuple else (result,)
-        flat = _TENSOR_OR_NONE.issuperset(map(type, parts))
-        all_new = 0 < len(made) == len(tensors) and all(map(is_, tensors, returned))
-        estimate.simple = operator.only_makes and flat and all_new
     return result, tensors, made
 
 
@@ -287,6 +247,8 @@ def store_outputs(
         sizes.append(storage.nbytes())
         stored.append((layout.on(storage) if exposed else tensor, layout))
     if sizes != call.sizes:  # they depend on the data, or on the torch.backends settings
+        if sum(sizes) > sum(call.sizes) and not engine.pool.residence.has_room(sum(sizes) - sum(call.sizes)):
+            engine.end_tape()
         engine.pool.correct(call, outputs, sizes)
     for index, (tensor, layout) in enumerate(stored):
         if exposed:

@@ -9,6 +9,7 @@ import torch
 
 from cudarpc._base import _torch
 from cudarpc._base._torch import OpOverload
+from cudarpc._tensors import is_dense
 from cudarpc.remat._operators.compute import compute, update_constant
 from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.guards import bare_kernels, metadata_only, no_torch_function
@@ -20,8 +21,9 @@ from cudarpc.remat._operators.traits import Kind, Operator, run_composite
 from cudarpc.remat._storage.layout import layout_of
 
 _aten = torch.ops.aten
-_DETACH = _aten.detach.default
+_DETACH, _ALIAS = _aten.detach.default, _aten.alias.default
 _SHAPE_ONLY = Kind.SHAPE_ONLY  # looking a member up is slow
+_MAKING = Kind.COMPUTE, Kind.SHAPE_ONLY
 _make_subclass = _torch.make_subclass
 
 
@@ -44,7 +46,8 @@ def dispatch(
         operator = home.operators.by_id.get(id(overload)) or home.operators[overload]
         if operator.is_view:  # a third of all operators
             with no_torch_function(), metadata_only():
-                return _view(cls, operator, args, kwargs)
+                real = tape.lend(args[0]) if overload is _ALIAS and (tape := home.tape) is not None else None
+                return _view(cls, operator, args, kwargs) if real is None else real
 
     arguments, names = ((*args, *kwargs.values()), tuple(kwargs)) if kwargs else (args, ())
     invocation = OperatorInvocation(arguments, names)
@@ -80,6 +83,33 @@ def dispatch(
             if invocation.replayable and (invocation.plain or invocation.reads_exposed):
                 _snapshot_inputs(cls, invocation)
             return compute(cls, invocation)
+
+
+def dispatch_plain(
+    cls: type[Handle],
+    engine: RematEngine,
+    overload: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    always: bool = False,
+) -> Any:
+    """For an operator on plain tensors. Its results are remat tensors if it reads what a tape left behind."""
+    operator, tensors = engine.operators[overload], operands_in(args)
+    with no_torch_function(), bare_kernels():
+        is_wanted = (
+            (always or bool(engine.survivors))
+            and operator.built_in
+            and operator.makes_tensors
+            and operator.kind in _MAKING
+            and all(is_dense(each) and (each.device == engine.device or not each.dim()) for each in tensors)
+            and any(
+                each.device == engine.device if always else each.untyped_storage() in engine.survivors
+                for each in tensors
+            )
+        )
+        if not is_wanted:
+            return overload(*args, **kwargs)
+    return dispatch(cls, overload, args, kwargs, engine)
 
 
 def _decompose(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -8,7 +8,7 @@ from cudarpc.remat._graph.values cimport OpCall, Value
 cdef class RematEngine:
     cdef readonly Pool pool
     cdef readonly object device, device_type, name, memory, operators, estimates, external
-    cdef public object mixing, weights, forward, backward
+    cdef public object mixing, weights, plans, tape, survivors, backward
     cdef public Py_ssize_t backward_id
     cdef bint _held
     cdef readonly object _lock

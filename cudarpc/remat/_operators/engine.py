@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -22,7 +22,6 @@ from cudarpc.remat._operators.estimates import Estimates, load_meta_kernels, rat
 from cudarpc.remat._operators.external_references import ExternalReferences
 from cudarpc.remat._operators.guards import bare_kernels, no_torch_function
 from cudarpc.remat._operators.traits import Operators
-from cudarpc.remat._policies.steps import Steps
 from cudarpc.remat._storage.device_cache import DeviceCache
 from cudarpc.remat._storage.heap import Heap
 from cudarpc.remat._storage.layout import Layout, copy_storage, layout_of
@@ -30,7 +29,7 @@ from cudarpc.remat._storage.memory import Memory
 
 if TYPE_CHECKING:
     from cudarpc.remat._operators.handle import Handle
-    from cudarpc.remat._operators.passes import BackwardPass, ForwardPass
+    from cudarpc.remat._operators.passes import BackwardPass, TapeOfStep
 
 T = TypeVar("T")
 
@@ -50,11 +49,14 @@ class RematEngine:
         self.name = f"{device}+remat"
         self.memory = Memory(device)
         self.pool = Pool(self.memory, self.name)
-        self.pool.follower = Steps(self.pool, None)
         self.pool.residence.offloading.byte_cost = rates_of(device.type).offloaded_byte
         self.pool.residence.offloading.copies_overlap = device.type != "cpu"
         self.weights: Callable[[], list[Handle]] = list  # of the modules on this device
-        self.forward: ForwardPass | None = None
+        self.plans: Any = None  # of the steps that have repeated under this budget
+        self.tape: TapeOfStep | None = None
+        self.survivors: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Layout, Cell]]
+        self.survivors = weakref.WeakKeyDictionary()
+        """The plain activations that a tape has left behind, each with the copies that recipes read."""
         self.backward: BackwardPass | None = None
         self.backward_id = -1  # of the latest pass
         if device.type == "cuda":
@@ -89,17 +91,17 @@ class RematEngine:
             held = interrupts.hold()
         self._owner, self._held = thread, held
         try:
+            if self.device_type != "cpu":
+                self.memory.follow_current_stream()
+            if self.backward is not None and self.backward.callback() is None:
+                self.backward.end(completed=False)
+            if self.tape is not None and self.tape.anchor() is None:
+                self.tape.end()
             # Waiting threads may pass the lock round for long, and `_collect` never finds it free.
             while self._dropped:
                 self.pool.drop(self._dropped.popleft())
             if self.external.values or self.external.dead_holders:
                 self.external.collect()
-            if self.device_type != "cpu":
-                self.memory.follow_current_stream()
-            if self.backward is not None and self.backward.callback() is None:
-                self.backward.end(completed=False)
-            if self.forward is not None and self.forward.hook() is None:
-                self.forward.end()
         except BaseException:
             self.release()
             raise
@@ -117,10 +119,14 @@ class RematEngine:
     def begin(self, call: OpCall) -> list[Value]:
         """As `Pool.begin`. A collective that has just ended may take a moment to let go of its tensors."""
         deadline = None
+        if self.tape is not None:
+            self.tape.before(call)
         while True:
             try:
                 return self.pool.begin(call)
             except BudgetError:
+                if self.end_tape():
+                    continue
                 deadline = deadline or time.monotonic() + _RELEASE_GRACE_SECONDS
                 if not self.external.wait_for_one(deadline):
                     raise
@@ -148,7 +154,8 @@ class RematEngine:
         if budget is not None:
             load_meta_kernels()
         with self.exclusive() as pool:
-            outgoing, steps = self.memory.heap, pool.follower
+            self.end_tape()
+            outgoing, self.plans = self.memory.heap, None
             if self.device_type == "cpu":  # first, because a move to a new arena frees as much as it takes
                 self.memory.heap = Heap(budget, lambda: pool.residence.nbytes) if budget else None
             try:
@@ -156,10 +163,6 @@ class RematEngine:
             except BaseException:
                 self.memory.heap = outgoing
                 raise
-            if steps is not None:
-                steps.leave_plan()
-            if policy is None:
-                pool.follower = Steps(pool, None)
             if outgoing is not None:
                 outgoing.close()
 
@@ -169,16 +172,28 @@ class RematEngine:
         elif self.memory.mappings:
             self._refusal = "some of its tensors lie in the parent's offload file"
 
+    def allows_plain_tensors(self) -> bool:
+        """A profile must see every tensor, offloading must be able to move any, and Coop places them all."""
+        residence = self.pool.residence
+        has_arena = residence.policy is not None and residence.policy.arena_bytes
+        return self.pool.observer is None and not residence.offloading.active and not has_arena
+
     def in_plain_pass(self) -> bool:
         """Whether this thread is in a pass on plain tensors."""
-        if _torch.current_backward_id() != -1:
-            return (backward := self.backward) is not None and bool(backward.is_plain)
-        return (forward := self.forward) is not None and bool(forward.is_running_here())
+        return (tape := self.tape) is not None and bool(tape.is_plain_here())
 
-    def keep_activations(self) -> None:
-        """Have forward passes make remat tensors from now on, since something depends on that."""
-        if isinstance(steps := self.pool.follower, Steps):
-            steps.forward_tries = 0
+    def end_tape(self) -> bool:
+        """Have the pool take over from the step's tape, if there is one. The caller holds the lock."""
+        if (tape := self.tape) is None:
+            return False
+        tape.end()
+        return True
+
+    def leave_tape(self) -> None:
+        """As `end_tape`, for a caller without the lock."""
+        if self.tape is not None:
+            with self.exclusive():
+                self.end_tape()
 
     def keeps_recipes(self) -> bool:
         """Inference on offloaded weights keeps none, and its results are offloaded too.
@@ -194,6 +209,7 @@ class RematEngine:
                 pass
 
     def mark_weight(self, cell: Cell, offload: bool) -> None:
+        self.leave_tape()
         self.forget_recipe(cell)
         with self.exclusive() as pool:
             if offload:

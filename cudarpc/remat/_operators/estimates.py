@@ -61,7 +61,6 @@ class Estimate:
         self.written_spans: list[int] = []  # the storage that each resizable argument will need
         self.results: dict[int, Layout] = {}  # of a real run: meta kernels may choose other strides
         self.cost: float | None = None
-        self.simple = False  # a real run returned nothing but new remat tensors
         name = operator.base_name
         self.expensive = name in _MATRIX_PRODUCTS or any(
             part in name for part in ("convolution", "attention", "rnn")

@@ -44,6 +44,14 @@ metadata_only = functools.partial(_torch.ForceDispatchKeyGuard, _INCLUDED, _ABOV
 """As `bare_kernels`, and a remat tensor goes to torch's own kernels. It has no data, so this is for views."""
 
 
+sharing_versions = functools.partial(
+    _torch.ForceDispatchKeyGuard,
+    _key_set("BackendSelect", "ADInplaceOrView"),
+    _ABOVE_METADATA.remove(_Key.ADInplaceOrView),
+)
+"""As `metadata_only`, but a view shares the version counter of its base."""
+
+
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 
 

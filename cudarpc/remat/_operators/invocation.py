@@ -58,7 +58,7 @@ class OperatorInvocation:
         self.operator, self.engine = operator, engine
         self.backward = in_backward_pass()
         replayable = operator.repeatable and not self.backward and engine.keeps_recipes()
-        if engine.forward is not None and engine.in_plain_pass():  # it would have to copy its plain inputs
+        if replayable and (tape := engine.tape) is not None and tape.forgoes_recipes():
             replayable = False
 
         self.written: Sequence[int] = ()

@@ -12,22 +12,11 @@ from cudarpc.remat._operators.thread_state import restored, thread_state
 from cudarpc.remat._operators.traits import COMPARISONS, Operator
 from cudarpc.remat._storage.layout import Layout
 
+_default_dtype, _is_grad_enabled = torch.get_default_dtype, torch.is_grad_enabled
+
 
 class Kernel:
     """An operator with its arguments, its random state and the modes under which it first ran."""
-
-    __slots__ = (
-        "default_dtype",
-        "draw",
-        "grad_enabled",
-        "layouts",
-        "names",
-        "operator",
-        "results",
-        "settings",
-        "template",
-        "thread_state",
-    )
 
     def __init__(
         self,
@@ -45,8 +34,8 @@ class Kernel:
         self.draw = draw
         self.results = results  # the outputs, by position among the tensors returned
         # Kernels look at both: an LSTM leaves out its workspace without grad mode.
-        self.grad_enabled = torch.is_grad_enabled()
-        self.default_dtype = torch.get_default_dtype()
+        self.grad_enabled = _is_grad_enabled()
+        self.default_dtype = _default_dtype()
         self.thread_state = thread_state() if operator.device_type == "cpu" else None
         if operator.settings:
             self.settings = read_settings(operator.settings)
@@ -73,11 +62,11 @@ class Kernel:
         if self.operator.batch_norm:
             arguments = [_materialize(item, device) for item in arguments]
         names = self.names
-        if torch.get_default_dtype() is not self.default_dtype:
+        if _default_dtype() is not self.default_dtype:
             arguments, names = self._in_first_dtype(arguments)
+        if out is not None:  # no kernel of this kind looks at grad mode
+            return [run_into(self.operator, arguments, names, out)]
         with torch.set_grad_enabled(self.grad_enabled):
-            if out is not None:
-                return [run_into(self.operator, arguments, names, out)]
             if self.draw is None:
                 return operands_in(invoke(self.operator.run, arguments, names))
             return operands_in(self.draw.again(arguments, names))

@@ -47,10 +47,10 @@ def snapshot(
 
 
 def _copy_of(engine: RematEngine, span: torch.Tensor) -> Cell:
-    """A step that has left its plan may read a plain activation many times. One copy serves them all."""
-    if (forward := engine.forward) is None:
+    """A step that has left its tape may read a plain activation many times. One copy serves them all."""
+    if (copies := engine.survivors.get(span.untyped_storage())) is None:
         return engine.take_in(span)[0]
-    copies, layout = forward.snapshots.setdefault(span.untyped_storage(), {}), layout_of(span)
+    layout = layout_of(span)
     is_current = functools.partial(_has_same_bytes, span)
     if (cell := copies.get(layout)) is None or not engine.read(
         cell.value, layout._replace(offset=0), is_current

@@ -163,8 +163,7 @@ class Operator:
         self.is_view = self.kind is Kind.VIEW and not self.composite
         self.computes = self.kind is Kind.COMPUTE and not self.composite
         self.keeps_shape &= self.computes
-        self.only_makes = self.built_in and self.makes_tensors and not (self.random or self.data_dependent)
-        self.only_makes &= not self.writes or (self.batch_norm and not self.may_resize)
+        self.only_makes = self.built_in and self.makes_tensors and not (self.writes or self.batch_norm)
         self.into = _out_variant(overload, device_type) if self.repeatable and not self.random else None
         """A function that does the same into a given tensor, and the name of that argument."""
 

@@ -21,11 +21,12 @@ class Arena:
         self._blocks: dict[int, Value] = {}
         self.holes: list[tuple[int, int]] = [(0, self.capacity)]  # (start, end), sorted, never adjacent
 
-    def allocate(self, value: Value, *, from_start: bool) -> bool:
+    def allocate(self, value: Value, from_start: bool) -> bool:
         """Set `value.address` to the first place that fits, seen from one end or the other."""
         size = block_size(value.nbytes)
-        indices = range(len(self.holes))
-        for index in indices if from_start else reversed(indices):
+        count = len(self.holes)
+        for step in range(count):
+            index = step if from_start else count - 1 - step
             start, end = self.holes[index]
             if end - start >= size:
                 rest = (start + size, end) if from_start else (start, end - size)

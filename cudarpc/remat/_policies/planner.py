@@ -6,10 +6,11 @@ recomputes least are the plan.
 
 import bisect
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from cudarpc.remat._graph.errors import BudgetError
+from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.trace import Drop, Run, Simulation, Trace
 from cudarpc.remat._graph.values import OpCall, Value
 from cudarpc.remat._policies.dtr import Dtr
@@ -34,13 +35,21 @@ class Plan(NamedTuple):
 
     evictions: list[Eviction]
     recomputed_cost: float
+    simulation: Simulation | None = None
 
 
-def plan(trace: Trace, budget: int) -> Plan | None:
+def plan(
+    trace: Trace, budget: int, simulate: Callable[[int, Policy], Simulation] = Simulation
+) -> Plan | None:
     """None if the trace does not fit in `budget`. Its calls are numbered from 0, leaving out the drops."""
     best = None
     for policy in (*(_Foresight(trace, exponent) for exponent in _EXPONENTS), _Rehearsal(trace)):
-        best = policy.rehearse(budget, math.inf if best is None else best.recomputed_cost) or best
+        best = (
+            policy.rehearse(simulate(budget, policy), math.inf if best is None else best.recomputed_cost)
+            or best
+        )
+        if best is not None and not best.evictions:
+            break
     return best
 
 
@@ -55,8 +64,7 @@ class _Rehearsal(Dtr):
         self._makers: dict[OpCall, int] = {}
         self._evictions: list[Eviction] = []
 
-    def rehearse(self, budget: int, cost_to_beat: float) -> Plan | None:
-        simulation = Simulation(budget, self)
+    def rehearse(self, simulation: Simulation, cost_to_beat: float) -> Plan | None:
         for event in self._trace:
             if isinstance(event, Drop):
                 simulation.run([event])
@@ -70,7 +78,7 @@ class _Rehearsal(Dtr):
                 return None
             self._numbers.update((value, n) for n, value in enumerate(simulation.values[first:], first))
             self._now += 1
-        return Plan(self._evictions, simulation.pool.replayer.recomputed_cost)
+        return Plan(self._evictions, simulation.pool.replayer.recomputed_cost, simulation)
 
     def choose_victims(self, nbytes: int, now: int) -> Sequence[Value]:
         victims = super().choose_victims(nbytes, now)

@@ -11,10 +11,12 @@ import functools
 import math
 import mmap
 import os
+import resource
 from collections.abc import Callable
 
 import torch
 
+from cudarpc.remat._storage.layout import Layout
 from cudarpc.remat._storage.pages import Pages
 
 # Fractions of the budget.
@@ -23,33 +25,33 @@ _CHECK_EVERY = 0.05  # in bytes allocated
 
 _HEADROOM = 0.25  # of the slack: what a trim should free at least
 
+_MOST_SKIPPED = 4  # checks
 _MIN_CHECK_BYTES = 1 << 20
 _MIN_PAGED_BYTES = 1 << 16
+_SLACK_FOR_PLAIN_TENSORS = 32 << 20  # with less, a step trims a dozen times, and takes a fifth longer
 
 
 class Heap:
     """The host memory behind one CPU budget, and the check that trims the process to it."""
 
     def __init__(self, budget: int, accounted_bytes: Callable[[], int]) -> None:
-        self._budget = budget
+        self._budget, self._slack = budget, budget * _SLACK
         self._accounted_bytes = accounted_bytes
         self._interval = max(budget * _CHECK_EVERY, _MIN_CHECK_BYTES)
         self._unchecked = 0
         self._limit: float | None = None  # for the resident memory of the whole process
-        self._futile_trims = 0  # in a row
+        self._futile_trims = self._skipped = 0  # in a row
+        self._safe_faults = 0.0  # up to this count, the process is within the limit
         self._trim = None if _told_not_to_trim() else _malloc_trim()
         self._pages = _pages_for(budget)
 
-    def has_pages_for(self, nbytes: int) -> bool:
-        return nbytes >= _MIN_PAGED_BYTES and self._pages is not None
-
-    def take(self, nbytes: int) -> torch.UntypedStorage | None:
+    def take(self, nbytes: int, layout: Layout) -> torch.Tensor | None:
         """Memory for a kernel to write into, or None if it had better allocate its own."""
         if nbytes < _MIN_PAGED_BYTES or self._pages is None:
             return None
-        storage = self._pages.take(nbytes)
+        tensor = self._pages.take(nbytes, layout)
         self.note_allocation(nbytes, written=False)
-        return storage
+        return tensor
 
     def note_allocation(self, nbytes: int, written: bool = True) -> None:
         """`nbytes` have entered the accounts."""
@@ -57,7 +59,9 @@ class Heap:
         if self._unchecked < self._interval or self._trim is None:
             return
         self._unchecked = 0
-        slack, resident = self._budget * _SLACK, _resident_bytes()
+        if self._cannot_have_outgrown():
+            return
+        slack, resident = self._slack, _resident_bytes()
         if self._limit is None:
             self._limit, resident = math.inf, self._shrink(0)
         elif resident > self._limit:
@@ -71,6 +75,18 @@ class Heap:
                 self._futile_trims = 0
         rest_of_process = resident - self._accounted_bytes() + (0 if written else nbytes)
         self._limit = min(self._limit, rest_of_process + self._budget + slack)
+        self._safe_faults, self._skipped = _page_faults() + (self._limit - resident) // mmap.PAGESIZE, 0
+
+    def _cannot_have_outgrown(self) -> bool:
+        """Faults are far quicker to count than resident pages. One may bring a huge page, though."""
+        self._skipped += 1
+        return self._skipped <= _MOST_SKIPPED and _page_faults() <= self._safe_faults
+
+    def expect_plain_tensors(self) -> None:
+        """From now on most gradients come from glibc, whose heap needs some room to settle in."""
+        if (more := _SLACK_FOR_PLAIN_TENSORS - self._slack) > 0:
+            self._slack += more
+            self._limit = None if self._limit is None else self._limit + more
 
     def note_empty(self) -> None:
         if self._pages is not None:
@@ -114,6 +130,10 @@ def _malloc_trim() -> Callable[[int], int] | None:
         return None
     trim.argtypes = [ctypes.c_size_t]
     return trim
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _resident_bytes() -> int:

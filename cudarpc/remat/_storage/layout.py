@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     def on(self, storage: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         tensor.set_(storage, self.offset, self.shape, self.strides)
-        return self.with_bits(tensor)
+        return self.with_bits(tensor) if self.conjugate or self.negative else tensor
 
     def on_meta(self) -> torch.Tensor:
         return self.on(torch.UntypedStorage(self.span_bytes, device="meta"))

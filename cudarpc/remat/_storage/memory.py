@@ -59,7 +59,7 @@ class Memory:
         self.heap: Heap | None = None
         self.cache: DeviceCache | None = None
         self.mappings: weakref.WeakSet[Mapping] = weakref.WeakSet()
-        self._stream: torch.Stream | None = None
+        self.stream: torch.Stream | None = None  # the end of the chain
         self._arena: Buffer | None = None
         self._tiers = Tiers()
         self._staged: torch.Tensor | None = None
@@ -75,9 +75,9 @@ class Memory:
 
     def follow_current_stream(self) -> None:
         stream = torch.accelerator.current_stream(self.device)
-        if self._stream is not None and stream != self._stream:
-            stream.wait_stream(self._stream)
-        self._stream = stream
+        if self.stream is not None and stream != self.stream:
+            stream.wait_stream(self.stream)
+        self.stream = stream
 
     def view(self, value: Value, layout: Layout) -> torch.Tensor:
         buffer: Buffer = value.data
@@ -91,31 +91,31 @@ class Memory:
     def destination(self, value: Value, layout: Layout) -> torch.Tensor | None:
         """Give `value` memory for a kernel to write into, if there is some that is better than its own."""
         if value.address is not None:
-            storage = self._block(value)
-        elif self.heap is None or (warm := self.heap.take(value.nbytes)) is None:
+            tensor = layout.on(self._block(value))
+        elif self.heap is None or (warm := self.heap.take(value.nbytes, layout)) is None:
             return None
         else:
-            storage = warm
-        buffer = value.data = Buffer(layout.on(storage), layout, None)
-        return buffer.tensor
+            tensor = warm
+        value.data = Buffer(tensor, layout, None)
+        return tensor
 
     def store(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
         """Make the storage of `tensor`, which nothing else uses, the contents of `value`."""
         if value.address is None:
-            value.data = Buffer(tensor, layout, self._stream)
+            value.data = Buffer(tensor, layout, self.stream)
         else:
             self._copy_in(value, tensor.untyped_storage(), layout)
         if self.heap is not None:
             self.heap.note_allocation(value.nbytes)
-        elif self.cache is not None and self._stream is not None:
-            self.cache.note_allocation(self._stream, value.nbytes)
+        elif self.cache is not None and self.stream is not None:
+            self.cache.note_allocation(self.stream, value.nbytes)
             if value.address is not None:
-                self.cache.note_free(self._stream, value.nbytes)
+                self.cache.note_free(self.stream, value.nbytes)
 
     def adopt(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
         """Like `store`, for a `tensor` that may have been allocated on any stream."""
-        if self._stream is not None:
-            tensor.record_stream(self._stream)
+        if self.stream is not None:
+            tensor.record_stream(self.stream)
         self.store(value, tensor, layout)
 
     def restore(self, value: Value, tensor: torch.Tensor, layout: Layout) -> None:
@@ -186,7 +186,7 @@ class Memory:
 
     def release(self, value: Value) -> None:
         buffer, value.data = value.data, None
-        if buffer is not None and self._stream is not None:
+        if buffer is not None and self.stream is not None:
             self.await_backing(value)
             self._delay_reuse(buffer)
             if self.cache is not None and buffer.home is not None:
@@ -198,7 +198,7 @@ class Memory:
         arena = None
         if nbytes:
             arena = Buffer(
-                torch.empty(nbytes, dtype=torch.uint8, device=self.device), raw_bytes(nbytes), self._stream
+                torch.empty(nbytes, dtype=torch.uint8, device=self.device), raw_bytes(nbytes), self.stream
             )
         if self._arena is not None:
             self._delay_reuse(self._arena)
@@ -207,12 +207,12 @@ class Memory:
     def back_up(self, value: Value, ahead: bool = False) -> Backing | None:
         if value.mapping is not None:
             return value.mapping.owner  # type: ignore[no-any-return]
-        if ahead and self._stream is None:
+        if ahead and self.stream is None:
             return None
         source, layout = raw_bytes(value.nbytes).on(value.data.storage), value.data.layout
-        if self._stream is None:
+        if self.stream is None:
             return self._tiers.write_to_disk(source, layout)
-        self._outward.wait_stream(self._stream)
+        self._outward.wait_stream(self.stream)
         with StreamGuard([self._outward]):
             if (backing := self._tiers.write_to_host(source, layout)) is None:
                 return None if ahead else self._tiers.write_to_disk(source, layout)
@@ -220,8 +220,8 @@ class Memory:
         return backing
 
     def await_backing(self, value: Value) -> None:
-        if self._stream is not None and (written := self._being_written.pop(value, None)) is not None:
-            written.hold_back(self._stream)
+        if self.stream is not None and (written := self._being_written.pop(value, None)) is not None:
+            written.hold_back(self.stream)
 
     def load(self, value: Value) -> None:
         self._fill(value)
@@ -251,24 +251,24 @@ class Memory:
 
     def stage(self, value: Value | None) -> None:
         """The copy runs on a stream of its own, beside the chain, which takes it in again here."""
-        if self._staged is not None and self._stream is not None:
+        if self._staged is not None and self.stream is not None:
             flat, self._staged = self._staged, None
-            self._stream.wait_stream(self._inward)
-            flat.record_stream(self._stream)  # the chain may have moved to another stream since
-        if value is not None and self._stream is not None:
+            self.stream.wait_stream(self._inward)
+            flat.record_stream(self.stream)  # the chain may have moved to another stream since
+        if value is not None and self.stream is not None:
             flat = torch.empty(value.nbytes, dtype=torch.uint8, device=self.device)
-            self._inward.wait_stream(self._stream)
+            self._inward.wait_stream(self.stream)
             with StreamGuard([self._inward]):
                 value.backing.read_into(flat)
             self._staged = flat
 
     def _delay_reuse(self, buffer: Buffer) -> None:
         """Every use of `buffer` is ordered before the end of the chain, so that stream stands for all."""
-        if buffer.home is not None and self._stream is not None and buffer.home != self._stream:
-            buffer.tensor.record_stream(self._stream)
+        if buffer.home is not None and self.stream is not None and buffer.home != self.stream:
+            buffer.tensor.record_stream(self.stream)
 
     def _own_copy(self, buffer: Buffer) -> Buffer:
-        return Buffer(buffer.layout.on(copy_storage(buffer.storage)), buffer.layout, self._stream)
+        return Buffer(buffer.layout.on(copy_storage(buffer.storage)), buffer.layout, self.stream)
 
     def _copy_in(self, value: Value, source: torch.UntypedStorage, layout: Layout) -> None:
         block = self._block(value)

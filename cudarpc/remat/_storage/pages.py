@@ -8,6 +8,17 @@ import torch
 
 from cudarpc.remat._graph.values import Value
 from cudarpc.remat._policies.arena import Arena
+from cudarpc.remat._storage.layout import Layout
+
+
+class _Lease(weakref.ref[memoryview]):
+    """A weak reference to the memory of one storage. It costs a third of a finalizer."""
+
+    __slots__ = ("block",)
+    block: Value
+
+
+_leases: dict[int, _Lease] = {}  # only one that is itself alive is called back
 
 
 class Pages:
@@ -16,20 +27,26 @@ class Pages:
     def __init__(self, nbytes: int) -> None:
         nbytes = _whole_pages(nbytes)
         self._mapping = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+        self._memory = memoryview(self._mapping)
         self._arena = Arena(nbytes)
         self._freed: deque[Value] = deque()  # a storage may die on any thread
         self._closed = False
 
-    def take(self, nbytes: int) -> torch.UntypedStorage | None:
-        """A storage that cannot grow. Its pages come back when the last tensor on it has gone."""
+    def take(self, nbytes: int, layout: Layout) -> torch.Tensor | None:
+        """A tensor whose storage cannot grow. Its pages come back when the last tensor on them has gone."""
         self._collect()
         block = Value(_whole_pages(nbytes))
-        if not self._arena.allocate(block, from_start=True):
+        if nbytes % layout.dtype.itemsize or not self._arena.allocate(block, from_start=True):
             return None
         assert block.address is not None
-        view = memoryview(self._mapping)[block.address : block.address + nbytes]
-        weakref.finalize(view, self._note_freed, block).atexit = False
-        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
+        view = self._memory[block.address : block.address + nbytes]
+        lease = _Lease(view, self._note_freed)
+        lease.block = block
+        _leases[id(lease)] = lease
+        tensor = torch.frombuffer(view, dtype=layout.dtype).as_strided(
+            layout.shape, layout.strides, layout.offset
+        )
+        return layout.with_bits(tensor) if layout.conjugate or layout.negative else tensor
 
     def holes(self) -> list[tuple[int, int]]:
         """The start and end of each free stretch, beginning with those that would be used last."""
@@ -48,7 +65,8 @@ class Pages:
         self._closed = True
         self.give_back_all()
 
-    def _note_freed(self, block: Value) -> None:
+    def _note_freed(self, lease: _Lease) -> None:
+        block = _leases.pop(id(lease)).block
         assert block.address is not None
         if self._closed:
             self.give_back(block.address, block.address + block.nbytes)
