@@ -8,9 +8,11 @@ import threading
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from cudarpc._base import _torch
 from cudarpc.remat._frontend.compiler import hook_compiler
+from cudarpc.remat._frontend.optimizers import before_step
 from cudarpc.remat._frontend.parameters import let_parameters_take_remat_data
 from cudarpc.remat._frontend.recurrent import RECURRENT_WORKAROUNDS
 from cudarpc.remat._frontend.scope import ScopedCall
@@ -37,6 +39,7 @@ def _install_once() -> torch.library.Library:
     _keep_scope_across_compile()
     _leave_rnn_weights_apart()
     let_parameters_take_remat_data()
+    register_optimizer_step_pre_hook(before_step)
     return override_kernels()  # the cache keeps them registered
 
 
