@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import rnn
 
 from cudarpc import remat
+from tests.internals import engine_for
 from tests.remat.support import (
     KIB,
     another_thread_drawing,
@@ -182,6 +183,29 @@ def op_samples_on_plain_tensors():
     from tests.remat.test_op_samples import STRIDE, all_operators, check_samples_on_plain_tensors
 
     check_samples_on_plain_tensors(all_operators()[::STRIDE], torch.float32, "cuda")
+
+
+def fused_attention_on_a_tape():
+    """Its operator also returns numbers, and seeds that may be on the CPU."""
+    build = lambda: tiny_llama(6).to("cuda", torch.bfloat16)  # noqa: E731
+    reference, model = build(), remat.manage(build(), None)
+    for step in range(5):
+        batch = tokens(4, 32, step).cuda()
+        remat.reset_stats("cuda")
+        for each in (reference, model):
+            each.zero_grad()
+            each(batch, labels=batch, use_cache=False).loss.backward()
+        compare(*([weight.grad for weight in each.parameters()] for each in (model, reference)))
+        stats = remat.stats("cuda")
+        if not step:
+            remat.set_budget((2 * stats.resident_bytes + stats.peak_bytes) // 3, "cuda")
+    assert stats.planned_evictions == stats.evictions > 0
+    taped = engine_for(torch.device("cuda:0")).plans._known[0].recorded.schedule.taped
+    assert any("attention" in call.name for call in taped)
+
+
+def test_fused_attention_is_played_from_a_tape(emulated):
+    emulated(fused_attention_on_a_tape, fused_attention=True)
 
 
 def costly_activations():
