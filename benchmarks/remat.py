@@ -2,7 +2,7 @@
 
 With no arguments it measures everything, which takes long, compiling above all. `--results` keeps the figures
 in a file, so that they can be measured in pieces, and `--plot` draws what that file holds.
-`curves` measures only the table of targets and the plot, in five minutes. `targets` prints the rows of
+`curves` measures only the table of targets and the plot, in about five minutes. `targets` prints the rows of
 `make bench`.
 
     python benchmarks/remat.py curves --results docs/img/remat.json --plot docs/img/remat.png
@@ -44,7 +44,7 @@ CURVE_ROWS = {
     "resnet50": _PLOTTED,
     "gpt2": (*_PLOTTED, "compiled:50", "compiled:20", "dtr:compiled:50", "capped:compiled:50"),
     "llama": _PLOTTED,
-    "tiny llama": ("dtr:1000",),
+    "tiny llama": ("dtr:1000", "dtr:50", "checkpoint"),
 }
 TARGETS = (
     ("tiny llama", "dtr:1000", "eager", "under a budget that it never reaches", 4),
@@ -184,6 +184,8 @@ def measure(options: argparse.Namespace, results: Results) -> None:
             results.setdefault("plans", {})[model] = remat_policies.with_a_plan(model, percents)
     if "scaling" in parts:
         results["scaling"] = remat_policies.search_scaling()
+    if "curves" in parts or "bookkeeping" in parts:
+        results["optimizers"] = remat_bookkeeping.optimizer_steps()
     if "bookkeeping" in parts:
         results["bookkeeping"] = remat_bookkeeping.measure()
 
@@ -233,6 +235,7 @@ def tables(results: Results) -> list[Table]:
     plain += [("the lowest budget that completes", results.get("lowest"))]
     plain += [("µs to choose a victim, by live tensors", results.get("scaling"))]
     plain += [("bookkeeping for each operator", results.get("bookkeeping"))]
+    plain += [("a step of AdamW on the Llama", results.get("optimizers"))]
     for title, rows in plain:
         if rows:
             found.append(table := Table("", *max(rows.values(), key=len), title=title))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from remat_models import WORKLOADS, wrap
+from remat_models import WORKLOADS, llama, wrap
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from cudarpc import remat
@@ -48,4 +48,20 @@ def measure() -> dict[str, dict[str, float]]:
         bare.move_to_wrappers()
         results[f"{name} step"] = added_per_operator(eager.step, ours.step, bare.step)
     remat.set_budget(None)
+    return results
+
+
+def optimizer_steps() -> dict[str, dict[str, float]]:
+    results = {}
+    for name, foreach in (("one weight at a time", False), ("foreach", True)):
+        workloads, steps = (llama(), llama()), []
+        workloads[1].move_to_remat()
+        for workload in workloads:
+            workload.step()
+            steps.append(torch.optim.AdamW(workload.model.parameters(), foreach=foreach).step)
+        rounds = [
+            [timeit.timeit(step, "gc.enable()", time.process_time, 1) for step in steps] for _ in range(15)
+        ]
+        eager, ours = (min(times) * 1e3 for times in zip(*rounds, strict=True))
+        results[name] = {"eager_ms": eager, "remat_ms": ours}
     return results

@@ -26,7 +26,7 @@ from cudarpc import remat
 Row = dict[str, Any]
 
 WARM_UP_STEPS = 3
-"""Remat predicts every size in the first step, sees it repeated in the second, and plans in the third."""
+"""Remat predicts every size in the first step, records the second, and plays or plans the third."""
 
 _SLOW_IMPORTS = [
     "torch._dynamo",
