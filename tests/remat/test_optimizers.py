@@ -108,3 +108,19 @@ def test_hooks_closures_and_errors_find_the_optimizer_as_it_is():
         assert all(weight.grad is None for weight in model.parameters())
     for expected, actual in zip(*(model.parameters() for model in models), strict=True):
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["adamw", "nesterov"])
+def test_entries_of_the_programs_own_do_not_pass_for_the_optimizers(name):
+    models = layers(), remat.manage(layers(), "4MiB")
+    for model in models:
+        optimizer = OPTIMIZERS[name](model.parameters())
+        if name == "adamw":
+            optimizer.param_groups[0]["momentum"] = 0
+        else:
+            for weight in model.parameters():
+                optimizer.state[weight]["initial"] = weight.detach().clone()
+        for _ in range(2):
+            backward(model), optimizer.step()
+    for expected, actual in zip(*(each.parameters() for each in models), strict=True):
+        assert_same(actual, expected)

@@ -81,15 +81,20 @@ def _written(optimizer: torch.optim.Optimizer, updated: list[list[torch.Tensor]]
             or any(isinstance(each, Handle) for each in group.values())
         ):
             return None
-        has_state = group.get("momentum") != 0
+        # The program may keep entries of its own in a group or a state.
+        needed = "exp_avg" if _is_adam(optimizer) else "momentum_buffer" if group["momentum"] != 0 else None
         for weight in weights:
             state = optimizer.state.get(weight, {})
-            if (has_state and not state) or not all(
+            if (needed and needed not in state) or not all(
                 isinstance(each, torch.Tensor) for each in state.values()
             ):
                 return None
             written += [weight, *(each for each in state.values() if isinstance(each, Handle) or each.dim())]
     return written
+
+
+def _is_adam(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) is not torch.optim.SGD
 
 
 def _is_on(tensor: torch.Tensor, engine: RematEngine) -> bool:
