@@ -183,6 +183,38 @@ def test_a_weight_may_be_written_between_the_passes():
     )
 
 
+@pytest.mark.parametrize("has_left", [False, True])
+def test_a_roomy_step_sees_new_data_of_a_weight_that_it_has_saved(has_left):
+    models = Residual(), remat.manage(Residual(), None)
+    for model in models:
+        for step in range(3):
+            torch.manual_seed(step)
+            model.zero_grad()
+            model.at = at_one(9, torch.sin if has_left and step == 2 else lambda x: x)
+            loss = model(block(16).view(-1, 16)).square().mean()
+            if step == 2:
+                for weight in (
+                    model.norms[1].weight,
+                    model.layers[2].weight,
+                ):  # a view of the second is saved
+                    weight.data = weight.data * 2
+            loss.backward()
+    assert all(models[1].plain[:4])
+    for expected, actual in zip(*(each.parameters() for each in models), strict=True):
+        assert_same(actual.grad, expected.grad)
+
+
+@pytest.mark.parametrize("other", ["plain", "remat"])
+def test_a_comparison_that_python_may_reflect_does_not_end_the_tape(other, way):
+    model, x = remat.manage(Residual(), None), block(16).view(-1, 16)
+    compare = (lambda y: x < y) if other == "plain" else (lambda y: y > model.norms[0].weight)
+    model.at = at_one(0, lambda y: y * compare(y))
+    for _ in range(3):
+        model.zero_grad()
+        model(x).sum().backward()
+    assert all(model.plain)
+
+
 @pytest.mark.parametrize("steps", [1, 3], ids=["recorded", "played"])
 @pytest.mark.parametrize("written", ["weight", "activation"])
 @pytest.mark.parametrize("budget", [None, BUDGET])

@@ -22,6 +22,7 @@ from cudarpc.remat._operators.guards import no_torch_function, not_traced
 from cudarpc.remat._operators.handle import Handle, PlainActivation
 from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._storage.layout import layout_of
+from cudarpc.remat._tapes.aliases import repoint_aliases
 
 _Tensor: Any = torch.Tensor  # for the descriptors of its properties
 _without_subclasses = _torch.DisableTorchFunctionSubclass
@@ -108,6 +109,7 @@ class RematTensor(Handle):
         offloaded = old.value in old.engine.pool.residence.offloading.weights
         if offloaded or old.value.anchored:  # a weight stays a weight
             self._cell.engine.mark_weight(self._cell, offloaded)
+        repoint_aliases(self)
 
     @property
     def grad(self) -> torch.Tensor | None:

@@ -19,8 +19,8 @@ from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import in_backward_pass
 from cudarpc.remat._operators.passes import follow_backward
 from cudarpc.remat._operators.template import operands_in
+from cudarpc.remat._operators.traits import COMPARISONS, Operator
 from cudarpc.remat._operators.traits import Kind as OperatorKind
-from cudarpc.remat._operators.traits import Operator
 from cudarpc.remat._policies.log import Kind, LoggedCall, Mark, StepLog
 from cudarpc.remat._policies.schedule import make_schedule
 from cudarpc.remat._policies.steps import DRIFT, MAX_CALLS, TOLERANCE
@@ -147,6 +147,8 @@ class Recording(OperatorTape):
         )
         if not call.replayable or call.name != operator.name or operator.data_dependent:
             return
+        if operator.base_name in COMPARISONS and _may_be_reflected(*arguments[:2]):
+            return
         tensors = operands_in(result)  # attention on a GPU also returns numbers, and seeds on the CPU
         new: list[Any] = [tensors[position] for position in call.kernel.results]
         if not (
@@ -238,6 +240,12 @@ class Recording(OperatorTape):
         self._releases, self._numbers = [], {}
         for each in saved:
             each.return_to_source()
+
+
+def _may_be_reflected(left: Any, right: Any) -> bool:
+    """Python runs `plain < remat` as `remat > plain`. If only `left` turned plain, the call could change."""
+    on_tape = [isinstance(each, Handle) and isinstance(each._cell, _ProgramCell) for each in (left, right)]
+    return isinstance(right, torch.Tensor) and on_tape == [True, False]
 
 
 def _note(entries: list[LoggedCall | Mark], mark: Mark, _: object) -> None:

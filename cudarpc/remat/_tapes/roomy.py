@@ -25,6 +25,7 @@ from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._policies.log import Kind, LoggedCall
 from cudarpc.remat._policies.schedule import Schedule
+from cudarpc.remat._tapes.aliases import note_alias
 from cudarpc.remat._tapes.hooks import GraphHook
 from cudarpc.remat._tapes.known import Function, FunctionCall, KnownStep, Outline, Results, Shapes
 from cudarpc.remat._tapes.survivors import count_survivor, note_survivor, take_room
@@ -130,9 +131,11 @@ class RoomyStep(Tape):
         with no_torch_function():
             self._lending = item
             try:
-                return _alias(item)
+                alias = _alias(item)
             finally:
                 self._lending = None
+        note_alias(alias, item)
+        return alias
 
     def lend(self, handle: Handle) -> torch.Tensor | None:
         """The real tensor behind `handle`, if it was asked for, and no recipe would mind a write to it."""
