@@ -170,6 +170,7 @@ def test_the_log_is_silent_by_default_and_tells_the_story_when_asked(stage):
     assert quiet.log() == []
     options, *story = chatty.log()
     assert options.startswith("DEBUG") and "dead_after=10" in options and TOKEN not in options
+    story = [line for line in story if "already connecting" not in line]  # if both dialled at once
     assert story[:2] == [
         "INFO: 'chatty' is connected to 'quiet' by the shm lane",
         f"INFO: Worker 'chatty', of rank 1, listens at {address}",
