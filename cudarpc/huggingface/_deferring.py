@@ -171,9 +171,7 @@ class Batch:
                 values[number].copy_(found[number])
                 self._written.add(id(values[number]))
             for number in made:
-                values[number] = (
-                    become(alive[number], found[number].clone()) if number in alive else found[number]
-                )
+                values[number] = become(alive[number], found[number]) if number in alive else found[number]
             for number, each in objects.items():
                 _restore(each, found[number])
             hold_stores(caches_in(objects.values()), stores | outcome.stores, self.device)

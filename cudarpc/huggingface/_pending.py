@@ -63,7 +63,9 @@ def settle(*values: Any) -> None:
                 )
 
 
-def become(pending: Pending, real: torch.Tensor) -> torch.Tensor:
+def become(pending: Pending, values: torch.Tensor) -> torch.Tensor:
+    with _torch.DisableTorchFunction():  # a mode might keep a weak reference, as remat's does
+        real = values.clone()
     try:
         torch.utils.swap_tensors(pending, real)
     except RuntimeError as error:
