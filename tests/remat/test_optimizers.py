@@ -124,3 +124,13 @@ def test_entries_of_the_programs_own_do_not_pass_for_the_optimizers(name):
             backward(model), optimizer.step()
     for expected, actual in zip(*(each.parameters() for each in models), strict=True):
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("budget", [None, "4MiB"])
+def test_a_first_foreach_step_makes_an_older_graph_stale(budget):
+    model = remat.manage(layers(), budget, offload=budget is not None)
+    backward(model)
+    loss = model(block(1).view(-1, 128)).sum()
+    torch.optim.AdamW(model.parameters(), foreach=True).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -82,7 +82,11 @@ def dispatch(
             invocation.assess(operator, engine)
             if invocation.replayable and (invocation.plain or invocation.reads_exposed):
                 _snapshot_inputs(cls, invocation)
-            return compute(cls, invocation)
+            result = compute(cls, invocation)
+            # These count their writes in the kernel, which had other tensors. Autograd counts all the others.
+            if invocation.targets and operator.base_name.startswith("_foreach_"):
+                torch.autograd.graph.increment_version(invocation.targets)
+            return result
 
 
 def dispatch_plain(
