@@ -204,6 +204,26 @@ def test_a_roomy_step_sees_new_data_of_a_weight_that_it_has_saved(has_left):
         assert_same(actual.grad, expected.grad)
 
 
+@pytest.mark.parametrize("detach", [torch.Tensor.detach, lambda x: x.data.view(-1)], ids=["detach", "data"])
+def test_what_a_new_hook_detaches_from_a_roomy_step_is_counted_if_it_is_kept(detach):
+    model, x, kept = remat.manage(Residual(), None), block(16).view(-1, 16), []
+
+    def step(hook):
+        model.at = at_one(2, lambda y: (hook(detach(y)), y)[1])
+        model(x).sum().backward()
+        model.zero_grad()
+        return remat.stats().resident_bytes
+
+    resident = [step(id) for _ in range(5)][-1]
+    assert all(model.plain)
+    step(torch.func.grad(lambda each: (each * each.sin().detach()).sum()))  # which has no storage
+    step(id)
+    assert step(kept.append) == resident + UNIT
+    for _ in range(2):
+        step(kept.append)
+    assert remat.is_remat(kept[-1])
+
+
 @pytest.mark.parametrize("other", ["plain", "remat"])
 def test_a_comparison_that_python_may_reflect_does_not_end_the_tape(other, way):
     model, x = remat.manage(Residual(), None), block(16).view(-1, 16)

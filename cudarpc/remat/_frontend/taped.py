@@ -27,6 +27,8 @@ _QUIET = frozenset({
 })  # fmt: skip
 """These neither make memory, nor write it, nor save a tensor, whatever their arguments."""
 
+_DETACHING = frozenset({_Tensor.detach, _Tensor.data.__get__})
+
 _RAW = frozenset({
     *(getattr(_Tensor, name) for name in (
         "numpy", "__array__", "data_ptr", "untyped_storage", "storage", "__dlpack__", "share_memory_",
@@ -61,6 +63,8 @@ class TapedCall:
         else:
             result = self._call_off_the_tape(run, func, types, args, kwargs)
         tape.note(result)
+        if func in _DETACHING and args and type(args[0]) is _Tensor:
+            tape.note_detached(args[0])
         return result
 
     def _call_off_the_tape(

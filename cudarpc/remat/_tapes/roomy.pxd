@@ -9,7 +9,7 @@ cdef object _Tensor, _alias, _PLAIN, _REMAT
 
 cdef class RoomyStep(Tape):
     cdef object _outline, _conditions, _running, _lending
-    cdef list _calls, _activations
+    cdef list _calls, _activations, _detached
     cdef dict _lent
     cdef Py_ssize_t _position, _exits, _outside, _allowance
     cdef bint _keeps_graph

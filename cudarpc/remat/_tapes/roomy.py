@@ -57,6 +57,7 @@ class RoomyStep(Tape):
         self._lending: Handle | None = None
         self._lent: dict[Value, Cell] = {}
         self._activations: list[weakref.ref[torch.Tensor]] = []  # that outlived their module
+        self._detached: list[weakref.ref[torch.UntypedStorage]] = []  # such an alias may outlive its tensor
         self._keeps_graph = True  # until a backward pass says otherwise
         engine.pool.residence.reserve(outline.activation_bytes)
         if engine.pool.follower is not None:
@@ -154,6 +155,12 @@ class RoomyStep(Tape):
         finally:
             engine.release()
 
+    def note_detached(self, tensor: torch.Tensor) -> None:
+        if tensor.grad_fn is None or _torch.is_transformed(tensor):
+            return
+        if is_dense(tensor) and tensor.device == self.engine.device:
+            self._detached.append(weakref.ref(tensor.untyped_storage()))
+
     def _give_up_on(self, result: Any, args: Sequence[Any]) -> None:
         """`result` gave the change away. It is plain already, so it needs room too."""
         self.note(result)
@@ -216,7 +223,8 @@ class RoomyStep(Tape):
             self.known.note_success()
 
     def _has_survivors(self) -> bool:
-        return any(reference() is not None for reference in self._activations)
+        references: list[weakref.ref[Any]] = [*self._activations, *self._detached]
+        return any(reference() is not None for reference in references)
 
     def _hand_over(self) -> None:
         engine, anchor = self.engine, self.anchor()
@@ -249,7 +257,10 @@ class RoomyStep(Tape):
         for reference in self._activations:
             if (each := reference()) is not None and is_dense(each):
                 count_survivor(self.engine, each.untyped_storage())
-        self._activations = []
+        for detached in self._detached:
+            if (storage := detached()) is not None:
+                count_survivor(self.engine, storage)
+        self._activations, self._detached = [], []
 
 
 def outline_of(

@@ -70,6 +70,9 @@ class Tape:
         elif isinstance(result, (tuple, list)):
             self._results += [_reference_to(each) for each in result if type(each) is _Tensor]
 
+    def note_detached(self, tensor: torch.Tensor) -> None:
+        """The module has taken an alias of a plain `tensor` that is outside the graph."""
+
     def _live_results(self) -> list[torch.Tensor]:
         return [each for reference in self._results if (each := reference()) is not None]
 
