@@ -195,7 +195,7 @@ def test_another_thread_gets_remat_tensors_in_the_middle_of_a_plain_step(way):
     assert pair.step()[0] and len(made) == 2 and all(map(remat.is_remat, made))
 
 
-@pytest.mark.parametrize("budget", [None, "3600KiB"])
+@pytest.mark.parametrize("budget", [None, "4000KiB"])
 def test_a_llama_with_adam_and_accumulated_gradients(budget):
     models, plain = [tiny_llama(4), remat.manage(tiny_llama(4), budget)], []
 

@@ -39,6 +39,8 @@ def _twin_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer | None:
     first = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
     if not isinstance(first, Handle) or _torch.step_pre_hooks(optimizer)[-1] is not before_step:
         return None
+    if _torch.optimizer_hooks(optimizer, "step_post"):  # they would find the twin among the arguments
+        return None
     if _torch.dispatch_mode_count() or _torch.function_mode_count() or torch.is_inference_mode_enabled():
         return None
     engine = first._cell.engine

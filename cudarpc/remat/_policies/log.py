@@ -27,7 +27,7 @@ class LoggedCall:
     """How to run it on plain tensors, if that can be done."""
 
 
-class Kind(enum.Enum):
+class Moment(enum.Enum):
     """What else happens in a step."""
 
     RELEASE = enum.auto()  # the program has let go of a value, which autograd may still have saved
@@ -40,7 +40,7 @@ class Kind(enum.Enum):
 class Mark(NamedTuple):
     """An entry that is no call."""
 
-    kind: Kind
+    kind: Moment
     number: int = -1
 
 
@@ -108,9 +108,9 @@ def _kept_past_their_modules(log: StepLog) -> set[int]:
     for entry in log.entries:
         if isinstance(entry, LoggedCall):
             held.update(entry.outputs if entry.instruction is not None else ())
-        elif entry.kind is Kind.RELEASE:
+        elif entry.kind is Moment.RELEASE:
             held.discard(entry.number)
-        elif entry.kind is Kind.EXIT:
+        elif entry.kind is Moment.EXIT:
             kept |= held
             held.clear()
     return kept

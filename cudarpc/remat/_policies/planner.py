@@ -53,6 +53,12 @@ def plan(
     return best
 
 
+def fits(trace: Trace, budget: int, simulate: Callable[[int, Policy], Simulation]) -> bool:
+    """Whether DTR gets through the trace."""
+    policy = _Rehearsal(trace)
+    return budget > 0 and policy.rehearse(simulate(budget, policy), math.inf) is not None
+
+
 class _Rehearsal(Dtr):
     """Plain DTR, noting its victims. So a plan is never worse than having none."""
 

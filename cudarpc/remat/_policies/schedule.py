@@ -6,6 +6,7 @@ is recomputed only on the way, lie in *registers*, of which the first are those 
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,8 +16,8 @@ from cudarpc.remat._graph.policy import Policy
 from cudarpc.remat._graph.residence import NoRoomError
 from cudarpc.remat._graph.trace import Drop, NoBytes, Run, Simulation, Trace
 from cudarpc.remat._graph.values import OpCall, Value
-from cudarpc.remat._policies.log import Kind, LoggedCall, StepLog, choose_taped
-from cudarpc.remat._policies.planner import plan
+from cudarpc.remat._policies.log import LoggedCall, Moment, StepLog, choose_taped
+from cudarpc.remat._policies.planner import fits, plan
 
 
 class Replay(NamedTuple):
@@ -42,10 +43,10 @@ Action = int | Replay | Copy
 
 
 @dataclass
-class Event:
+class TapeEvent:
     """A point at which the tape acts, and the memory that the step takes from there to the next."""
 
-    kind: Kind | None
+    kind: Moment | None
     """None for a taped call."""
     instruction: Any = None
     expected_calls: int = 0
@@ -63,10 +64,10 @@ class Event:
     """The sum of all gradients that are made until the next event."""
 
 
-class Schedule(NamedTuple):
+class TapeSchedule(NamedTuple):
     """How to play a step."""
 
-    events: list[Event]
+    events: list[TapeEvent]
     taped: set[LoggedCall]
     slots: dict[int, int]
     """By the numbers of the log."""
@@ -81,10 +82,10 @@ class Schedule(NamedTuple):
 
 
 @dataclass
-class _Stretch:
+class _Interval:
     """What the rest of the step holds from one event to the next, in the pool and as plain gradients."""
 
-    event: Event
+    event: TapeEvent
     pooled: int
     gradients: int
     escaped: int
@@ -92,16 +93,20 @@ class _Stretch:
     released: list[int] = field(default_factory=list)
 
 
-def make_schedule(log: StepLog, budget: int) -> Schedule | None:
+def make_schedule(log: StepLog, budget: int) -> TapeSchedule | None:
     """None if the step does not fit when only the results of its taped calls can be evicted."""
     taped, escaping = choose_taped(log)
-    tracer = _Tracer(log, taped, escaping)
-    found = taped and plan(tracer.trace, budget, lambda size, policy: _Script(size, policy, tracer))
+    tracer = _SlotTrace(log, taped, escaping)
+    simulate = functools.partial(_Script, tracer=tracer)
+    found = taped and plan(tracer.trace, budget, simulate)
     if not found:
+        return None
+    # A step that leaves its tape cannot evict what the program holds then, nor the copies that recipes read.
+    if found.evictions and not fits(tracer.trace, budget - tracer.most_held_bytes, simulate):
         return None
     script = found.simulation
     assert isinstance(script, _Script)
-    return Schedule(
+    return TapeSchedule(
         script.events,
         taped,
         tracer.slots,
@@ -114,13 +119,13 @@ def make_schedule(log: StepLog, budget: int) -> Schedule | None:
     )
 
 
-class _Tracer:
+class _SlotTrace:
     """Makes a trace of the slots alone, with one call for each event. All else is so many bytes."""
 
     def __init__(self, log: StepLog, taped: set[LoggedCall], escaping: set[int]) -> None:
         self.trace: Trace = []
         self.slots: dict[int, int] = {}
-        self.stretches: list[_Stretch] = []
+        self.intervals: list[_Interval] = []
         self.unpacks: list[tuple[int, bool]] = []
         self.others: list[tuple[str, list[int]]] = []
         self._log, self._escaping = log, escaping
@@ -128,6 +133,7 @@ class _Tracer:
         self._gradients: set[int] = set()
         self._staying: set[int] = set()  # in memory to the end, since a recipe or the tape reads them
         self._pooled_bytes, self._gradient_bytes, self._escaped_bytes = log.constant_bytes, 0, 0
+        self._held_bytes = self.most_held_bytes = 0  # of the plain activations that the program holds
         self._is_unpacking = False
         for entry in log.entries:
             was_unpacking, self._is_unpacking = self._is_unpacking, False
@@ -138,10 +144,10 @@ class _Tracer:
             else:
                 self._other(entry)
 
-    def _event(self, event: Event, run: Run) -> None:
+    def _event(self, event: TapeEvent, run: Run) -> None:
         event.expected_calls, event.gradient_bytes = len(self.others), self._gradient_bytes
         pooled = self._pooled_bytes
-        self.stretches.append(_Stretch(event, pooled, self._gradient_bytes, self._escaped_bytes, pooled))
+        self.intervals.append(_Interval(event, pooled, self._gradient_bytes, self._escaped_bytes, pooled))
         self.trace.append(run)
 
     def _taped(self, call: LoggedCall) -> None:
@@ -151,12 +157,12 @@ class _Tracer:
         inputs, writes = self._slots_of(call.inputs), self._slots_of(call.writes)
         sizes = tuple(self._log.sizes[number] for number in call.outputs)
         self._event(
-            Event(None, call.instruction),
+            TapeEvent(None, call.instruction),
             Run(call.name, inputs, sizes, writes, call.cost, True, call.expensive),
         )
         for number in call.outputs:
             self.slots[number] = len(self.slots)
-            self._escaped_bytes += self._log.sizes[number] * (number in self._escaping)
+            self._note_held(number, 1)
 
     def _other(self, call: LoggedCall) -> None:
         if call.outline is not None:
@@ -169,7 +175,7 @@ class _Tracer:
         if not call.backward:
             self._count(call.outputs)
             return
-        made, event = sum(self._log.sizes[number] for number in call.outputs), self.stretches[-1].event
+        made, event = sum(self._log.sizes[number] for number in call.outputs), self.intervals[-1].event
         self._gradients.update(call.outputs)
         self._gradient_bytes += made
         event.made_bytes += made
@@ -180,27 +186,34 @@ class _Tracer:
             if number not in self._pooled:
                 self._pooled.add(number)
                 self._pooled_bytes += self._log.sizes[number]
-        if self.stretches:
-            self.stretches[-1].most_pooled = max(self.stretches[-1].most_pooled, self._pooled_bytes)
+        if self.intervals:
+            self.intervals[-1].most_pooled = max(self.intervals[-1].most_pooled, self._pooled_bytes)
 
-    def _mark(self, kind: Kind, number: int, was_unpacking: bool) -> None:
-        if kind is Kind.UNPACK:  # a node takes all that it saved before it computes
+    def _mark(self, kind: Moment, number: int, was_unpacking: bool) -> None:
+        if kind is Moment.UNPACK:  # a node takes all that it saved before it computes
             self._is_unpacking = True
             self.unpacks.append((number, not was_unpacking))
             if not was_unpacking:
-                self._event(Event(kind), Run("unpack", replayable=False))
+                self._event(TapeEvent(kind), Run("unpack", replayable=False))
             run, value = self.trace[-1], self._log.saved[number]
             if isinstance(run, Run) and value in self.slots:
                 self.trace[-1] = run._replace(inputs=(*run.inputs, self.slots[value]))
-        elif kind in (Kind.EXIT, Kind.BACKWARD):
-            self._event(Event(kind), Run(kind.name, replayable=False))
+        elif kind in (Moment.EXIT, Moment.BACKWARD):
+            self._event(TapeEvent(kind), Run(kind.name, replayable=False))
         elif number in self._staying:
             pass
-        elif kind is Kind.DROP:
+        elif kind is Moment.DROP:
             self._drop(number)
         elif number in self.slots:
-            self.stretches[-1].released.append(self.slots[number])
-            self._escaped_bytes -= self._log.sizes[number] * (number in self._escaping)
+            self.intervals[-1].released.append(self.slots[number])
+            self._note_held(number, -1)
+
+    def _note_held(self, number: int, sign: int) -> None:
+        if number in self._escaping:
+            self._escaped_bytes += sign * self._log.sizes[number]
+        else:
+            self._held_bytes += sign * self._log.sizes[number]
+            self.most_held_bytes = max(self.most_held_bytes, self._held_bytes)
 
     def _drop(self, number: int) -> None:
         if number in self.slots:
@@ -254,36 +267,36 @@ class _Scribe(NoBytes):
 class _Script(Simulation):
     """A simulation that fills in the events. What the program holds is a plain tensor, so it is pinned."""
 
-    def __init__(self, budget: int, policy: Policy, tracer: _Tracer) -> None:
+    def __init__(self, budget: int, policy: Policy, tracer: _SlotTrace) -> None:
         self.backend = _Scribe(len(tracer.slots))
         super().__init__(budget, policy, self.backend)
-        self.events: list[Event] = []
-        self._stretches = tracer.stretches
+        self.events: list[TapeEvent] = []
+        self._intervals = tracer.intervals
         self._taped_calls = 0
 
     def begin(self, call: OpCall) -> list[Value]:
         pool, residence, position = self.pool, self.pool.residence, len(self.events)
-        stretch = self._stretches[position]
-        for slot in self._stretches[position - 1].released if position else ():
+        interval = self._intervals[position]
+        for slot in self._intervals[position - 1].released if position else ():
             pool.set_pinned(self.values[slot], False)
         residence.evictions = pool.replayer.recomputations = 0
-        self._reserve(stretch.pooled + stretch.gradients)
+        self._reserve(interval.pooled + interval.gradients)
         residence.peak_bytes = residence.nbytes
         outputs = pool.begin(call)
-        replay_bytes = residence.peak_bytes - stretch.pooled - stretch.escaped
-        self._reserve(stretch.most_pooled + stretch.event.gradient_bytes)
+        replay_bytes = residence.peak_bytes - interval.pooled - interval.escaped
+        self._reserve(interval.most_pooled + interval.event.gradient_bytes)
         for slot, value in enumerate(outputs, len(self.values)):
             value.pinned = True
             value.data = self.backend.registers[value] = slot
         call.kernel = self._taped_calls
-        self._taped_calls += stretch.event.kind is None
+        self._taped_calls += interval.event.kind is None
         event = dataclasses.replace(
-            stretch.event,
+            interval.event,
             actions=self.backend.actions,
             evictions=residence.evictions,
             replays=pool.replayer.recomputations,
             replay_bytes=replay_bytes,
-            reserved_bytes=residence.nbytes - stretch.most_pooled - stretch.escaped,
+            reserved_bytes=residence.nbytes - interval.most_pooled - interval.escaped,
         )
         self.events.append(event)
         self.backend.actions = []

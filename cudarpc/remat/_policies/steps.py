@@ -26,7 +26,7 @@ _STEPS_REMEMBERED = 8
 _VALUES_PER_CALL = 8
 
 
-class _Step(Recorder):
+class _StepRecord(Recorder):
     """The record of one step. It numbers its own values. Older ones are just so many constant bytes."""
 
     def __init__(self, constant_bytes: int) -> None:
@@ -68,18 +68,18 @@ class Planned:
     def __init__(self, pool: Pool, budget: int) -> None:
         self._pool = pool
         self._budget = budget
-        self._known: deque[_Step] = deque(maxlen=_STEPS_REMEMBERED)
+        self._known: deque[_StepRecord] = deque(maxlen=_STEPS_REMEMBERED)
         self._after_backward = True
         self.upcoming: OpCall | None = None
         self._begin(None)
 
-    def _begin(self, step: _Step | None) -> None:
+    def _begin(self, step: _StepRecord | None) -> None:
         self._step = step
         self._outputs: list[list[Value | None]] = []  # by call; the pool keeps each list current
         self._cost_before = self._pool.replayer.recomputed_cost
         self._candidates = [each for each in self._alike(step) if each.repeated] if step else []
         self._checked = 0  # the calls in which all candidates are known to agree with this step
-        self._followed: _Step | None = None
+        self._followed: _StepRecord | None = None
         self._next = 0  # in the plan that is followed
         self._taken: list[Value] = []
         self._online: Dtr | None = None
@@ -149,7 +149,7 @@ class Planned:
                     return victim
         return None
 
-    def _plan_for(self, step: _Step) -> list[Eviction] | None:
+    def _plan_for(self, step: _StepRecord) -> list[Eviction] | None:
         """The plan of a known step that began as `step` has, as far as the call that now wants room."""
         if not self._candidates or self.upcoming is None:
             return None
@@ -176,9 +176,9 @@ class Planned:
         if self._step is not None and (self._online or self._taken) and not residence.offloading.active:
             self._learn(self._step)
         constants = [v for v in residence.values if (v.recipe is None or v.pinned) and v not in first_outputs]
-        self._begin(_Step(sum([value.nbytes for value in constants])))
+        self._begin(_StepRecord(sum([value.nbytes for value in constants])))
 
-    def _learn(self, step: _Step) -> None:
+    def _learn(self, step: _StepRecord) -> None:
         step.numbers.clear()  # the record outlives its values
         cost = self._pool.replayer.recomputed_cost - self._cost_before
         known = next((each for each in self._alike(step) if each.calls == step.calls), None)
@@ -191,6 +191,6 @@ class Planned:
             known.evictions = []  # the record lacks something that matters, such as a pin
         self._known.appendleft(known)
 
-    def _alike(self, step: _Step) -> list[_Step]:
+    def _alike(self, step: _StepRecord) -> list[_StepRecord]:
         drift = self._budget * DRIFT
         return [each for each in self._known if abs(each.constant_bytes - step.constant_bytes) <= drift]

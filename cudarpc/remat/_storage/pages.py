@@ -11,14 +11,14 @@ from cudarpc.remat._policies.arena import Arena
 from cudarpc.remat._storage.layout import Layout
 
 
-class _Lease(weakref.ref[memoryview]):
+class _BlockReference(weakref.ref[memoryview]):
     """A weak reference to the memory of one storage. It costs a third of a finalizer."""
 
     __slots__ = ("block",)
     block: Value
 
 
-_leases: dict[int, _Lease] = {}  # only one that is itself alive is called back
+_references: dict[int, _BlockReference] = {}  # only one that is itself alive is called back
 
 
 class Pages:
@@ -40,9 +40,9 @@ class Pages:
             return None
         assert block.address is not None
         view = self._memory[block.address : block.address + nbytes]
-        lease = _Lease(view, self._note_freed)
-        lease.block = block
-        _leases[id(lease)] = lease
+        reference = _BlockReference(view, self._note_freed)
+        reference.block = block
+        _references[id(reference)] = reference
         tensor = torch.frombuffer(view, dtype=layout.dtype).as_strided(
             layout.shape, layout.strides, layout.offset
         )
@@ -65,8 +65,8 @@ class Pages:
         self._closed = True
         self.give_back_all()
 
-    def _note_freed(self, lease: _Lease) -> None:
-        block = _leases.pop(id(lease)).block
+    def _note_freed(self, reference: _BlockReference) -> None:
+        block = _references.pop(id(reference)).block
         assert block.address is not None
         if self._closed:
             self.give_back(block.address, block.address + block.nbytes)

@@ -12,7 +12,7 @@ from cudarpc.remat._operators.kernel import Kernel
 from cudarpc.remat._operators.template import operands_in
 from cudarpc.remat._operators.traits import Kind, Operator
 from cudarpc.remat._policies.log import StepLog
-from cudarpc.remat._policies.schedule import Schedule
+from cudarpc.remat._policies.schedule import TapeSchedule
 from cudarpc.remat._storage.layout import Layout, layout_of
 
 _NUMBERS = (int, float, bool, complex)
@@ -142,7 +142,7 @@ def operands_of(
     return operands
 
 
-def number_slots(log: StepLog, schedule: Schedule) -> None:
+def number_slots(log: StepLog, schedule: TapeSchedule) -> None:
     """Tell the instructions that are in `schedule` which slots they read and make."""
     slots, layouts = schedule.slots, dict[int, Layout]()
     for call in log.calls:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cudarpc.remat._policies.schedule import Schedule
+from cudarpc.remat._policies.schedule import TapeSchedule
 
 Function = Callable[..., Any]
 Shapes = list[tuple[object, tuple[int, ...]]]
@@ -52,7 +52,7 @@ class Outline(NamedTuple):
 class Recorded:
     """All that it takes to play the step."""
 
-    schedule: Schedule
+    schedule: TapeSchedule
     outline: Outline | None
     """If the schedule evicts nothing."""
     functions: set[Function]

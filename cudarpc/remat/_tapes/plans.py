@@ -14,7 +14,7 @@ from cudarpc.remat._operators.passes import bytes_of, without_gradients
 from cudarpc.remat._policies.steps import DRIFT
 from cudarpc.remat._tapes.known import KnownStep
 from cudarpc.remat._tapes.playback import Playback
-from cudarpc.remat._tapes.recording import Recording
+from cudarpc.remat._tapes.recording import StepRecording
 from cudarpc.remat._tapes.roomy import HEADROOM, RoomyStep
 from cudarpc.remat._tapes.tape import Tape
 
@@ -58,7 +58,7 @@ class _Plans:
             is_traced = TraceHook.watcher is not None and recorded.schedule.evicted
             return None if is_traced else Playback(cls, engine, known, weights, recorded)
         known.pause -= 1
-        return Recording(cls, engine, known, weights, constant_bytes) if known.pause < 0 else None
+        return StepRecording(cls, engine, known, weights, constant_bytes) if known.pause < 0 else None
 
 
 def _fits_twice(known: KnownStep, engine: RematEngine) -> bool:

@@ -27,10 +27,9 @@ from cudarpc.remat._operators.passes import follow_backward
 from cudarpc.remat._operators.randomness import RngState
 from cudarpc.remat._operators.snapshots import snapshot
 from cudarpc.remat._operators.template import invoke, map_operands, operands_in, replace_tensors
-from cudarpc.remat._operators.traits import Kind as OperatorKind
-from cudarpc.remat._operators.traits import Operator
-from cudarpc.remat._policies.log import Kind
-from cudarpc.remat._policies.schedule import Event
+from cudarpc.remat._operators.traits import Kind, Operator
+from cudarpc.remat._policies.log import Moment
+from cudarpc.remat._policies.schedule import TapeEvent
 from cudarpc.remat._storage.layout import Layout, layout_of
 from cudarpc.remat._tapes.instructions import Instruction, Operand, Role
 from cudarpc.remat._tapes.known import Function, KnownStep, Recorded
@@ -44,8 +43,8 @@ from cudarpc.remat._tapes.warm_gradients import make_gradient
 _Tensor, _version_of, _reference_to = torch.Tensor, _torch.tensor_version, weakref.ref
 _COPY, _SCALAR, _SHAPE = Role.COPY, Role.SCALAR, Role.SHAPE  # looking a member up is slow
 _backward_id = _torch.current_backward_id
-_UNPACK = Kind.UNPACK
-_END = Event(Kind.DROP)  # nothing asks for an event of this kind
+_UNPACK = Moment.UNPACK
+_END = TapeEvent(Moment.DROP)  # nothing asks for an event of this kind
 
 _WORTH_WARM_PAGES = 4 << 20
 """Under a CPU budget, torch's own allocations fault their pages in. From this many bytes of gradients in one
@@ -90,7 +89,7 @@ class Playback(OperatorTape):
     def follows(self, function: Function) -> bool:
         return function in self._functions and OperatorTape.follows(self, function)
 
-    def _advance(self, kind: Kind | None) -> bool:
+    def _advance(self, kind: Moment | None) -> bool:
         """Do all that the next event asks for, if it is of this `kind`, or else end."""
         event, engine = self._next, self.engine
         if (
@@ -143,7 +142,7 @@ class Playback(OperatorTape):
                 return dispatch(self.cls, func, args, kwargs) if types else operator.run(*args, **kwargs)
             elif self._backward_id >= 0 and not types:
                 return make_gradient(engine, operator, args, kwargs)
-            if operator.kind is OperatorKind.RESHAPE_IN_PLACE:
+            if operator.kind is Kind.RESHAPE_IN_PLACE:
                 self._wholes.clear()
             elif self.is_active and not _only_reads(operator) and self._has_slot([*args, *kwargs.values()]):
                 self.leave()
@@ -353,7 +352,7 @@ class Playback(OperatorTape):
 
     def _exit(self) -> bool:
         """No plain activation may be left with the program, which could write it unseen."""
-        if not self._advance(Kind.EXIT):
+        if not self._advance(Moment.EXIT):
             return False
         holders = self._registers.held_by_others(self._live_saved(self._checked_saves), self._checked_slots)
         self._checked_slots, self._checked_saves = len(self._registers.values), len(self._saved)
@@ -362,7 +361,7 @@ class Playback(OperatorTape):
     def begin_backward(self, conditions: object) -> None:
         if conditions != self._conditions or self.thread is not None:
             self.end()
-        elif self._advance(Kind.BACKWARD):
+        elif self._advance(Moment.BACKWARD):
             self._backward_id = _backward_id()
 
     def note_plain_results(self, nbytes: int) -> None:

@@ -19,9 +19,8 @@ from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.invocation import in_backward_pass
 from cudarpc.remat._operators.passes import follow_backward
 from cudarpc.remat._operators.template import operands_in
-from cudarpc.remat._operators.traits import COMPARISONS, Operator
-from cudarpc.remat._operators.traits import Kind as OperatorKind
-from cudarpc.remat._policies.log import Kind, LoggedCall, Mark, StepLog
+from cudarpc.remat._operators.traits import COMPARISONS, Kind, Operator
+from cudarpc.remat._policies.log import LoggedCall, Mark, Moment, StepLog
 from cudarpc.remat._policies.schedule import make_schedule
 from cudarpc.remat._policies.steps import DRIFT, MAX_CALLS, TOLERANCE
 from cudarpc.remat._tapes.instructions import Instruction, number_slots, operands_of
@@ -33,14 +32,14 @@ from cudarpc.remat._tapes.tape import OperatorTape, Runner
 _NO_BUDGET = 1 << 60
 _ENTRIES_PER_CALL = 4
 _BOOKKEEPING_COST = 1e6  # what a call saves by being on the tape, in the units of its own cost
-_UNSEEN = OperatorKind.SET, OperatorKind.RECORD_STREAM, OperatorKind.UNSUPPORTED  # by the pool
+_UNSEEN = Kind.SET, Kind.RECORD_STREAM, Kind.UNSUPPORTED  # by the pool
 
 
 class _ProgramCell(SecondCell):
     """The cell of a result as the program has it. Autograd gets the other, so that each can let go alone."""
 
 
-class Recording(OperatorTape):
+class StepRecording(OperatorTape):
     """It is the pool's observer."""
 
     def __init__(
@@ -101,7 +100,7 @@ class Recording(OperatorTape):
 
     def dropped(self, value: Value) -> None:
         if value in self._numbers or (value.recipe is None and value.resident and not value.readers):
-            self._log.entries.append(Mark(Kind.DROP, self._number_of(value)))
+            self._log.entries.append(Mark(Moment.DROP, self._number_of(value)))
             del self._numbers[value]
 
     def _add(self, value: Value) -> int:
@@ -168,7 +167,7 @@ class Recording(OperatorTape):
         entries = self._log.entries
         for handle, number in zip(new, entry.outputs, strict=True):
             handle._cell = _ProgramCell(handle._cell)
-            note = functools.partial(_note, entries, Mark(Kind.RELEASE, number))
+            note = functools.partial(_note, entries, Mark(Moment.RELEASE, number))
             self._releases.append(weakref.ref(handle._cell, note))
 
     def _expect(self, name: str, sizes: list[int]) -> None:
@@ -194,18 +193,18 @@ class Recording(OperatorTape):
             if is_backward:
                 follow_backward(self.engine)
             if is_backward and self.engine.backward is not None:
-                self._log.entries.append(Mark(Kind.UNPACK, saved.number))
+                self._log.entries.append(Mark(Moment.UNPACK, saved.number))
             else:
                 self.end()
 
     def _exit(self) -> bool:
-        self._log.entries.append(Mark(Kind.EXIT))
+        self._log.entries.append(Mark(Moment.EXIT))
         self._exits.append(len(self._functions))
         return True
 
     def begin_backward(self, conditions: object) -> None:
         self._conditions = conditions
-        self._log.entries.append(Mark(Kind.BACKWARD))
+        self._log.entries.append(Mark(Moment.BACKWARD))
         if self.thread is not None:
             self.end()
 

@@ -23,8 +23,8 @@ from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.guards import no_torch_function
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.template import operands_in
-from cudarpc.remat._policies.log import Kind, LoggedCall
-from cudarpc.remat._policies.schedule import Schedule
+from cudarpc.remat._policies.log import LoggedCall, Moment
+from cudarpc.remat._policies.schedule import TapeSchedule
 from cudarpc.remat._tapes.aliases import note_alias
 from cudarpc.remat._tapes.hooks import GraphHook
 from cudarpc.remat._tapes.known import Function, FunctionCall, KnownStep, Outline, Results, Shapes
@@ -267,7 +267,7 @@ def outline_of(
     functions: list[tuple[Function, Shapes, list[LoggedCall]]],
     exits: list[int],
     outside: list[tuple[str, list[int]]],
-    schedule: Schedule,
+    schedule: TapeSchedule,
 ) -> Outline:
     """For a `schedule` that evicts nothing. `functions` have the calls that each of them made."""
     calls = []
@@ -283,7 +283,7 @@ def outline_of(
             FunctionCall(function, shapes, results, results is _PLAIN and max(uses.values(), default=1) == 1)
         )
     events = schedule.events
-    forward = [each.reserved_bytes for each in events if each.kind in (None, Kind.EXIT)]
+    forward = [each.reserved_bytes for each in events if each.kind in (None, Moment.EXIT)]
     peak = max(each.reserved_bytes for each in events)
     return Outline(calls, exits, outside, max(forward), peak, sum(each.made_bytes for each in events))
 

@@ -64,11 +64,13 @@ class Tape:
         return left_behind
 
     def note(self, result: Any) -> None:
-        """Of any function that the module has called."""
+        """Of any function that the module has called. `swap_tensors` refuses what is weakly referenced."""
         if type(result) is _Tensor:
-            self._results.append(_reference_to(result))
+            if result.requires_grad:
+                self._results.append(_reference_to(result))
         elif isinstance(result, (tuple, list)):
-            self._results += [_reference_to(each) for each in result if type(each) is _Tensor]
+            for each in result:
+                self.note(each)
 
     def note_detached(self, tensor: torch.Tensor) -> None:
         """The module has taken an alias of a plain `tensor` that is outside the graph."""
