@@ -374,3 +374,16 @@ def test_a_step_unlike_the_plain_ones_before_it_equals_plain_torch(odd, way):
             assert_same(actual, expected, (step, number))
         if step == 3:
             assert model.plain and model.is_plain
+
+
+def test_a_late_second_derivative_through_a_reused_layer_sums_in_the_order_of_plain_torch():
+    pair = Pair(None, steps=0)
+    for model in (pair.reference, pair.model):
+        model.layers[4] = model.layers[6] = model.norm
+    assert [pair.step() for _ in range(3)][-1][1]
+    for model, move in ((pair.reference, torch.clone), (pair.model, on_remat)):
+        model.zero_grad()
+        loss = model(move(block(16).view(-1, 16))).square().mean()
+        slopes = torch.autograd.grad(loss, [*model.parameters()], create_graph=True)
+        sum(slope.square().sum() for slope in slopes).backward()
+    pair.compare()

@@ -28,7 +28,7 @@ _HEADROOM = 0.25  # of the slack: what a trim should free at least
 _MOST_SKIPPED = 4  # checks
 _MIN_CHECK_BYTES = 1 << 20
 _MIN_PAGED_BYTES = 1 << 16
-_SLACK_FOR_PLAIN_TENSORS = 32 << 20  # with less, a step trims a dozen times, and takes a fifth longer
+_SLACK_FOR_PLAIN_TENSORS = 32 << 20  # with less, a step trims a dozen times, and takes a tenth longer
 
 
 class Heap:

@@ -30,7 +30,7 @@ class FunctionCall(NamedTuple):
     shapes: Shapes
     results: Results
     lends: bool
-    """Whether it may get plain aliases. That of a weight that it reads twice would reorder a sum."""
+    """Whether it may get plain aliases. That of a weight that the step reads twice could reorder a sum."""
 
 
 class Outline(NamedTuple):

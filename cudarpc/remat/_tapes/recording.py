@@ -228,7 +228,9 @@ class StepRecording(OperatorTape):
             for n, is_in in zip(log.saved, self._are_inputs, strict=True)
         ]
         outline = (
-            None if schedule.evicted else outline_of(self._functions, self._exits, self._outside, schedule)
+            None
+            if schedule.evicted
+            else outline_of(self._functions, self._exits, self._outside, log, schedule)
         )
         functions = {function for function, _, _ in self._functions}
         self.known.constant_bytes = log.constant_bytes

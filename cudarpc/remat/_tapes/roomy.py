@@ -23,7 +23,7 @@ from cudarpc.remat._operators.engine import RematEngine
 from cudarpc.remat._operators.guards import no_torch_function
 from cudarpc.remat._operators.handle import Handle
 from cudarpc.remat._operators.template import operands_in
-from cudarpc.remat._policies.log import LoggedCall, Moment
+from cudarpc.remat._policies.log import LoggedCall, Moment, StepLog
 from cudarpc.remat._policies.schedule import TapeSchedule
 from cudarpc.remat._tapes.aliases import note_alias
 from cudarpc.remat._tapes.hooks import GraphHook
@@ -267,10 +267,11 @@ def outline_of(
     functions: list[tuple[Function, Shapes, list[LoggedCall]]],
     exits: list[int],
     outside: list[tuple[str, list[int]]],
+    log: StepLog,
     schedule: TapeSchedule,
 ) -> Outline:
     """For a `schedule` that evicts nothing. `functions` have the calls that each of them made."""
-    calls = []
+    calls, reads = [], Counter(number for call in log.calls if not call.backward for number in call.inputs)
     for function, shapes, logged in functions:
         made = [call for call in logged if (call.outputs or call.writes) and call.name != COPY_IN]
         is_plain = all(
@@ -278,9 +279,11 @@ def outline_of(
         )
         results = Results.NONE if not logged else Results.PLAIN if is_plain and made else Results.REMAT
         operands = [each for call in made for each in call.instruction.operands] if results is _PLAIN else []
+        remat = [each for each in operands if each.slot < 0 or each.slot in schedule.escaping]
         uses = Counter(each.number for each in operands if each.requires_grad)
+        counts = [*uses.values(), *(reads[each.number] for each in remat if each.requires_grad)]
         calls.append(
-            FunctionCall(function, shapes, results, results is _PLAIN and max(uses.values(), default=1) == 1)
+            FunctionCall(function, shapes, results, results is _PLAIN and max(counts, default=1) == 1)
         )
     events = schedule.events
     forward = [each.reserved_bytes for each in events if each.kind in (None, Moment.EXIT)]
