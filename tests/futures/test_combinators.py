@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import gc
 
 import pytest
 import torch
@@ -211,6 +212,8 @@ def test_a_hook_of_torchs_data_parallel_may_return_one_of_ours(monkeypatch):
         model = torch.nn.parallel.DistributedDataParallel(module)
         model.register_comm_hook(None, hook)
         model(torch.ones(1)).backward()
+        del model  # if it held the group last, torch would join Gloo's threads with the GIL, which they need
+        gc.collect()
     finally:
         torch.distributed.destroy_process_group()
     assert module.weight.grad == 5
