@@ -134,3 +134,16 @@ def test_a_first_foreach_step_makes_an_older_graph_stale(budget):
     torch.optim.AdamW(model.parameters(), foreach=True).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+class Elsewhere(torch.Tensor):
+    """It keeps its gradient in an attribute of its own, as the weights of a split model do."""
+
+    grad = property(lambda self: torch.ones(self.shape))
+
+
+def test_a_weight_of_another_kind_is_updated_too():
+    model, other = remat.manage(layers(), "4MiB"), torch.zeros(2).as_subclass(Elsewhere)
+    backward(model)
+    torch.optim.SGD([*model.parameters(), other], lr=1).step()
+    assert other.tolist() == [-1, -1]

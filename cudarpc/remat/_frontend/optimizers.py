@@ -36,14 +36,17 @@ def before_step(
 
 @not_traced
 def _twin_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer | None:
-    first = next((weight for group in optimizer.param_groups for weight in group["params"]), None)
-    if not isinstance(first, Handle) or _torch.step_pre_hooks(optimizer)[-1] is not before_step:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    # Another kind of tensor, such as a split model's, may keep its gradient where torch does not.
+    if not weights or not all(isinstance(weight, Handle) for weight in weights):
+        return None
+    if _torch.step_pre_hooks(optimizer)[-1] is not before_step:
         return None
     if _torch.optimizer_hooks(optimizer, "step_post"):  # they would find the twin among the arguments
         return None
     if _torch.dispatch_mode_count() or _torch.function_mode_count() or torch.is_inference_mode_enabled():
         return None
-    engine = first._cell.engine
+    engine = weights[0]._cell.engine
     with engine.exclusive():
         if engine.tape is not None or not engine.allows_plain_tensors():
             return None
@@ -52,7 +55,7 @@ def _twin_of(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer | None:
             for group in optimizer.param_groups
         ]
         written = _written(optimizer, updated)
-        gradients = [raw_grad.__get__(weight) for weights in updated for weight in weights]
+        gradients = [raw_grad.__get__(weight) for each in updated for weight in each]
         if written is None or not all(_is_on(each, engine) for each in (*written, *gradients)):
             return None
         temporaries = max(
