@@ -49,7 +49,8 @@ class Kernel:
     ) -> list[torch.Tensor]:
         if self.thread_state is not None and self.thread_state != thread_state():
             with restored(self.thread_state):
-                return self._run(operands, device, out)
+                results = self._run(operands, device, out)
+            return results
         return self._run(operands, device, out)
 
     def _run(
@@ -68,8 +69,10 @@ class Kernel:
             return [run_into(self.operator, arguments, names, out)]
         with torch.set_grad_enabled(self.grad_enabled):
             if self.draw is None:
-                return operands_in(invoke(self.operator.run, arguments, names))
-            return operands_in(self.draw.again(arguments, names))
+                result = invoke(self.operator.run, arguments, names)
+            else:
+                result = self.draw.again(arguments, names)
+        return operands_in(result)
 
     def _in_first_dtype(self, arguments: list[Any]) -> tuple[list[Any], tuple[str, ...]]:
         """Spell out what the default dtype decided at first. All threads share it, so it is never set."""

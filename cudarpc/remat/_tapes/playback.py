@@ -131,17 +131,19 @@ class Playback(OperatorTape):
             return func(*args, **kwargs)
         instruction = self._next.instruction
         operator = self._operators.get(id(func)) or engine.operators[func]
+        result, has_run = None, False  # an operator may return nothing
         with no_torch_function():
             if instruction is not None and instruction.operator is operator:
                 arguments, names = ([*args, *kwargs.values()], tuple(kwargs)) if kwargs else ([*args], ())
                 with self._bare:
                     result = self._play(instruction, arguments, names)
-                if result is not None:
-                    return result
             elif operator.is_view:
-                return dispatch(self.cls, func, args, kwargs) if types else operator.run(*args, **kwargs)
+                result = dispatch(self.cls, func, args, kwargs) if types else operator.run(*args, **kwargs)
             elif self._backward_id >= 0 and not types:
-                return make_gradient(engine, operator, args, kwargs)
+                result, has_run = make_gradient(engine, operator, args, kwargs), True
+        if has_run or result is not None:
+            return result
+        with no_torch_function():
             if operator.kind is Kind.RESHAPE_IN_PLACE:
                 self._wholes.clear()
             elif self.is_active and not _only_reads(operator) and self._has_slot([*args, *kwargs.values()]):
@@ -200,7 +202,7 @@ class Playback(OperatorTape):
                 return None
             if instruction.reads_shape:
                 arguments[0] = template[0]
-            return self._run(instruction, kernel, inputs, arguments)
+            result = self._run(instruction, kernel, inputs, arguments)
         except OutOfMemoryError:  # the pool may have more to evict
             self.end()
             if instruction.target >= 0:
@@ -211,6 +213,7 @@ class Playback(OperatorTape):
             raise
         finally:
             self.engine.release()
+        return result
 
     def _is_slot(self, tensor: torch.Tensor, operand: Operand) -> bool:
         reference = self._wholes.get(operand.slot)

@@ -114,9 +114,10 @@ class RoomyStep(Tape):
     def _call_for_remat_results(self, run: Runner, *arguments: Any) -> Any:
         _torch.push_dispatch_mode(self._anchor)
         try:
-            return run(*arguments)
+            result = run(*arguments)
         finally:
             _torch.pop_dispatch_mode(None)
+        return result
 
     def dispatch(
         self, func: Any, types: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -151,9 +152,10 @@ class RoomyStep(Tape):
             if value not in self._lent:
                 self._lent[value] = cell
                 value.exposed += 1
-            return _alias(engine.memory.view(value, handle._layout))  # type: ignore[no-any-return]
+            real: torch.Tensor = _alias(engine.memory.view(value, handle._layout))
         finally:
             engine.release()
+        return real
 
     def note_detached(self, tensor: torch.Tensor) -> None:
         if tensor.grad_fn is None or _torch.is_transformed(tensor):
@@ -305,7 +307,8 @@ def shapes_of(result: Any) -> Shapes:
 def _has_shapes(result: Any, shapes: Shapes) -> bool:
     if type(result) is not _Tensor or len(shapes) != 1 or result.is_nested:
         with no_torch_function():
-            return shapes_of(result) == shapes
+            found = shapes_of(result)
+        return found == shapes
     dtype, shape = shapes[0]
     return result.dtype is dtype and result.shape == shape
 

@@ -185,10 +185,11 @@ class OperatorTape(Tape):
     ) -> Any:
         _push_mode(self._anchor)
         try:
-            return run(func, types, args, kwargs)
+            result = run(func, types, args, kwargs)
         finally:
             _pop_mode(None)
             _pop_hooks()
+        return result
 
     def _pack(self, tensor: torch.Tensor) -> Saved:
         with no_torch_function():
@@ -196,7 +197,7 @@ class OperatorTape(Tape):
             if saved is not None:
                 self._saved.append(_reference_to(saved))
             if saved is None or not self.is_active:  # another thread may have ended it meanwhile
-                return Saved(tensor if is_input(tensor) else tensor.detach(), None, -1)
+                saved = Saved(tensor if is_input(tensor) else tensor.detach(), None, -1)
         return saved
 
     def _live_saved(self, first: int = 0) -> list[Saved]:
