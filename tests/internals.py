@@ -36,7 +36,7 @@ _HOMES = {
     "remat._graph.values": "OpCall SMALL_BYTES Value",
     "remat._operators": "engine",
     "remat._operators.engine": "engine_for",
-    "remat._policies": "coop steps",
+    "remat._policies": "coop schedule steps",
     "remat._policies.arena": "block_size",
     "remat._policies.coop": "Coop",
     "remat._policies.dtr": "Dtr SAMPLE_SIZE",

@@ -139,7 +139,9 @@ class Playback(OperatorTape):
                     result = self._play(instruction, arguments, names)
             elif operator.is_view:
                 result = dispatch(self.cls, func, args, kwargs) if types else operator.run(*args, **kwargs)
-            elif self._backward_id >= 0 and not types:
+            elif self._backward_id >= 0 and types:
+                result, has_run = dispatch(self.cls, func, args, kwargs), True
+            elif self._backward_id >= 0:
                 result, has_run = make_gradient(engine, operator, args, kwargs), True
         if has_run or result is not None:
             return result
